@@ -29,12 +29,13 @@ StatusOr<v1::Job> AwaitChecks(Connection& connection, v1::Job job) {
   return job;
 }
 
-Status Follow(Connection& connection, const std::string& job, bool json) {
+Status Follow(Connection& connection, const std::string& job, int64_t after_index, bool json) {
   v1::Job last;
   Follower follower(json);
-  HS_RETURN_IF_ERROR(connection.Watch(job, 0, [&](const v1::WatchJobResponse& update) {
+  HS_RETURN_IF_ERROR(connection.Watch(job, after_index, [&](const v1::WatchJobResponse& update) {
     follower.Show(update);
     last = update.job();
+    return true;
   }));
   follower.ClearBar();
   HS_RETURN_IF_ERROR(Outcome(last));
@@ -54,9 +55,14 @@ Status Submit(Connection& connection, const Arguments& arguments) {
   *request.mutable_spec() = file.spec;
   request.set_idempotency_key(arguments.idempotency_key);
   HS_ASSIGN_OR_RETURN(v1::Job job, connection.Submit(request));
+  return Announce(connection, std::move(job), 0, arguments);
+}
+
+Status Announce(Connection& connection, v1::Job job, int64_t after_index,
+                const Arguments& arguments) {
   HS_ASSIGN_OR_RETURN(job, AwaitChecks(connection, job));
   Print((arguments.json ? Dump(ToJson(job)) : Printable(job.id())) + "\n");
-  if (arguments.watch) return Follow(connection, job.id(), arguments.json);
+  if (arguments.watch) return Follow(connection, job.id(), after_index, arguments.json);
   if (job.state() == v1::JOB_STATE_QUEUED) Remark(job.reason());
   return job.state() == v1::JOB_STATE_FAILED ? Outcome(job) : OkStatus();
 }
@@ -74,7 +80,7 @@ Status ShowStatus(Connection& connection, const Arguments& arguments) {
 }
 
 Status Watch(Connection& connection, const Arguments& arguments) {
-  return Follow(connection, arguments.job, arguments.json);
+  return Follow(connection, arguments.job, 0, arguments.json);
 }
 
 Status History(Connection& connection, const Arguments& arguments) {
@@ -89,7 +95,7 @@ Status History(Connection& connection, const Arguments& arguments) {
 
 Status Explain(Connection& connection, const Arguments& arguments) {
   HS_ASSIGN_OR_RETURN(const v1::Job job, connection.Get(arguments.job));
-  Story story;
+  Story story("halfstep resume " + job.id());
   HS_RETURN_IF_ERROR(connection.ReadHistory(job, [&](const v1::GetHistoryResponse& page) {
     for (const v1::Event& event : page.events()) story.Add(event);
   }));
@@ -102,31 +108,10 @@ Status ExplainFolder(const Arguments& arguments) {
   const Path path = std::filesystem::is_directory(arguments.job, error)
                         ? JobFolder{arguments.job}.history()
                         : Path(arguments.job);
-  Story story;
+  Story story("halfstep run JOB --dir " +
+              ShellWord(path.has_parent_path() ? path.parent_path().string() : "."));
   HS_RETURN_IF_ERROR(ReadHistoryFile(path, [&](const v1::Event& event) { story.Add(event); }));
   arguments.json ? PrintJson(story.AsJson()) : Print(story.AsText());
-  return OkStatus();
-}
-
-Status Cancel(Connection& connection, const Arguments& arguments) {
-  HS_ASSIGN_OR_RETURN(v1::Job job, connection.Get(arguments.job));
-  // It asks from inside the stream, because `run` stops its coordinator as soon as the job ends.
-  StatusOr<v1::Job> asked = absl::UnavailableError("the coordinator did not answer");
-  HS_RETURN_IF_ERROR(
-      connection.Watch(job.id(), job.history_size(), [&](const v1::WatchJobResponse& update) {
-        job = update.job();
-        if (!absl::IsUnavailable(asked.status())) return;
-        asked = connection.Cancel(job.id(), arguments.skip_checkpoint);
-        if (asked.ok() && asked->cancelling())
-          Remark("waiting for its checkpoint; `halfstep cancel --now` would not");
-      }));
-  HS_RETURN_IF_ERROR(asked.status());
-  if (arguments.json) {
-    PrintJson(ToJson(job));
-  } else {
-    Print(fmt::format("{} {} after step {}\n", Printable(job.id()), WordFor(job.state()),
-                      job.progress().step()));
-  }
   return OkStatus();
 }
 
@@ -138,6 +123,8 @@ Status Doctor(const Arguments& arguments) {
 }
 
 Status Workers(Connection& connection, const Arguments& arguments) {
+  if (!arguments.cordon.empty()) HS_RETURN_IF_ERROR(connection.Cordon(arguments.cordon, false));
+  if (!arguments.uncordon.empty()) HS_RETURN_IF_ERROR(connection.Cordon(arguments.uncordon, true));
   HS_ASSIGN_OR_RETURN(const v1::ListWorkersResponse workers, connection.ListWorkers());
   arguments.json ? PrintJson(ToJson(workers).value("workers", Json::array()))
                  : Print(WorkerTable(workers));

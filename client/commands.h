@@ -1,6 +1,7 @@
 // The commands that speak to a running coordinator.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,10 @@ struct Arguments {
   std::string idempotency_key;
   bool watch = false;
   bool skip_checkpoint = false;
+  bool no_wait = false;
+  std::optional<int64_t> from_step;
+  std::string cordon;
+  std::string uncordon;
 
   std::string folder;
   int workers = 1;
@@ -37,9 +42,21 @@ Status List(Connection& connection, const Arguments& arguments);
 Status ShowStatus(Connection& connection, const Arguments& arguments);
 Status Watch(Connection& connection, const Arguments& arguments);
 Status History(Connection& connection, const Arguments& arguments);
-Status Cancel(Connection& connection, const Arguments& arguments);
+
 Status Workers(Connection& connection, const Arguments& arguments);
 Status Explain(Connection& connection, const Arguments& arguments);
+
+// Prints a job that was just queued, and follows it if asked to.
+Status Announce(Connection& connection, v1::Job job, int64_t after_index,
+                const Arguments& arguments);
+
+// Those that change a job's course. They wait until it has been changed.
+Status Cancel(Connection& connection, const Arguments& arguments);
+Status Pause(Connection& connection, const Arguments& arguments);
+Status Checkpoint(Connection& connection, const Arguments& arguments);
+Status Export(Connection& connection, const Arguments& arguments);
+Status Set(Connection& connection, const Arguments& arguments);
+Status Resume(Connection& connection, const Arguments& arguments);
 
 // Of a run folder, or its history.jsonl.
 Status ExplainFolder(const Arguments& arguments);

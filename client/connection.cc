@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "client/display.h"
 #include "common/process/channel.h"
 #include "halfstep/v1/job_service.grpc.pb.h"
 
@@ -13,6 +14,8 @@ namespace {
 using Service = v1::JobService::Stub;
 
 constexpr std::chrono::seconds kAnswerTimeout(5);
+// Enough for a pod to move to another node.
+constexpr std::chrono::seconds kRestartPatience(120);
 
 template <typename Request>
 Request About(const std::string& job) {
@@ -92,11 +95,34 @@ StatusOr<v1::Job> Connection::Cancel(const std::string& job, bool skip_checkpoin
   return JobOf(stub_->Call(&Service::CancelJob, request));
 }
 
-StatusOr<v1::ResumeJobResponse> Connection::Resume(const std::string& job,
-                                                   const v1::JobSpec& spec) {
-  auto request = About<v1::ResumeJobRequest>(job);
-  *request.mutable_spec() = spec;
+StatusOr<v1::ResumeJobResponse> Connection::Resume(const v1::ResumeJobRequest& request) {
   return stub_->Call(&Service::ResumeJob, request);
+}
+
+StatusOr<v1::Job> Connection::Pause(const std::string& job) {
+  return JobOf(stub_->Call(&Service::PauseJob, About<v1::PauseJobRequest>(job)));
+}
+
+StatusOr<v1::Job> Connection::Checkpoint(const std::string& job) {
+  return JobOf(stub_->Call(&Service::CheckpointJob, About<v1::CheckpointJobRequest>(job)));
+}
+
+StatusOr<v1::Job> Connection::Export(const std::string& job) {
+  return JobOf(stub_->Call(&Service::ExportJob, About<v1::ExportJobRequest>(job)));
+}
+
+StatusOr<v1::UpdateJobResponse> Connection::Update(const std::string& job,
+                                                   const v1::Amendment& amendment) {
+  auto request = About<v1::UpdateJobRequest>(job);
+  *request.mutable_amendment() = amendment;
+  return stub_->Call(&Service::UpdateJob, request);
+}
+
+Status Connection::Cordon(const std::string& worker, bool lift) {
+  v1::CordonWorkerRequest request;
+  request.set_worker(worker);
+  request.set_lift(lift);
+  return stub_->Call(&Service::CordonWorker, request).status();
 }
 
 StatusOr<v1::ListJobsResponse> Connection::ListJobs() {
@@ -152,12 +178,18 @@ Status Connection::Watch(const std::string& job, int64_t after_index, const Watc
     const auto stream = stub_->service().WatchJob(&context, request);
     for (v1::WatchJobResponse update; stream->Read(&update);) {
       if (!update.events().empty()) request.set_after_index(update.events().rbegin()->index());
-      watcher(update);
+      if (watcher(update)) continue;
+      context.TryCancel();
+      stream->Finish();
+      return OkStatus();
     }
     Status ended = stub_->Explain(stream->Finish());
     if (!absl::IsUnavailable(ended)) return ended;
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
-    if (!AwaitCoordinator(std::chrono::seconds(10))) return ended;
+    if (AwaitCoordinator(std::chrono::seconds(3))) continue;
+    Remark(fmt::format("lost the coordinator; waiting up to {} seconds for it",
+                       kRestartPatience.count()));
+    if (!AwaitCoordinator(kRestartPatience)) return ended;
   }
 }
 

@@ -15,7 +15,7 @@ namespace halfstep::client {
 // and a request that names the wrong thing is kInvalidArgument.
 class Connection {
  public:
-  using Watcher = std::function<void(const v1::WatchJobResponse&)>;
+  using Watcher = std::function<bool(const v1::WatchJobResponse&)>;
 
   explicit Connection(const Address& coordinator);
   ~Connection();
@@ -26,7 +26,12 @@ class Connection {
   StatusOr<v1::Job> Submit(const v1::SubmitJobRequest& request);
   StatusOr<v1::Job> Get(const std::string& job);
   StatusOr<v1::Job> Cancel(const std::string& job, bool skip_checkpoint);
-  StatusOr<v1::ResumeJobResponse> Resume(const std::string& job, const v1::JobSpec& spec);
+  StatusOr<v1::ResumeJobResponse> Resume(const v1::ResumeJobRequest& request);
+  StatusOr<v1::Job> Pause(const std::string& job);
+  StatusOr<v1::Job> Checkpoint(const std::string& job);
+  StatusOr<v1::Job> Export(const std::string& job);
+  StatusOr<v1::UpdateJobResponse> Update(const std::string& job, const v1::Amendment& amendment);
+  Status Cordon(const std::string& worker, bool lift);
   // All pages.
   StatusOr<v1::ListJobsResponse> ListJobs();
   StatusOr<v1::ListWorkersResponse> ListWorkers();
@@ -37,7 +42,8 @@ class Connection {
                      const std::function<void(const v1::GetHistoryResponse&)>& reader);
   // It waits for as long as the probe takes.
   StatusOr<v1::ProbeResult> RunProbe(const v1::Probe& probe);
-  // Until the job ends. It carries on if the coordinator is back within ten seconds.
+  // Until the job ends, or `watcher` returns false. It carries on if the coordinator is back within
+  // two minutes.
   Status Watch(const std::string& job, int64_t after_index, const Watcher& watcher);
 
  private:

@@ -1,5 +1,6 @@
 #include "client/display.h"
 
+#include <absl/strings/str_replace.h>
 #include <absl/time/time.h>
 #include <fmt/format.h>
 
@@ -25,7 +26,8 @@ std::string LocalTime(const google::protobuf::Timestamp& time) {
 }
 
 std::string StateText(const v1::Job& job) {
-  return job.cancelling() ? "cancelling" : WordFor(job.state());
+  if (job.cancelling()) return "cancelling";
+  return job.pending().pause() ? "pausing" : WordFor(job.state());
 }
 
 std::string StepText(const v1::Job& job) {
@@ -57,6 +59,12 @@ std::string RollbackText(const v1::RollbackEvent& rollback) {
                          : "");
 }
 
+std::string CommandText(const v1::CommandEvent& command) {
+  return fmt::format("step {}: {}{}{}{}", command.step(), command.command(),
+                     command.has_worker() ? " " + command.worker() : "",
+                     command.changes().empty() ? "" : " with ", fmt::join(command.changes(), ", "));
+}
+
 std::string RawEventText(const v1::Event& event) {
   switch (event.kind_case()) {
     case v1::Event::kAttempt:
@@ -82,6 +90,12 @@ std::string RawEventText(const v1::Event& event) {
     case v1::Event::kStatistics:
       return fmt::format("step {}: {}", event.statistics().step(),
                          StatisticsText(event.statistics()));
+    case v1::Event::kCommand:
+      return CommandText(event.command());
+    case v1::Event::kDivergence:
+      return fmt::format("step {}: {}{}", event.divergence().step(),
+                         DivergenceText(event.divergence()),
+                         event.divergence().repaired() ? "; repaired from a peer" : "");
     case v1::Event::kWarning:
       return "warning: " + event.warning().message();
     default:
@@ -125,6 +139,15 @@ std::string Table(std::vector<Row> rows) {
   return text;
 }
 
+std::string ShellWord(const std::string& text) {
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 ||
+           std::string_view("+,-./:=@_").find(static_cast<char>(letter)) != std::string_view::npos;
+  };
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return text;
+  return "'" + absl::StrReplaceAll(text, {{"'", R"('\'')"}}) + "'";
+}
+
 std::string Thousands(double number) {
   std::string text = fmt::format("{:.0f}", number);
   for (auto at = std::ssize(text) - 3; at > 0; at -= 3) text.insert(at, ",");
@@ -147,11 +170,16 @@ std::string JobTable(const v1::ListJobsResponse& jobs) {
 }
 
 std::string WorkerTable(const v1::ListWorkersResponse& workers) {
-  std::vector<Row> rows = {{"NAME", "DEVICE", "VERSION", "JOB"}};
+  std::vector<Row> rows = {{"NAME", "DEVICE", "VERSION", "JOB", "STATE"}};
   for (const v1::Worker& worker : workers.workers()) {
     rows.push_back({worker.name(), fmt::format("{} ({})", worker.device_kind(), worker.device()),
-                    worker.version(), worker.job_id().empty() ? "-" : worker.job_id()});
+                    worker.version(), worker.job_id().empty() ? "-" : worker.job_id(),
+                    worker.draining()   ? "draining"
+                    : worker.cordoned() ? "cordoned"
+                                        : "ready"});
   }
+  for (const std::string& name : workers.absent_cordoned())
+    rows.push_back({name, "-", "-", "-", "cordoned, not connected"});
   return Table(std::move(rows));
 }
 
@@ -171,7 +199,11 @@ std::string JobStatus(const v1::Job& job) {
   if (!job.workers().empty())
     rows.push_back({"workers:", fmt::format("{}", fmt::join(job.workers(), ", "))});
   if (!job.checkpoints().empty())
-    rows.push_back({"checkpoints:", fmt::format("{}", fmt::join(job.checkpoints(), ", "))});
+    rows.push_back(
+        {"checkpoints:",
+         fmt::format(
+             "{}{}", fmt::join(job.checkpoints(), ", "),
+             job.has_best_checkpoint() ? fmt::format(" (best: {})", job.best_checkpoint()) : "")});
   rows.push_back({"folder:", job.folder()});
   rows.push_back({"submitted:", LocalTime(job.submit_time())});
   return Table(std::move(rows)) + "resolved job:\n" + Yaml(ToJson(job.spec()), "  ");

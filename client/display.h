@@ -13,6 +13,9 @@ namespace halfstep::client {
 void Print(std::string_view text);
 void Remark(std::string_view line);
 
+// `text`, quoted if a shell would read it otherwise.
+std::string ShellWord(const std::string& text);
+
 // "21,300"
 std::string Thousands(double number);
 

@@ -53,7 +53,9 @@ void Follower::Show(const v1::WatchJobResponse& update) {
     if (!json_ && IsOfNote(event)) lines += EventText(event) + "\n";
   }
   const v1::Job& job = update.job();
-  const std::string reason = job.state() == v1::JOB_STATE_QUEUED ? job.reason() : "";
+  std::string reason = job.state() == v1::JOB_STATE_QUEUED ? job.reason() : "";
+  if (job.state() == v1::JOB_STATE_PAUSED)
+    reason = fmt::format("paused; `halfstep resume {}` goes on", job.id());
   if (std::exchange(last_reason_, reason) != reason && !reason.empty() && !json_)
     lines += Printable(reason) + "\n";
   if (!lines.empty()) {

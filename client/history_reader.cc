@@ -33,6 +33,11 @@ bool Fill(const Json& value, const pb::FieldDescriptor* field, pb::Message& mess
       if (!value.is_boolean()) return false;
       return set.SetBool(&message, field, value), true;
     case pb::FieldDescriptor::CPPTYPE_STRING:
+      if (field->is_repeated()) {
+        return value.is_array() && std::ranges::all_of(value, [&](const Json& item) {
+                 return item.is_string() && (set.AddString(&message, field, item), true);
+               });
+      }
       if (!value.is_string()) return false;
       return set.SetString(&message, field, value), true;
     case pb::FieldDescriptor::CPPTYPE_ENUM:

@@ -83,6 +83,24 @@ void DropSuperseded(YamlNode& root, const v1::JobSpec& spec, std::vector<std::st
     (steps.line == 0 ? epochs : steps).kind = Kind::kNull;
 }
 
+// `node` has passed as a message of this type, or is a model's config if that is null.
+void ListResets(const YamlNode& node, const google::protobuf::Descriptor* type,
+                const std::string& prefix, v1::Amendment& amendment) {
+  for (const YamlNode& entry : node.children) {
+    const google::protobuf::FieldDescriptor* field = nullptr;
+    for (int i = 0; type != nullptr && i < type->field_count(); ++i) {
+      if (SameKey(entry.key, type->field(i)->name())) field = type->field(i);
+    }
+    const std::string key = prefix + (field != nullptr ? field->name() : entry.key);
+    if (entry.kind == Kind::kNull || (entry.kind == Kind::kList && entry.children.empty())) {
+      amendment.add_reset(key);
+    } else if (entry.kind == Kind::kMap && field != nullptr && !field->is_repeated()) {
+      const bool is_config = field->message_type() == google::protobuf::Struct::descriptor();
+      ListResets(entry, is_config ? nullptr : field->message_type(), key + ".", amendment);
+    }
+  }
+}
+
 // Puts a config.json under model.config.
 YamlNode AsJob(YamlNode root) {
   if (std::ranges::count(root.children, "model_type", &YamlNode::key) == 0) return root;
@@ -130,6 +148,15 @@ StatusOr<JobFile> ReadProbeFile(const Path& path, const std::vector<std::string>
   std::error_code error;
   return Read(std::filesystem::is_directory(path, error) ? path / "config.json" : path, overrides,
               /*for_probe=*/true);
+}
+
+StatusOr<v1::Amendment> ReadAmendment(const std::vector<std::string>& assignments) {
+  YamlNode root{.kind = Kind::kMap};
+  for (const std::string& assignment : assignments) HS_RETURN_IF_ERROR(Override(root, assignment));
+  v1::Amendment amendment;
+  HS_ASSIGN_OR_RETURN(*amendment.mutable_set(), ReadSpec(root));
+  ListResets(root, v1::JobSpec::descriptor(), "", amendment);
+  return amendment;
 }
 
 Status AnchorPaths(const Path& file, v1::JobSpec& spec) {

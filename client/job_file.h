@@ -21,6 +21,9 @@ StatusOr<JobFile> ReadJobFile(const Path& path, const std::vector<std::string>& 
 // config.json, or a folder that has one.
 StatusOr<JobFile> ReadProbeFile(const Path& path, const std::vector<std::string>& overrides);
 
+// Reads KEY=VALUE assignments on their own. A null or an empty list resets its key.
+StatusOr<v1::Amendment> ReadAmendment(const std::vector<std::string>& assignments);
+
 // Makes the job's relative paths absolute, for work on this machine. They start beside its file.
 Status AnchorPaths(const Path& file, v1::JobSpec& spec);
 

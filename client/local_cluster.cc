@@ -50,6 +50,15 @@ StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Path& folder) 
   return cluster;
 }
 
+// The coordinator goes first, or it would record the others as lost. So they have no one to drain
+// to.
+LocalCluster::~LocalCluster() {
+  coordinator_.process.reset();
+  for (Daemon& worker : workers_) {
+    if (worker.process) worker.process->Kill();
+  }
+}
+
 Status LocalCluster::AddWorkers(int count, const std::vector<std::string>& flags) {
   for (int i = 0; i < count; ++i) {
     const std::string name = fmt::format("worker-{}", workers_.size());

@@ -16,8 +16,7 @@ class LocalCluster {
   // Locks the folder against another run, and starts the coordinator with it as its volume.
   static StatusOr<std::unique_ptr<LocalCluster>> Start(const Path& folder);
 
-  // The coordinator goes first, or it would record the others as lost.
-  ~LocalCluster() { coordinator_.process.reset(); }
+  ~LocalCluster();
 
   const Address& address() const { return address_; }
 

@@ -18,15 +18,27 @@ void AddClusterFlags(CLI::App& app, Arguments& arguments) {
   app.add_flag_callback("--json", [&] { arguments.json = true; }, "Print JSON, for scripts");
 }
 
-void AddJobFile(CLI::App& command, Arguments& arguments) {
-  command.add_option("JOB", arguments.job, "The job file, in YAML or JSON")
-      ->required()
-      ->type_name("FILE");
+void AddOverrides(CLI::App& command, Arguments& arguments) {
   command
       .add_option("--set", arguments.overrides,
                   "Override a key, as in optimizer.lr=1e-3; may be repeated")
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
+}
+
+void AddJobFile(CLI::App& command, Arguments& arguments) {
+  command.add_option("JOB", arguments.job, "The job file, in YAML or JSON")
+      ->required()
+      ->type_name("FILE");
+  AddOverrides(command, arguments);
+}
+
+void AddFromStep(CLI::App& command, Arguments& arguments) {
+  command
+      .add_option("--from-step", arguments.from_step,
+                  "Go back to this checkpoint, or to 0 for the start, and set the later ones aside")
+      ->type_name("N")
+      ->check(CLI::NonNegativeNumber);
 }
 
 void AddRun(CLI::App& app, Arguments& arguments) {
@@ -41,6 +53,7 @@ void AddRun(CLI::App& app, Arguments& arguments) {
   run.add_option("--threads", arguments.threads,
                  "Threads for each worker; default an equal share of the cores")
       ->check(CLI::Range(1, 1024));
+  AddFromStep(run, arguments);
   run.add_option("--device", arguments.device, "auto, cpu, cuda or cuda:N")->capture_default_str();
   run.add_flag_callback(
       "--json", [&] { arguments.json = true; }, "Print each event as a line of JSON");
@@ -116,9 +129,31 @@ void AddClusterCommands(CLI::App& app, Arguments& arguments, Command& chosen) {
               "Say what went wrong with a job's numbers, where, and what to change")
       .get_option("JOB")
       ->description("Its id or its name, or else a run folder");
-  add_for_job("cancel", &Cancel, "Checkpoint a job and end it")
+  const auto add_order = [&](const char* name, Command command, const char* help) -> CLI::App& {
+    CLI::App& added = add_for_job(name, command, help);
+    added.add_flag("--no-wait", arguments.no_wait, "Return as soon as the job has accepted it");
+    return added;
+  };
+  add_order("set", &Set, "Change a job's settings while it runs")
+      .add_option("SETTINGS,--set", arguments.overrides, "As in optimizer.lr=1e-3")
+      ->type_name("KEY=VALUE")
+      ->required();
+  add_order("checkpoint", &Checkpoint, "Write a checkpoint now");
+  add_order("export", &Export, "Write the model as it is now, or as the newest checkpoint has it");
+  add_order("pause", &Pause, "Checkpoint a job and free its workers");
+  CLI::App& resume =
+      add_for_job("resume", &Resume, "Start a job again that is paused or has ended");
+  AddOverrides(resume, arguments);
+  AddFromStep(resume, arguments);
+  resume.add_flag("--watch", arguments.watch, "Then follow it to its end");
+  add_order("cancel", &Cancel, "Checkpoint a job and end it")
       .add_flag("--now", arguments.skip_checkpoint, "Do not wait for a checkpoint");
-  add("workers", &Workers, "List the connected workers");
+  CLI::App& workers = add("workers", &Workers, "List the connected workers");
+  workers.add_option("--cordon", arguments.cordon, "Keep this worker, and its GPU, from all work")
+      ->type_name("NAME");
+  workers.add_option("--uncordon", arguments.uncordon, "Let it back in")
+      ->type_name("NAME")
+      ->excludes("--cordon");
 }
 
 // A job's name may look like a path, but then a cluster is named.

@@ -60,6 +60,10 @@ Process::~Process() {
   }
 }
 
+void Process::Kill() {
+  if (!Poll()) kill(pid_, SIGKILL);
+}
+
 std::optional<int> Process::Poll() {
   if (int status = 0; !ended_ && waitpid(pid_, &status, WNOHANG) != 0) ended_ = status;
   return ended_;

@@ -29,6 +29,7 @@ class Process {
   pid_t pid() const { return pid_; }
   // Its wait status, once it has ended.
   std::optional<int> Poll();
+  void Kill();
 
  private:
   explicit Process(pid_t pid) : pid_(pid) {}

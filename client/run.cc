@@ -100,6 +100,8 @@ class Runner {
   }
 
   StatusOr<v1::Job> Submit(const v1::JobSpec& spec) {
+    if (arguments_.from_step)
+      return Invalid("--from-step needs an earlier run in {}", arguments_.folder);
     v1::SubmitJobRequest request;
     *request.mutable_spec() = spec;
     request.set_folder(".");
@@ -107,7 +109,16 @@ class Runner {
   }
 
   StatusOr<v1::Job> Resume(const v1::Job& earlier, const v1::JobSpec& spec) {
-    const StatusOr<v1::ResumeJobResponse> resumed = connection_.Resume(earlier.id(), spec);
+    v1::ResumeJobRequest request;
+    request.set_job(earlier.id());
+    *request.mutable_spec() = spec;
+    if (const std::optional<int64_t> step = arguments_.from_step) {
+      if (*step > 0 && std::ranges::count(earlier.checkpoints(), *step) == 0)
+        return Invalid("--from-step is {}, but {} has no such checkpoint", *step,
+                       arguments_.folder);
+      request.set_from_step(*step);
+    }
+    const StatusOr<v1::ResumeJobResponse> resumed = connection_.Resume(request);
     HS_RETURN_IF_ERROR(
         Annotate(resumed.status(), fmt::format("the job in {} has changed", arguments_.folder)));
     if (earlier.checkpoints().empty()) return resumed->job();

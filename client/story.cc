@@ -26,8 +26,17 @@ std::string Place(const v1::AttemptEvent& attempt) {
 
 void Story::Add(const v1::Event& event) {
   if (event.has_attempt()) AddAttempt(event.attempt());
+  if (event.command().command() == "export" && HasStopped(state_.state())) only_exports_ = true;
+  if (event.has_state() && only_exports_) {
+    only_exports_ = !HasStopped(event.state().state());
+    if (only_exports_ || event.state().state() == state_.state()) return;
+  }
+  if (event.has_divergence()) {
+    ++divergences_;
+    last_divergence_ = event;
+  }
   if (event.has_state() && state_.state() == v1::JOB_STATE_FAILED) {
-    Story resumed;
+    Story resumed(resume_command_);
     resumed.step_ = step_;
     resumed.earlier_failures_ = earlier_failures_ + 1;
     *this = std::move(resumed);
@@ -89,6 +98,12 @@ std::vector<std::string> Story::Advice() const {
     if (!harmless && !thread->advice.empty() && std::ranges::count(advice, thread->advice) == 0)
       advice.push_back(thread->advice);
   }
+  if (const v1::DivergenceEvent& last = last_divergence_.divergence();
+      last.has_digest() && last.replicas_size() == 1) {
+    advice.push_back(fmt::format(
+        "unless it was a drill, keep that device out with `halfstep workers --cordon {}`",
+        ShellWord(last.replicas(0).worker())));
+  }
   if (underflow_ > kWorryingUnderflow && advice.empty())
     advice.emplace_back(
         "many gradients flush to zero; use loss_scale.policy adaptive with no max, or "
@@ -101,6 +116,8 @@ std::vector<std::string> Story::Advice() const {
 std::string Story::Outcome() const {
   const v1::JobState state = state_.state();
   const std::string how = state == v1::JOB_STATE_CANCELLED ? "was stopped"
+                          : state == v1::JOB_STATE_PAUSED  ? "is paused"
+                          : state == v1::JOB_STATE_QUEUED  ? "is waiting for workers"
                           : HasEnded(state)                ? WordFor(state)
                                                            : "has not ended";
   return fmt::format(
@@ -111,6 +128,15 @@ std::string Story::Outcome() const {
                 "It did not apply {} of its {}, and lost {}.", unapplied_,
                 Count(attempts_, "attempt"),
                 lost_batches_ == 0 ? "no batch" : fmt::format("{} of its batches", lost_batches_)));
+}
+
+std::string Story::ResumeCommand() const {
+  if (!HasStopped(state_.state()) || state_.state() == v1::JOB_STATE_SUCCEEDED) return "";
+  const v1::Recovery& recovery = state_.recovery();
+  std::string command = resume_command_;
+  if (recovery.has_from_step()) command += fmt::format(" --from-step {}", recovery.from_step());
+  for (const std::string& setting : recovery.set()) command += " --set " + ShellWord(setting);
+  return command;
 }
 
 void Story::Tell(const Thread& thread, std::vector<std::string>& lines) {
@@ -131,6 +157,9 @@ void Story::Tell(const Thread& thread, std::vector<std::string>& lines) {
 }
 
 void Story::TellTheRest(std::vector<std::string>& lines) const {
+  if (divergences_ > 0)
+    lines.push_back(fmt::format("Replicas differed {}; the last: {}.", Count(divergences_, "time"),
+                                EventText(last_divergence_)));
   if (rollbacks_ > 0)
     lines.push_back(
         fmt::format("{}; the last: {}.", Count(rollbacks_, "rollback"), EventText(last_rollback_)));
@@ -171,6 +200,7 @@ std::string Story::AsText() const {
   for (const std::string& one : advice) lines.push_back(fmt::format("What to change: {}.", one));
   if (advice.empty() && unapplied_ > 0 && lost_batches_ == 0 && !state_.has_reason())
     lines.emplace_back("Nothing needs changing.");
+  if (!ResumeCommand().empty()) lines.push_back("To go on: " + ResumeCommand());
 
   std::string text =
       Outcome() + "\n" + (scaled_ ? "\n" + plot_.Draw() : "") + (lines.empty() ? "" : "\n");
@@ -186,6 +216,7 @@ Json Story::AsJson() const {
                {"lost_batches", lost_batches_},
                {"fp32_steps", rescued_},
                {"rollbacks", rollbacks_},
+               {"divergences", divergences_},
                {"causes", Json::array()},
                {"advice", Advice()}});
   for (const Thread* thread : ThreadsInOrder()) {
@@ -196,6 +227,7 @@ Json Story::AsJson() const {
                               {"first", ToJson(thread->first)},
                               {"last", ToJson(thread->last)}});
   }
+  if (!ResumeCommand().empty()) json["resume_command"] = ResumeCommand();
   if (statistics_) json["statistics"] = ToJson(*statistics_);
   return json;
 }

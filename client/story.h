@@ -13,6 +13,9 @@ namespace halfstep::client {
 // What `halfstep explain` makes of a job's history, since it was last resumed after a failure.
 class Story {
  public:
+  // `resume_command` starts the job again, once its arguments are added.
+  explicit Story(std::string resume_command) : resume_command_(std::move(resume_command)) {}
+
   // In order.
   void Add(const v1::Event& event);
 
@@ -32,11 +35,15 @@ class Story {
   std::vector<const Thread*> ThreadsInOrder() const;
   std::vector<std::string> Advice() const;
   std::string Outcome() const;
+  // Empty unless the job has stopped short of its end.
+  std::string ResumeCommand() const;
   bool Diverged() const { return first_loss_ && last_loss_ > 2 * *first_loss_; }
   void TellTheRest(std::vector<std::string>& lines) const;
   static void Tell(const Thread& thread, std::vector<std::string>& lines);
 
+  std::string resume_command_;
   v1::StateEvent state_;
+  bool only_exports_ = false;  // It has stopped, and is at work only for `halfstep export`.
   int64_t step_ = 0;
   int64_t attempts_ = 0;
   int64_t unapplied_ = 0;
@@ -51,6 +58,8 @@ class Story {
   std::vector<v1::AttemptEvent> first_losses_;
   int64_t rollbacks_ = 0;
   v1::Event last_rollback_;
+  int64_t divergences_ = 0;
+  v1::Event last_divergence_;
   std::optional<v1::StatisticsEvent> statistics_;  // The latest.
   double underflow_ = 0;                           // Likewise.
   std::optional<double> first_loss_;

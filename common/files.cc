@@ -144,6 +144,15 @@ Status MakeFolders(const Path& path) {
   return FromErrorCode(error, "create the folder", path);
 }
 
+StatusOr<int64_t> FreeBytes(const Path& path) {
+  std::error_code error;
+  const std::filesystem::space_info space = std::filesystem::space(path, error);
+  HS_RETURN_IF_ERROR(FromErrorCode(error, "find the free space in", path));
+  // Some network and FUSE file systems report no size at all.
+  if (space.capacity == 0) return INT64_MAX;
+  return static_cast<int64_t>(std::min<uintmax_t>(space.available, INT64_MAX));
+}
+
 Status SyncFolder(const Path& path) {
   HS_ASSIGN_OR_RETURN(File folder, File::Open(path, O_RDONLY | O_DIRECTORY));
   return folder.Sync();

@@ -62,6 +62,8 @@ Status WriteFileAtomically(const Path& path, std::string_view content);
 StatusOr<Path> RealPath(const Path& path);
 
 Status MakeFolders(const Path& path);
+// What this process may still write on the file system of a path that exists.
+StatusOr<int64_t> FreeBytes(const Path& path);
 Status SyncFolder(const Path& path);
 // Succeeds if there is nothing at `path`.
 Status RemoveTree(const Path& path);

@@ -1,6 +1,7 @@
 #include "common/host.h"
 
 #include <sched.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -51,6 +52,18 @@ int64_t AvailableMemoryBytes() {
     available = std::min(available, *limit - taken);
   }
   return available;
+}
+
+StatusOr<HostBuffer> HostBuffer::Allocate(int64_t bytes) {
+  HostBuffer buffer;
+  if (bytes == 0) return buffer;
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) return ErrnoError("cannot allocate host memory");
+  madvise(memory, bytes, MADV_HUGEPAGE);
+  buffer.memory_.reset(static_cast<std::byte*>(memory),
+                       [bytes](std::byte* data) { munmap(data, bytes); });
+  buffer.size_ = bytes;
+  return buffer;
 }
 
 int64_t SecondLevelCacheBytes() {

@@ -2,6 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <span>
+
+#include "common/status.h"
 
 namespace halfstep {
 
@@ -13,5 +17,18 @@ int64_t AvailableMemoryBytes();
 
 // The size of one core's second-level cache.
 int64_t SecondLevelCacheBytes();
+
+// Memory that goes back to the system with the last copy of this. It asks for huge pages, which are
+// far quicker to touch for the first time.
+class HostBuffer {
+ public:
+  static StatusOr<HostBuffer> Allocate(int64_t bytes);
+
+  std::span<std::byte> bytes() const { return {memory_.get(), memory_ ? size_ : 0}; }
+
+ private:
+  std::shared_ptr<std::byte> memory_;
+  size_t size_ = 0;
+};
 
 }  // namespace halfstep

@@ -27,7 +27,7 @@ struct WrittenFile {
   std::string checksum;
 };
 
-// Fills `out` with the bytes of tensor number `index` from `offset` on.
+// Fills `out` with the bytes of tensor number `index` from `offset` on. Calls come in order.
 using TensorSource = std::function<Status(size_t index, int64_t offset, std::span<std::byte> out)>;
 
 // Writes and syncs the file.

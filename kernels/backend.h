@@ -62,6 +62,7 @@ class Backend {
   virtual void Run(const kernels::Axpby& args) = 0;
   virtual void Run(const kernels::FixedPointAdd& args) = 0;
   virtual void Run(const kernels::FixedPointRead& args) = 0;
+  virtual void Run(const kernels::Digest& args) = 0;
   virtual void Run(const kernels::GradientStatistics& args) = 0;
   virtual void Run(const kernels::OptimizerUpdate& args) = 0;
 };

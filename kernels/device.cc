@@ -40,12 +40,14 @@ void Device::Zero(const Tensor& tensor) {
 
 void Device::Upload(std::span<const std::byte> from, const Tensor& to) {
   HS_CHECK(to.dense() && to.bytes() == std::ssize(from));
+  NoteActivity();
   if (status_.ok()) backend_->Upload(from, to.data);
 }
 
 Status Device::Download(const Tensor& from, std::span<std::byte> to) {
   HS_CHECK(from.dense() && from.bytes() == std::ssize(to));
   HS_RETURN_IF_ERROR(status_);
+  NoteActivity();
   return backend_->Download(from.data, to);
 }
 

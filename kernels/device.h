@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <span>
 #include <utility>
@@ -32,6 +33,8 @@ class Device {
   int64_t held_bytes() const { return pool_.held_bytes(); }
   // In all the matrix products and attention that it has run.
   double operations() const { return operations_; }
+  // Counts its kernels and copies, which shows that it is not stuck. Any thread may read it.
+  int64_t activity() const { return activity_.load(std::memory_order_relaxed); }
 
   // Uninitialised and dense.
   Array Allocate(DType dtype, int64_t rows, int64_t columns);
@@ -46,6 +49,7 @@ class Device {
     if (!status_.ok()) return;
     kernels::CheckShapes(kernel);
     operations_ += kernels::CountOperations(kernel);
+    NoteActivity();
     backend_->Run(kernel);
   }
 
@@ -67,10 +71,13 @@ class Device {
   }
 
  private:
+  void NoteActivity() { activity_.store(activity() + 1, std::memory_order_relaxed); }
+
   std::unique_ptr<Backend> backend_;
   MemoryPool pool_;
   Status status_;
   double operations_ = 0;
+  std::atomic<int64_t> activity_ = 0;
 };
 
 }  // namespace halfstep

@@ -217,6 +217,18 @@ struct FixedPointRead {
   Tensor out;  // [1, n], FP32.
 };
 
+// sum += Term(i, words[i]) over all i, modulo 2^64. A change to any one word changes the sum, and
+// the order of the terms does not.
+struct Digest {
+  Tensor words;  // [1, n], I64: the bits of anything.
+  uint64_t key = 0;
+  Tensor sum;  // [1, 1], I64.
+
+  constexpr uint64_t Term(int64_t index, uint64_t word) const {
+    return Mix64(key + static_cast<uint64_t>(index) * 0x9e3779b97f4a7c15ULL + word);
+  }
+};
+
 // A run of a flat buffer that lies within one parameter.
 struct Chunk {
   int64_t begin = 0;

@@ -144,6 +144,10 @@ void CheckShapes(const FixedPointRead& args) {
            Is(args.sums, DType::kI64, 1, args.out.columns));
 }
 
+void CheckShapes(const Digest& args) {
+  HS_CHECK(Is(args.words, DType::kI64, 1, args.words.columns) && Is(args.sum, DType::kI64, 1, 1));
+}
+
 void CheckShapes(const GradientStatistics& args) {
   CheckChunks(args.chunks, args.gradient);
   HS_CHECK(Is(args.out, DType::kF32, args.chunks.rows, 2));

@@ -22,6 +22,7 @@ void CheckShapes(const CrossEntropy& args);
 void CheckShapes(const Axpby& args);
 void CheckShapes(const FixedPointAdd& args);
 void CheckShapes(const FixedPointRead& args);
+void CheckShapes(const Digest& args);
 void CheckShapes(const GradientStatistics& args);
 void CheckShapes(const OptimizerUpdate& args);
 

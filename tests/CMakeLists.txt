@@ -34,10 +34,17 @@ halfstep_test(kernels_test
   SOURCES kernels/cpu_test.cc
   LIBRARIES halfstep_kernel_cases halfstep_kernels_cpu PkgConfig::hwy)
 
+halfstep_library(halfstep_fake_world
+  SOURCES coordinator/fake_world.cc
+  PUBLIC halfstep_coordinator_core halfstep_test_support halfstep_worker_protocol)
 halfstep_test(coordinator_test
-  SOURCES coordinator/cluster_test.cc coordinator/faults_test.cc coordinator/store_test.cc
-          coordinator/training_test.cc
-  LIBRARIES halfstep_coordinator_server)
+  SOURCES coordinator/cluster_test.cc coordinator/faults_test.cc coordinator/recovery_test.cc
+          coordinator/saving_test.cc coordinator/store_test.cc coordinator/training_test.cc
+  LIBRARIES halfstep_coordinator_server halfstep_fake_world)
+
+halfstep_test(sim_test
+  SOURCES sim/daemon.cc sim/node.cc sim/referee.cc sim/sim_test.cc sim/simulation.cc
+  LIBRARIES halfstep_coordinator_core halfstep_worker_protocol)
 
 halfstep_test(worker_test
   SOURCES worker/data_test.cc worker/gpt2_test.cc worker/precision_test.cc worker/session_test.cc

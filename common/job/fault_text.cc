@@ -70,4 +70,15 @@ std::string SamplesText(const v1::Samples& samples, int most) {
   return text;
 }
 
+std::string DivergenceText(const v1::DivergenceEvent& divergence) {
+  std::string names;
+  for (const v1::OddReplica& replica : divergence.replicas())
+    names +=
+        fmt::format("{}{} (rank {})", names.empty() ? "" : ", ", replica.worker(), replica.rank());
+  if (!divergence.has_digest())
+    return fmt::format("the replicas of {} differ, with no majority", names);
+  return divergence.replicas_size() == 1 ? fmt::format("the replica of {} is corrupt", names)
+                                         : fmt::format("the replicas of {} are corrupt", names);
+}
+
 }  // namespace halfstep

@@ -1,4 +1,4 @@
-// An attempt that was not applied, in words.
+// Faults in words.
 #pragma once
 
 #include <string>
@@ -16,5 +16,8 @@ std::string FaultText(const v1::AttemptEvent& attempt);
 // "samples 48 to 59 of the stream, among them train.txt at byte 640, 1280", with up to `most`
 // places.
 std::string SamplesText(const v1::Samples& samples, int most);
+
+// "the replica of worker-1 (rank 1) is corrupt"
+std::string DivergenceText(const v1::DivergenceEvent& divergence);
 
 }  // namespace halfstep

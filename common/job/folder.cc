@@ -2,6 +2,7 @@
 
 #include <google/protobuf/util/json_util.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 
@@ -15,22 +16,35 @@ namespace pb = google::protobuf;
 
 constexpr const char* kManifestName = "manifest.json";
 constexpr int64_t kMostManifestBytes = 16 << 20;
+constexpr int64_t kMostCount = int64_t{1} << 62;
 
-bool IsSound(const v1::ScalerState& scaler) {
+bool IsSoundScaler(const v1::ScalerState& scaler) {
   const auto is_peak = [](double peak) { return peak >= 0 && std::isfinite(peak); };
   return scaler.scale() > 0 && scaler.scale() <= 0x1p127 && is_peak(scaler.recent_peak()) &&
          is_peak(scaler.earlier_peak()) && scaler.stride() >= -256 && scaler.stride() <= 256;
 }
 
-// Gives the spec the defaults of keys that came after it was written. Returns the fault, if the
-// manifest's values could not have come from a job.
-Status CheckValues(v1::Manifest& manifest) {
+}  // namespace
+
+bool IsSound(const v1::TrainingState& state) {
+  const v1::TroubleState& trouble = state.trouble();
+  const auto are_counts = [](std::initializer_list<int64_t> counts, int64_t most) {
+    return std::min(counts) >= 0 && std::max(counts) <= most;
+  };
+  return are_counts({state.step(), state.attempt(), state.cursor(), state.stalled_attempts(),
+                     trouble.first_step(), trouble.last_step(), trouble.first_cursor()},
+                    kMostCount) &&
+         are_counts({state.underflow_retries(), trouble.fp32_batches(), trouble.lost_batches()},
+                    1 << 30) &&
+         state.attempt() >= state.step() && state.cursor() >= state.step() &&
+         IsSoundScaler(state.scaler()) &&
+         (!state.has_wire_scaler() || IsSoundScaler(state.wire_scaler()));
+}
+
+Status CheckManifest(v1::Manifest& manifest) {
   HS_ASSIGN_OR_RETURN(*manifest.mutable_spec(), ResolveSpec(manifest.spec()));
-  const v1::TrainingState& state = manifest.state();
-  if (manifest.format_version() < 1 || manifest.shards().empty() || state.step() < 1 ||
-      state.attempt() < state.step() || state.cursor() < state.step() ||
-      state.cursor() > (int64_t{1} << 62) || !IsSound(state.scaler()) ||
-      (state.has_wire_scaler() && !IsSound(state.wire_scaler()))) {
+  if (manifest.format_version() < 1 || manifest.shards().empty() || manifest.state().step() < 1 ||
+      !IsSound(manifest.state())) {
     return Invalid("a value is missing or out of range");
   }
   for (const v1::Shard& shard : manifest.shards()) {
@@ -38,8 +52,6 @@ Status CheckValues(v1::Manifest& manifest) {
   }
   return OkStatus();
 }
-
-}  // namespace
 
 std::optional<int64_t> JobFolder::StepOf(std::string_view name) {
   int64_t step = 0;
@@ -71,7 +83,7 @@ StatusOr<v1::Manifest> ReadManifest(const Path& checkpoint) {
                  "{} has format {}, but this release reads up to {}; use a later Halfstep",
                  path.string(), manifest.format_version(), kCheckpointFormatVersion);
   }
-  if (const Status values = CheckValues(manifest); !values.ok()) return damaged(Message(values));
+  if (const Status values = CheckManifest(manifest); !values.ok()) return damaged(Message(values));
   return manifest;
 }
 

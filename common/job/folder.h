@@ -20,6 +20,8 @@ struct JobFolder {
   Path checkpoint(int64_t step) const { return checkpoints() / fmt::format("step-{}", step); }
   // Where a checkpoint that cannot be loaded is set aside.
   Path damaged(int64_t step) const { return checkpoints() / fmt::format("damaged-step-{}", step); }
+  // Where one is set aside when someone resumes from an earlier step.
+  Path undone(int64_t step) const { return checkpoints() / fmt::format("undone-step-{}", step); }
   // Where a folder goes to be deleted.
   Path trash() const { return root / ".trash"; }
   // What is under here is unfinished, and may be deleted whenever the job has no workers.
@@ -34,6 +36,12 @@ struct JobFolder {
 };
 
 inline constexpr int kCheckpointFormatVersion = 1;
+
+// Whether a job could have come to this state.
+bool IsSound(const v1::TrainingState& state);
+// Gives the spec the defaults of keys that came after it was written. Returns the fault, if the
+// manifest's values could not have come from a job.
+Status CheckManifest(v1::Manifest& manifest);
 
 // kDataLoss if it is missing or damaged; kFailedPrecondition if a later release wrote it.
 StatusOr<v1::Manifest> ReadManifest(const Path& checkpoint);

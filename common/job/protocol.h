@@ -1,19 +1,27 @@
 // What both ends of the worker stream agree on, beyond its messages.
 #pragma once
 
+#include <algorithm>
+
 #include "common/job/spec.h"
 #include "halfstep/v1/worker_service.pb.h"
 
 namespace halfstep {
 
-inline constexpr int kProtocolVersion = 2;
+inline constexpr int kProtocolVersion = 3;
 inline constexpr int kOldestProtocolVersion = 1;
 inline constexpr int kProtocolOfProbes = 2;
+// Heartbeats, digests, background snapshots, and replicas that outlast a connection.
+inline constexpr int kProtocolOfRecovery = 3;
 // In a Fault, and in the history.
 inline constexpr int kMostSamplesInvolved = 16;
 
 // The oldest protocol whose workers give every setting of a resolved job its effect.
 inline int ProtocolNeededBy(const v1::JobSpec& spec) {
+  if (spec.workers().compare_every_steps() != kDefaultCompareSteps ||
+      spec.workers().stall_seconds() != kDefaultStallSeconds ||
+      std::ranges::count(spec.drills(), "corrupt_replica", &v1::Drill::fault) > 0)
+    return kProtocolOfRecovery;
   const v1::PrecisionSpec& precision = spec.precision();
   const bool first =
       (precision.recipe() == "fp16" || precision.recipe() == "fp32") &&
@@ -22,6 +30,22 @@ inline int ProtocolNeededBy(const v1::JobSpec& spec) {
       spec.loss_scale().policy() != "adaptive" && spec.loss_scale().multiplies() == "mean" &&
       spec.optimizer().groups().empty() && spec.drills().empty() && !spec.has_epochs();
   return first ? 1 : 2;
+}
+
+// A job as a worker of an earlier protocol knows it, since it would refuse a key that it does not.
+inline void LeaveOutLaterKeys(v1::JobSpec& spec) {
+  spec.mutable_workers()->clear_compare_every_steps();
+  spec.mutable_workers()->clear_stall_seconds();
+}
+
+inline v1::Fault MakeFault(v1::Cause cause, std::string_view tensor, double magnitude,
+                           int64_t place = 0) {
+  v1::Fault fault;
+  fault.set_cause(cause);
+  fault.set_tensor(std::string(tensor));
+  fault.set_magnitude(magnitude);
+  fault.set_place(static_cast<int32_t>(place));
+  return fault;
 }
 
 inline bool SameTask(const v1::TaskId& a, const v1::TaskId& b) {

@@ -49,7 +49,7 @@ void ResolveData(v1::DataSpec& data, Status& status) {
     }
   }
   section.Choice("tokenizer", {"bytes"});
-  section.Number("sequence_length", std::nullopt, {1, 1 << 20});
+  section.Number("sequence_length", std::nullopt, {1, kLongestSequence});
 }
 
 void ResolveBatch(v1::BatchSpec& batch, Status& status) {
@@ -166,7 +166,8 @@ void ResolveDrills(v1::JobSpec& spec, Status& status) {
     v1::Drill& drill = *spec.mutable_drills(i);
     Section section(&drill, fmt::format("drills[{}].", i), status);
     if (drill.fault().empty()) section.Refuse("fault", "is required, such as gradient_overflow");
-    section.Choice("fault", {"gradient_overflow", "forward_nan", "out_of_memory"});
+    section.Choice("fault",
+                   {"gradient_overflow", "forward_nan", "out_of_memory", "corrupt_replica"});
     if (drill.attempts().empty() || drill.attempts_size() > kMostDrillAttempts ||
         std::ranges::min(drill.attempts()) < 1) {
       section.Refuse("attempts", "must list up to {} attempts, counted from 1, as in [20, 21]",
@@ -181,6 +182,8 @@ void ResolveRest(v1::JobSpec& spec, Status& status) {
   workers.Number("min", 1, {1, kMostWorkers});
   const double least = spec.workers().min();
   workers.Number("max", std::max(64.0, least), {least, kMostWorkers});
+  workers.Number("compare_every_steps", kDefaultCompareSteps, {0, kMostSteps});
+  workers.Number("stall_seconds", kDefaultStallSeconds, {1, 1e6});
 
   Section(spec.mutable_validate(), "validate.", status).Number("every_steps", 500, {0, kMostSteps});
   Section checkpoint(spec.mutable_checkpoint(), "checkpoint.", status);

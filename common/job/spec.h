@@ -8,9 +8,12 @@ namespace halfstep {
 
 inline constexpr int64_t kMostSpecBytes = 1 << 20;
 inline constexpr int kMostWorkers = 4096;
+inline constexpr int kLongestSequence = 1 << 20;
 // Large enough that a collective's latency does not show, and small enough to leave little for
 // after the backward pass.
 inline constexpr int64_t kDefaultBucketBytes = 4 << 20;
+inline constexpr int64_t kDefaultCompareSteps = 100;
+inline constexpr double kDefaultStallSeconds = 300;
 
 // Checks all that can be checked without the model's code or the data, and fills in the defaults.
 // Resolving a resolved spec changes nothing.

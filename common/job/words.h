@@ -27,4 +27,9 @@ inline bool HasEnded(v1::JobState state) {
          state == v1::JOB_STATE_CANCELLED;
 }
 
+// It does nothing until it is resumed.
+inline bool HasStopped(v1::JobState state) {
+  return HasEnded(state) || state == v1::JOB_STATE_PAUSED;
+}
+
 }  // namespace halfstep

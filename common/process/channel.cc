@@ -7,12 +7,12 @@
 
 namespace halfstep {
 
-std::shared_ptr<grpc::Channel> OpenChannel(const Address& coordinator) {
+std::shared_ptr<grpc::Channel> OpenChannel(const Address& coordinator, Keepalive keepalive) {
   grpc::ChannelArguments arguments;
   // An http_proxy that is set for downloads would otherwise swallow traffic inside the cluster.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveTimeoutMilliseconds);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, keepalive.interval_milliseconds);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, keepalive.timeout_milliseconds);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // gRPC's own back-off grows to two minutes, long after a restarted coordinator is back.
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);

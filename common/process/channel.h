@@ -11,11 +11,15 @@
 
 namespace halfstep {
 
-// Either end pings a quiet connection this often, and drops it if no answer comes in time.
-inline constexpr int kKeepaliveMilliseconds = 20'000;
-inline constexpr int kKeepaliveTimeoutMilliseconds = 40'000;
+// An end pings a quiet connection at this interval, and drops it if no answer comes in time.
+struct Keepalive {
+  int interval_milliseconds = 20'000;
+  int timeout_milliseconds = 40'000;
+};
+// A worker must notice a dead coordinator while its successor is still waiting.
+inline constexpr Keepalive kWorkerKeepalive = {4000, 6000};
 
-std::shared_ptr<grpc::Channel> OpenChannel(const Address& coordinator);
+std::shared_ptr<grpc::Channel> OpenChannel(const Address& coordinator, Keepalive keepalive = {});
 
 grpc::Status ToGrpc(const Status& status);
 Status FromGrpc(const grpc::Status& status);

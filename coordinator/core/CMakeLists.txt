@@ -1,4 +1,5 @@
 halfstep_library(halfstep_coordinator_core
-  SOURCES advice.cc cluster.cc crew.cc evidence.cc job.cc job_outcomes.cc ladder.cc ledger.cc
-          loss_scaler.cc probes.cc schedule.cc training.cc
+  SOURCES advice.cc agreement.cc allotment.cc cluster.cc cluster_workers.cc crew.cc draft.cc
+          evidence.cc job.cc job_commands.cc job_members.cc job_outcomes.cc job_planning.cc
+          job_saving.cc ladder.cc ledger.cc loss_scaler.cc probes.cc schedule.cc training.cc
   PUBLIC halfstep_common_job)

@@ -25,6 +25,51 @@ std::string AboutGradients(const v1::JobSpec& spec, const Recipe& recipe) {
   return "lower loss_scale.min or optimizer.lr";
 }
 
+std::vector<std::string> SettingsAgainst(const v1::JobSpec& spec, v1::Cause cause) {
+  const Recipe& recipe = *FindRecipe(spec.precision().recipe());
+  const bool adaptive = PolicyOf(spec.loss_scale())->signal == Policy::Signal::kPeak;
+  switch (cause) {
+    case v1::CAUSE_GRADIENT_OVERFLOW:
+      if (recipe.scales_loss() && !adaptive) return {"loss_scale.policy=adaptive"};
+      break;
+    case v1::CAUSE_FORWARD_OVERFLOW:
+    case v1::CAUSE_WEIGHT_TOO_LARGE:
+      if (recipe.activations == DType::kF16) return {"precision.recipe=bf16"};
+      break;
+    case v1::CAUSE_WIRE_OVERFLOW:
+      if (recipe.masters == DType::kF32) return {"precision.reduce=fp32"};
+      return {"precision.recipe=fp16"};
+    case v1::CAUSE_OUT_OF_MEMORY:
+      if (const int32_t size = spec.batch().micro_size(); size > 1)
+        return {fmt::format("batch.micro_size={}", size / 2)};
+      if (SumsExactly(spec)) return {"precision.reduce=fp32"};
+      if (recipe.masters == DType::kF32) return {"precision.recipe=fp16_lean"};
+      return {};
+    case v1::CAUSE_REDUCE_MISMATCH:
+      return {};
+    default:
+      break;
+  }
+  std::vector<std::string> settings = {
+      fmt::format("optimizer.lr={:.3g}", spec.optimizer().lr() / 4)};
+  if (spec.schedule().min_lr() > 0)
+    settings.push_back(fmt::format("schedule.min_lr={:.3g}", spec.schedule().min_lr() / 4));
+  return settings;
+}
+
+}  // namespace
+
+v1::Recovery SuggestRecovery(const v1::JobSpec& spec, const v1::AttemptEvent& attempt,
+                             const std::set<int64_t>& checkpoints, int64_t first_troubled_step) {
+  v1::Recovery recovery;
+  for (std::string& setting : SettingsAgainst(spec, attempt.cause()))
+    recovery.add_set(std::move(setting));
+  const auto troubled = checkpoints.lower_bound(first_troubled_step);
+  if (first_troubled_step > 0 && troubled != checkpoints.end())
+    recovery.set_from_step(troubled == checkpoints.begin() ? 0 : *std::prev(troubled));
+  return recovery;
+}
+
 std::string AboutMemory(const v1::JobSpec& spec) {
   std::string advice = spec.batch().micro_size() > 1
                            ? "lower batch.micro_size or data.sequence_length"
@@ -34,8 +79,6 @@ std::string AboutMemory(const v1::JobSpec& spec) {
                                 : ", or set precision.recipe to fp16_lean";
   return advice;
 }
-
-}  // namespace
 
 std::string Advise(const v1::JobSpec& spec, const v1::AttemptEvent& attempt, bool scale_helps) {
   const Recipe& recipe =

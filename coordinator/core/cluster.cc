@@ -6,7 +6,6 @@
 
 #include "common/checksum.h"
 #include "common/job/json.h"
-#include "common/job/protocol.h"
 #include "common/job/spec.h"
 #include "common/text.h"
 
@@ -14,7 +13,7 @@ namespace halfstep::coordinator {
 namespace {
 
 constexpr size_t kMostKeyBytes = 128;
-constexpr size_t kMostLabelBytes = 200;
+
 constexpr size_t kMostPageBytes = 2 << 20;  // With one more job it still fits in a message.
 
 StatusOr<std::string> CleanFolder(const std::string& folder) {
@@ -42,30 +41,40 @@ Response WithJob(const Job& job) {
   return response;
 }
 
+template <typename Response>
+Status Relate(const StatusOr<Job::Changes>& changes, Response& response) {
+  if (changes.ok()) response.mutable_changes()->Assign(changes->begin(), changes->end());
+  return changes.status();
+}
+
 }  // namespace
 
-Cluster::Cluster(Context& context, Path volume, std::vector<v1::JobRecord> saved)
-    : volume_(std::move(volume)), grace_end_(context.now + kReconnectGrace) {
-  for (v1::JobRecord& record : saved) {
-    Job& job = Add(std::move(record));
-    if (!job.ended()) job.Enqueue(context);
+Cluster::Cluster(Context& context, Path volume, SavedState saved, Timeouts timeouts)
+    : volume_(std::move(volume)),
+      timeouts_(timeouts),
+      last_tick_(context.now),
+      cordons_(std::move(saved.cordons)) {
+  for (v1::JobRecord& record : saved.jobs) {
+    v1::Bookmark& bookmark = saved.bookmarks[record.job().id()];
+    Job& job = Add(std::move(record), std::move(bookmark));
+    if (!job.stopped()) job.Enqueue(context, timeouts_.reconnect);
     if (!job.ended()) live_.insert(job.record().number());
   }
   Schedule(context);
 }
 
-Job& Cluster::Add(v1::JobRecord&& record) {
+Job& Cluster::Add(v1::JobRecord&& record, v1::Bookmark bookmark) {
   const int64_t number = record.number();
   by_id_[record.job().id()] = number;
   by_folder_[record.job().folder()] = number;
   if (!record.idempotency_key().empty()) by_key_[record.idempotency_key()] = number;
-  return jobs_.try_emplace(number, std::move(record), volume_).first->second;
+  return jobs_.try_emplace(number, std::move(record), std::move(bookmark), volume_).first->second;
 }
 
 Status Cluster::CheckRoom() const {
   if (live_.size() < kMostLiveJobs) return OkStatus();
-  return Error(StatusCode::kResourceExhausted, "{} jobs are queued or running, which is the limit",
-               kMostLiveJobs);
+  return Error(StatusCode::kResourceExhausted,
+               "{} jobs are queued, running or paused, which is the limit", kMostLiveJobs);
 }
 
 StatusOr<v1::SubmitJobResponse> Cluster::Submit(Context& context,
@@ -106,40 +115,72 @@ StatusOr<v1::SubmitJobResponse> Cluster::Submit(Context& context,
   return WithJob<v1::SubmitJobResponse>(job);
 }
 
+template <typename Response, typename Command>
+StatusOr<Response> Cluster::Tell(Context& context, const std::string& name, Command command) {
+  HS_ASSIGN_OR_RETURN(const int64_t number, NumberOf(name));
+  Job& job = jobs_.at(number);
+  Response response;
+  HS_RETURN_IF_ERROR(command(job, response));
+  if (!job.ended()) live_.insert(number);
+  Reclaim(job);
+  Schedule(context);
+  *response.mutable_job() = job.view();
+  return response;
+}
+
 StatusOr<v1::CancelJobResponse> Cluster::Cancel(Context& context,
                                                 const v1::CancelJobRequest& request) {
-  HS_ASSIGN_OR_RETURN(const int64_t number, NumberOf(request.job()));
-  Job& job = jobs_.at(number);
-  HS_RETURN_IF_ERROR(job.Cancel(context, request.skip_checkpoint()));
-  Settle(context, job);
-  return WithJob<v1::CancelJobResponse>(job);
+  return Tell<v1::CancelJobResponse>(context, request.job(), [&](Job& job, auto& /*response*/) {
+    return job.Cancel(context, request.skip_checkpoint());
+  });
+}
+
+StatusOr<v1::PauseJobResponse> Cluster::Pause(Context& context,
+                                              const v1::PauseJobRequest& request) {
+  return Tell<v1::PauseJobResponse>(
+      context, request.job(), [&](Job& job, auto& /*response*/) { return job.Pause(context); });
+}
+
+StatusOr<v1::CheckpointJobResponse> Cluster::Checkpoint(Context& context,
+                                                        const v1::CheckpointJobRequest& request) {
+  return Tell<v1::CheckpointJobResponse>(context, request.job(), [&](Job& job, auto& /*response*/) {
+    return job.Checkpoint(context);
+  });
+}
+
+StatusOr<v1::ExportJobResponse> Cluster::Export(Context& context,
+                                                const v1::ExportJobRequest& request) {
+  return Tell<v1::ExportJobResponse>(context, request.job(), [&](Job& job, auto& /*response*/) {
+    if (job.ended()) HS_RETURN_IF_ERROR(CheckRoom());
+    return job.Export(context);
+  });
+}
+
+StatusOr<v1::UpdateJobResponse> Cluster::Update(Context& context,
+                                                const v1::UpdateJobRequest& request) {
+  return Tell<v1::UpdateJobResponse>(context, request.job(), [&](Job& job, auto& response) {
+    return Relate(job.Update(context, request.amendment()), response);
+  });
 }
 
 StatusOr<v1::ResumeJobResponse> Cluster::Resume(Context& context,
                                                 const v1::ResumeJobRequest& request) {
-  HS_ASSIGN_OR_RETURN(const int64_t number, NumberOf(request.job()));
-  HS_RETURN_IF_ERROR(CheckRoom());
-  Job& job = jobs_.at(number);
-  HS_ASSIGN_OR_RETURN(const std::vector<std::string> changes,
-                      job.Resume(context, request.has_spec() ? request.spec() : job.view().spec()));
-  live_.insert(number);
-  Schedule(context);
-  auto response = WithJob<v1::ResumeJobResponse>(job);
-  response.mutable_changes()->Assign(changes.begin(), changes.end());
-  return response;
+  return Tell<v1::ResumeJobResponse>(context, request.job(), [&](Job& job, auto& response) {
+    if (job.ended()) HS_RETURN_IF_ERROR(CheckRoom());
+    return Relate(job.Resume(context, request), response);
+  });
 }
 
 StatusOr<int64_t> Cluster::StartProbe(Context& context, const v1::Probe& probe) {
   v1::ProbeTask task;
   HS_ASSIGN_OR_RETURN(*task.mutable_probe(), Probes::Resolve(probe));
   task.set_volume(volume_);
-  for (const auto& [id, worker] : workers_) {
-    if (IsFree(id) && worker.protocol >= kProtocolOfProbes)
-      return probes_.Start(context, id, worker.info, std::move(task));
-  }
-  return Error(StatusCode::kFailedPrecondition,
-               "none of the {} is free and able to do it; see `halfstep workers`",
-               Count(std::ssize(workers_), "connected worker"));
+  const int64_t number = probes_.Add(std::move(task));
+  Schedule(context);
+  const std::optional<StatusOr<v1::ProbeResult>> refusal = probes_.Peek(number);
+  if (!refusal) return number;
+  probes_.Forget(context, number);
+  return refusal->status();
 }
 
 StatusOr<int64_t> Cluster::NumberOf(const std::string& job) const {
@@ -178,16 +219,6 @@ StatusOr<v1::ListJobsResponse> Cluster::ListJobs(const v1::ListJobsRequest& requ
   return response;
 }
 
-v1::ListWorkersResponse Cluster::ListWorkers() const {
-  v1::ListWorkersResponse response;
-  for (const auto& [id, worker] : workers_) {
-    v1::Worker& info = *response.add_workers() = worker.info;
-    if (worker.job != nullptr) info.set_job_id(worker.job->view().id());
-    if (probes_.Holds(id)) info.set_job_id("probe");
-  }
-  return response;
-}
-
 std::vector<const v1::Job*> Cluster::LiveJobs() const {
   std::vector<const v1::Job*> jobs;
   jobs.reserve(live_.size());
@@ -195,63 +226,10 @@ std::vector<const v1::Job*> Cluster::LiveJobs() const {
   return jobs;
 }
 
-Status Cluster::OnWorkerJoined(Context& context, WorkerId id, const v1::Hello& hello,
-                               const std::string& host) {
-  if (hello.protocol_version() < kOldestProtocolVersion ||
-      hello.protocol_version() > kProtocolVersion) {
-    return Error(
-        StatusCode::kFailedPrecondition,
-        "the worker speaks protocol {} and the coordinator {}; run the same release on both",
-        hello.protocol_version(), kProtocolVersion);
-  }
-  if (std::ssize(workers_) >= kMostWorkers) {
-    return Error(StatusCode::kResourceExhausted, "{} workers are connected, which is the limit",
-                 kMostWorkers);
-  }
-  const auto label = [](const std::string& text) {
-    return Abridge(Printable(text), kMostLabelBytes);
-  };
-  workers_[id].protocol = hello.protocol_version();
-  v1::Worker& info = workers_[id].info;
-  info.set_name(label(hello.worker().name()));
-  info.set_device_kind(label(hello.worker().device_kind()));
-  info.set_device(label(hello.worker().device()));
-  info.set_device_reason(label(hello.worker().device_reason()));
-  info.set_version(label(hello.worker().version()));
-  Send welcome{.to = {id}};
-  welcome.message.mutable_welcome()->set_observed_host(host);
-  context.effects.emplace_back(std::move(welcome));
-  Schedule(context);
-  return OkStatus();
-}
-
-void Cluster::OnWorkerMessage(Context& context, WorkerId id, v1::ConnectRequest message) {
-  if (probes_.Holds(id)) {
-    probes_.OnReport(context, id, message.report());
-    return Schedule(context);
-  }
-  const auto worker = workers_.find(id);
-  if (worker == workers_.end() || worker->second.job == nullptr) return;
-  Job& job = *worker->second.job;
-  if (message.has_rendezvous()) job.OnRendezvous(context, id, message.rendezvous());
-  if (message.has_report()) job.OnReport(context, id, std::move(*message.mutable_report()));
-  Settle(context, job);
-}
-
-void Cluster::OnWorkerLost(Context& context, WorkerId id) {
-  probes_.OnWorkerLost(id);
-  const auto lost = workers_.extract(id);
-  if (lost && lost.mapped().job != nullptr) {
-    lost.mapped().job->OnWorkerLost(context, id, lost.mapped().info.name());
-    Settle(context, *lost.mapped().job);
-  }
-  Schedule(context);
-}
-
 void Cluster::OnFolderOpened(Context& context, const std::string& job_id,
-                             StatusOr<FoundCheckpoints> found) {
+                             StatusOr<FolderContents> contents) {
   Job& job = jobs_.at(by_id_.at(job_id));
-  job.OnFolderOpened(context, std::move(found));
+  job.OnFolderOpened(context, std::move(contents));
   Settle(context, job);
 }
 
@@ -259,71 +237,6 @@ void Cluster::OnCommitted(Context& context, const std::string& job_id, const Sta
   Job& job = jobs_.at(by_id_.at(job_id));
   job.OnCommitted(context, status);
   Settle(context, job);
-}
-
-void Cluster::Settle(Context& context, Job& job) {
-  if (!job.members().empty()) return;
-  Reclaim(job);
-  Schedule(context);
-}
-
-void Cluster::Reclaim(const Job& job) {
-  for (auto& [id, worker] : workers_) {
-    if (worker.job == &job) worker.job = nullptr;
-  }
-  if (job.ended()) live_.erase(job.record().number());
-}
-
-void Cluster::Schedule(Context& context) {
-  FreeWorkers free;
-  for (const auto& [id, worker] : workers_) {
-    if (IsFree(id)) free[worker.info.device_kind()].push_back({id, worker.info.name()});
-  }
-  // Oldest first, but a job that cannot start does not hold up one that can.
-  for (const int64_t number : std::vector(live_.begin(), live_.end()))
-    Offer(context, jobs_.at(number), free);
-}
-
-void Cluster::Offer(Context& context, Job& job, FreeWorkers& free) {
-  if (job.view().cancelling()) return;
-  const v1::WorkersSpec& limits = job.view().spec().workers();
-  const int64_t held = std::ssize(job.members());
-  const int64_t size = job.record().size();
-  const int protocol = ProtocolNeededBy(job.view().spec());
-  const auto able = [&](const Crew::Member& member) {
-    return workers_.at(member.id).protocol >= protocol;
-  };
-  // A job's workers are all of one kind: the one that it has, or else the one with the most free.
-  std::string kind = held > 0 ? workers_.at(job.members().front().id).info.device_kind() : "";
-  for (const auto& [other, workers] : free) {
-    if (held == 0 && std::ranges::count_if(workers, able) > std::ranges::count_if(free[kind], able))
-      kind = other;
-  }
-  std::vector<Crew::Member>& pool = free[kind];
-  const int64_t usable = std::ranges::count_if(pool, able);
-
-  const bool in_grace = held == 0 && size > limits.min() && context.now < grace_end_;
-  const int64_t needed = (in_grace ? size : limits.min()) - held;
-  const int64_t taken = std::min(usable, (held > 0 ? size : limits.max()) - held);
-  if (taken < needed) {
-    const bool too_old = std::ranges::any_of(
-        workers_, [&](const auto& entry) { return entry.second.protocol < protocol; });
-    job.ExplainWait(fmt::format("waiting for {} ({}); {} free of {} connected{}",
-                                Count(needed, held > 0 ? "more worker" : "worker"),
-                                in_grace ? "as before the coordinator's restart"
-                                         : fmt::format("workers.min is {}", limits.min()),
-                                usable, workers_.size(),
-                                too_old ? ", and some are from a release without its settings, "
-                                          "such as the adaptive loss_scale.policy; upgrade them"
-                                        : ""));
-  } else if (taken > 0) {
-    std::vector<Crew::Member> joining;
-    for (Crew::Member& member : std::exchange(pool, {}))
-      (able(member) && std::ssize(joining) < taken ? joining : pool).push_back(std::move(member));
-    for (const Crew::Member& member : joining) workers_.at(member.id).job = &job;
-    job.AddWorkers(context, std::move(joining));
-    if (job.ended()) Reclaim(job);
-  }
 }
 
 }  // namespace halfstep::coordinator

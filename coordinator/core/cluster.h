@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "coordinator/core/allotment.h"
 #include "coordinator/core/job.h"
 #include "coordinator/core/probes.h"
 #include "halfstep/v1/job_service.pb.h"
@@ -12,19 +13,32 @@
 namespace halfstep::coordinator {
 
 inline constexpr size_t kMostLiveJobs = 1000;
-// How long a restarted coordinator waits for as many workers as a job had.
-inline constexpr absl::Duration kReconnectGrace = absl::Seconds(5);
+
+struct Timeouts {
+  // A worker that sends nothing for this long is taken for frozen or cut off.
+  absl::Duration heartbeat = absl::Seconds(10);
+  // How long a restarted coordinator waits for a job's workers. It is more than they take to notice
+  // that a coordinator's machine is gone.
+  absl::Duration reconnect = absl::Seconds(15);
+};
 
 // The coordinator's core: the queue of jobs, and the workers that they share. Its errors are those
 // that job_service.proto and worker_service.proto list.
 class Cluster {
  public:
-  // `saved` is what earlier runs of the coordinator left. Jobs that had not ended are queued again.
-  Cluster(Context& context, Path volume, std::vector<v1::JobRecord> saved);
+  // Jobs that were at work are queued again.
+  Cluster(Context& context, Path volume, SavedState saved, Timeouts timeouts = {});
 
   StatusOr<v1::SubmitJobResponse> Submit(Context& context, const v1::SubmitJobRequest& request);
   StatusOr<v1::CancelJobResponse> Cancel(Context& context, const v1::CancelJobRequest& request);
   StatusOr<v1::ResumeJobResponse> Resume(Context& context, const v1::ResumeJobRequest& request);
+  StatusOr<v1::PauseJobResponse> Pause(Context& context, const v1::PauseJobRequest& request);
+  StatusOr<v1::CheckpointJobResponse> Checkpoint(Context& context,
+                                                 const v1::CheckpointJobRequest& request);
+  StatusOr<v1::ExportJobResponse> Export(Context& context, const v1::ExportJobRequest& request);
+  StatusOr<v1::UpdateJobResponse> Update(Context& context, const v1::UpdateJobRequest& request);
+  StatusOr<v1::CordonWorkerResponse> Cordon(Context& context,
+                                            const v1::CordonWorkerRequest& request);
 
   // Returns the probe's number, which the caller must have probes() forget in the end.
   StatusOr<int64_t> StartProbe(Context& context, const v1::Probe& probe);
@@ -41,32 +55,45 @@ class Cluster {
   void OnWorkerMessage(Context& context, WorkerId id, v1::ConnectRequest message);
   void OnWorkerLost(Context& context, WorkerId id);
   void OnFolderOpened(Context& context, const std::string& job_id,
-                      StatusOr<FoundCheckpoints> found);
+                      StatusOr<FolderContents> contents);
   void OnCommitted(Context& context, const std::string& job_id, const Status& status);
-  // Call it about once a second.
-  void OnTick(Context& context) { Schedule(context); }
+  // Call it a few times a second. Every timeout counts the time between these calls, up to a second
+  // each, so that a coordinator that was frozen, or whose clock was set, blames no worker.
+  void OnTick(Context& context);
 
  private:
   struct Worker {
     v1::Worker info;
     int protocol = 0;
     Job* job = nullptr;
+    absl::Duration silence;
   };
-  using FreeWorkers = std::map<std::string, std::vector<Crew::Member>>;  // By kind of device.
 
   StatusOr<int64_t> NumberOf(const std::string& job) const;
   Status CheckRoom() const;
-  bool IsFree(WorkerId id) const { return workers_.at(id).job == nullptr && !probes_.Holds(id); }
-  Job& Add(v1::JobRecord&& record);
+  Job& Add(v1::JobRecord&& record, v1::Bookmark bookmark = {});
+  // Runs command(job, response), and fills in the response's job.
+  template <typename Response, typename Command>
+  StatusOr<Response> Tell(Context& context, const std::string& name, Command command);
 
+  // cluster_workers.cc.
+
+  bool IsCordoned(const v1::Worker& info) const;
+  void TakeBack(Context& context, WorkerId id, const v1::Standing& standing);
+  void Drop(Context& context, WorkerId id, const Status& why);
+  void Evict(Context& context, WorkerId id, const Status& why);
   // Takes back the workers that a job has let go of, and offers them to the queue.
   void Settle(Context& context, Job& job);
-  void Reclaim(const Job& job);
+  // Whether there were any, or the job has ended.
+  bool Reclaim(Job& job);
   void Schedule(Context& context);
-  void Offer(Context& context, Job& job, FreeWorkers& free);
+  Claim ClaimOf(const Job& job, std::vector<Seat>& coming) const;
+  void Grant(Context& context, Job& job, const Claim& claim);
 
   const Path volume_;
-  const absl::Time grace_end_;
+  const Timeouts timeouts_;
+  absl::Time last_tick_;
+  v1::Cordons cordons_;
   std::map<int64_t, Job> jobs_;
   std::set<int64_t> live_;  // The numbers of the jobs that have not ended, which is their queue.
   std::map<std::string, int64_t> by_id_;

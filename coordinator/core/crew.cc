@@ -15,20 +15,47 @@ v1::Report::ResultCase ResultFor(v1::Plan::TaskCase task) {
       return v1::Report::kTrained;
     case v1::Plan::kEvaluate:
       return v1::Report::kEvaluated;
+    case v1::Plan::kCompare:
+      return v1::Report::kCompared;
     default:
       return v1::Report::kSaved;
   }
 }
 
 Status ErrorIn(const v1::Report& report, const v1::Plan& plan) {
-  if (report.result_case() == ResultFor(plan.task_case())) return OkStatus();
+  if (report.result_case() == ResultFor(plan.task_case()) &&
+      (report.has_digest() || !plan.has_compare()))
+    return OkStatus();
   if (report.error().code() == 0) return absl::InternalError("its report does not fit the task");
   return {static_cast<StatusCode>(report.error().code()), report.error().message()};
 }
 
 }  // namespace
 
-bool Crew::holds_state() const { return std::ranges::any_of(members_, &Member::current); }
+bool Crew::IsCurrent(const Member& member) const {
+  return bookmark_.has_update() && member.weights == Stamp::Of(bookmark_.update().task());
+}
+
+bool Crew::MissedUpdate(const Member& member) const {
+  return bookmark_.update().verdict() == v1::VERDICT_APPLY &&
+         member.gradient == Stamp::Of(bookmark_.update().task());
+}
+
+bool Crew::holds_state() const {
+  return std::ranges::any_of(members_, [this](const Member& member) { return IsCurrent(member); });
+}
+
+bool Crew::AllSpeak(int protocol) const {
+  return std::ranges::all_of(members_,
+                             [=](const Member& member) { return member.protocol >= protocol; });
+}
+
+v1::TaskId Crew::FirstTaskOf(int64_t generation) const {
+  v1::TaskId first = task_;
+  first.set_generation(generation);
+  first.set_sequence(1);
+  return first;
+}
 
 v1::TaskId Crew::next_task() const {
   v1::TaskId next = task_;
@@ -42,30 +69,40 @@ std::vector<WorkerId> Crew::Ids() const {
   return ids;
 }
 
-void Crew::Add(WorkerId id, std::string name) {
-  members_.push_back({.id = id, .name = std::move(name)});
+// Members.
+
+void Crew::Add(Member member) {
+  members_.push_back(std::move(member));
   changed_ = true;
+}
+
+void Crew::MarkLeaving(WorkerId id) {
+  if (const auto member = std::ranges::find(members_, id, &Member::id); member != members_.end())
+    member->leaving = true;
 }
 
 void Crew::Remove(WorkerId id) {
   std::erase_if(members_, [id](const Member& member) { return member.id == id; });
-  if (ranks_.erase(id) > 0) barrier_.reset();
-  changed_ = true;
+  pulses_.erase(id);
+  if (ranks_.erase(id) > 0) Disband();
 }
 
-void Crew::ForgetState() {
-  for (Member& member : members_) member.current = false;
+void Crew::Release(Context& context, const std::vector<WorkerId>& ids, int64_t generation) {
+  if (ids.empty()) return;
+  FlushDecision(context);
+  outgoing_.set_release(task_.job_id());
+  outgoing_.set_released_generation(generation);
+  Direct(context, ids);
+  for (const WorkerId id : ids) Remove(id);
+  released_.insert(released_.end(), ids.begin(), ids.end());
+}
+
+void Crew::Disband() {
   barrier_.reset();
   changed_ = true;
 }
 
-void Crew::Release(Context& context) {
-  outgoing_.set_release(task_.job_id());
-  Direct(context, Ids());
-  members_.clear();
-  ranks_.clear();
-  ForgetState();
-}
+// Tasks.
 
 void Crew::Form(Context& context, int64_t generation, v1::FormTask form) {
   FlushDecision(context);
@@ -76,19 +113,29 @@ void Crew::Form(Context& context, int64_t generation, v1::FormTask form) {
   for (int rank = 0; rank < std::ssize(members_); ++rank) ranks_[members_[rank].id] = rank;
 
   form.set_size(static_cast<int32_t>(members_.size()));
-  if (holds_state()) form.clear_source();
-  if (holds_state() && !std::ranges::all_of(members_, &Member::current)) {
-    form.set_peer_rank(ranks_[std::ranges::find_if(members_, &Member::current)->id]);
-  }
+  const auto is_current = [this](const Member& member) { return IsCurrent(member); };
+  if (holds_state() && !std::ranges::all_of(members_, is_current))
+    form.set_peer_rank(ranks_[std::ranges::find_if(members_, is_current)->id]);
   v1::Plan plan;
   *plan.mutable_form() = std::move(form);
   OpenBarrier(context.now, plan);
-  for (const Member& member : members_) {
-    plan.mutable_form()->set_rank(ranks_[member.id]);
-    plan.mutable_form()->set_keep_replica(member.current);
-    *outgoing_.mutable_plan() = plan;
+  for (Member& member : members_) {
+    *outgoing_.mutable_bookmark() = bookmark_;
+    v1::FormTask& own = *(*outgoing_.mutable_plan() = plan).mutable_form();
+    own.set_rank(ranks_[member.id]);
+    own.set_keep_replica(IsCurrent(member));
+    if (member.protocol < kProtocolOfRecovery) LeaveOutLaterKeys(*own.mutable_spec());
+    if (!own.keep_replica()) member.weights = {};
+    member.gradient = {};
     Direct(context, {member.id});
   }
+}
+
+void Crew::SetCurrent(const std::vector<int>& stale) {
+  for (int rank = 0; rank < generation_size(); ++rank)
+    members_[rank].weights = Stamp::Of(bookmark_.update().task());
+  for (const int rank : stale) members_[rank].weights = {};
+  changed_ |= !stale.empty();
 }
 
 void Crew::Start(Context& context, v1::Plan plan) {
@@ -102,11 +149,34 @@ void Crew::OpenBarrier(absl::Time now, v1::Plan& plan) {
   HS_CHECK(!busy());
   task_ = next_task();
   *plan.mutable_id() = task_;
-  barrier_ = {plan, now, std::vector<v1::Report>(members_.size()), std::ssize(members_)};
+  // State leaves a replica in these, and is not to spread unless it is good.
+  const bool copies = plan.has_form() || plan.has_snapshot() || plan.has_export_();
+  plan.set_wants_digest(plan.has_compare() ||
+                        (copies && (members_.size() > 1 || bookmark_.has_digest())));
+  barrier_ = {{.plan = plan, .reports = std::vector<v1::Report>(members_.size())},
+              now,
+              std::ssize(members_)};
+  idle_ = {};
+}
+
+void Crew::Decide(v1::Decision decision) {
+  if (decision.verdict() == v1::VERDICT_APPLY) SetCurrent({});
+  *outgoing_.mutable_decision() = std::move(decision);
+  *outgoing_.mutable_bookmark() = bookmark_;
 }
 
 void Crew::FlushDecision(Context& context) {
   if (outgoing_.has_decision()) Direct(context, Ids());
+}
+
+void Crew::CatchUp(Context& context) {
+  for (Member& member : members_) {
+    if (!MissedUpdate(member)) continue;
+    member.weights = std::exchange(member.gradient, {});
+    *outgoing_.mutable_decision() = bookmark_.update();
+    *outgoing_.mutable_bookmark() = bookmark_;
+    Direct(context, {member.id});
+  }
 }
 
 void Crew::Direct(Context& context, std::vector<WorkerId> to) {
@@ -118,29 +188,42 @@ void Crew::Direct(Context& context, std::vector<WorkerId> to) {
 std::optional<Crew::Outcome> Crew::OnReport(absl::Time now, WorkerId from, v1::Report report) {
   const auto rank = ranks_.find(from);
   if (!barrier_ || rank == ranks_.end() || !SameTask(report.task(), task_)) return std::nullopt;
-  v1::Report& slot = barrier_->reports[rank->second];
+  Outcome& outcome = barrier_->outcome;
+  v1::Report& slot = outcome.reports[rank->second];
   if (slot.has_task()) return std::nullopt;
   slot = std::move(report);
+  idle_ = {};
 
-  Status error = ErrorIn(slot, barrier_->plan);
+  Status error = ErrorIn(slot, outcome.plan);
   if (!error.ok() && !absl::IsInvalidArgument(error) && !absl::IsDataLoss(error)) {
     error = Annotate(error, fmt::format("worker {}", members_[rank->second].name));
   }
-  barrier_->error.Update(error);
-  // After an error the others may be waiting for this rank. Those who write a snapshot never are,
-  // and the generation goes on afterwards, so their files must be finished first.
-  const bool cut_short = !error.ok() && !barrier_->plan.has_snapshot();
+  if (outcome.error.ok()) outcome.error_rank = rank->second;
+  outcome.error.Update(error);
+  // After an error the others may be waiting for this rank, and need new connections. Those who
+  // write files never are, and the generation goes on afterwards.
+  const bool cut_short = !error.ok() && !outcome.plan.has_snapshot() && !outcome.plan.has_export_();
   if (--barrier_->missing > 0 && !cut_short) return std::nullopt;
-  error = barrier_->error;
-  // Members that failed to connect, or lost a connection, need new ones.
-  if (absl::IsUnavailable(error)) changed_ = true;
-  if (error.ok() && barrier_->plan.has_form()) {
-    for (Member& member : members_) member.current = ranks_.contains(member.id);
+  changed_ |= cut_short;
+  outcome.elapsed = now - barrier_->start;
+  return std::move(std::exchange(barrier_, std::nullopt)->outcome);
+}
+
+void Crew::OnHeartbeat(WorkerId from, const v1::Heartbeat& heartbeat) {
+  Pulse& pulse = pulses_[from];
+  if (pulse.activity != heartbeat.activity()) idle_ = {};
+  pulse = {heartbeat.activity(), heartbeat.waiting()};
+}
+
+std::vector<Crew::Member> Crew::Stragglers() const {
+  std::vector<Member> stragglers;
+  for (int rank = 0; barrier_ && rank < generation_size(); ++rank) {
+    const auto pulse = pulses_.find(members_[rank].id);
+    if (!barrier_->outcome.reports[rank].has_task() &&
+        (pulse == pulses_.end() || !pulse->second.waiting))
+      stragglers.push_back(members_[rank]);
   }
-  Outcome outcome{std::move(barrier_->plan), now - barrier_->start, std::move(barrier_->reports),
-                  error};
-  barrier_.reset();
-  return outcome;
+  return stragglers;
 }
 
 void Crew::Relay(Context& context, WorkerId from, const v1::RendezvousEntry& entry) const {

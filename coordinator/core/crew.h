@@ -9,13 +9,29 @@
 
 namespace halfstep::coordinator {
 
-// The workers of one job, and the barrier that they meet at after every task.
+// A task's place in its job. The default comes before all tasks.
+struct Stamp {
+  int64_t generation = 0;
+  int64_t sequence = 0;
+
+  static Stamp Of(const v1::TaskId& task) { return {task.generation(), task.sequence()}; }
+  bool operator==(const Stamp&) const = default;
+  bool After(const Stamp& other) const {
+    return std::pair(generation, sequence) > std::pair(other.generation, other.sequence);
+  }
+};
+
+// The workers of one job, the weights that each has, and the barrier that they meet at after every
+// task.
 class Crew {
  public:
   struct Member {
     WorkerId id = 0;
     std::string name;
-    bool current = false;  // Its replica has every applied step.
+    int protocol = 0;
+    Stamp weights;         // The task that made its replica's.
+    Stamp gradient;        // The attempt that it came back with, undecided.
+    bool leaving = false;  // At the first barrier at which that loses nothing.
   };
 
   // A task that every rank has reported on, or that one of them has failed.
@@ -24,56 +40,85 @@ class Crew {
     absl::Duration elapsed;
     std::vector<v1::Report> reports;  // By rank.
     Status error;
+    int error_rank = 0;
   };
 
-  explicit Crew(std::string job_id) { task_.set_job_id(std::move(job_id)); }
+  // `bookmark` is the job's, and must outlive this. It says which weights are current.
+  Crew(std::string job_id, const v1::Bookmark& bookmark) : bookmark_(bookmark) {
+    task_.set_job_id(std::move(job_id));
+  }
 
   // By rank, followed by those who joined since the generation formed.
   const std::vector<Member>& members() const { return members_; }
+  bool IsCurrent(const Member& member) const;
+  // Whether the last update, if it were sent again, would make it current.
+  bool MissedUpdate(const Member& member) const;
   bool holds_state() const;
+  bool AllSpeak(int protocol) const;
   bool busy() const { return barrier_.has_value(); }
   // Whether a new generation must form before any other task.
   bool changed() const { return changed_; }
+  bool has_formed() const { return task_.generation() > 0; }
   v1::TaskId next_task() const;
+  v1::TaskId FirstTaskOf(int64_t generation) const;
 
-  void Add(WorkerId id, std::string name);
+  void Add(Member member);
+  void MarkLeaving(WorkerId id);
   // Cuts short the task in hand, if the worker had a part in it.
   void Remove(WorkerId id);
-  // Cuts short the task in hand, and stops counting on any replica.
-  void ForgetState();
-  // Tells all members that the job is done with them.
-  void Release(Context& context);
+  // Likewise, and tells them that the job is done with them.
+  void Release(Context& context, const std::vector<WorkerId>& ids, int64_t generation);
+  std::vector<WorkerId> TakeReleased() { return std::exchange(released_, {}); }
+  // Cuts short the task in hand, and ends the generation.
+  void Disband();
 
   // Opens a generation. Unless a member holds the state, they all load it from where `form` says.
   void Form(Context& context, int64_t generation, v1::FormTask form);
+  // It has formed: all ranks but the `stale` ones have the bookmark's weights.
+  void SetCurrent(const std::vector<int>& stale);
   void Start(Context& context, v1::Plan plan);
 
-  // The decision goes out with the next plan, or alone at FlushDecision.
-  void Decide(v1::Decision decision) { *outgoing_.mutable_decision() = std::move(decision); }
+  // The decision goes out with the bookmark and the next plan, or without one at FlushDecision.
+  void Decide(v1::Decision decision);
   void FlushDecision(Context& context);
+  // Sends the last update to the members that missed it.
+  void CatchUp(Context& context);
 
   // A stale or repeated report changes nothing.
   std::optional<Outcome> OnReport(absl::Time now, WorkerId from, v1::Report report);
   void Relay(Context& context, WorkerId from, const v1::RendezvousEntry& entry) const;
 
+  void OnHeartbeat(WorkerId from, const v1::Heartbeat& heartbeat);
+  // Returns how long it is since any member began, got on with or ended a task.
+  absl::Duration Pass(absl::Duration elapsed) { return idle_ += elapsed; }
+  // Of the task in hand: the ranks that have neither reported nor are waiting for their peers.
+  std::vector<Member> Stragglers() const;
+  int64_t generation_size() const { return std::ssize(ranks_); }
+
  private:
   struct Barrier {
-    v1::Plan plan;
+    Outcome outcome;
     absl::Time start;
-    std::vector<v1::Report> reports;
     int64_t missing = 0;
-    Status error;
+  };
+  struct Pulse {
+    int64_t activity = 0;
+    bool waiting = false;
   };
 
   std::vector<WorkerId> Ids() const;
   void Direct(Context& context, std::vector<WorkerId> to);
   void OpenBarrier(absl::Time now, v1::Plan& plan);
 
+  const v1::Bookmark& bookmark_;
   std::vector<Member> members_;
   std::unordered_map<WorkerId, int> ranks_;  // Of the generation.
+  std::unordered_map<WorkerId, Pulse> pulses_;
+  std::vector<WorkerId> released_;
   bool changed_ = true;
   v1::TaskId task_;
   std::optional<Barrier> barrier_;
+  absl::Duration idle_;
   v1::Directive outgoing_;
 };
 

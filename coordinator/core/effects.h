@@ -5,6 +5,7 @@
 
 #include <absl/time/time.h>
 
+#include <map>
 #include <optional>
 #include <string>
 #include <variant>
@@ -24,6 +25,12 @@ struct Send {
   v1::ConnectResponse message;
 };
 
+// Ends a worker's stream, after what was sent on it. The core has already forgotten the worker.
+struct Dismiss {
+  WorkerId worker = 0;
+  Status why;
+};
+
 // Durably, with the events before it.
 struct SaveJob {
   v1::JobRecord record;
@@ -35,6 +42,17 @@ struct AppendEvent {
   v1::Event event;
 };
 
+// Likewise, but it is stored together with the events of the same call, or not at all.
+struct SaveBookmark {
+  std::string job_id;
+  v1::Bookmark bookmark;
+};
+
+// Durably.
+struct SaveCordons {
+  v1::Cordons cordons;
+};
+
 // Creates the folder, clears its staging area and reads its manifests. Answered by
 // Cluster::OnFolderOpened.
 struct OpenFolder {
@@ -43,10 +61,12 @@ struct OpenFolder {
   bool first_start =
       false;  // So a model there, unless a checkpoint comes with it, is someone else's.
   std::optional<int64_t> last_step;  // The checkpoints after it are retired first.
+  bool keeps_retired = false;
 };
 
 // Durably moves a staged checkpoint into place whole, with its manifest. A model has none, and its
-// files join whatever else people have put beside them. Answered by Cluster::OnCommitted.
+// files join whatever else people have put beside them. What else is staged is left over from tasks
+// that were cut short, and goes. Answered by Cluster::OnCommitted.
 struct Commit {
   std::string job_id;
   Path staging;
@@ -61,7 +81,15 @@ struct Retire {
   bool keep = false;
 };
 
-using Effect = std::variant<Send, SaveJob, AppendEvent, OpenFolder, Commit, Retire>;
+using Effect = std::variant<Send, Dismiss, SaveJob, AppendEvent, SaveBookmark, SaveCordons,
+                            OpenFolder, Commit, Retire>;
+
+// What the effects of earlier runs of the coordinator have left.
+struct SavedState {
+  std::vector<v1::JobRecord> jobs;  // In the order of submission, and as far on as their histories.
+  std::map<std::string, v1::Bookmark> bookmarks;  // By job.
+  v1::Cordons cordons;
+};
 
 struct Context {
   absl::Time now;

@@ -39,22 +39,14 @@ std::pair<int, int64_t> OrderOf(const v1::Fault& fault) {
   return {StageOf(fault.cause()), -int64_t{fault.place()}};
 }
 
-v1::Fault Unmeasured(v1::Cause cause, const std::string& tensor) {
-  v1::Fault fault;
-  fault.set_cause(cause);
-  fault.set_tensor(tensor);
-  fault.set_magnitude(NAN);
-  return fault;
-}
-
 // A fault that did not come again when the worker looked for it still shows in its results.
 std::optional<v1::Fault> OwnFault(const v1::Trained& trained) {
   const bool bad_loss = !std::isfinite(trained.scores().loss_sum());
   if (trained.has_fault() && !(bad_loss && trained.fault().cause() == v1::CAUSE_GRADIENT_OVERFLOW))
     return trained.fault();
-  if (bad_loss) return Unmeasured(v1::CAUSE_FORWARD_NAN, "loss");
+  if (bad_loss) return MakeFault(v1::CAUSE_FORWARD_NAN, "loss", NAN);
   if (!std::isfinite(trained.wire_peak()))
-    return Unmeasured(v1::CAUSE_GRADIENT_OVERFLOW, trained.bad_tensor());
+    return MakeFault(v1::CAUSE_GRADIENT_OVERFLOW, trained.bad_tensor(), NAN);
   return std::nullopt;
 }
 
@@ -67,8 +59,8 @@ std::optional<Diagnosis> DiagnoseSum(Reports reports, bool fp16_wire) {
   const std::string tensor = Label(bad->trained().bad_tensor());
   // Roundings may carry a sum a little past the bound.
   if (const Peak wire = WirePeak(reports); fp16_wire && wire.value > LargestOf(DType::kF16) / 2)
-    return Diagnosis{Unmeasured(v1::CAUSE_WIRE_OVERFLOW, tensor), wire.rank};
-  return Diagnosis{Unmeasured(v1::CAUSE_GRADIENT_OVERFLOW, tensor),
+    return Diagnosis{MakeFault(v1::CAUSE_WIRE_OVERFLOW, tensor, NAN), wire.rank};
+  return Diagnosis{MakeFault(v1::CAUSE_GRADIENT_OVERFLOW, tensor, NAN),
                    static_cast<int>(bad - reports.begin())};
 }
 

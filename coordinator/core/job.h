@@ -1,82 +1,192 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "coordinator/core/crew.h"
+#include "coordinator/core/draft.h"
 #include "coordinator/core/ledger.h"
 #include "coordinator/core/progress.h"
 #include "coordinator/core/training.h"
+#include "halfstep/v1/job_service.pb.h"
 
 namespace halfstep::coordinator {
+
+// How long a job waits for workers that are likely to be on their way: the last holder of its
+// weights, whose stream has broken, or the rest once a holder is back. They redial every second.
+inline constexpr absl::Duration kRedialGrace = absl::Seconds(2);
+// Rollbacks for replicas that differ, with no checkpoint between them.
+inline constexpr int kMostDivergences = 3;
+// A job that has finished on a full disk keeps its workers while it tries to save the result.
+inline constexpr absl::Duration kExportRetryInterval = absl::Seconds(10);
+inline constexpr int kMostExportRetries = 30;
 
 // One job's life. Every event updates what is known and then calls Advance, which works out the one
 // thing to do next. A task that is cut short is therefore simply still owed.
 class Job {
  public:
-  Job(v1::JobRecord record, Path volume);
+  using Changes = std::vector<std::string>;
+
+  Job(v1::JobRecord record, v1::Bookmark bookmark, Path volume);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
   const v1::JobRecord& record() const { return record_; }
   const v1::Job& view() const { return record_.job(); }
-  const std::vector<Crew::Member>& members() const { return crew_.members(); }
   bool ended() const;
+  bool stopped() const;
 
-  // Puts a job that is new, or that a restarted coordinator has found, in the queue.
-  void Enqueue(Context& context);
+  // Puts a job that is new, or that a restarted coordinator has found, in the queue. It waits up to
+  // `grace` for the workers that it had.
+  void Enqueue(Context& context, absl::Duration grace = {});
   void ExplainWait(std::string reason) { job().set_reason(std::move(reason)); }
 
+  // job_commands.cc. Their errors are in job_service.proto.
   Status Cancel(Context& context, bool skip_checkpoint);
-  // Returns what `spec` changed.
-  StatusOr<std::vector<std::string>> Resume(Context& context, const v1::JobSpec& spec);
+  Status Pause(Context& context);
+  Status Checkpoint(Context& context);
+  Status Export(Context& context);
+  StatusOr<Changes> Update(Context& context, const v1::Amendment& amendment);
+  StatusOr<Changes> Resume(Context& context, const v1::ResumeJobRequest& request);
+  void Cordon(Context& context, WorkerId worker, const std::string& name);
 
+  // job_members.cc.
+  const Crew& crew() const { return crew_; }
+  const std::vector<Crew::Member>& members() const { return crew_.members(); }
+  // While it waits for workers that it had, it takes no others.
+  bool awaits_workers() const { return !absent_.empty(); }
+  // How many workers it needs for what it has to do next, and how many it can use.
+  int64_t least_workers() const;
+  int64_t most_workers() const;
+  // Those that could not load it.
+  const std::set<WorkerId>& unfit() const { return unfit_; }
   void AddWorkers(Context& context, std::vector<Crew::Member> workers);
-  void OnWorkerLost(Context& context, WorkerId worker, const std::string& name);
-  void OnReport(Context& context, WorkerId from, v1::Report report);
-  void OnRendezvous(Context& context, WorkerId from, const v1::RendezvousEntry& entry) const;
-  void OnFolderOpened(Context& context, StatusOr<FoundCheckpoints> found);
+  // Takes a worker back if what it has kept is of use, or may yet be.
+  bool Readmit(Context& context, Crew::Member member, const v1::Standing& standing);
+  // A worker has connected, and is not one that Readmit took.
+  void StopAwaiting(Context& context, const std::string& name);
+  // Releases them at the first barrier at which that loses nothing.
+  void LetGo(Context& context, const std::vector<WorkerId>& workers);
+  std::vector<WorkerId> TakeReleased() { return crew_.TakeReleased(); }
+  void OnWorkerLost(Context& context, WorkerId worker, const std::string& name, const Status& why);
+  // Returns the members that have held up the others, for the caller to dismiss.
+  std::vector<WorkerId> OnTick(Context& context, absl::Duration elapsed);
+
+  // job_outcomes.cc.
+  void OnMessage(Context& context, WorkerId from, v1::ConnectRequest message);
+  // job_saving.cc.
+  void OnFolderOpened(Context& context, StatusOr<FolderContents> contents);
   void OnCommitted(Context& context, const Status& status);
 
  private:
-  enum class DiskWork : uint8_t { kNone, kOpen, kCheckpoint, kExport };
+  enum class DiskWork : uint8_t { kNone, kOpen, kExport };
 
   v1::Job& job() { return *record_.mutable_job(); }
   const v1::JobSpec& spec() const { return view().spec(); }
+  const v1::Pending& pending() const { return view().pending(); }
   JobFolder folder() const { return {(volume_ / view().folder()).lexically_normal()}; }
-  int64_t step() const { return training_->state().step(); }
-  bool HasUnsavedSteps() const;
+  int64_t step() const { return bookmark_.state().step(); }
+  int64_t saved_step() const {
+    return view().checkpoints().empty() ? 0 : *view().checkpoints().rbegin();
+  }
 
+  // job_planning.cc.
   void Advance(Context& context);
+  void Proceed(Context& context);
+  // Whether it trains no more until a command is carried out, or its last workers have gone.
+  bool Halting() const;
+  bool OwesSnapshot() const;
+  bool OwesFiles() const;
+  bool CanCompare() const;
+  void Wait(Context& context);
   void Regroup(Context& context);
+  Status ResumeTraining(v1::FormTask& form);
   void StartNextTask(Context& context);
-  Status StartFrom(StatusOr<FoundCheckpoints> found);
+  void StartComparison(Context& context);
 
-  void OnTaskFailed(Context& context, const Crew::Outcome& outcome);
-  void OnFormed(Context& context, const Crew::Outcome& outcome);
-  void OnTrained(Context& context, const Crew::Outcome& outcome);
-  void RollBack(Context& context, const v1::AttemptEvent& attempt);
-  void OnSaved(Context& context, const Crew::Outcome& outcome);
-  void OnCheckpointEnded(Context& context, const Status& status);
+  // job_commands.cc.
+  Status CheckOpenToCommands() const;
+  void Accept(Context& context, const char* command, const Changes& changes = {});
+  void CarryOutCommands(Context& context);
+  void ApplySettings(Context& context);
 
-  void SetState(Context& context, v1::JobState state, const std::string& reason = "");
-  void End(Context& context, v1::JobState state, const Status& why = OkStatus());
-  void Warn(Context& context, const std::string& message);
-  // Appends an event to the history, for the caller to fill in at once.
-  v1::Event& Note(Context& context);
-  void Save(Context& context) const { context.effects.emplace_back(SaveJob{record_}); }
+  // job_members.cc.
+  bool IsGenuine(const v1::Bookmark& bookmark) const;
+  void Adopt(Context& context, const v1::Bookmark& bookmark);
+  // Whether it has begun a task that must come before they go.
+  bool ReleaseLeavers(Context& context);
+  void Release(Context& context, const std::vector<WorkerId>& workers);
+  void ReleaseAll(Context& context);
+  void TurnAway(Context& context, int rank, const Status& why);
+  std::vector<WorkerId> OnStall(Context& context, absl::Duration idle);
   void ListMembers();
 
+  // job_outcomes.cc.
+  void OnOutcome(Context& context, const Crew::Outcome& outcome);
+  void OnTaskFailed(Context& context, const Crew::Outcome& outcome);
+  bool CheckData(Context& context, const Crew::Outcome& outcome);
+  // Whether the replicas are equal. If not, it has seen to the cure.
+  bool CheckReplicas(Context& context, const Crew::Outcome& outcome);
+  void OnFormed(Context& context, const Crew::Outcome& outcome);
+  void FitSpec(const v1::Formed& formed, int64_t workers);
+  void OnTrained(Context& context, const Crew::Outcome& outcome);
+  void RollBack(Context& context);
+
+  // job_saving.cc.
+  void ReadFolder(Context& context);
+  Status CheckSpace(Context& context, const v1::Formed& formed);
+  void StartSnapshot(Context& context);
+  void StartExport(Context& context, bool final);
+  void AdvanceDraft(Context& context);
+  void AbandonDraft(Context& context);
+  void OnCheckpointEnded(Context& context, const Status& status);
+  void OnExportEnded(Context& context, const Status& status);
+  void ListCheckpoints();
+
+  // job.cc: the record.
+  void SetState(Context& context, v1::JobState state);
+  void Enter(Context& context, const v1::StateEvent& state);
+  // Ends the job as soon as no checkpoint is on its way.
+  void End(Context& context, v1::JobState state, const Status& why = OkStatus(),
+           const v1::Recovery* recovery = nullptr);
+  void Stop(Context& context, const v1::StateEvent& state);
+  void Warn(Context& context, const std::string& message, v1::WarningKind kind = {});
+  // Appends an event to the history, and returns it with its index and time.
+  const v1::Event& Note(Context& context, v1::Event event);
+  void Save(Context& context);
+  // Writes the bookmark anew, as of the end of this task.
+  void Mark(Context& context, const v1::TaskId& task);
+  // Durably stops counting on any replica, so that the job goes on from a checkpoint.
+  void ForgetReplicas(Context& context);
+
   v1::JobRecord record_;
+  v1::Bookmark bookmark_;
   const Path volume_;
   Crew crew_;
   Ledger ledger_;
   Speedometer speedometer_;
-  std::unique_ptr<Training> training_;  // Null until the folder has been read.
-  DiskWork disk_work_ = DiskWork::kNone;
-  int64_t last_snapshot_step_ = 0;  // Whether or not it was committed.
+  std::unique_ptr<Training> training_;  // Null, or at the bookmark.
+
+  std::multiset<std::string> absent_;  // The names of the workers that it waits for.
+  absl::Duration grace_left_;
+  std::set<WorkerId> unfit_;
+  int stalls_ = 0;  // Since the last attempt.
   int64_t generations_without_a_step_ = 0;
+  bool suspects_replicas_ = false;
+  std::string rollback_reason_;  // For the event, which waits until the checkpoint has loaded.
+
+  DiskWork disk_work_ = DiskWork::kNone;
+  // The checkpoint to go on from, if the folder has been read since the last generation.
+  std::optional<StatusOr<std::optional<v1::Manifest>>> source_;
+  int64_t free_bytes_ = 0;  // At that time.
+  std::optional<Draft> draft_;
+  int64_t failed_step_ = 0;  // Of the last checkpoint that could not be written.
+  Path export_staging_;
+  bool export_is_final_ = false;
+  int export_retries_ = 0;
+  absl::Duration export_delay_;
 };
 
 }  // namespace halfstep::coordinator

@@ -1,10 +1,13 @@
 // What a Job makes of the end of each kind of task.
 
 #include <algorithm>
+#include <cmath>
 
 #include "common/job/fault_text.h"
 #include "common/job/spec.h"
 #include "common/job/words.h"
+#include "coordinator/core/advice.h"
+#include "coordinator/core/agreement.h"
 #include "coordinator/core/job.h"
 
 namespace halfstep::coordinator {
@@ -22,56 +25,197 @@ Status FailureOf(const Training::Judgement& judgement) {
                attempt.advice());
 }
 
+// Why a drill that was due had no effect that can be found, if it had none.
+std::optional<std::string> WhyIdle(const v1::Drill& drill, Reports reports) {
+  if (drill.fault() != "corrupt_replica") {
+    if (drill.rank() < std::ssize(reports) && HadSamples(reports[drill.rank()].trained()))
+      return std::nullopt;
+    return fmt::format("did not fire, since rank {} had no samples", drill.rank());
+  }
+  if (drill.rank() >= std::ssize(reports))
+    return fmt::format("did not fire, since there was no rank {}", drill.rank());
+  if (reports.size() == 1) return "did not fire, since one replica has no other to differ from";
+  return std::nullopt;
+}
+
+v1::Event DescribeDivergence(const Agreement& agreement, Reports reports,
+                             const std::vector<Crew::Member>& members, int64_t step) {
+  constexpr size_t kMostListed = 16;
+  v1::Event event;
+  v1::DivergenceEvent& divergence = *event.mutable_divergence();
+  divergence.set_step(step);
+  divergence.set_repaired(agreement.repairable);
+  if (agreement.digest) divergence.set_digest(fmt::format("{:016x}", *agreement.digest));
+  for (const int rank :
+       std::span(agreement.odd).first(std::min(agreement.odd.size(), kMostListed))) {
+    v1::OddReplica& replica = *divergence.add_replicas();
+    replica.set_rank(rank);
+    replica.set_worker(members[rank].name);
+    replica.set_digest(fmt::format("{:016x}", reports[rank].digest()));
+  }
+  return event;
+}
+
 }  // namespace
+
+void Job::OnMessage(Context& context, WorkerId from, v1::ConnectRequest message) {
+  if (message.has_rendezvous()) return crew_.Relay(context, from, message.rendezvous());
+  if (message.has_heartbeat()) return crew_.OnHeartbeat(from, message.heartbeat());
+  if (message.has_written() && draft_) {
+    draft_->OnReport(from, message.written());
+    if (draft_->writers().empty()) Advance(context);
+  }
+  if (!message.has_report()) return;
+  const std::optional<Crew::Outcome> outcome =
+      crew_.OnReport(context.now, from, std::move(*message.mutable_report()));
+  if (!outcome) return;
+  OnOutcome(context, *outcome);
+  Advance(context);
+}
+
+void Job::OnOutcome(Context& context, const Crew::Outcome& outcome) {
+  const v1::Plan& plan = outcome.plan;
+  if (plan.has_snapshot()) {
+    if (!CheckReplicas(context, outcome) || !draft_) return;
+    for (int rank = 0; rank < std::ssize(outcome.reports); ++rank)
+      draft_->OnReport(members()[rank].id, outcome.reports[rank]);
+    draft_->stage = Draft::Stage::kWriting;
+  } else if (plan.has_export_()) {
+    if (!CheckReplicas(context, outcome)) return;
+    if (!outcome.error.ok()) return OnExportEnded(context, outcome.error);
+    disk_work_ = DiskWork::kExport;
+    context.effects.emplace_back(Commit{view().id(), export_staging_, folder().model()});
+  } else if (!outcome.error.ok()) {
+    OnTaskFailed(context, outcome);
+  } else if (plan.has_form()) {
+    if (CheckData(context, outcome) && CheckReplicas(context, outcome)) OnFormed(context, outcome);
+  } else if (plan.has_train()) {
+    OnTrained(context, outcome);
+  } else if (plan.has_evaluate()) {
+    v1::Event event;
+    *event.mutable_validation() = training_->Validate(outcome.reports);
+    if (!std::isfinite(Note(context, std::move(event)).validation().loss()))
+      Warn(context, "the validation loss is not finite");
+    Mark(context, plan.id());
+  } else {
+    CheckReplicas(context, outcome);
+  }
+}
 
 void Job::OnTaskFailed(Context& context, const Crew::Outcome& outcome) {
   const Status& error = outcome.error;
   if (absl::IsDataLoss(error) && outcome.plan.form().has_checkpoint()) {
     ledger_.MarkDamaged(step(), error);
-    crew_.ForgetState();
-    training_.reset();
-  } else if (outcome.plan.has_snapshot()) {
-    OnCheckpointEnded(context, error);
-  } else if (absl::IsUnavailable(error) && crew_.changed()) {
+    ForgetReplicas(context);
+  } else if (absl::IsUnavailable(error)) {
     Warn(context, Message(error));
+  } else if (outcome.plan.form().has_peer_rank() &&
+             !crew_.IsCurrent(members()[outcome.error_rank])) {
+    TurnAway(context, outcome.error_rank, error);
+  } else if (outcome.plan.has_evaluate() && absl::IsResourceExhausted(error)) {
+    End(context, v1::JOB_STATE_FAILED,
+        Error(error.code(), "validation does not fit: {}; {}", Message(error),
+              AboutMemory(spec())));
   } else {
     End(context, v1::JOB_STATE_FAILED, error);
   }
 }
 
+bool Job::CheckData(Context& context, const Crew::Outcome& outcome) {
+  for (int rank = 0; rank < std::ssize(outcome.reports); ++rank) {
+    const v1::Formed& formed = outcome.reports[rank].formed();
+    Status status = formed.sequence_length() > 0 && formed.sequence_length() <= kLongestSequence
+                        ? training_->UseData(formed.data_fingerprint(), formed.samples())
+                        : absl::InternalError("a worker reported no sequence length");
+    if (status.ok()) continue;
+    if (outcome.plan.form().has_peer_rank() && !crew_.IsCurrent(members()[rank])) {
+      TurnAway(context, rank, status);
+    } else {
+      End(context, v1::JOB_STATE_FAILED, status);
+    }
+    return false;
+  }
+  return true;
+}
+
+bool Job::CheckReplicas(Context& context, const Crew::Outcome& outcome) {
+  std::vector<bool> originals(outcome.reports.size());
+  for (size_t rank = 0; rank < originals.size(); ++rank)
+    originals[rank] = crew_.IsCurrent(members()[rank]);
+  const Agreement agreement =
+      CompareDigests(outcome.reports, originals,
+                     bookmark_.has_digest() ? std::optional(bookmark_.digest()) : std::nullopt);
+  suspects_replicas_ = false;
+  const bool equal = agreement.odd.empty();
+  const std::string text =
+      equal ? ""
+            : DivergenceText(
+                  Note(context, DescribeDivergence(agreement, outcome.reports, members(), step()))
+                      .divergence());
+  if (equal || agreement.repairable) {
+    if (agreement.digest) bookmark_.set_digest(*agreement.digest);
+    crew_.SetCurrent(agreement.stale);
+    Mark(context, outcome.plan.id());
+    return equal;
+  }
+  // The odd replica's gradients are in every other by now.
+  v1::Setbacks& setbacks = *record_.mutable_setbacks();
+  setbacks.set_divergences(setbacks.divergences() + 1);
+  rollback_reason_ = text;
+  if (setbacks.divergences() <= kMostDivergences) {
+    ForgetReplicas(context);
+  } else {
+    End(context, v1::JOB_STATE_FAILED,
+        Error(StatusCode::kAborted,
+              "{}, even after {} rollbacks; keep a faulty device out with `halfstep workers "
+              "--cordon NAME`, "
+              "and give all workers one build and one kind of processor",
+              text, kMostDivergences));
+  }
+  return false;
+}
+
+void Job::FitSpec(const v1::Formed& formed, int64_t workers) {
+  v1::BatchSpec& batch = *job().mutable_spec()->mutable_batch();
+  const int32_t before = batch.has_micro_size() ? batch.micro_size() : batch.size();
+  if (!batch.has_micro_size()) record_.set_chooses_micro_size(true);
+  if (record_.chooses_micro_size() && !SumsExactly(spec()) &&
+      CeilDiv(batch.size(), before) < workers)
+    batch.clear_micro_size();
+  FinishSpec(formed.sequence_length(), workers, formed.tokens_per_pass(), *job().mutable_spec());
+  batch.set_micro_size(std::min(batch.micro_size(), before));
+}
+
 void Job::OnFormed(Context& context, const Crew::Outcome& outcome) {
   const v1::Formed& formed = outcome.reports.front().formed();
-  Status status =
-      formed.sequence_length() > 0 ? OkStatus() : absl::InternalError("no sequence length");
-  for (const v1::Report& report : outcome.reports) {
-    status.Update(
-        training_->UseData(report.formed().data_fingerprint(), report.formed().samples()));
+  if (!record_.setbacks().has_earliest_step() && !record_.has_ending()) {
+    if (const Status space = CheckSpace(context, formed); !space.ok())
+      return End(context, v1::JOB_STATE_FAILED, space);
+    record_.mutable_setbacks()->set_earliest_step(step());
   }
-  if (!status.ok()) return End(context, v1::JOB_STATE_FAILED, status);
-
-  FinishSpec(formed.sequence_length(), std::ssize(outcome.reports), formed.tokens_per_pass(),
-             *job().mutable_spec());
+  FitSpec(formed, std::ssize(outcome.reports));
   training_->ForgetRanks();
-  // Only now is it certain that there is a good checkpoint to go on from.
+  // Only now is it certain that there is something good to go on from.
   for (const auto& [damaged, why] : ledger_.TakeDamaged()) {
     Warn(context, fmt::format("set the checkpoint at step {} aside: {}", damaged, Message(why)));
     context.effects.emplace_back(
         Retire{folder().checkpoint(damaged), folder().damaged(damaged), true});
   }
-  v1::Progress& progress = *job().mutable_progress();
-  if (progress.step() > step()) {
-    v1::RollbackEvent& rollback = *Note(context).mutable_rollback();
-    rollback.set_step(step());
-    rollback.set_from_step(progress.step());
-    ShowRollback(rollback, progress);
+  const std::string reason = std::exchange(rollback_reason_, "");
+  if (view().progress().step() > step()) {
+    v1::Event event;
+    event.mutable_rollback()->set_step(step());
+    event.mutable_rollback()->set_from_step(view().progress().step());
+    if (!reason.empty()) event.mutable_rollback()->set_reason(reason);
+    Note(context, std::move(event));
   }
-  progress.set_step(step());
-  progress.set_parameters(formed.parameters());
-  progress.set_total_steps(training_->total_steps());
-  v1::GenerationEvent& generation = *Note(context).mutable_generation();
-  generation.set_generation(record_.generation());
-  generation.set_step(step());
-  generation.set_workers(static_cast<int32_t>(outcome.reports.size()));
+  job().mutable_progress()->set_parameters(formed.parameters());
+  job().mutable_progress()->set_total_steps(training_->total_steps());
+  v1::Event event;
+  event.mutable_generation()->set_generation(record_.generation());
+  event.mutable_generation()->set_step(step());
+  event.mutable_generation()->set_workers(static_cast<int32_t>(outcome.reports.size()));
+  Note(context, std::move(event));
   SetState(context, v1::JOB_STATE_RUNNING);
 }
 
@@ -86,26 +230,38 @@ void Job::OnTrained(Context& context, const Crew::Outcome& outcome) {
   if (judgement.blames_worker && attempt.has_advice() &&
       attempt.cause() != v1::CAUSE_OUT_OF_MEMORY) {
     attempt.set_advice(
-        fmt::format("the fault stayed with {} when its samples went to another worker; replace it",
+        fmt::format("the fault stayed with {0} when its samples went to another worker; replace "
+                    "it, or keep it out with `halfstep workers --cordon {0}`",
                     attempt.worker()));
   }
-  *Note(context).mutable_attempt() = attempt;
-  if (judgement.statistics) *Note(context).mutable_statistics() = *std::move(judgement.statistics);
-  for (const v1::Drill& drill : outcome.plan.train().drills()) {
-    if (drill.rank() < attempt.workers() && HadSamples(outcome.reports[drill.rank()].trained()))
-      continue;
-    Warn(context, fmt::format("the drill at attempt {} did not fire, since rank {} had no samples",
-                              attempt.attempt(), drill.rank()));
+  bookmark_.clear_events();
+  v1::Event line;
+  *line.mutable_attempt() = attempt;
+  *bookmark_.add_events() = Note(context, line);
+  if (judgement.statistics) {
+    *line.mutable_statistics() = *std::move(judgement.statistics);
+    *bookmark_.add_events() = Note(context, line);
   }
-
-  v1::Progress& progress = *job().mutable_progress();
-  ShowAttempt(attempt, progress);
-  speedometer_.Observe(attempt, training_->total_steps() - step(), progress);
-  generations_without_a_step_ = 0;
+  for (const v1::Drill& drill : outcome.plan.train().drills()) {
+    if (const std::optional<std::string> why = WhyIdle(drill, outcome.reports))
+      Warn(context, fmt::format("the drill at attempt {} {}", attempt.attempt(), *why));
+  }
+  if (attempt.verdict() == v1::VERDICT_APPLY) {
+    *bookmark_.mutable_update() = judgement.decision;
+    bookmark_.clear_digest();
+  }
+  Mark(context, outcome.plan.id());
   crew_.Decide(std::move(judgement.decision));
-  if (attempt.verdict() == v1::VERDICT_FAIL)
-    return End(context, v1::JOB_STATE_FAILED, FailureOf(judgement));
-  if (judgement.rolls_back) return RollBack(context, attempt);
+
+  speedometer_.Observe(attempt, training_->total_steps() - step(), *job().mutable_progress());
+  generations_without_a_step_ = stalls_ = 0;
+  // A fault that no scale explains may be one replica's doing, and must not cost a batch if it is.
+  suspects_replicas_ = attempt.has_advice() && !judgement.scale_helps;
+  if (attempt.verdict() == v1::VERDICT_FAIL) {
+    const v1::Recovery recovery =
+        SuggestRecovery(spec(), attempt, ledger_.steps(), bookmark_.state().trouble().first_step());
+    return End(context, v1::JOB_STATE_FAILED, FailureOf(judgement), &recovery);
+  }
   if (judgement.micro_size) {
     job().mutable_spec()->mutable_batch()->set_micro_size(*judgement.micro_size);
     Warn(context,
@@ -114,47 +270,13 @@ void Job::OnTrained(Context& context, const Crew::Outcome& outcome) {
   if (judgement.changed_setbacks || judgement.micro_size) Save(context);
 }
 
-void Job::RollBack(Context& context, const v1::AttemptEvent& attempt) {
-  v1::RollbackEvent rollback = training_->RollBack(ledger_.steps());
-  rollback.set_reason(FaultText(attempt));
-  *Note(context).mutable_rollback() = rollback;
-  ShowRollback(rollback, *job().mutable_progress());
-  Save(context);
-  crew_.ForgetState();
-  training_.reset();
-}
-
-void Job::OnSaved(Context& context, const Crew::Outcome& outcome) {
-  Commit commit{view().id(), outcome.plan.export_().staging(), folder().model()};
-  disk_work_ = DiskWork::kExport;
-  if (outcome.plan.has_snapshot()) {
-    commit = {view().id(), outcome.plan.snapshot().staging(), folder().checkpoint(step())};
-    disk_work_ = DiskWork::kCheckpoint;
-    v1::Manifest& manifest = commit.manifest.emplace();
-    manifest.set_format_version(kCheckpointFormatVersion);
-    *manifest.mutable_spec() = spec();
-    *manifest.mutable_state() = training_->state();
-    for (const v1::Report& report : outcome.reports)
-      manifest.mutable_shards()->MergeFrom(report.saved().shards());
-  }
-  context.effects.emplace_back(std::move(commit));
-}
-
-void Job::OnCheckpointEnded(Context& context, const Status& status) {
-  last_snapshot_step_ = step();
-  if (!status.ok()) {
-    // What was written would fill the disk for the next try too.
-    context.effects.emplace_back(Retire{folder().staging(), folder().trash()});
-    return Warn(context,
-                fmt::format("the checkpoint at step {} failed: {}", step(), Message(status)));
-  }
-  for (const int64_t expired :
-       ledger_.Add(step(), spec().checkpoint().keep(), training_->state().trouble().first_step())) {
-    context.effects.emplace_back(Retire{folder().checkpoint(expired), folder().trash()});
-  }
-  job().mutable_checkpoints()->Assign(ledger_.steps().begin(), ledger_.steps().end());
-  Note(context).mutable_checkpoint()->set_step(step());
-  Save(context);
+void Job::RollBack(Context& context) {
+  v1::Event event;
+  *event.mutable_rollback() = training_->RollBack(ledger_.steps());
+  if (!bookmark_.events().empty())
+    event.mutable_rollback()->set_reason(FaultText(bookmark_.events(0).attempt()));
+  Note(context, std::move(event));
+  ForgetReplicas(context);
 }
 
 }  // namespace halfstep::coordinator

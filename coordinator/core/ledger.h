@@ -13,6 +13,11 @@ namespace halfstep::coordinator {
 // The checkpoints in a job's folder by step, each with its manifest or why that cannot be read.
 using FoundCheckpoints = std::map<int64_t, StatusOr<v1::Manifest>>;
 
+struct FolderContents {
+  FoundCheckpoints checkpoints;
+  int64_t free_bytes = INT64_MAX;
+};
+
 // Which checkpoints a job has, which to resume from, and which to let go. The folder is the truth:
 // the ledger is read from it whenever the job needs a checkpoint.
 class Ledger {
@@ -25,14 +30,19 @@ class Ledger {
   // Forgets the damaged checkpoints, and returns them with their faults.
   std::map<int64_t, Status> TakeDamaged();
 
-  // Records a committed checkpoint, and returns the old ones that no longer fit in `keep`. The last
-  // one from before `first_troubled_step`, if that is not 0, stays besides.
-  std::vector<int64_t> Add(int64_t step, int keep, int64_t first_troubled_step);
+  // Records a committed checkpoint, and returns the old ones that no longer fit in `keep`. The best
+  // stays besides, and so does the last one from before `first_troubled_step`, if that is not 0.
+  std::vector<int64_t> Add(const v1::TrainingState& state, int keep, int64_t first_troubled_step);
 
   const std::set<int64_t>& steps() const { return steps_; }
+  // Of those that were validated, the first with the lowest loss.
+  std::optional<int64_t> best() const;
 
  private:
+  void Enter(const v1::TrainingState& state);
+
   std::set<int64_t> steps_;
+  std::set<std::pair<double, int64_t>> scores_;  // Validation losses, each with its step.
   std::map<int64_t, Status> damaged_;
 };
 

@@ -26,17 +26,32 @@ StatusOr<v1::Probe> Probes::Resolve(v1::Probe probe) {
   return probe;
 }
 
-int64_t Probes::Start(Context& context, WorkerId worker, const v1::Worker& info,
-                      v1::ProbeTask task) {
-  Running& running = running_[worker] = {.number = ++last_number_, .worker = info};
-  running.task.set_job_id(fmt::format("probe-{}", running.number));
-  results_[running.number];
+int64_t Probes::Add(v1::ProbeTask task) {
+  waiting_[++last_number_] = std::move(task);
+  results_[last_number_];
+  return last_number_;
+}
+
+std::vector<int64_t> Probes::Waiting() const {
+  std::vector<int64_t> numbers;
+  numbers.reserve(waiting_.size());
+  for (const auto& [number, task] : waiting_) numbers.push_back(number);
+  return numbers;
+}
+
+void Probes::Refuse(int64_t number, const Status& why) {
+  waiting_.erase(number);
+  results_[number] = why;
+}
+
+void Probes::Start(Context& context, int64_t number, WorkerId worker, const v1::Worker& info) {
+  Running& running = running_[worker] = {.number = number, .worker = info};
+  running.task.set_job_id(fmt::format("probe-{}", number));
   Send send{.to = {worker}};
   v1::Plan& plan = *send.message.mutable_directive()->mutable_plan();
   *plan.mutable_id() = running.task;
-  *plan.mutable_probe() = std::move(task);
+  *plan.mutable_probe() = std::move(waiting_.extract(number).mapped());
   context.effects.emplace_back(std::move(send));
-  return running.number;
 }
 
 void Probes::OnReport(Context& context, WorkerId worker, const v1::Report& report) {
@@ -62,6 +77,7 @@ void Probes::OnWorkerLost(WorkerId worker) {
 
 void Probes::Forget(Context& context, int64_t number) {
   results_.erase(number);
+  waiting_.erase(number);
   const auto running = std::ranges::find_if(
       running_, [&](const auto& entry) { return entry.second.number == number; });
   if (running == running_.end()) return;

@@ -7,8 +7,8 @@
 
 namespace halfstep::coordinator {
 
-// The probes that are running, each on a worker that it has borrowed, and those whose result has
-// yet to be taken. Nothing of them is stored.
+// The probes that wait for a worker, those that run on one that they have borrowed, and those whose
+// result has yet to be taken. Nothing of them is stored.
 class Probes {
  public:
   // Checks a probe, and resolves its job.
@@ -17,7 +17,11 @@ class Probes {
   bool Holds(WorkerId worker) const { return running_.contains(worker); }
 
   // Returns its number.
-  int64_t Start(Context& context, WorkerId worker, const v1::Worker& info, v1::ProbeTask task);
+  int64_t Add(v1::ProbeTask task);
+  std::vector<int64_t> Waiting() const;
+  // One of these ends a probe's wait.
+  void Start(Context& context, int64_t number, WorkerId worker, const v1::Worker& info);
+  void Refuse(int64_t number, const Status& why);
   // These free the worker, if the probe has ended.
   void OnReport(Context& context, WorkerId worker, const v1::Report& report);
   void OnWorkerLost(WorkerId worker);
@@ -38,6 +42,7 @@ class Probes {
   void End(WorkerId worker, StatusOr<v1::ProbeResult> result);
 
   int64_t last_number_ = 0;
+  std::map<int64_t, v1::ProbeTask> waiting_;
   std::map<WorkerId, Running> running_;
   std::map<int64_t, std::optional<StatusOr<v1::ProbeResult>>> results_;
 };

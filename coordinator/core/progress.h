@@ -1,4 +1,4 @@
-// How attempts show in a job's progress.
+// How events show in a job's progress.
 #pragma once
 
 #include <cstdint>
@@ -7,17 +7,24 @@
 
 namespace halfstep::coordinator {
 
-inline void ShowAttempt(const v1::AttemptEvent& attempt, v1::Progress& progress) {
-  progress.set_attempt(attempt.attempt());
-  progress.set_loss_scale(attempt.loss_scale());
-  if (attempt.verdict() != v1::VERDICT_APPLY) return;
-  progress.set_step(attempt.step());
-  progress.set_loss(attempt.loss());
-}
-
-inline void ShowRollback(const v1::RollbackEvent& rollback, v1::Progress& progress) {
-  progress.set_step(rollback.step());
-  if (progress.validation().step() > rollback.step()) progress.clear_validation();
+// Brings a job up to date with the next event of its history.
+inline void ShowEvent(const v1::Event& event, v1::Job& job) {
+  job.set_history_size(event.index());
+  v1::Progress& progress = *job.mutable_progress();
+  if (event.has_attempt()) {
+    progress.set_attempt(event.attempt().attempt());
+    progress.set_loss_scale(event.attempt().loss_scale());
+    if (event.attempt().verdict() != v1::VERDICT_APPLY) return;
+    progress.set_step(event.attempt().step());
+    progress.set_loss(event.attempt().loss());
+  } else if (event.has_validation()) {
+    *progress.mutable_validation() = event.validation();
+  } else if (event.has_generation()) {
+    progress.set_step(event.generation().step());
+  } else if (event.has_rollback()) {
+    progress.set_step(event.rollback().step());
+    if (progress.validation().step() > progress.step()) progress.clear_validation();
+  }
 }
 
 // Speed over roughly the last 50 attempts. All of them take time, but only applied ones count, so a

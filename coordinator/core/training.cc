@@ -42,14 +42,17 @@ double ClipFactor(double limit, double norm) {
 
 }  // namespace
 
-Training::Training(const v1::JobSpec& spec, v1::Setbacks& setbacks, const v1::Manifest* checkpoint,
-                   int64_t highest_attempt)
+Training::Training(const v1::JobSpec& spec, v1::Setbacks& setbacks, v1::TrainingState state)
     : spec_(spec),
       scaler_(spec.loss_scale()),
       wire_scaler_(WireScaleSpec()),
+      state_(std::move(state)),
       ladder_(state_, setbacks),
-      total_steps_(spec.steps()) {
-  if (checkpoint != nullptr) state_ = checkpoint->state();
+      total_steps_(spec.steps()) {}
+
+Training::Training(const v1::JobSpec& spec, v1::Setbacks& setbacks, const v1::Manifest* checkpoint,
+                   int64_t highest_attempt)
+    : Training(spec, setbacks, checkpoint != nullptr ? checkpoint->state() : v1::TrainingState()) {
   // Someone who changes the policy or its start wants that scale, not the old one.
   const auto start = [](const v1::LossScaleSpec& scale) {
     return std::tuple(scale.policy(), scale.initial(), scale.multiplies());
@@ -62,16 +65,17 @@ Training::Training(const v1::JobSpec& spec, v1::Setbacks& setbacks, const v1::Ma
   ladder_.OnBatchDone();
 }
 
-bool Training::Due(int64_t every_steps) const {
-  return complete() || (every_steps > 0 && state_.step() > 0 && state_.step() % every_steps == 0);
-}
-
 bool Training::validation_owed() const {
-  return !spec_.data().valid().empty() && Due(spec_.validate().every_steps()) &&
-         state_.validated_step() != state_.step();
+  const int64_t interval = spec_.validate().every_steps();
+  return !spec_.data().valid().empty() && state_.validated_step() != state_.step() &&
+         (complete() || (interval > 0 && state_.step() % interval == 0));
 }
 
-bool Training::checkpoint_due() const { return Due(spec_.checkpoint().every_steps()); }
+bool Training::checkpoint_due(int64_t since) const {
+  const int64_t interval = spec_.checkpoint().every_steps();
+  return state_.step() > since &&
+         (complete() || (interval > 0 && state_.step() / interval > since / interval));
+}
 
 Status Training::UseData(const std::string& fingerprint, int64_t samples) {
   if (state_.data_fingerprint().empty()) state_.set_data_fingerprint(fingerprint);
@@ -279,7 +283,7 @@ v1::Verdict Training::Escalate(const Diagnosis& diagnosis, Judgement& judgement)
     judgement.gives_up = fmt::format("cannot be trained, even after {} rollbacks", kMostRollbacks);
     return v1::VERDICT_FAIL;
   }
-  judgement.rolls_back = rung == Ladder::Rung::kRollBack;
+  state_.mutable_trouble()->set_owes_rollback(rung == Ladder::Rung::kRollBack);
   return judgement.changed_setbacks ? v1::VERDICT_SKIP : v1::VERDICT_RETRY;
 }
 
@@ -309,6 +313,8 @@ v1::ValidationEvent Training::Validate(Reports reports) {
   SetMeans(total, validation);
   validation.set_perplexity(std::exp(validation.loss()));
   state_.set_validated_step(state_.step());
+  state_.clear_validation_loss();
+  if (std::isfinite(validation.loss())) state_.set_validation_loss(validation.loss());
   return validation;
 }
 

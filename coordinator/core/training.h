@@ -21,7 +21,7 @@ class Training {
     v1::Decision decision;
     std::optional<v1::StatisticsEvent> statistics;
     bool changed_setbacks = false;
-    bool rolls_back = false;  // Call RollBack next.
+
     bool scale_helps = false;
     bool blames_worker = false;         // The attempt's rank had the fault again, on other samples.
     std::optional<int32_t> micro_size;  // For the spec, from the next attempt on.
@@ -32,6 +32,8 @@ class Training {
   // is used twice after a rollback. `spec` is resolved. It and `setbacks` must outlive this.
   Training(const v1::JobSpec& spec, v1::Setbacks& setbacks, const v1::Manifest* checkpoint,
            int64_t highest_attempt);
+  // From where another left off, under the same spec, which may be in the middle of a batch.
+  Training(const v1::JobSpec& spec, v1::Setbacks& setbacks, v1::TrainingState state);
   Training(const Training&) = delete;
   Training& operator=(const Training&) = delete;
 
@@ -40,7 +42,9 @@ class Training {
   int64_t total_steps() const { return total_steps_; }
   bool complete() const { return state_.step() >= total_steps_; }
   bool validation_owed() const;
-  bool checkpoint_due() const;
+  // Whether one has come due after the step `since`, so that one which was cut short is still owed.
+  bool checkpoint_due(int64_t since) const;
+  bool rollback_owed() const { return state_.trouble().owes_rollback(); }
 
   // Refuses text other than what the cursor has been moving through.
   Status UseData(const std::string& fingerprint, int64_t samples);
@@ -63,7 +67,6 @@ class Training {
   }
 
  private:
-  bool Due(int64_t every_steps) const;
   const Recipe& NextRecipe() const;
   bool ScalesWire() const;
 

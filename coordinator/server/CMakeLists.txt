@@ -1,6 +1,6 @@
 halfstep_library(halfstep_coordinator_server
-  SOURCES cluster_metrics.cc history_file.cc job_service.cc segment_metrics.cc shell.cc sqlite.cc store.cc volume.cc
-          worker_service.cc
+  SOURCES cluster_metrics.cc history_file.cc job_service.cc journal.cc segment_metrics.cc shell.cc
+          sqlite.cc store.cc volume.cc worker_service.cc
   PUBLIC halfstep_coordinator_core halfstep_common_process halfstep_proto_grpc
   PRIVATE SQLite::SQLite3)
 

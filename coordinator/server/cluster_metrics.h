@@ -27,14 +27,19 @@ class ClusterMetrics {
     prometheus::Gauge& checkpoint_step;
     prometheus::Gauge& underflow;
     prometheus::Counter& rollbacks;
+    prometheus::Counter& divergences;
+    prometheus::Gauge& generation;
+    prometheus::Gauge& workers;
     SegmentMetrics segments;
     std::map<v1::Cause, prometheus::Counter*> faults;
+    std::map<v1::WarningKind, prometheus::Counter*> warnings;
   };
 
   prometheus::Registry& registry_;
   SeriesSet series_;
   prometheus::Gauge& free_workers_;
   prometheus::Gauge& busy_workers_;
+  prometheus::Gauge& cordoned_workers_;
   std::map<v1::JobState, prometheus::Gauge*> jobs_by_state_;
   std::map<std::string, JobSeries> jobs_;
 };

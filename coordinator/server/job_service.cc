@@ -44,6 +44,31 @@ class JobService final : public v1::JobService::Service {
     return Command(&Cluster::Resume, *request, response);
   }
 
+  grpc::Status PauseJob(grpc::ServerContext* /*call*/, const v1::PauseJobRequest* request,
+                        v1::PauseJobResponse* response) override {
+    return Command(&Cluster::Pause, *request, response);
+  }
+
+  grpc::Status CheckpointJob(grpc::ServerContext* /*call*/, const v1::CheckpointJobRequest* request,
+                             v1::CheckpointJobResponse* response) override {
+    return Command(&Cluster::Checkpoint, *request, response);
+  }
+
+  grpc::Status ExportJob(grpc::ServerContext* /*call*/, const v1::ExportJobRequest* request,
+                         v1::ExportJobResponse* response) override {
+    return Command(&Cluster::Export, *request, response);
+  }
+
+  grpc::Status UpdateJob(grpc::ServerContext* /*call*/, const v1::UpdateJobRequest* request,
+                         v1::UpdateJobResponse* response) override {
+    return Command(&Cluster::Update, *request, response);
+  }
+
+  grpc::Status CordonWorker(grpc::ServerContext* /*call*/, const v1::CordonWorkerRequest* request,
+                            v1::CordonWorkerResponse* response) override {
+    return Command(&Cluster::Cordon, *request, response);
+  }
+
   grpc::Status GetJob(grpc::ServerContext* /*call*/, const v1::GetJobRequest* request,
                       v1::GetJobResponse* response) override {
     StatusOr<v1::WatchJobResponse> read = shell_.Read(request->job(), 0, 0);
@@ -85,7 +110,7 @@ class JobService final : public v1::JobService::Service {
     return ToGrpc(Watch(*call, *request, *writer));
   }
 
-  // Each call that waits has a worker, which bounds them.
+  // Each call that waits has a worker or the promise of one, which bounds them.
   grpc::Status RunProbe(grpc::ServerContext* call, const v1::RunProbeRequest* request,
                         v1::RunProbeResponse* response) override {
     const StatusOr<int64_t> number = shell_.Call([&](Cluster& cluster, Context& context) {

@@ -24,17 +24,19 @@ struct Options {
   std::string volume = ".";
   std::string ready_file;
   bool insecure = false;
+  double heartbeat_seconds = absl::ToDoubleSeconds(Timeouts().heartbeat);
+  double reconnect_seconds = absl::ToDoubleSeconds(Timeouts().reconnect);
 };
 
 // Sets the port of `address` to the one that was bound.
 StatusOr<std::unique_ptr<grpc::Server>> Listen(grpc::ServerBuilder& builder, Address& address) {
   // Otherwise a second coordinator could bind the same port, and take half of the workers.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveTimeoutMilliseconds);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, Keepalive().interval_milliseconds);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, Keepalive().timeout_milliseconds);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
-                             kKeepaliveMilliseconds / 2);
+                             kWorkerKeepalive.interval_milliseconds / 2);
   int port = 0;
   builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &port);
   std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
@@ -59,11 +61,13 @@ Status Serve(const Options& options) {
   HS_ASSIGN_OR_RETURN(const Path volume, RealPath(options.volume));
   if (!IsUtf8(volume.string())) return Invalid("the path {} is not UTF-8", volume.string());
   HS_ASSIGN_OR_RETURN(Store store, Store::Open(options.state_folder));
-  HS_ASSIGN_OR_RETURN(std::vector<v1::JobRecord> saved, store.LoadJobs());
+  HS_ASSIGN_OR_RETURN(SavedState saved, store.Load());
   HS_ASSIGN_OR_RETURN(const std::unique_ptr<MetricsServer> metrics,
                       MetricsServer::Start(metrics_address));
 
-  Shell shell(std::move(store), std::move(saved), volume, metrics->registry());
+  Shell shell(std::move(store), std::move(saved), volume,
+              {absl::Seconds(options.heartbeat_seconds), absl::Seconds(options.reconnect_seconds)},
+              metrics->registry());
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
@@ -81,7 +85,7 @@ Status Serve(const Options& options) {
         options.ready_file,
         Dump({{"address", address.ToString()}, {"metrics", metrics->address().ToString()}}));
   }
-  while (status.ok() && !AwaitStopSignal(absl::Milliseconds(500))) shell.OnTick();
+  while (status.ok() && !AwaitStopSignal(absl::Milliseconds(200))) shell.OnTick();
   Log(Severity::kInfo, "stopping");
   shell.Freeze();
   // Long enough for watchers to hear of a job that has just ended.
@@ -108,6 +112,16 @@ int main(int argc, char** argv) {
       ->type_name("DIR");
   app.add_option("--ready-file", options.ready_file, "Write the bound addresses here, as JSON")
       ->type_name("FILE");
+  app.add_option("--heartbeat-timeout", options.heartbeat_seconds,
+                 "A worker that is silent for this long is dropped")
+      ->type_name("SECONDS")
+      ->envname("HALFSTEP_HEARTBEAT_TIMEOUT")
+      ->check(CLI::Range(0.5, 86400.0));
+  app.add_option("--reconnect-timeout", options.reconnect_seconds,
+                 "After a restart, how long to wait for a job's workers before using a checkpoint")
+      ->type_name("SECONDS")
+      ->envname("HALFSTEP_RECONNECT_TIMEOUT")
+      ->check(CLI::Range(0.0, 86400.0));
   app.add_flag("--insecure", options.insecure,
                "Allow --listen beyond loopback, with no authentication");
   if (const std::optional<int> exit_status = halfstep::ParseCommandLine(app, argc, argv))

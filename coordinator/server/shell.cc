@@ -1,7 +1,5 @@
 #include "coordinator/server/shell.h"
 
-#include <cstdlib>
-
 #include "common/job/json.h"
 #include "common/job/words.h"
 #include "common/overloaded.h"
@@ -10,12 +8,12 @@
 
 namespace halfstep::coordinator {
 
-Shell::Shell(Store store, std::vector<v1::JobRecord> saved, Path volume,
+Shell::Shell(Store store, SavedState saved, const Path& volume, Timeouts timeouts,
              prometheus::Registry& registry)
-    : volume_(std::move(volume)), store_(std::move(store)), metrics_(registry) {
+    : journal_(std::move(store), volume), metrics_(registry) {
   loop_.Call([&] {
     Context context{absl::Now()};
-    cluster_ = std::make_unique<Cluster>(context, volume_, std::move(saved));
+    cluster_ = std::make_unique<Cluster>(context, volume, std::move(saved), timeouts);
     CarryOutAll(context);
     metrics_.Count(*cluster_);
   });
@@ -46,7 +44,7 @@ StatusOr<v1::WatchJobResponse> Shell::Read(const std::string& job, int64_t after
   return loop_.Call([&]() -> StatusOr<v1::WatchJobResponse> {
     HS_ASSIGN_OR_RETURN(const v1::Job* view, cluster_->Get(job));
     HS_ASSIGN_OR_RETURN(std::vector<v1::Event> events,
-                        store_.ReadEvents(view->id(), after_index, most));
+                        journal_.ReadEvents(view->id(), after_index, most));
     v1::WatchJobResponse response;
     *response.mutable_job() = *view;
     for (v1::Event& event : events) *response.add_events() = std::move(event);
@@ -64,7 +62,7 @@ void Shell::OnWorkerJoined(WorkerId id, std::shared_ptr<WorkerLink> link, v1::He
     if (status.ok()) {
       links_[id] = link;
     } else {
-      link->Refuse(status);
+      link->Close(status);
     }
   });
 }
@@ -84,18 +82,24 @@ void Shell::OnWorkerLost(WorkerId id) {
 
 void Shell::OnTick() {
   Post([this](Context& context) {
+    journal_.Retry(*cluster_);
     cluster_->OnTick(context);
     metrics_.Count(*cluster_);
   });
 }
 
 void Shell::CarryOutAll(Context& context) {
-  for (Effect& effect : context.effects) CarryOutOne(effect);
+  for (Effect& effect : context.effects) {
+    if (const auto* append = std::get_if<AppendEvent>(&effect)) Publish(*append);
+    if (journal_.batch().Take(effect)) continue;
+    if (journal_.batch().durable()) journal_.Flush(*cluster_);
+    Act(effect);
+  }
   // Last, so that workers are already on their next task while the history is written.
-  if (!unwritten_.empty()) Flush(nullptr);
+  journal_.Flush(*cluster_);
 }
 
-void Shell::CarryOutOne(Effect& effect) {
+void Shell::Act(Effect& effect) {
   std::visit(
       Overloaded{[&](Send& send) {
                    const auto message =
@@ -105,68 +109,41 @@ void Shell::CarryOutOne(Effect& effect) {
                        link->second->Send(message);
                    }
                  },
-                 [&](const SaveJob& save) { Flush(&save.record); },
-                 [&](AppendEvent& append) { unwritten_.push_back(std::move(append)); },
-                 [&](const OpenFolder& open) {
+                 [&](Dismiss& dismiss) {
+                   if (const auto link = links_.extract(dismiss.worker))
+                     link.mapped()->Close(dismiss.why);
+                 },
+                 [&](OpenFolder& open) {
                    disk_.Post([this, open] {
                      Post([this, id = open.job_id, found = CarryOut(open)](Context& context) {
                        cluster_->OnFolderOpened(context, id, found);
                      });
                    });
                  },
-                 [&](const Commit& commit) {
+                 [&](Commit& commit) {
                    disk_.Post([this, commit] {
                      Post([this, id = commit.job_id, status = CarryOut(commit)](Context& context) {
                        cluster_->OnCommitted(context, id, status);
                      });
                    });
                  },
-                 [&](const Retire& retire) {
+                 [&](Retire& retire) {
                    disk_.Post([retire] {
                      if (const Status status = CarryOut(retire); !status.ok())
                        LogLine(Severity::kWarning, Message(status));
                    });
-                 }},
+                 },
+                 [](auto& /*recorded*/) {}},
       effect);
-}
-
-void Shell::Flush(const v1::JobRecord* record) {
-  const Status status =
-      record == nullptr ? store_.Append(unwritten_) : store_.Save(unwritten_, *record);
-  if (!status.ok()) {
-    // To go on would be to announce what a restart would forget.
-    Log(Severity::kError, "stopping, because the state cannot be saved: {}", Message(status));
-    std::_Exit(1);
-  }
-  for (const AppendEvent& appended : unwritten_) Publish(appended);
-  unwritten_.clear();
 }
 
 void Shell::Publish(const AppendEvent& appended) {
   const auto& [job_id, event] = appended;
-  const v1::Job& job = **cluster_->Get(job_id);
-  metrics_.Observe(job, event);
+  metrics_.Observe(**cluster_->Get(job_id), event);
   if (event.attempt().verdict() != v1::VERDICT_APPLY && !event.has_statistics()) {
-    Log(event.has_warning() ? Severity::kWarning : Severity::kInfo, "{} {}", job_id,
-        HistoryLine(event));
+    Log(event.has_warning() || event.has_divergence() ? Severity::kWarning : Severity::kInfo,
+        "{} {}", job_id, HistoryLine(event));
   }
-  if (const Status status = Mirror(job, event); !status.ok()) {
-    histories_[job_id].reset();
-    Log(Severity::kWarning, "{}: {}", job_id, Message(status));
-  }
-  // Only jobs that are at work hold a file open.
-  if (job.workers().empty() && event.index() == job.history_size()) histories_.erase(job_id);
-}
-
-Status Shell::Mirror(const v1::Job& job, const v1::Event& event) {
-  const auto [entry, is_new] = histories_.try_emplace(job.id());
-  std::optional<HistoryFile>& history = entry->second;
-  if (!history) {
-    if (!is_new && event.has_attempt()) return OkStatus();
-    const Path path = JobFolder{volume_ / job.folder()}.history();
-    HS_ASSIGN_OR_RETURN(history, HistoryFile::Open(path, store_, job.id(), event.index() - 1));
-  }
-  return history->Append(event);
 }
 
 }  // namespace halfstep::coordinator

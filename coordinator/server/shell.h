@@ -3,16 +3,13 @@
 #include <absl/time/clock.h>
 
 #include <functional>
-#include <map>
 #include <memory>
-#include <optional>
 #include <unordered_map>
 
 #include "common/executor.h"
 #include "coordinator/core/cluster.h"
 #include "coordinator/server/cluster_metrics.h"
-#include "coordinator/server/history_file.h"
-#include "coordinator/server/store.h"
+#include "coordinator/server/journal.h"
 
 namespace halfstep::coordinator {
 
@@ -21,15 +18,16 @@ class WorkerLink {
  public:
   virtual ~WorkerLink() = default;
   virtual void Send(std::shared_ptr<const v1::ConnectResponse> message) = 0;
-  // Ends a stream on which nothing was sent.
-  virtual void Refuse(const Status& status) = 0;
+  // Ends the stream, after what was sent.
+  virtual void Close(const Status& status) = 0;
   virtual void Cancel() = 0;
 };
 
 // Runs the core on one thread, and carries out its effects. Any other thread may call.
 class Shell {
  public:
-  Shell(Store store, std::vector<v1::JobRecord> saved, Path volume, prometheus::Registry& registry);
+  Shell(Store store, SavedState saved, const Path& volume, Timeouts timeouts,
+        prometheus::Registry& registry);
   ~Shell();
 
   // Returns work(cluster, context), after its effects.
@@ -59,20 +57,13 @@ class Shell {
  private:
   void Post(std::function<void(Context&)> event);
   void CarryOutAll(Context& context);
-  void CarryOutOne(Effect& effect);
-  // Writes the events that are waiting, with `record` if there is one.
-  void Flush(const v1::JobRecord* record);
+  void Act(Effect& effect);
   void Publish(const AppendEvent& appended);
-  Status Mirror(const v1::Job& job, const v1::Event& event);
 
-  const Path volume_;
-  Store store_;
+  Journal journal_;
   ClusterMetrics metrics_;
   std::unique_ptr<Cluster> cluster_;
   std::unordered_map<WorkerId, std::shared_ptr<WorkerLink>> links_;
-  std::vector<AppendEvent> unwritten_;
-  // By job. An empty one could not be written, and is tried again at the next event of note.
-  std::map<std::string, std::optional<HistoryFile>> histories_;
   bool frozen_ = false;
   Executor loop_;  // Owns all of the above.
   Executor disk_;

@@ -1,11 +1,14 @@
 #include "coordinator/server/store.h"
 
+#include <array>
+
 #include "coordinator/core/progress.h"
 
 namespace halfstep::coordinator {
 namespace {
 
-constexpr const char* kSchema = R"sql(
+// Each takes the database from the format of its index to the next.
+constexpr std::array<const char*, kDatabaseFormatVersion> kMigrations = {R"sql(
   CREATE TABLE jobs (
     number INTEGER PRIMARY KEY,
     record BLOB NOT NULL  -- halfstep.v1.JobRecord
@@ -17,7 +20,18 @@ constexpr const char* kSchema = R"sql(
     PRIMARY KEY (job_id, position)
   ) WITHOUT ROWID;
   PRAGMA user_version = 1;
-)sql";
+)sql",
+                                                                         R"sql(
+  CREATE TABLE bookmarks (
+    job_id TEXT PRIMARY KEY,
+    bookmark BLOB NOT NULL  -- halfstep.v1.Bookmark
+  );
+  CREATE TABLE cordons (
+    id INTEGER PRIMARY KEY CHECK (id = 1),
+    cordons BLOB NOT NULL  -- halfstep.v1.Cordons
+  );
+  PRAGMA user_version = 2;
+)sql"};
 
 Status Prepare(Database& database, const Path& path) {
   int64_t version = 0;
@@ -25,13 +39,15 @@ Status Prepare(Database& database, const Path& path) {
     version = row.Integer(0);
     return OkStatus();
   }));
-  if (version > kDatabaseFormatVersion) {
+  if (version < 0 || version > kDatabaseFormatVersion) {
     return Error(StatusCode::kFailedPrecondition,
                  "{} has format {}, but this release reads up to {}; use a later Halfstep",
                  path.string(), version, kDatabaseFormatVersion);
   }
   HS_RETURN_IF_ERROR(database.Script("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"));
-  return version > 0 ? OkStatus() : database.Transact([&] { return database.Script(kSchema); });
+  for (; version < kDatabaseFormatVersion; ++version)
+    HS_RETURN_IF_ERROR(database.Transact([&] { return database.Script(kMigrations[version]); }));
+  return OkStatus();
 }
 
 Status Parse(std::string_view bytes, google::protobuf::Message& message) {
@@ -54,13 +70,20 @@ StatusOr<Store> Store::Open(const Path& state_folder) {
   return Store(*std::move(lock), std::move(database));
 }
 
-StatusOr<std::vector<v1::JobRecord>> Store::LoadJobs() {
-  std::vector<v1::JobRecord> records;
+StatusOr<SavedState> Store::Load() {
+  SavedState saved;
   HS_RETURN_IF_ERROR(database_.Query(
       "SELECT record FROM jobs ORDER BY number", {},
-      [&](const Database::Row& row) { return Parse(row.Bytes(0), records.emplace_back()); }));
-  for (v1::JobRecord& record : records) HS_RETURN_IF_ERROR(CatchUp(*record.mutable_job()));
-  return records;
+      [&](const Database::Row& row) { return Parse(row.Bytes(0), saved.jobs.emplace_back()); }));
+  for (v1::JobRecord& record : saved.jobs) HS_RETURN_IF_ERROR(CatchUp(*record.mutable_job()));
+  HS_RETURN_IF_ERROR(
+      database_.Query("SELECT job_id, bookmark FROM bookmarks", {}, [&](const Database::Row& row) {
+        return Parse(row.Bytes(1), saved.bookmarks[std::string(row.Bytes(0))]);
+      }));
+  HS_RETURN_IF_ERROR(database_.Query(
+      "SELECT cordons FROM cordons", {},
+      [&](const Database::Row& row) { return Parse(row.Bytes(0), saved.cordons); }));
+  return saved;
 }
 
 Status Store::CatchUp(v1::Job& job) {
@@ -68,36 +91,37 @@ Status Store::CatchUp(v1::Job& job) {
     HS_ASSIGN_OR_RETURN(const std::vector<v1::Event> events,
                         ReadEvents(job.id(), job.history_size(), 1000));
     if (events.empty()) return OkStatus();
-    for (const v1::Event& event : events) {
-      if (event.has_attempt()) ShowAttempt(event.attempt(), *job.mutable_progress());
-      if (event.has_validation())
-        *job.mutable_progress()->mutable_validation() = event.validation();
-      job.set_history_size(event.index());
-    }
+    for (const v1::Event& event : events) ShowEvent(event, job);
   }
 }
 
-Status Store::Insert(std::span<const AppendEvent> events) {
-  for (const auto& [job_id, event] : events) {
+Status Store::Insert(const Batch& batch) {
+  for (const auto& [job_id, event] : batch.events) {
     HS_RETURN_IF_ERROR(
         database_.Execute("INSERT INTO events VALUES (?, ?, ?)",
                           {job_id, event.index(), Database::Blob{event.SerializeAsString()}}));
   }
-  return OkStatus();
+  for (const auto& [job_id, bookmark] : batch.bookmarks) {
+    // In place, which touches one page at each step.
+    HS_RETURN_IF_ERROR(
+        database_.Execute("INSERT INTO bookmarks VALUES (?, ?) ON CONFLICT DO UPDATE SET bookmark "
+                          "= excluded.bookmark",
+                          {job_id, Database::Blob{bookmark.SerializeAsString()}}));
+  }
+  for (const auto& [job_id, record] : batch.records) {
+    HS_RETURN_IF_ERROR(
+        database_.Execute("REPLACE INTO jobs VALUES (?, ?)",
+                          {record.number(), Database::Blob{record.SerializeAsString()}}));
+  }
+  if (!batch.cordons) return OkStatus();
+  return database_.Execute("REPLACE INTO cordons VALUES (1, ?)",
+                           {Database::Blob{batch.cordons->SerializeAsString()}});
 }
 
-Status Store::Append(std::span<const AppendEvent> events) {
-  return database_.Transact([&] { return Insert(events); });
-}
-
-Status Store::Save(std::span<const AppendEvent> events, const v1::JobRecord& record) {
-  HS_RETURN_IF_ERROR(database_.Script("PRAGMA synchronous = FULL"));
-  Status status = database_.Transact([&] {
-    HS_RETURN_IF_ERROR(Insert(events));
-    return database_.Execute("REPLACE INTO jobs VALUES (?, ?)",
-                             {record.number(), Database::Blob{record.SerializeAsString()}});
-  });
-  status.Update(database_.Script("PRAGMA synchronous = NORMAL"));
+Status Store::Write(const Batch& batch) {
+  if (batch.durable()) HS_RETURN_IF_ERROR(database_.Script("PRAGMA synchronous = FULL"));
+  Status status = database_.Transact([&] { return Insert(batch); });
+  if (batch.durable()) status.Update(database_.Script("PRAGMA synchronous = NORMAL"));
   return status;
 }
 

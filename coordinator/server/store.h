@@ -1,28 +1,26 @@
 #pragma once
 
-#include <span>
 #include <vector>
 
-#include "coordinator/core/effects.h"
+#include "coordinator/core/batch.h"
 #include "coordinator/server/sqlite.h"
 
 namespace halfstep::coordinator {
 
-inline constexpr int kDatabaseFormatVersion = 1;
+inline constexpr int kDatabaseFormatVersion = 2;
 
 // Jobs and their histories, in the state folder's SQLite database. For one thread at a time.
 class Store {
  public:
-  // Creates what is missing, and locks the folder against other coordinators.
+  // Creates what is missing, brings an earlier format up to date, and locks the folder against
+  // other coordinators.
   static StatusOr<Store> Open(const Path& state_folder);
 
-  // In the order of submission, with their progress brought up to date from their histories.
-  StatusOr<std::vector<v1::JobRecord>> LoadJobs();
+  StatusOr<SavedState> Load();
 
-  // Survives the death of the process, but not always that of the machine.
-  Status Append(std::span<const AppendEvent> events);
-  // Writes the events and the record together, and syncs.
-  Status Save(std::span<const AppendEvent> events, const v1::JobRecord& record);
+  // A durable batch is synced, and with it all before. Any other survives the death of the process,
+  // but not always that of the machine.
+  Status Write(const Batch& batch);
 
   StatusOr<std::vector<v1::Event>> ReadEvents(const std::string& job_id, int64_t after_index,
                                               int64_t most);
@@ -30,7 +28,7 @@ class Store {
  private:
   Store(File lock, Database database) : lock_(std::move(lock)), database_(std::move(database)) {}
 
-  Status Insert(std::span<const AppendEvent> events);
+  Status Insert(const Batch& batch);
   Status CatchUp(v1::Job& job);
 
   File lock_;

@@ -2,7 +2,25 @@
 
 namespace halfstep::coordinator {
 
-StatusOr<FoundCheckpoints> CarryOut(const OpenFolder& open) {
+namespace {
+
+// Workers wrote them, perhaps on a volume that is not the coordinator's.
+Status CheckShards(const Path& folder, const v1::Manifest& manifest) {
+  for (const v1::Shard& shard : manifest.shards()) {
+    std::error_code error;
+    const uintmax_t size = std::filesystem::file_size(folder / shard.file(), error);
+    if (error || static_cast<int64_t>(size) != shard.size_bytes()) {
+      return Error(StatusCode::kNotFound,
+                   "{} is not as its worker wrote it; do all see the same volume?",
+                   (folder / shard.file()).string());
+    }
+  }
+  return OkStatus();
+}
+
+}  // namespace
+
+StatusOr<FolderContents> CarryOut(const OpenFolder& open) {
   const JobFolder& folder = open.folder;
   HS_RETURN_IF_ERROR(MakeFolders(folder.checkpoints()));
   HS_RETURN_IF_ERROR(SyncFolder(folder.root));
@@ -14,7 +32,8 @@ StatusOr<FoundCheckpoints> CarryOut(const OpenFolder& open) {
     const std::optional<int64_t> step = JobFolder::StepOf(name);
     if (!step) continue;
     if (open.last_step && *step > *open.last_step) {
-      HS_RETURN_IF_ERROR(CarryOut(Retire{folder.checkpoint(*step), folder.trash()}));
+      const Path aside = open.keeps_retired ? folder.undone(*step) : folder.trash();
+      HS_RETURN_IF_ERROR(CarryOut(Retire{folder.checkpoint(*step), aside, open.keeps_retired}));
       HS_RETURN_IF_ERROR(SyncFolder(folder.checkpoints()));
       continue;
     }
@@ -33,14 +52,22 @@ StatusOr<FoundCheckpoints> CarryOut(const OpenFolder& open) {
         "{} is not this job's, and its export would replace it; move it or use a new folder",
         (folder.model() / name).string());
   }
-  return found;
+  return FolderContents{std::move(found), FreeBytes(folder.checkpoints()).value_or(INT64_MAX)};
 }
 
 Status CarryOut(const Commit& commit) {
-  if (!commit.manifest) return MoveFilesInto(commit.staging, commit.destination);
-  HS_RETURN_IF_ERROR(WriteManifest(commit.staging, *commit.manifest));
-  HS_RETURN_IF_ERROR(MakeFolders(commit.destination.parent_path()));
-  return MoveIntoPlace(commit.staging, commit.destination);
+  if (commit.manifest) {
+    HS_RETURN_IF_ERROR(CheckShards(commit.staging, *commit.manifest));
+    HS_RETURN_IF_ERROR(WriteManifest(commit.staging, *commit.manifest));
+    HS_RETURN_IF_ERROR(MakeFolders(commit.destination.parent_path()));
+  }
+  HS_RETURN_IF_ERROR(
+      (commit.manifest ? MoveIntoPlace : MoveFilesInto)(commit.staging, commit.destination));
+  // The area itself stays, or a worker on NFS might go on looking in the old one.
+  const Path area = commit.staging.parent_path();
+  for (const std::string& name : ListFolder(area).value_or(std::vector<std::string>()))
+    RemoveTree(area / name).IgnoreError();
+  return OkStatus();
 }
 
 Status CarryOut(const Retire& retire) {

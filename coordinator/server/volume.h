@@ -7,7 +7,7 @@
 
 namespace halfstep::coordinator {
 
-StatusOr<FoundCheckpoints> CarryOut(const OpenFolder& open);
+StatusOr<FolderContents> CarryOut(const OpenFolder& open);
 Status CarryOut(const Commit& commit);
 Status CarryOut(const Retire& retire);
 

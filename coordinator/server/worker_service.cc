@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "common/process/channel.h"
@@ -39,14 +40,16 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
 
   void Send(std::shared_ptr<const v1::ConnectResponse> message) override {
     const std::lock_guard lock(mutex_);
-    if (closed_) return;
+    if (closed_ || farewell_) return;
     outbox_.push_back(std::move(message));
     if (outbox_.size() == 1) Write();
   }
 
-  void Refuse(const Status& status) override {
+  void Close(const Status& status) override {
     const std::lock_guard lock(mutex_);
-    if (!std::exchange(closed_, true)) stream_.Finish(ToGrpc(status), Then([](bool /*ok*/) {}));
+    if (closed_ || farewell_) return;
+    farewell_ = status;
+    if (outbox_.empty()) Write();
   }
 
   void Cancel() override { call_.TryCancel(); }
@@ -74,18 +77,19 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
       greeted_ = true;
       shell_.OnWorkerJoined(id_, shared_from_this(), incoming_.hello(), HostOf(call_.peer()));
     } else {
-      return Refuse(Invalid("a worker's first message must be Hello"));
+      return Close(Invalid("a worker's first message must be Hello"));
     }
     Read();
   }
 
   // With mutex_ held. A write that fails makes the read fail too.
   void Write() {
+    if (outbox_.empty()) return stream_.Finish(ToGrpc(*farewell_), Then([](bool /*ok*/) {}));
     stream_.Write(*outbox_.front(), Then([this](bool ok) {
       const std::lock_guard lock(mutex_);
       outbox_.pop_front();
       closed_ |= !ok;
-      if (!closed_ && !outbox_.empty()) Write();
+      if (!closed_ && (!outbox_.empty() || farewell_)) Write();
     }));
   }
 
@@ -97,6 +101,7 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
   bool greeted_ = false;
   std::mutex mutex_;
   std::deque<std::shared_ptr<const v1::ConnectResponse>> outbox_;  // The front is being written.
+  std::optional<Status> farewell_;                                 // Follows the outbox.
   bool closed_ = false;
 };
 

@@ -96,6 +96,7 @@ class CpuBackend final : public Backend {
   void Run(const kernels::Axpby& args) override { cpu::Run(args, pool_); }
   void Run(const kernels::FixedPointAdd& args) override { cpu::Run(args, pool_); }
   void Run(const kernels::FixedPointRead& args) override { cpu::Run(args, pool_); }
+  void Run(const kernels::Digest& args) override { cpu::Run(args, pool_); }
   void Run(const kernels::GradientStatistics& args) override { cpu::Run(args, pool_); }
   void Run(const kernels::OptimizerUpdate& args) override { cpu::Run(args, pool_); }
 

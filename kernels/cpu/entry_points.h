@@ -37,6 +37,7 @@ void Run(const kernels::CrossEntropy& args, ThreadPool& pool);
 void Run(const kernels::Axpby& args, ThreadPool& pool);
 void Run(const kernels::FixedPointAdd& args, ThreadPool& pool);
 void Run(const kernels::FixedPointRead& args, ThreadPool& pool);
+void Run(const kernels::Digest& args, ThreadPool& pool);
 void Run(const kernels::GradientStatistics& args, ThreadPool& pool);
 void Run(const kernels::OptimizerUpdate& args, ThreadPool& pool);
 

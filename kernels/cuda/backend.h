@@ -51,6 +51,7 @@ class CudaBackend final : public Backend {
   void Run(const kernels::Axpby& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::FixedPointAdd& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::FixedPointRead& args) override { cuda::Run(args, stream()); }
+  void Run(const kernels::Digest& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::GradientStatistics& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::OptimizerUpdate& args) override { cuda::Run(args, stream()); }
 

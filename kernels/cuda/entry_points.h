@@ -21,6 +21,7 @@ void Run(const kernels::CrossEntropy& args, Stream& stream);
 void Run(const kernels::Axpby& args, Stream& stream);
 void Run(const kernels::FixedPointAdd& args, Stream& stream);
 void Run(const kernels::FixedPointRead& args, Stream& stream);
+void Run(const kernels::Digest& args, Stream& stream);
 void Run(const kernels::GradientStatistics& args, Stream& stream);
 void Run(const kernels::OptimizerUpdate& args, Stream& stream);
 

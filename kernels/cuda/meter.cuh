@@ -1,4 +1,4 @@
-// Feeds a kernels::Gauge. These are the only atomics in any kernel, and they are on integers.
+// Feeds a kernels::Gauge. Its atomics, like the digest's, are on integers.
 #pragma once
 
 #include "kernels/cuda/rows.cuh"

@@ -23,7 +23,8 @@ void Set(const pb::FieldDescriptor* field, pb::Message& message) {
     case pb::FieldDescriptor::CPPTYPE_BOOL:
       return set.SetBool(&message, field, true);
     case pb::FieldDescriptor::CPPTYPE_STRING:
-      return set.SetString(&message, field, "a \"b\"");
+      return field->is_repeated() ? set.AddString(&message, field, "c")
+                                  : set.SetString(&message, field, "a \"b\"");
     case pb::FieldDescriptor::CPPTYPE_ENUM:
       return set.SetEnumValue(&message, field, 2);
     default:

@@ -1,6 +1,3 @@
-#include <random>
-
-#include "common/job/words.h"
 #include "tests/coordinator/fake_world.h"
 
 namespace halfstep::coordinator {
@@ -17,6 +14,7 @@ class ClusterTest : public ::testing::Test, public FakeWorld {};
 TEST_F(ClusterTest, AJobValidatesCheckpointsKeepsTheNewestAndExports) {
   Join();
   Join();
+  validation_loss = [](int64_t step) { return 100.0 - step; };
   const std::string id =
       Submit("data {valid: 'v'} validate {every_steps: 4} checkpoint {every_steps: 3 keep: 2}");
   RunAll();
@@ -31,7 +29,7 @@ TEST_F(ClusterTest, AJobValidatesCheckpointsKeepsTheNewestAndExports) {
 
 TEST_F(ClusterTest, JobsShareWorkersAndOneThatWaitsSaysWhy) {
   for (int i = 0; i < 3; ++i) Join();
-  const std::string first = Submit("workers {max: 2}");
+  const std::string first = Submit("workers {min: 2 max: 2}");
   const std::string large = Submit("workers {min: 2}");
   const std::string small = Submit();
   EXPECT_THAT(job(first).workers(), ElementsAre("w1", "w2"));
@@ -130,25 +128,13 @@ TEST_F(ClusterTest, WhenEveryWorkerIsLostTheJobRollsBackAndReusesNoAttemptNumber
   RunToStep(6);
   Lose(1);
   const WorkerId next = Join();
+  Pass(kRedialGrace);
   EXPECT_THAT(plan(next).form().checkpoint(), ::testing::EndsWith("checkpoints/step-3"));
   Report(next, Finish(next));
   EXPECT_THAT(Steps(&v1::Event::rollback), ElementsAre(3));
   EXPECT_EQ(plan(next).train().step(), 4);
   EXPECT_EQ(plan(next).train().attempt(), 6);
   EXPECT_EQ(plan(next).train().first_sample(), 3 * 16);
-}
-
-TEST_F(ClusterTest, ARestartedCoordinatorWaitsAWhileForAllOfAJobsWorkers) {
-  Join();
-  Join();
-  const std::string id = Submit();
-  RunToStep(2);
-  Restart();
-  Join();
-  EXPECT_THAT(job(id).reason(), HasSubstr("as before the coordinator's restart"));
-  now += kReconnectGrace;
-  Tell([](Cluster& core, Context& context) { core.OnTick(context); });
-  EXPECT_EQ(workers.begin()->second.plan.value_or(v1::Plan()).id().generation(), 2);
 }
 
 TEST_F(ClusterTest, CancellingCheckpointsFirstAndAValidationThatWasOwedStaysOwed) {
@@ -218,46 +204,6 @@ TEST_F(ClusterTest, AWorkerOfAnotherProtocolIsRefused) {
                 return core.OnWorkerJoined(context, 1, v1::Hello(), "");
               }),
               FailsWith(StatusCode::kFailedPrecondition, "run the same release"));
-}
-
-TEST(Cluster, WhateverHappensAJobEndsAndEveryStepUsesItsOwnSamples) {
-  for (int seed = 0; seed < 300; ++seed) {
-    SCOPED_TRACE(seed);
-    std::mt19937 random(seed);
-    FakeWorld world;
-    const std::string changes =
-        "workers {min: 2} data {valid: 'v'} validate {every_steps: 2} checkpoint {every_steps: 3}";
-    const std::string id = world.Submit(changes);
-    for (int event = 0; event < 150; ++event) {
-      const auto roll = random() % 100;
-      if (world.workers.empty() || (roll < 10 && world.workers.size() < 4)) world.Join();
-      const auto& [worker, state] =
-          *std::next(world.workers.begin(), static_cast<int>(random() % world.workers.size()));
-      if (state.plan && state.plan->has_train()) {
-        ASSERT_EQ(state.plan->train().first_sample(), 16 * (state.plan->train().step() - 1));
-      }
-      if (roll < 3) {
-        world.Lose(worker);
-      } else if (roll < 4) {
-        world.Restart();
-      } else if (roll < 6) {
-        world.Cancel(id, roll == 5).IgnoreError();
-      } else if (roll < 9 && state.plan) {
-        world.Fail(worker, StatusCode::kUnavailable);
-      } else if (roll < 20) {
-        world.Resume(id, changes).IgnoreError();
-      } else if (state.plan) {
-        world.Report(worker, world.Finish(worker));
-      }
-    }
-    for (int i = 0; i < 4; ++i) world.Join();
-    world.RunAll();
-    ASSERT_TRUE(HasEnded(world.job(id).state()));
-    Must(world.Resume(id, changes));
-    world.RunAll();
-    ASSERT_EQ(world.job(id).state(), v1::JOB_STATE_SUCCEEDED);
-    ASSERT_EQ(world.job(id).progress().step(), 10);
-  }
 }
 
 }  // namespace

@@ -131,8 +131,8 @@ TEST_F(Faults, ABadWeightRollsBackAtOnceAndTheCountOutlivesTheCoordinator) {
   RunUntil([&] { return !Steps(&v1::Event::rollback).empty(); });
   EXPECT_EQ(Unapplied().size(), 1);
   Restart();
-  Join();
-  Join();
+  Reconnect(1);
+  Reconnect(2);
   RunAll();
   EXPECT_THAT(Steps(&v1::Event::rollback), ElementsAre(4, 4, 4));
   EXPECT_EQ(job(id).state(), v1::JOB_STATE_FAILED);

@@ -28,13 +28,23 @@ TEST(Store, ALoadedJobIsAsFarOnAsItsHistory) {
   const testing::TemporaryFolder folder;
   v1::JobRecord record;
   record.mutable_job()->set_id(kId);
+  v1::Bookmark bookmark;
+  v1::Cordons cordons;
+  cordons.add_workers()->set_name("w1");
   {
     Store store = Must(Store::Open(folder.path()));
-    Must(store.Save({}, record));
-    Must(store.Append(AppliedSteps(2500)));
+    Must(store.Write({.records = {{kId, record}}, .cordons = cordons}));
+    for (const int64_t step : {1, 2}) {
+      bookmark.mutable_state()->set_step(step);
+      Must(store.Write({.bookmarks = {{kId, bookmark}}}));
+    }
+    Must(store.Write({AppliedSteps(2500)}));
     EXPECT_THAT(Store::Open(folder.path()), FailsWith(StatusCode::kAborted, "another coordinator"));
   }
-  const v1::Job job = Must(Must(Store::Open(folder.path())).LoadJobs()).at(0).job();
+  const SavedState saved = Must(Must(Store::Open(folder.path())).Load());
+  const v1::Job& job = saved.jobs.at(0).job();
+  EXPECT_EQ(saved.bookmarks.at(kId).state().step(), 2);
+  EXPECT_EQ(saved.cordons.workers(0).name(), "w1");
   EXPECT_EQ(job.history_size(), 2500);
   EXPECT_EQ(job.progress().attempt(), 2500);
 }
@@ -51,7 +61,7 @@ TEST(HistoryFile, MendsATornFileAndKeepsAForeignOne) {
   const testing::TemporaryFolder folder;
   Store store = Must(Store::Open(folder.path()));
   const std::vector<AppendEvent> events = AppliedSteps(3);
-  Must(store.Append(events));
+  Must(store.Write({events}));
   std::string whole;
   for (const AppendEvent& appended : events) whole += HistoryLine(appended.event) + "\n";
 

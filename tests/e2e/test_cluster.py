@@ -12,7 +12,7 @@ def test_jobs_queue_share_the_workers_and_can_be_followed(cluster, job):
     waiting = cluster.json("submit", job, *sets(workers__min=2))
     assert "waiting for 2 workers" in cluster.call("status", "rhyme").stdout
     cluster.add_worker()
-    endless = cluster.json("submit", job, *sets(steps=FOR_EVER, name="endless"))
+    endless = cluster.json("submit", job, *sets(steps=FOR_EVER, name="endless", workers__max=1))
     cluster.add_worker()
     cluster.call("submit", job, "--watch")
     assert [j["state"] for j in cluster.json("list")] == ["succeeded", "running", "queued"]

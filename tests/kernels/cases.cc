@@ -65,6 +65,7 @@ std::vector<KernelCase> MakeCases() {
                      [=](Rig& rig) { CheckAttention(rig, shape); }});
   }
   cases.push_back({"FixedPoint", "", &CheckFixedPoint});
+  cases.push_back({"Digest", "", &CheckDigest});
   cases.push_back({"GradientStatistics", "", &CheckGradientStatistics});
   cases.push_back({"OptimizerUpdate", "", &CheckOptimizers});
   cases.push_back({"RangeLimits", "", &CheckRangeLimits});

@@ -30,6 +30,7 @@ void CheckAttention(Rig& rig, const AttentionShape& shape);
 void CheckGradientStatistics(Rig& rig);
 void CheckOptimizers(Rig& rig);
 void CheckFixedPoint(Rig& rig);
+void CheckDigest(Rig& rig);
 void CheckStochasticRounding(Rig& rig);
 void CheckWeightsStayFinite(Rig& rig);
 // Overflow, underflow and NaN must come out as IEEE 754 has them, or no fault would be seen.

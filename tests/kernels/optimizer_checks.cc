@@ -127,6 +127,29 @@ void CheckFixedPoint(Rig& rig) {
   EXPECT_EQ(rig.Read(gauge).peak, INFINITY);
 }
 
+void CheckDigest(Rig& rig) {
+  const auto digest = [&](const std::vector<uint64_t>& words) {
+    const kernels::Digest args{rig.Row(DType::kI64, words), 7,
+                               rig.Row(DType::kI64, std::vector<uint64_t>{99})};
+    rig.device().Run(args);
+    uint64_t sum = 0;
+    EXPECT_TRUE(rig.device().Download(args.sum, std::as_writable_bytes(std::span(&sum, 1))).ok());
+    uint64_t expected = 99;
+    for (int64_t i = 0; i < std::ssize(words); ++i) expected += args.Term(i, words[i]);
+    EXPECT_EQ(sum, expected);
+    return sum;
+  };
+  for (const int64_t size : {2, 33, 32769}) {
+    std::vector<uint64_t> words = rig.Draw<uint64_t>(size, UINT64_MAX);
+    const uint64_t whole = digest(words);
+    std::swap(words.front(), words.back());
+    const uint64_t swapped = digest(words);
+    words.back() ^= 1;
+    EXPECT_NE(swapped, whole);
+    EXPECT_NE(digest(words), swapped);
+  }
+}
+
 void CheckStochasticRounding(Rig& rig) {
   // Each is a quarter of the way from one FP16 value to the next: normal, at a power of two, where
   // the spacing below is half that above, and subnormal.

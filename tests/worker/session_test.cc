@@ -30,6 +30,7 @@ class SessionTest : public ::testing::Test {
   std::string Finish(int64_t generation, int64_t sequence) {
     v1::Report report;
     *report.mutable_task() = Id(generation, sequence);
+    if (sequence == 1) report.mutable_formed();
     if (sequence > 1) report.mutable_trained();
     return Names(session_.OnFinished(report));
   }
@@ -42,7 +43,7 @@ class SessionTest : public ::testing::Test {
   }
 
   static std::string Names(const std::vector<Effect>& effects) {
-    constexpr std::array kNames = {"settle ", "run ", "reply ", "drop "};
+    constexpr std::array kNames = {"settle ", "run ", "reply ", "drop ", "leave "};
     std::string names;
     for (const Effect& effect : effects) names += kNames[effect.index()];
     return names;
@@ -72,11 +73,33 @@ TEST_F(SessionTest, ANewGenerationVoidsAllThatBelongsToTheOld) {
   EXPECT_EQ(Finish(1, 2), "");
 }
 
-TEST_F(SessionTest, AfterADisconnectionOnlyAFormTaskIsTaken) {
+TEST_F(SessionTest, AReplicaAndItsGradientOutlastTheStream) {
   ReachFirstReportOnAnAttempt();
+  EXPECT_EQ(Names(session_.OnDisconnected()), "leave ");
+  EXPECT_TRUE(session_.standing().value().holds_gradient());
+  v1::Directive resent;
+  *resent.mutable_decision()->mutable_task() = Id(1, 2);
+  EXPECT_EQ(Names(session_.OnDirective(resent)), "settle ");
+  EXPECT_FALSE(session_.standing().value().holds_gradient());
+}
+
+TEST_F(SessionTest, AReplicaThatWasStillLoadingIsDroppedWithTheStream) {
+  ASSERT_EQ(Plan(1, 1), "run ");
   EXPECT_EQ(Names(session_.OnDisconnected()), "drop ");
-  EXPECT_EQ(Plan(1, 3, true), "");
-  EXPECT_EQ(Plan(2, 1), "run ");
+  EXPECT_FALSE(session_.standing());
+  EXPECT_EQ(Plan(1, 2), "");
+}
+
+TEST_F(SessionTest, NeitherALateReleaseNorALateFormTaskUndoesTheOther) {
+  ASSERT_EQ(Plan(3, 1), "run ");
+  v1::Directive release;
+  release.set_release("job-1");
+  release.set_released_generation(2);
+  EXPECT_EQ(Names(session_.OnDirective(release)), "");
+  release.set_released_generation(3);
+  EXPECT_EQ(Names(session_.OnDirective(release)), "drop ");
+  EXPECT_EQ(Plan(3, 1), "");
+  EXPECT_EQ(Plan(4, 1), "run ");
 }
 
 }  // namespace

@@ -109,6 +109,7 @@ class GlooCommunicator final : public Communicator {
   }
 
   void Join() override {
+    const auto waiting = rendezvous_.Waiting();
     const auto done = std::make_shared<std::promise<Status>>();
     std::future<Status> result = done->get_future();
     thread_.Post([this, done] { done->set_value(status_); });

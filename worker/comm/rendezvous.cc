@@ -14,6 +14,7 @@ void Rendezvous::Deliver(const std::string& key, const std::string& value) {
 }
 
 StatusOr<std::string> Rendezvous::Get(const std::string& key) {
+  const auto waiting = Waiting();
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return cancelled_ || values_.contains(key); });
   if (cancelled_) return absl::UnavailableError("the generation ended while it was forming");

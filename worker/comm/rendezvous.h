@@ -1,5 +1,7 @@
 #pragma once
 
+#include <absl/cleanup/cleanup.h>
+
 #include <atomic>
 #include <condition_variable>
 #include <functional>
@@ -31,12 +33,20 @@ class Rendezvous {
   // Whether the generation is over.
   bool cancelled() const { return cancelled_; }
 
+  // Whether this member is waiting for others: in Get, or while the result of Waiting lives.
+  bool waiting() const { return waiters_ > 0; }
+  auto Waiting() const {
+    ++waiters_;
+    return absl::Cleanup([this] { --waiters_; });
+  }
+
  private:
   const Publisher publish_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<std::string, std::string> values_;
   std::atomic<bool> cancelled_ = false;
+  mutable std::atomic<int> waiters_ = 0;
 };
 
 }  // namespace halfstep

@@ -9,6 +9,7 @@
 #include "common/checksum.h"
 #include "common/job/folder.h"
 #include "common/safetensors.h"
+#include "common/text.h"
 
 namespace halfstep {
 namespace {
@@ -43,15 +44,22 @@ Status UploadFloats(Device& device, std::span<const std::byte> from, const Tenso
   return device.status();
 }
 
-StatusOr<WrittenFile> WriteTensors(Device& device, std::span<const NamedTensor> tensors,
-                                   const Path& path) {
+// It does not begin a file that would fill the disk, which others need too.
+StatusOr<WrittenFile> WriteTensors(std::span<const NamedTensor> tensors, const Path& path,
+                                   const TensorSource& source) {
+  constexpr int64_t kSpareBytes = 1 << 20;
   std::vector<TensorInfo> infos;
+  int64_t bytes = 0;
   for (const NamedTensor& tensor : tensors)
-    infos.push_back({tensor.name, DType::kF32, tensor.shape});
+    bytes += infos.emplace_back(TensorInfo{tensor.name, DType::kF32, tensor.shape}).bytes();
   HS_RETURN_IF_ERROR(MakeFolders(path.parent_path()));
-  return WriteSafetensors(path, infos, [&](size_t index, int64_t offset, std::span<std::byte> out) {
-    return DownloadAsFloats(device, PartOf(tensors[index].data, offset, out.size()), out);
-  });
+  if (const int64_t free = FreeBytes(path.parent_path()).value_or(INT64_MAX);
+      free < bytes + kSpareBytes) {
+    return Error(StatusCode::kResourceExhausted, "the disk is full: {} takes {}, and {} is free",
+                 path.string(), FormatBytes(static_cast<double>(bytes)),
+                 FormatBytes(static_cast<double>(free)));
+  }
+  return WriteSafetensors(path, infos, source);
 }
 
 Status Verify(const Path& path, const v1::Shard& shard) {
@@ -72,21 +80,57 @@ Status Verify(const Path& path, const v1::Shard& shard) {
 
 }  // namespace
 
-StatusOr<std::vector<v1::Shard>> WriteCheckpointShare(Device& device,
-                                                      std::span<const NamedTensor> tensors,
-                                                      int rank, int ranks, const Path& folder) {
+CheckpointShare::CheckpointShare(Device& device, std::span<const NamedTensor> tensors, int rank,
+                                 int ranks)
+    : device_(device), rank_(rank) {
   // Each tensor goes to the rank that has the least so far.
   std::vector<int64_t> loads(ranks);
-  std::vector<NamedTensor> mine;
   for (const NamedTensor& tensor : tensors) {
     const auto lightest = std::ranges::min_element(loads);
     *lightest += tensor.data.elements();
-    if (lightest - loads.begin() == rank) mine.push_back(tensor);
+    if (lightest - loads.begin() == rank) tensors_.push_back(tensor);
   }
-  if (mine.empty()) return std::vector<v1::Shard>();
+}
+
+int64_t CheckpointShare::bytes() const {
+  int64_t total = 0;
+  for (const NamedTensor& tensor : tensors_) total += 4 * tensor.data.elements();
+  return total;
+}
+
+Status CheckpointShare::Detach() {
+  constexpr int64_t kBlockBytes = 16 << 20;  // Bounds what widening takes on the device.
+  HS_ASSIGN_OR_RETURN(HostBuffer copy, HostBuffer::Allocate(bytes()));
+  std::span<std::byte> rest = copy.bytes();
+  for (const NamedTensor& tensor : tensors_) {
+    const int64_t size = 4 * tensor.data.elements();
+    for (int64_t offset = 0; offset < size; offset += kBlockBytes) {
+      const std::span block = rest.subspan(offset, std::min(kBlockBytes, size - offset));
+      HS_RETURN_IF_ERROR(
+          DownloadAsFloats(device_, PartOf(tensor.data, offset, block.size()), block));
+    }
+    rest = rest.subspan(size);
+  }
+  copy_ = std::move(copy);
+  return OkStatus();
+}
+
+StatusOr<std::vector<v1::Shard>> CheckpointShare::Write(const Path& folder,
+                                                        std::atomic<int64_t>& activity) const {
+  if (tensors_.empty()) return std::vector<v1::Shard>();
+  std::span<const std::byte> rest = copy_.bytes();
+  const auto source = [&](size_t index, int64_t offset, std::span<std::byte> out) {
+    ++activity;
+    if (rest.empty())
+      return DownloadAsFloats(device_, PartOf(tensors_[index].data, offset, out.size()), out);
+    std::memcpy(out.data(), rest.data(), out.size());
+    rest = rest.subspan(out.size());
+    return OkStatus();
+  };
   v1::Shard shard;
-  shard.set_file(fmt::format("shard-{:05}.safetensors", rank));
-  HS_ASSIGN_OR_RETURN(const WrittenFile written, WriteTensors(device, mine, folder / shard.file()));
+  shard.set_file(fmt::format("shard-{:05}.safetensors", rank_));
+  HS_ASSIGN_OR_RETURN(const WrittenFile written,
+                      WriteTensors(tensors_, folder / shard.file(), source));
   shard.set_size_bytes(written.size_bytes);
   shard.set_xxh3(written.checksum);
   return std::vector{shard};
@@ -130,7 +174,10 @@ Status LoadCheckpoint(Device& device, std::span<const NamedTensor> tensors, cons
 
 Status WriteModel(Device& device, std::span<const NamedTensor> tensors,
                   const std::string& config_json, const Path& folder) {
-  HS_RETURN_IF_ERROR(WriteTensors(device, tensors, folder / "model.safetensors").status());
+  const auto source = [&](size_t index, int64_t offset, std::span<std::byte> out) {
+    return DownloadAsFloats(device, PartOf(tensors[index].data, offset, out.size()), out);
+  };
+  HS_RETURN_IF_ERROR(WriteTensors(tensors, folder / "model.safetensors", source).status());
   return WriteFileAtomically(folder / "config.json", config_json);
 }
 

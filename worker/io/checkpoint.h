@@ -2,11 +2,13 @@
 // device has FP32 or FP16, so that they do not depend on the recipe.
 #pragma once
 
+#include <atomic>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "common/files.h"
+#include "common/host.h"
 #include "halfstep/v1/checkpoint.pb.h"
 #include "kernels/device.h"
 
@@ -18,11 +20,25 @@ struct NamedTensor {
   Tensor data;  // One row that holds all of the elements.
 };
 
-// Writes rank `rank`'s share of `tensors`, which all `ranks` hold alike, into `folder`. Returns the
-// files that it wrote: none if there are more ranks than tensors.
-StatusOr<std::vector<v1::Shard>> WriteCheckpointShare(Device& device,
-                                                      std::span<const NamedTensor> tensors,
-                                                      int rank, int ranks, const Path& folder);
+// One rank's part of a checkpoint.
+class CheckpointShare {
+ public:
+  // All `ranks` hold `tensors` alike. They must stay as they are until Detach or Write has ended.
+  CheckpointShare(Device& device, std::span<const NamedTensor> tensors, int rank, int ranks);
+
+  int64_t bytes() const;
+  // Copies them to the host, so that training may go on and any thread may call Write.
+  Status Detach();
+  // Returns the files that it wrote: none if there are more ranks than tensors. It adds one to
+  // `activity` for each block.
+  StatusOr<std::vector<v1::Shard>> Write(const Path& folder, std::atomic<int64_t>& activity) const;
+
+ private:
+  Device& device_;
+  const int rank_;
+  std::vector<NamedTensor> tensors_;
+  HostBuffer copy_;  // Their floats, end to end.
+};
 
 // Verifies a checkpoint and fills every one of `tensors` from it. kDataLoss if it is damaged.
 Status LoadCheckpoint(Device& device, std::span<const NamedTensor> tensors, const Path& folder);

@@ -1,5 +1,7 @@
 #include "worker/protocol/session.h"
 
+#include <algorithm>
+
 #include "common/job/protocol.h"
 
 namespace halfstep::protocol {
@@ -10,26 +12,46 @@ std::vector<Effect> Session::OnDirective(const v1::Directive& directive) {
       SameTask(directive.decision().task(), *task_)) {
     holds_gradient_ = false;
     effects.emplace_back(Settle{directive.decision()});
+    bookmark_ = directive.bookmark();
   }
-  if (directive.has_release() && task_ && task_->job_id() == directive.release()) {
-    *this = {};
-    effects.emplace_back(Drop{});
+  if (directive.has_release()) {
+    int64_t& released = released_[directive.release()];
+    released = std::max(released, directive.released_generation());
+    if (task_ && WasReleased(*task_)) effects.emplace_back(Forget());
   }
   if (!directive.has_plan()) return effects;
   const v1::Plan& plan = directive.plan();
   if (report_ && SameTask(plan.id(), report_->task())) {
     effects.emplace_back(Reply{*report_});
   } else if (Follows(plan)) {
-    *this = {};
     task_ = plan.id();
+    report_.reset();
+    holds_gradient_ = false;
+    if (plan.has_form()) {
+      promised_ = directive.bookmark();
+      bookmark_ = plan.form().keep_replica() ? promised_ : std::nullopt;
+    }
     effects.emplace_back(Run{plan});
   }
   return effects;
 }
 
+bool Session::WasReleased(const v1::TaskId& task) const {
+  const auto released = released_.find(task.job_id());
+  return released != released_.end() && task.generation() <= released->second;
+}
+
+Drop Session::Forget() {
+  task_.reset();
+  report_.reset();
+  holds_gradient_ = false;
+  bookmark_.reset();
+  return {};
+}
+
 bool Session::Follows(const v1::Plan& plan) const {
   const v1::TaskId& id = plan.id();
-  if (!task_) return plan.has_form() || plan.has_probe();
+  if (!task_) return (plan.has_form() || plan.has_probe()) && !WasReleased(id);
   if (id.job_id() != task_->job_id()) return false;
   if (plan.has_form()) return id.generation() > task_->generation();
   return report_ && !holds_gradient_ && id.generation() == task_->generation() &&
@@ -39,13 +61,24 @@ bool Session::Follows(const v1::Plan& plan) const {
 std::vector<Effect> Session::OnFinished(v1::Report report) {
   if (!IsRunning(report.task())) return {};
   holds_gradient_ = report.has_trained();
+  if (report.has_formed()) bookmark_ = promised_;
   report_ = report;
   return {Reply{std::move(report)}};
 }
 
+std::optional<v1::Standing> Session::standing() const {
+  if (!bookmark_) return std::nullopt;
+  v1::Standing standing;
+  *standing.mutable_task() = *task_;
+  *standing.mutable_bookmark() = *bookmark_;
+  standing.set_holds_gradient(holds_gradient_);
+  return standing;
+}
+
 std::vector<Effect> Session::OnDisconnected() {
-  *this = {};
-  return {Drop{}};
+  released_.clear();  // The next coordinator may have other jobs by these ids.
+  if (bookmark_) return {Leave{}};
+  return {Forget()};
 }
 
 bool Session::IsRunning(const v1::TaskId& task) const { return task_ && SameTask(task, *task_); }

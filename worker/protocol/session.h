@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <optional>
+#include <string>
 #include <variant>
 #include <vector>
 
@@ -18,9 +20,10 @@ struct Run {  // Answered by OnFinished.
 struct Reply {
   v1::Report report;
 };
-struct Drop {};  // Forget the job, and stop waiting for its other members.
+struct Leave {};  // Stop waiting for the generation's other members.
+struct Drop {};   // Likewise, and forget the job.
 
-using Effect = std::variant<Settle, Run, Reply, Drop>;
+using Effect = std::variant<Settle, Run, Reply, Drop, Leave>;
 
 // The worker's side of the protocol. It is pure: an event in, effects out. However messages are
 // repeated or delayed, a task runs once, and a decision is only ever applied to its own gradient.
@@ -28,7 +31,13 @@ class Session {
  public:
   std::vector<Effect> OnDirective(const v1::Directive& directive);
   std::vector<Effect> OnFinished(v1::Report report);
+  // A good replica is kept. The caller must not pass on the end of a task from before this.
   std::vector<Effect> OnDisconnected();
+
+  // For Hello: what it has kept, if anything.
+  std::optional<v1::Standing> standing() const;
+  // Whether a job counts on it.
+  bool is_member() const { return task_ && task_->generation() > 0; }
 
   // Whether an entry is for the generation that this worker is in.
   bool Wants(const v1::RendezvousEntry& entry) const;
@@ -37,10 +46,15 @@ class Session {
 
  private:
   bool Follows(const v1::Plan& plan) const;
+  bool WasReleased(const v1::TaskId& task) const;
+  Drop Forget();
 
-  std::optional<v1::TaskId> task_;    // The latest.
-  std::optional<v1::Report> report_;  // On that task, once it has ended.
-  bool holds_gradient_ = false;       // From that task.
+  std::map<std::string, int64_t> released_;  // By job, the last generation that is over for it.
+  std::optional<v1::TaskId> task_;           // The latest.
+  std::optional<v1::Report> report_;         // On that task, once it has ended.
+  bool holds_gradient_ = false;              // From that task.
+  std::optional<v1::Bookmark> bookmark_;     // Set while the replica has its weights.
+  std::optional<v1::Bookmark> promised_;     // Which it will have if the FormTask in hand succeeds.
 };
 
 }  // namespace halfstep::protocol

@@ -2,6 +2,7 @@
 
 #include <absl/time/clock.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "common/overloaded.h"
@@ -25,6 +26,12 @@ v1::AttemptEvent Describe(const v1::TrainTask& task, const v1::Report& report) {
   return attempt;
 }
 
+void SetError(const Status& status, v1::Report& report) {
+  Log(Severity::kWarning, "{}: {}", report.task().job_id(), Message(status));
+  report.mutable_error()->set_code(static_cast<int32_t>(status.code()));
+  report.mutable_error()->set_message(Abridge(Printable(Message(status)), 1500));
+}
+
 }  // namespace
 
 Agent::Agent(Device& device, std::string advertised_host, prometheus::Registry& registry,
@@ -38,6 +45,8 @@ void Agent::OnMessage(const v1::ConnectResponse& message) {
   const std::lock_guard lock(mutex_);
   if (message.has_welcome()) {
     host_ = advertised_host_.empty() ? message.welcome().observed_host() : advertised_host_;
+    heartbeat_interval_ = std::clamp(absl::Seconds(message.welcome().heartbeat_seconds()),
+                                     absl::Milliseconds(10), absl::Seconds(1));
   } else if (message.has_directive()) {
     CarryOut(session_.OnDirective(message.directive()));
   } else if (message.has_rendezvous() && session_.Wants(message.rendezvous())) {
@@ -49,6 +58,37 @@ void Agent::OnDisconnected() {
   const std::lock_guard lock(mutex_);
   ++connection_;
   CarryOut(session_.OnDisconnected());
+}
+
+v1::Hello Agent::Introduce(v1::Hello hello) {
+  const std::lock_guard lock(mutex_);
+  if (std::optional<v1::Standing> standing = session_.standing())
+    *hello.mutable_standing() = *std::move(standing);
+  return hello;
+}
+
+absl::Duration Agent::Beat() {
+  const std::lock_guard lock(mutex_);
+  v1::ConnectRequest message;
+  v1::Heartbeat& heartbeat = *message.mutable_heartbeat();
+  heartbeat.set_activity(device_.activity() + written_blocks_);
+  heartbeat.set_waiting(rendezvous_ && rendezvous_->waiting() && !rendezvous_->cancelled());
+  heartbeat.set_draining(draining_);
+  send_(message);
+  return heartbeat_interval_;
+}
+
+bool Agent::Drain() {
+  const std::lock_guard lock(mutex_);
+  draining_ = true;
+  return session_.is_member();
+}
+
+bool Agent::AwaitIdle(absl::Duration timeout) {
+  const auto idle = std::make_shared<std::promise<void>>();
+  device_thread_.Post([idle] { idle->set_value(); });
+  return idle->get_future().wait_for(absl::ToChronoMilliseconds(timeout)) ==
+         std::future_status::ready;
 }
 
 void Agent::CarryOut(std::vector<protocol::Effect> effects) {
@@ -69,6 +109,7 @@ void Agent::CarryOut(std::vector<protocol::Effect> effects) {
                      *message.mutable_report() = std::move(reply.report);
                      send_(message);
                    },
+                   [&](protocol::Leave& /*leave*/) { rendezvous_->Cancel(); },
                    [&](protocol::Drop& /*drop*/) {
                      if (rendezvous_) rendezvous_->Cancel();
                      device_thread_.Post([this] { Drop(); });
@@ -119,7 +160,15 @@ void Agent::Run(const v1::Plan& plan, const std::shared_ptr<Rendezvous>& rendezv
     };
     status = RunProbe(device_, plan.probe(), wanted, *report.mutable_probed());
   } else if (replica_ != nullptr) {
+    // One copy at a time, should the disk be slower than the coordinator's patience.
+    if (plan.has_snapshot()) writer_thread_.Call([] {});
     status = replica_->Run(plan, report);
+  }
+  // Also after a failure to save, which a corrupt replica may be the cause of.
+  if (plan.wants_digest() && replica_ != nullptr && (status.ok() || !plan.has_form())) {
+    const StatusOr<uint64_t> digest = replica_->Digest();
+    if (digest.ok()) report.set_digest(*digest);
+    status.Update(digest.status());
   }
   if (const Status health = device_.backend().Health(); !health.ok()) {
     // With no report, the job goes on without this worker instead of failing with it.
@@ -128,11 +177,7 @@ void Agent::Run(const v1::Plan& plan, const std::shared_ptr<Rendezvous>& rendezv
         Message(health));
     std::_Exit(1);
   }
-  if (!status.ok()) {
-    Log(Severity::kWarning, "{}: {}", plan.id().job_id(), Message(status));
-    report.mutable_error()->set_code(static_cast<int32_t>(status.code()));
-    report.mutable_error()->set_message(Abridge(Printable(Message(status)), 1500));
-  }
+  if (!status.ok()) SetError(status, report);
   reported_ = absl::Now();
   report.set_busy_seconds(
       absl::ToDoubleSeconds(reported_ - start + std::exchange(settle_time_, {})));
@@ -140,6 +185,26 @@ void Agent::Run(const v1::Plan& plan, const std::shared_ptr<Rendezvous>& rendezv
 
   const std::lock_guard lock(mutex_);
   if (connection == connection_) CarryOut(session_.OnFinished(std::move(report)));
+  if (plan.has_snapshot() && replica_ != nullptr) WriteInBackground(plan, connection);
+}
+
+void Agent::WriteInBackground(const v1::Plan& plan, uint64_t connection) {
+  std::shared_ptr<const CheckpointShare> snapshot = replica_->TakeSnapshot();
+  if (snapshot == nullptr) return;
+  writer_thread_.Post([this, plan, connection, snapshot = std::move(snapshot)] {
+    v1::ConnectRequest message;
+    v1::Report& report = *message.mutable_written();
+    *report.mutable_task() = plan.id();
+    const StatusOr<std::vector<v1::Shard>> shards =
+        snapshot->Write(plan.snapshot().staging(), written_blocks_);
+    if (shards.ok()) {
+      report.mutable_saved()->mutable_shards()->Add(shards->begin(), shards->end());
+    } else {
+      SetError(shards.status(), report);
+    }
+    const std::lock_guard lock(mutex_);
+    if (connection == connection_) send_(message);
+  });
 }
 
 Status Agent::Form(const v1::Plan& plan, const std::shared_ptr<Rendezvous>& rendezvous,

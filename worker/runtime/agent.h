@@ -2,6 +2,7 @@
 
 #include <absl/time/time.h>
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -26,6 +27,15 @@ class Agent {
 
   void OnMessage(const v1::ConnectResponse& message);
   void OnDisconnected();
+  // Adds what it has kept to a Hello.
+  v1::Hello Introduce(v1::Hello hello);
+
+  // Sends a heartbeat, and returns the time until the next is due.
+  absl::Duration Beat();
+  // From here on its heartbeats ask to go. Returns whether a job still counts on it.
+  bool Drain();
+  // Whether the device's thread ended all that it was given within this time.
+  bool AwaitIdle(absl::Duration timeout);
 
  private:
   // A job's series, and the attempt that is waiting for its verdict.
@@ -50,6 +60,8 @@ class Agent {
            const std::string& host, uint64_t connection);
   Status Form(const v1::Plan& plan, const std::shared_ptr<Rendezvous>& rendezvous,
               const std::string& host, v1::Formed& result);
+  // Hands a pending snapshot to the writer's thread, and reports when it is on disk.
+  void WriteInBackground(const v1::Plan& plan, uint64_t connection);
   void Drop();
 
   const std::string advertised_host_;
@@ -61,6 +73,12 @@ class Agent {
   std::shared_ptr<Rendezvous> rendezvous_;
   std::string host_;
   uint64_t connection_ = 0;  // A new coordinator may reuse the names of an old one's tasks.
+  absl::Duration heartbeat_interval_ = absl::Seconds(1);
+  bool draining_ = false;
+
+  std::atomic<int64_t> written_blocks_ = 0;
+
+  Executor writer_thread_;
 
   Device& device_;
   std::unique_ptr<Replica> replica_;

@@ -18,7 +18,7 @@ struct Link::State {
 };
 
 Link::Link(Address coordinator) : state_(std::make_unique<State>()) {
-  state_->channel = OpenChannel(coordinator);
+  state_->channel = OpenChannel(coordinator, kWorkerKeepalive);
   state_->coordinator = std::move(coordinator);
 }
 
@@ -48,6 +48,11 @@ Status Link::Serve(const v1::Hello& hello,
   }
   publish(nullptr);
   return Annotate(FromGrpc(stream->Finish()), fmt::format("the coordinator at {}", address));
+}
+
+bool Link::connected() {
+  const std::lock_guard lock(state_->mutex);
+  return state_->stream != nullptr;
 }
 
 void Link::Send(const v1::ConnectRequest& message) {

@@ -15,12 +15,14 @@ class Link {
   ~Link();
 
   // Waits for the coordinator to be up, says `hello`, and hands each message to `receive` until the
-  // stream ends. Returns why it did. Call it again to reconnect.
+  // stream ends. Returns why it did, which is OK if the worker has drained. Call it again to
+  // reconnect.
   Status Serve(const v1::Hello& hello,
                const std::function<void(const v1::ConnectResponse&)>& receive);
 
   // From any thread. Without a stream the message is dropped.
   void Send(const v1::ConnectRequest& message);
+  bool connected();
 
  private:
   struct State;

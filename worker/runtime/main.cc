@@ -20,6 +20,10 @@ namespace halfstep {
 namespace {
 
 constexpr const char* kProgram = "halfstep-worker";
+// How long a worker that is draining waits for a coordinator that may be restarting.
+constexpr absl::Duration kDrainPatience = absl::Seconds(10);
+// How long a device that held up a task gets to finish it.
+constexpr absl::Duration kStallPatience = absl::Seconds(30);
 
 struct Options {
   std::string coordinator = kDefaultCoordinator;
@@ -44,12 +48,44 @@ v1::Hello Introduce(const Options& options, const OpenedDevice& opened) {
   worker.set_device(opened.device->traits().description);
   worker.set_device_reason(Printable(opened.reason));
   worker.set_version(Version());
+  if (!opened.device->traits().identity.empty())
+    worker.set_device_id(Printable(opened.device->traits().identity));
   return hello;
 }
 
-// A worker has nothing to save, and may be deep in a kernel or a collective, so it leaves without
-// unwinding. The coordinator and its peers see its connections close.
+// A worker may be deep in a kernel or a collective, so it leaves without unwinding. The coordinator
+// and its peers see its connections close.
 [[noreturn]] void Leave(const Status& status) { std::_Exit(Conclude(kProgram, status)); }
+
+// Sends heartbeats. A stop signal begins a drain, and a second one ends the process at once.
+[[noreturn]] void KeepWatch(Agent& agent, Link& link) {
+  while (!AwaitStopSignal(agent.Beat())) {
+  }
+  if (agent.Drain()) Log(Severity::kInfo, "draining; a second signal stops it at once");
+  for (absl::Time connected = absl::Now();
+       agent.Drain() && absl::Now() - connected < kDrainPatience;) {
+    if (link.connected()) connected = absl::Now();
+    if (AwaitStopSignal(agent.Beat())) break;
+  }
+  Log(Severity::kInfo, "stopping");
+  Leave(OkStatus());
+}
+
+[[noreturn]] void KeepConnected(const v1::Hello& hello, Agent& agent, Link& link) {
+  while (true) {
+    const Status ended =
+        link.Serve(agent.Introduce(hello),
+                   [&](const v1::ConnectResponse& message) { agent.OnMessage(message); });
+    if (ended.ok()) Log(Severity::kInfo, "drained; stopping");
+    if (ended.ok() || absl::IsFailedPrecondition(ended) || absl::IsUnimplemented(ended))
+      Leave(ended);
+    Log(Severity::kWarning, "lost {}", Message(ended));
+    agent.OnDisconnected();
+    if (absl::IsDeadlineExceeded(ended) && !agent.AwaitIdle(kStallPatience))
+      Leave(absl::InternalError("the device is stuck in a task, which only a new process cures"));
+    absl::SleepFor(absl::IsResourceExhausted(ended) ? absl::Seconds(10) : absl::Milliseconds(100));
+  }
+}
 
 Status Serve(const Options& options) {
   CatchStopSignals();
@@ -76,24 +112,11 @@ Status Serve(const Options& options) {
                                            Dump({{"metrics", metrics->address().ToString()}})));
   }
 
-  std::thread([] {
-    while (!AwaitStopSignal(absl::Hours(1))) {
-    }
-    Log(Severity::kInfo, "stopping");
-    Leave(OkStatus());
-  }).detach();
-
   Link link(coordinator);
   Agent agent(*opened.device, options.advertised_host, metrics->registry(),
               [&](const v1::ConnectRequest& message) { link.Send(message); });
-  while (true) {
-    const Status ended =
-        link.Serve(hello, [&](const v1::ConnectResponse& message) { agent.OnMessage(message); });
-    if (absl::IsFailedPrecondition(ended) || absl::IsUnimplemented(ended)) Leave(ended);
-    Log(Severity::kWarning, "lost {}", Message(ended));
-    agent.OnDisconnected();
-    absl::SleepFor(absl::IsResourceExhausted(ended) ? absl::Seconds(10) : absl::Milliseconds(100));
-  }
+  std::thread([&] { KeepWatch(agent, link); }).detach();
+  KeepConnected(hello, agent, link);
 }
 
 }  // namespace

@@ -6,6 +6,11 @@
 #include "worker/runtime/back_ends.h"
 
 namespace halfstep {
+namespace {
+
+constexpr int kMostWorkersOnAMachine = 8;
+
+}  // namespace
 
 StatusOr<std::unique_ptr<Replica>> Replica::Create(Device& device, const v1::FormTask& form) {
   HS_ASSIGN_OR_RETURN(const v1::JobSpec spec, ResolveSpec(form.spec()));
@@ -30,6 +35,7 @@ Status Replica::Join(const v1::FormTask& form, const std::shared_ptr<Rendezvous>
   HS_RETURN_IF_ERROR(communicator_->status());
   result.set_sequence_length(workload_.sequence_length);
   result.set_parameters(store.parameter_count());
+  result.set_checkpoint_bytes(4 * store.parameter_count() * std::ssize(store.StateBuffers()));
   result.set_data_fingerprint(workload_.train->fingerprint());
   result.set_samples(workload_.train->size());
   result.set_tokens_per_pass(device_.traits().tokens_per_pass);
@@ -62,7 +68,9 @@ Status Replica::Run(const v1::Plan& plan, v1::Report& report) {
     return workload_.trainer->Evaluate(plan.evaluate(), *workload_.valid, *communicator_,
                                        *report.mutable_evaluated());
   if (plan.has_snapshot() || plan.has_export_()) return Save(plan, *report.mutable_saved());
-  return absl::UnimplementedError("this worker does not know the task");
+  if (!plan.has_compare()) return absl::UnimplementedError("this worker does not know the task");
+  report.mutable_compared();
+  return OkStatus();
 }
 
 // Running out of memory is a fault of the attempt, which the coordinator may have a cure for.
@@ -85,9 +93,22 @@ Status Replica::Save(const v1::Plan& plan, v1::Saved& saved) {
     return WriteModel(device_, store.Masters(), workload_.model->config_json,
                       plan.export_().staging());
   }
+  CheckpointShare share(device_, store.StateTensors(), communicator_->rank(),
+                        communicator_->size());
+  // The other workers on this machine see the same free memory, and want it at the same moment.
+  const int64_t wanted_bytes =
+      share.bytes() * std::min(communicator_->size(), kMostWorkersOnAMachine);
+  if (plan.snapshot().background() && wanted_bytes < AvailableMemoryBytes() / 2) {
+    saved.set_pending(share.Detach().ok());
+    if (saved.pending()) {
+      snapshot_ = std::make_shared<const CheckpointShare>(std::move(share));
+      return OkStatus();
+    }
+    device_.Reset();
+  }
+  std::atomic<int64_t> blocks = 0;
   HS_ASSIGN_OR_RETURN(const std::vector<v1::Shard> shards,
-                      WriteCheckpointShare(device_, store.StateTensors(), communicator_->rank(),
-                                           communicator_->size(), plan.snapshot().staging()));
+                      share.Write(plan.snapshot().staging(), blocks));
   saved.mutable_shards()->Add(shards.begin(), shards.end());
   return OkStatus();
 }

@@ -18,9 +18,11 @@ class Replica {
   Status Join(const v1::FormTask& form, const std::shared_ptr<Rendezvous>& rendezvous,
               const std::string& host, v1::Formed& result);
 
-  // Any task but a FormTask.
+  // Any task but a FormTask. After a snapshot that is reported as pending, call TakeSnapshot.
   Status Run(const v1::Plan& plan, v1::Report& report);
   void Apply(const v1::Decision& decision) { workload_.trainer->Apply(decision); }
+  StatusOr<uint64_t> Digest() { return workload_.store->Digest(); }
+  std::shared_ptr<const CheckpointShare> TakeSnapshot() { return std::move(snapshot_); }
 
  private:
   Replica(Device& device, Workload workload) : device_(device), workload_(std::move(workload)) {}
@@ -30,6 +32,7 @@ class Replica {
 
   Device& device_;
   Workload workload_;
+  std::shared_ptr<const CheckpointShare> snapshot_;
   std::unique_ptr<Communicator> communicator_;  // Last, as it may still be using the buffers.
 };
 

@@ -11,15 +11,6 @@ double Headroom(DType dtype, double peak) { return std::log2(LargestOf(dtype) / 
 
 }  // namespace
 
-v1::Fault MakeFault(v1::Cause cause, std::string_view tensor, double magnitude, int64_t place) {
-  v1::Fault fault;
-  fault.set_cause(cause);
-  fault.set_tensor(std::string(tensor));
-  fault.set_magnitude(magnitude);
-  fault.set_place(static_cast<int32_t>(place));
-  return fault;
-}
-
 std::optional<v1::Fault> Findings::FirstFault() const {
   for (int64_t site = 0; site < std::ssize(sites_); ++site) {
     const float peak = Value(site).peak;

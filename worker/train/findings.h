@@ -3,7 +3,7 @@
 #include <optional>
 #include <span>
 
-#include "halfstep/v1/worker_service.pb.h"
+#include "common/job/protocol.h"
 #include "worker/nn/model.h"
 
 namespace halfstep {
@@ -33,7 +33,5 @@ class Findings {
   const std::vector<Gauges::Site>& sites_;
   std::span<const kernels::Reading> readings_;
 };
-
-v1::Fault MakeFault(v1::Cause cause, std::string_view tensor, double magnitude, int64_t place = 0);
 
 }  // namespace halfstep

@@ -221,6 +221,29 @@ Status ParameterStore::CheckFinite() {
   return OkStatus();
 }
 
+StatusOr<uint64_t> ParameterStore::Digest() {
+  const Array sum = device_.Allocate(DType::kI64, 1, 1);
+  device_.Zero(sum);
+  uint64_t key = 0;
+  for (const Tensor& buffer : StateBuffers()) {
+    key = ChildKey(key, "buffer");
+    device_.Run(
+        kernels::Digest{Tensor::Dense(buffer.data, DType::kI64, 1, buffer.bytes() / 8), key, sum});
+  }
+  uint64_t digest = 0;
+  HS_RETURN_IF_ERROR(device_.Download(sum, std::as_writable_bytes(std::span(&digest, 1))));
+  return digest;
+}
+
+void ParameterStore::Corrupt() {
+  const int64_t at = placements_[placements_.size() / 2].range.begin;
+  const Tensor weight = masters_.Columns({at, at + 1});
+  const std::array error = {0.25F};
+  device_.Run(kernels::Axpby{
+      .x = weight, .y = device_.UploadRow<float>(DType::kF32, error), .out = weight});
+  MastersChanged();
+}
+
 void ParameterStore::Apply(const Update& update) {
   const kernels::UpdateRule rule = RuleOf(optimizer_);
   device_.Run(kernels::OptimizerUpdate{

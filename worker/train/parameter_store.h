@@ -78,6 +78,10 @@ class ParameterStore {
   std::optional<LargeWeight> FindLargeWeight(std::span<const float> statistics, DType dtype) const;
   // Waits for the device. An error if the state is not fit to be stored.
   Status CheckFinite();
+  // Waits for the device. A hash of the masters and the moments.
+  StatusOr<uint64_t> Digest();
+  // For a drill: changes one weight in the middle of the model, as a failing memory cell might.
+  void Corrupt();
 
   void Apply(const Update& update);
 

@@ -60,6 +60,8 @@ StatusOr<const Recipe*> Trainer::UseRecipe(const std::string& name) {
 
 StatusOr<Work> Trainer::Prepare(const v1::TrainTask& task, const Dataset& data,
                                 const Communicator& communicator) {
+  if (communicator.size() > 1 && HasDrill(task, "corrupt_replica", communicator.rank()))
+    store_.Corrupt();
   HS_ASSIGN_OR_RETURN(const Recipe* recipe, UseRecipe(task.recipe()));
   const Slices slices{task.samples(), task.micro_size()};
   Work work{task, data, SampleStream(seed_, data.size()), slices,

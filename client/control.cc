@@ -1,0 +1,178 @@
+// The commands that change a job's course.
+
+#include "client/commands.h"
+#include "client/display.h"
+#include "client/job_file.h"
+#include "common/job/json.h"
+#include "common/job/words.h"
+
+namespace halfstep::client {
+namespace {
+
+struct Order {
+  std::function<StatusOr<v1::Job>(const std::string& id)> send;
+  std::function<bool(const v1::Job&)> is_pending;
+  v1::WarningKind failure = {};  // The warning that says that it was not carried out, if any does.
+};
+
+struct Result {
+  v1::Job job;
+  std::vector<v1::Event> events;  // Those of note since the order.
+};
+
+// It asks from inside the stream, because `run` stops its coordinator as soon as the job ends.
+StatusOr<Result> Give(Connection& connection, const Arguments& arguments, const Order& order) {
+  HS_ASSIGN_OR_RETURN(const v1::Job before, connection.Get(arguments.job));
+  std::optional<StatusOr<v1::Job>> accepted;
+  Result result;
+  std::string told;
+  const auto watcher = [&](const v1::WatchJobResponse& update) {
+    if (!accepted) {
+      accepted = order.send(before.id());
+      if (!accepted->ok()) return false;
+      result.job = **accepted;
+      return !arguments.no_wait && (order.is_pending(result.job) ||
+                                    result.job.history_size() > update.job().history_size());
+    }
+    for (const v1::Event& event : update.events()) {
+      if (!event.has_attempt() && !event.has_statistics()) result.events.push_back(event);
+    }
+    const v1::Job& job = update.job();
+    if (job.history_size() < (*accepted)->history_size()) return true;
+    result.job = job;
+    if (job.state() == v1::JOB_STATE_QUEUED && order.is_pending(job) &&
+        std::exchange(told, job.reason()) != job.reason())
+      Remark(job.reason());
+    return order.is_pending(job) ||
+           (!update.events().empty() && update.events().rbegin()->index() < job.history_size());
+  };
+  HS_RETURN_IF_ERROR(connection.Watch(before.id(), before.history_size(), watcher));
+  if (!accepted) return absl::UnavailableError("the coordinator did not answer");
+  HS_RETURN_IF_ERROR(accepted->status());
+  // The stream of a job that had ended closes at once, though the order may have revived it.
+  if (!arguments.no_wait && HasEnded(before.state()) && order.is_pending(result.job))
+    HS_RETURN_IF_ERROR(connection.Watch(before.id(), before.history_size(), watcher));
+
+  std::string why;
+  for (const v1::Event& event : result.events) {
+    const v1::WarningEvent& warning = event.warning();
+    if (warning.kind() == v1::WARNING_KIND_CHECKPOINT_FAILED && order.failure != warning.kind())
+      why = warning.message() + "; ";
+    if (warning.has_kind() && warning.kind() == order.failure)
+      return Error(StatusCode::kAborted, "{}{}", why, warning.message());
+  }
+  if (result.job.state() == v1::JOB_STATE_FAILED && before.state() != v1::JOB_STATE_FAILED)
+    return Error(StatusCode::kAborted, "{} failed: {}", before.id(), result.job.reason());
+  return result;
+}
+
+Status Report(const v1::Job& job, const Arguments& arguments, const std::string& done) {
+  const bool pending = job.has_pending() || job.cancelling();
+  const std::string text =
+      job.id() + (arguments.no_wait && pending ? " will do so at its next barrier" : " " + done);
+  Print((arguments.json ? Dump(ToJson(job)) : Printable(text)) + "\n");
+  return OkStatus();
+}
+
+std::string StateText(const v1::Job& job) {
+  return fmt::format("{} after step {}", WordFor(job.state()), job.progress().step());
+}
+
+}  // namespace
+
+Status Cancel(Connection& connection, const Arguments& arguments) {
+  const auto send = [&](const std::string& id) {
+    StatusOr<v1::Job> job = connection.Cancel(id, arguments.skip_checkpoint);
+    if (job.ok() && job->cancelling() && !arguments.skip_checkpoint && !arguments.no_wait)
+      Remark("waiting for its checkpoint; `halfstep cancel --now` would not");
+    return job;
+  };
+  HS_ASSIGN_OR_RETURN(const Result result,
+                      Give(connection, arguments, {send, &v1::Job::cancelling}));
+  return Report(result.job, arguments, StateText(result.job));
+}
+
+Status Pause(Connection& connection, const Arguments& arguments) {
+  HS_ASSIGN_OR_RETURN(const Result result,
+                      Give(connection, arguments,
+                           {[&](const std::string& id) { return connection.Pause(id); },
+                            [](const v1::Job& job) { return job.pending().pause(); },
+                            v1::WARNING_KIND_COMMAND_FAILED}));
+  return Report(result.job, arguments, StateText(result.job));
+}
+
+Status Checkpoint(Connection& connection, const Arguments& arguments) {
+  HS_ASSIGN_OR_RETURN(const Result result,
+                      Give(connection, arguments,
+                           {[&](const std::string& id) { return connection.Checkpoint(id); },
+                            [](const v1::Job& job) { return job.pending().checkpoint(); },
+                            v1::WARNING_KIND_CHECKPOINT_FAILED}));
+  const auto& steps = result.job.checkpoints();
+  if (steps.empty() && !arguments.no_wait)
+    return Error(StatusCode::kAborted, "{} has no steps to save", result.job.id());
+  return Report(result.job, arguments,
+                fmt::format("has a checkpoint at step {}", steps.empty() ? 0 : *steps.rbegin()));
+}
+
+Status Export(Connection& connection, const Arguments& arguments) {
+  HS_ASSIGN_OR_RETURN(const Result result,
+                      Give(connection, arguments,
+                           {[&](const std::string& id) { return connection.Export(id); },
+                            [](const v1::Job& job) { return job.pending().export_(); },
+                            v1::WARNING_KIND_EXPORT_FAILED}));
+  const v1::Job& job = result.job;
+  std::optional<int64_t> step;
+  if (job.state() == v1::JOB_STATE_SUCCEEDED) step = job.progress().step();
+  for (const v1::Event& event : result.events) {
+    if (event.has_export_()) step = event.export_().step();
+  }
+  if (!step && !arguments.no_wait)
+    return Error(StatusCode::kAborted, "{} {} before it could export{}", job.id(), StateText(job),
+                 job.reason().empty() ? "" : ": " + job.reason());
+  return Report(job, arguments,
+                fmt::format("has the model of step {} in {}/model on the volume", step.value_or(0),
+                            job.folder()));
+}
+
+Status Set(Connection& connection, const Arguments& arguments) {
+  HS_ASSIGN_OR_RETURN(const v1::Amendment amendment, ReadAmendment(arguments.overrides));
+  bool changed = false;
+  const auto send = [&](const std::string& id) -> StatusOr<v1::Job> {
+    HS_ASSIGN_OR_RETURN(const v1::UpdateJobResponse response, connection.Update(id, amendment));
+    changed = !response.changes().empty();
+    for (const std::string& change : response.changes()) {
+      if (!arguments.json) Print(Printable(change) + "\n");
+    }
+    return response.job();
+  };
+  HS_ASSIGN_OR_RETURN(const Result result,
+                      Give(connection, arguments,
+                           {send, [](const v1::Job& job) { return job.pending().has_spec(); },
+                            v1::WARNING_KIND_COMMAND_FAILED}));
+  std::string done =
+      changed ? "ended before its settings could change" : "has those settings already";
+  for (const v1::Event& event : result.events) {
+    if (event.command().command() == "set")
+      done = fmt::format("has the new settings from step {} on", event.command().step() + 1);
+  }
+  return Report(result.job, arguments,
+                arguments.no_wait && changed ? "has the new settings" : done);
+}
+
+Status Resume(Connection& connection, const Arguments& arguments) {
+  v1::ResumeJobRequest request;
+  HS_ASSIGN_OR_RETURN(*request.mutable_amendment(), ReadAmendment(arguments.overrides));
+  if (arguments.from_step) request.set_from_step(*arguments.from_step);
+  HS_ASSIGN_OR_RETURN(const v1::Job before, connection.Get(arguments.job));
+  // An earlier release would take the request, and ignore these parts of it. It lacks this call.
+  if (!arguments.overrides.empty() || arguments.from_step) {
+    if (Status known = connection.Update(before.id(), {}).status(); absl::IsUnimplemented(known))
+      return known;
+  }
+  request.set_job(before.id());
+  HS_ASSIGN_OR_RETURN(const v1::ResumeJobResponse response, connection.Resume(request));
+  for (const std::string& change : response.changes()) Remark("changed " + change);
+  return Announce(connection, response.job(), before.history_size(), arguments);
+}
+
+}  // namespace halfstep::client

@@ -1,0 +1,25 @@
+// What the digests of a generation's replicas show.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "coordinator/core/evidence.h"
+
+namespace halfstep::coordinator {
+
+struct Agreement {
+  std::optional<uint64_t> digest;  // The good one, if that can be told.
+  std::vector<int> odd;            // The ranks that are to blame, or else all that voted.
+  std::vector<int> stale;          // All those without the good one, copies of odd ones too.
+  // The odd replicas have had no part in an update, and a good one is left to copy.
+  bool repairable = false;
+};
+
+// `originals` says which ranks had the weights before the task. The others' are copies, and have no
+// vote, unless all have just loaded theirs. `agreed` is the digest that these weights have had
+// before. A rank that reports no digest is taken to be good.
+Agreement CompareDigests(Reports reports, const std::vector<bool>& originals,
+                         std::optional<uint64_t> agreed);
+
+}  // namespace halfstep::coordinator

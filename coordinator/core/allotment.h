@@ -1,0 +1,42 @@
+// Shares the workers out among jobs and probes.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "coordinator/core/effects.h"
+
+namespace halfstep::coordinator {
+
+// What matters of a worker here.
+struct Seat {
+  WorkerId id = 0;
+  std::string_view kind;  // Of its device.
+  int protocol = 0;
+};
+
+struct Claim {
+  int64_t least = 1;
+  int64_t most = 1;
+  int protocol = 0;
+  const std::set<WorkerId>* unfit = nullptr;  // Optional.
+  std::optional<std::string_view> kind;       // Which it is bound to, if it has workers.
+  std::vector<Seat> held;                     // Those that it can best spare come last.
+
+  // The answer.
+  std::vector<WorkerId> gains;
+  std::vector<WorkerId> yields;
+  int64_t usable = 0;     // Free workers that it could have had.
+  bool promised = false;  // It is short for now, but others are giving up enough.
+};
+
+// In order, each claim gets its least if that can be had: from the free workers, or else also from
+// those that are `coming` free, and then from what the last claims hold above their own least. One
+// that cannot be met holds up no other. The workers that are left go one by one to whichever claim
+// has the fewest.
+void Allot(std::span<Claim> claims, const std::vector<Seat>& free, const std::vector<Seat>& coming);
+
+}  // namespace halfstep::coordinator

@@ -1,0 +1,36 @@
+#include "coordinator/core/draft.h"
+
+#include <algorithm>
+
+#include "common/job/protocol.h"
+
+namespace halfstep::coordinator {
+
+Draft::Draft(v1::TaskId task, Path staging, const v1::JobSpec& spec, const v1::TrainingState& state,
+             std::map<WorkerId, std::string> writers)
+    : task_(std::move(task)), staging_(std::move(staging)), writers_(std::move(writers)) {
+  manifest_.set_format_version(kCheckpointFormatVersion);
+  *manifest_.mutable_spec() = spec;
+  *manifest_.mutable_state() = state;
+}
+
+void Draft::OnReport(WorkerId from, const v1::Report& report) {
+  if (!SameTask(report.task(), task_) || report.saved().pending()) return;
+  const auto writer = writers_.extract(from);
+  if (!writer) return;
+  manifest_.mutable_shards()->MergeFrom(report.saved().shards());
+  if (!report.has_saved())
+    error_.Update(
+        Error(StatusCode::kAborted, "worker {}: {}", writer.mapped(), report.error().message()));
+}
+
+StatusOr<v1::Manifest> Draft::Finish() {
+  HS_RETURN_IF_ERROR(error_);
+  auto& shards = *manifest_.mutable_shards();
+  std::sort(shards.pointer_begin(), shards.pointer_end(),
+            [](const v1::Shard* a, const v1::Shard* b) { return a->file() < b->file(); });
+  HS_RETURN_IF_ERROR(CheckManifest(manifest_));
+  return manifest_;
+}
+
+}  // namespace halfstep::coordinator

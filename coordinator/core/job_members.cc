@@ -1,0 +1,206 @@
+// How workers come to a Job, come back to it, and go.
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/job/protocol.h"
+#include "common/text.h"
+#include "coordinator/core/job.h"
+
+namespace halfstep::coordinator {
+namespace {
+
+constexpr size_t kMostNamesListed = 8;
+
+std::string NamesText(const std::vector<std::string>& names) {
+  const size_t shown = std::min(names.size(), kMostNamesListed);
+  return fmt::format("{}{}", fmt::join(std::span(names).first(shown), ", "),
+                     shown < names.size() ? fmt::format(" and {} more", names.size() - shown) : "");
+}
+
+}  // namespace
+
+// Coming.
+
+void Job::AddWorkers(Context& context, std::vector<Crew::Member> workers) {
+  for (Crew::Member& worker : workers) crew_.Add(std::move(worker));
+  ListMembers();
+  Advance(context);
+}
+
+bool Job::IsGenuine(const v1::Bookmark& bookmark) const {
+  const Stamp written = Stamp::Of(bookmark.written());
+  const Stamp weights = Stamp::Of(bookmark.update().task());
+  return bookmark.submit_time_nanos() == bookmark_.submit_time_nanos() &&
+         written.generation <= record_.generation() && weights.After({}) &&
+         !weights.After(written) && IsSound(bookmark.state()) && bookmark.state().has_wire_scaler();
+}
+
+bool Job::Readmit(Context& context, Crew::Member member, const v1::Standing& standing) {
+  const v1::Bookmark& theirs = standing.bookmark();
+  if (stopped() || !IsGenuine(theirs)) return false;
+  // Only an earlier coordinator can have written one that we have not seen.
+  const bool ahead =
+      !crew_.has_formed() && Stamp::Of(theirs.written()).After(Stamp::Of(bookmark_.written()));
+  if (ahead) Adopt(context, theirs);
+  member.weights = Stamp::Of(theirs.update().task());
+  if (standing.holds_gradient()) member.gradient = Stamp::Of(standing.task());
+  const auto absent = absent_.find(member.name);
+  const bool useful = crew_.IsCurrent(member) || crew_.MissedUpdate(member);
+  if (absent != absent_.end()) {
+    absent_.erase(absent);
+  } else if (!ahead && (!useful || std::ssize(members()) >= spec().workers().max())) {
+    return false;
+  }
+  if (member.protocol < ProtocolNeededBy(spec())) member.leaving = true;
+  crew_.Add(std::move(member));
+  crew_.CatchUp(context);
+  if (crew_.holds_state()) grace_left_ = std::min(grace_left_, kRedialGrace);
+  AddWorkers(context, {});
+  return true;
+}
+
+void Job::Adopt(Context& context, const v1::Bookmark& bookmark) {
+  training_.reset();
+  bookmark_ = bookmark;
+  Mark(context, bookmark.written());
+  if (bookmark.events().empty()) return;
+  const int64_t attempt = bookmark.events(0).attempt().attempt();
+  const int64_t known = view().progress().attempt();
+  if (attempt <= known || attempt != bookmark.state().attempt()) return;
+  if (attempt > known + 1) {
+    Warn(context, fmt::format("attempts {} to {} stand, but their lines were not on disk when the "
+                              "coordinator stopped",
+                              known + 1, attempt - 1));
+  }
+  Note(context, bookmark.events(0));
+  if (bookmark.events_size() > 1 && bookmark.events(1).has_statistics())
+    Note(context, bookmark.events(1));
+}
+
+void Job::StopAwaiting(Context& context, const std::string& name) {
+  const auto absent = absent_.find(name);
+  if (absent == absent_.end()) return;
+  absent_.erase(absent);
+  Advance(context);
+}
+
+// Going.
+
+void Job::LetGo(Context& context, const std::vector<WorkerId>& workers) {
+  for (const WorkerId worker : workers) crew_.MarkLeaving(worker);
+  Advance(context);
+}
+
+bool Job::ReleaseLeavers(Context& context) {
+  bool handed_over = false;
+  bool any_stay = false;
+  for (const Crew::Member& member : members()) {
+    any_stay |= !member.leaving;
+    handed_over |= !member.leaving && crew_.IsCurrent(member);
+  }
+  // The last holders pass the weights on to those who stay, or else to a checkpoint.
+  const bool holders_may_go = handed_over || (!any_stay && !OwesFiles());
+  std::vector<WorkerId> leavers;
+  for (const Crew::Member& member : members()) {
+    if (member.leaving && (holders_may_go || !crew_.IsCurrent(member)) &&
+        !(draft_ && draft_->writers().contains(member.id)))
+      leavers.push_back(member.id);
+  }
+  // A corrupt replica would take the evidence with it, and leave its gradients.
+  const bool compares = !leavers.empty() && handed_over && CanCompare() && !bookmark_.has_digest();
+  compares ? StartComparison(context) : Release(context, leavers);
+  return compares;
+}
+
+void Job::Release(Context& context, const std::vector<WorkerId>& workers) {
+  if (workers.empty()) return;
+  crew_.Release(context, workers, record_.generation());
+  ListMembers();
+}
+
+void Job::ReleaseAll(Context& context) {
+  std::vector<WorkerId> all(members().size());
+  std::ranges::transform(members(), all.begin(), &Crew::Member::id);
+  Release(context, all);
+}
+
+void Job::TurnAway(Context& context, int rank, const Status& why) {
+  const Crew::Member member = members()[rank];
+  Warn(context, fmt::format("worker {} cannot join: {}", member.name, Message(why)));
+  unfit_.insert(member.id);
+  Release(context, {member.id});
+}
+
+void Job::OnWorkerLost(Context& context, WorkerId worker, const std::string& name,
+                       const Status& why) {
+  const bool held_state = crew_.holds_state();
+  crew_.Remove(worker);
+  ListMembers();
+  Warn(context, fmt::format("lost worker {}{}", name, why.ok() ? "" : ": " + Message(why)),
+       v1::WARNING_KIND_LOST_WORKER);
+  if (draft_ && draft_->writers().contains(worker)) AbandonDraft(context);
+  // It may have lost no more than its stream.
+  if (held_state && !crew_.holds_state() && step() > saved_step()) {
+    absent_.insert(name);
+    grace_left_ = std::max(grace_left_, kRedialGrace);
+  }
+  Advance(context);
+}
+
+// Time.
+
+std::vector<WorkerId> Job::OnTick(Context& context, absl::Duration elapsed) {
+  if (stopped()) return {};
+  grace_left_ = std::max(grace_left_ - elapsed, absl::ZeroDuration());
+  export_delay_ = std::max(export_delay_ - elapsed, absl::ZeroDuration());
+  if (grace_left_ == absl::ZeroDuration()) absent_.clear();
+  if (awaits_workers())
+    ExplainWait(
+        fmt::format("waiting for {} to come back", NamesText({absent_.begin(), absent_.end()})));
+  // Each stall doubles the patience, so that a task which is merely slow ends in time.
+  const absl::Duration idle = crew_.Pass(elapsed);
+  std::vector<WorkerId> stragglers;
+  if (idle > absl::Seconds(std::ldexp(spec().workers().stall_seconds(), stalls_)) &&
+      crew_.AllSpeak(kProtocolOfRecovery))
+    stragglers = OnStall(context, idle);
+  if (stragglers.empty()) Advance(context);
+  return stragglers;
+}
+
+std::vector<WorkerId> Job::OnStall(Context& context, absl::Duration idle) {
+  const std::string time = FormatSeconds(absl::ToDoubleSeconds(idle));
+  std::vector<std::string> names;
+  if (!crew_.busy()) {
+    if (!draft_ || draft_->writers().empty()) return {};
+    for (const auto& [id, name] : draft_->writers()) names.push_back(name);
+    OnCheckpointEnded(context, Error(StatusCode::kDeadlineExceeded, "{} wrote nothing for {}",
+                                     NamesText(names), time));
+    return {};
+  }
+  std::vector<WorkerId> stragglers;
+  for (const Crew::Member& member : crew_.Stragglers()) {
+    stragglers.push_back(member.id);
+    names.push_back(member.name);
+  }
+  Warn(
+      context,
+      fmt::format("no progress for {} (workers.stall_seconds); {}", time,
+                  names.empty() ? "the workers are all waiting for each other, so check the network"
+                                : "waiting for " + NamesText(names)),
+      v1::WARNING_KIND_STALL);
+  // On GPUs a rank cannot tell waiting from working. A new generation frees those that only wait.
+  if (++stalls_ == 1 && std::ssize(stragglers) == crew_.generation_size()) stragglers.clear();
+  if (stragglers.empty()) crew_.Disband();
+  return stragglers;
+}
+
+void Job::ListMembers() {
+  job().clear_workers();
+  for (const Crew::Member& member : members()) job().add_workers(member.name);
+  record_.set_size(std::max(record_.size(), static_cast<int32_t>(members().size())));
+}
+
+}  // namespace halfstep::coordinator

@@ -1,0 +1,156 @@
+// What a Job does next.
+
+#include <algorithm>
+
+#include "common/job/changes.h"
+#include "common/job/protocol.h"
+#include "coordinator/core/job.h"
+
+namespace halfstep::coordinator {
+
+void Job::Advance(Context& context) {
+  AdvanceDraft(context);
+  if (!stopped() && !crew_.busy() && disk_work_ == DiskWork::kNone) Proceed(context);
+  crew_.FlushDecision(context);
+}
+
+void Job::Proceed(Context& context) {
+  if (awaits_workers()) return SetState(context, v1::JOB_STATE_QUEUED);
+  if (training_ && training_->rollback_owed()) {
+    // Where it goes back to must not depend on the speed of the disk.
+    if (draft_) return;
+    RollBack(context);
+  }
+  if (pending().checkpoint() && !draft_ && !OwesSnapshot()) {
+    job().mutable_pending()->clear_checkpoint();
+    Save(context);
+  }
+  if (Halting()) {
+    if (draft_) return;
+    if (!OwesFiles()) CarryOutCommands(context);
+  }
+  if (stopped() || ReleaseLeavers(context)) return;
+  if (std::ssize(members()) < least_workers()) return Wait(context);
+  crew_.changed() ? Regroup(context) : StartNextTask(context);
+}
+
+bool Job::Halting() const {
+  return record_.has_ending() || view().cancelling() || pending().pause() || pending().has_spec() ||
+         (crew_.holds_state() && std::ranges::all_of(members(), &Crew::Member::leaving));
+}
+
+bool Job::OwesSnapshot() const {
+  return crew_.holds_state() && step() > saved_step() && step() != failed_step_;
+}
+
+bool Job::OwesFiles() const {
+  return OwesSnapshot() || (pending().export_() && (crew_.holds_state() || record_.has_ending()));
+}
+
+int64_t Job::least_workers() const {
+  const bool only_writes =
+      (Halting() || pending().checkpoint() || pending().export_()) && OwesFiles();
+  return only_writes ? 1 : spec().workers().min();
+}
+
+int64_t Job::most_workers() const {
+  if (record_.has_ending()) return pending().export_() ? 1 : 0;
+  return view().cancelling() || pending().pause() ? 0 : spec().workers().max();
+}
+
+bool Job::CanCompare() const {
+  return members().size() > 1 && !crew_.changed() && crew_.AllSpeak(kProtocolOfRecovery);
+}
+
+void Job::Wait(Context& context) {
+  // Workers that hold the state stay, so that nothing is lost while the job waits.
+  if (!crew_.holds_state()) ReleaseAll(context);
+  source_.reset();
+  SetState(context, v1::JOB_STATE_QUEUED);
+}
+
+void Job::Regroup(Context& context) {
+  SetState(context, v1::JOB_STATE_STARTING);
+  if (!source_ && !(training_ && crew_.holds_state())) return ReadFolder(context);
+  v1::FormTask form;
+  Status status = ResumeTraining(form);
+  // Each worker may cost two: one when a peer notices that it is gone, and one when we do.
+  if (++generations_without_a_step_ > 10 + 2 * int64_t{record_.size()}) {
+    status.Update(absl::AbortedError(
+        "its workers keep dying or losing each other before they finish a step; see the history's "
+        "warnings and the workers' logs"));
+  }
+  if (!status.ok()) {
+    End(context, v1::JOB_STATE_FAILED, status);
+    return Proceed(context);
+  }
+  source_.reset();
+  record_.set_generation(record_.generation() + 1);
+  const v1::TaskId task = crew_.FirstTaskOf(record_.generation());
+  if (!crew_.holds_state()) {
+    bookmark_.clear_update();
+    bookmark_.clear_digest();
+    bookmark_.clear_events();
+    *bookmark_.mutable_update()->mutable_task() = task;
+    failed_step_ = 0;
+  }
+  Mark(context, task);
+  Save(context);
+  *form.mutable_spec() = spec();
+  form.set_volume(volume_);
+  crew_.Form(context, record_.generation(), std::move(form));
+}
+
+Status Job::ResumeTraining(v1::FormTask& form) {
+  v1::Setbacks& setbacks = *record_.mutable_setbacks();
+  if (crew_.holds_state()) {
+    if (!training_) training_ = std::make_unique<Training>(spec(), setbacks, bookmark_.state());
+    return OkStatus();
+  }
+  HS_ASSIGN_OR_RETURN(const std::optional<v1::Manifest> newest, StatusOr(*source_));
+  training_.reset();
+  if (newest) {
+    HS_ASSIGN_OR_RETURN(*job().mutable_spec(),
+                        CarryOn(newest->spec(), spec(), newest->state().step()));
+    form.set_checkpoint(folder().checkpoint(newest->state().step()));
+  } else if (record_.has_ending()) {
+    return absl::NotFoundError("it has no checkpoint to export");
+  }
+  training_ = std::make_unique<Training>(spec(), setbacks, newest ? &*newest : nullptr,
+                                         view().progress().attempt());
+  return OkStatus();
+}
+
+void Job::StartNextTask(Context& context) {
+  if (export_delay_ > absl::ZeroDuration() && !Halting()) return;
+  const bool trains = !Halting() && std::ssize(members()) >= spec().workers().min();
+  v1::Plan plan;
+  if (trains && training_->validation_owed()) {
+    *plan.mutable_evaluate() = training_->NextValidation();
+    return crew_.Start(context, std::move(plan));
+  }
+  const int64_t last_try =
+      std::max({saved_step(), failed_step_, draft_ ? draft_->state().step() : 0});
+  const bool asked = Halting() || (pending().checkpoint() && !(draft_ && draft_->answers_command));
+  const bool snapshots = OwesSnapshot() && (asked || training_->checkpoint_due(last_try));
+  const bool finishes = trains && training_->complete();
+  if (snapshots || finishes || pending().export_()) {
+    if (draft_) return;  // One at a time, which bounds the memory and the space.
+    return snapshots ? StartSnapshot(context) : StartExport(context, finishes);
+  }
+  if (!trains) return;
+  const int64_t interval = spec().workers().compare_every_steps();
+  if ((suspects_replicas_ || (interval > 0 && step() % interval == 0 && !bookmark_.has_digest())) &&
+      CanCompare())
+    return StartComparison(context);
+  *plan.mutable_train() = training_->NextAttempt();
+  crew_.Start(context, std::move(plan));
+}
+
+void Job::StartComparison(Context& context) {
+  v1::Plan plan;
+  plan.mutable_compare();
+  crew_.Start(context, std::move(plan));
+}
+
+}  // namespace halfstep::coordinator

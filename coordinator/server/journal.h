@@ -1,0 +1,40 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "coordinator/core/cluster.h"
+#include "coordinator/server/history_file.h"
+#include "coordinator/server/store.h"
+
+namespace halfstep::coordinator {
+
+// Gathers the core's writes into as few transactions as their order allows, and copies the events
+// to each job's history.jsonl. For one thread.
+//
+// While the disk refuses them, writes that need not be durable wait in memory. If one that must be
+// fails, the process ends, since to go on would be to announce what a restart would forget.
+class Journal {
+ public:
+  Journal(Store store, Path volume) : store_(std::move(store)), volume_(std::move(volume)) {}
+
+  Batch& batch() { return batch_; }
+  // After a failure it does nothing more until Retry, unless the batch is durable.
+  void Flush(const Cluster& cluster);
+  void Retry(const Cluster& cluster);
+
+  StatusOr<std::vector<v1::Event>> ReadEvents(const std::string& job_id, int64_t after_index,
+                                              int64_t most);
+
+ private:
+  Status Mirror(const v1::Job& job, const v1::Event& event);
+
+  Store store_;
+  const Path volume_;
+  Batch batch_;
+  bool failing_ = false;
+  // By job. An empty one could not be written, and is tried again at the next event of note.
+  std::map<std::string, std::optional<HistoryFile>> histories_;
+};
+
+}  // namespace halfstep::coordinator

@@ -1,0 +1,65 @@
+// Training, with hashes for numbers. As under `precision.reduce: exact`, a gradient is a sum that
+// does not depend on who added what, and any difference in what went into a step shows for ever.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+
+#include "halfstep/v1/worker_service.pb.h"
+
+namespace halfstep::sim {
+
+inline uint64_t Mix(uint64_t a, uint64_t b) {
+  uint64_t x = (a ^ (a >> 31)) * 0x9e3779b97f4a7c15 + b;
+  x = (x ^ (x >> 29)) * 0xbf58476d1ce4e5b9;
+  return x ^ (x >> 32);
+}
+
+struct Weights {
+  uint64_t bits = 0;
+  int64_t step = 0;
+  int64_t next_sample = 0;  // After the last that went into them.
+  bool corrupt = false;     // Known only to the referee.
+
+  bool operator==(const Weights&) const = default;
+};
+
+struct Gradient {
+  uint64_t bits = 0;
+  int64_t first_sample = 0;
+  int64_t samples = 0;
+  double peak = 0;  // Scaled.
+  bool corrupt = false;
+
+  bool overflowed() const { return peak > 65504; }
+  void Add(const Gradient& other) {
+    bits += other.bits;
+    samples += other.samples;
+    peak = std::max(peak, other.peak);
+    corrupt |= other.corrupt;
+  }
+};
+
+// One rank's share. One sample in forty has a gradient that overflows at the usual scale.
+inline Gradient Backward(const Weights& weights, const v1::TrainTask& task, int rank, int size) {
+  Gradient gradient{.first_sample = task.first_sample()};
+  for (int i = 0; i < task.samples(); ++i) {
+    if ((i / task.micro_size() + task.rotation()) % size != rank) continue;
+    const auto sample = static_cast<uint64_t>(task.first_sample() + i);
+    const uint64_t bits =
+        Mix(Mix(weights.bits, sample), std::bit_cast<uint64_t>(task.loss_scale()));
+    gradient.Add(
+        {bits, 0, 1, task.loss_scale() * (Mix(sample, 1) % 40 == 0 ? 4 : 0.1), weights.corrupt});
+  }
+  return gradient;
+}
+
+inline Weights Updated(const Weights& weights, const Gradient& gradient,
+                       const v1::Decision& decision) {
+  return {Mix(Mix(weights.bits, gradient.bits), std::bit_cast<uint64_t>(decision.lr())),
+          weights.step + 1, gradient.first_sample + gradient.samples,
+          weights.corrupt || gradient.corrupt};
+}
+
+}  // namespace halfstep::sim

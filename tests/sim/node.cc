@@ -1,0 +1,272 @@
+#include "tests/sim/node.h"
+
+#include "common/job/protocol.h"
+#include "common/overloaded.h"
+
+namespace halfstep::sim {
+namespace {
+
+constexpr absl::Duration kPollInterval = absl::Milliseconds(60);
+constexpr absl::Duration kKeepalive = absl::Seconds(8);
+
+const v1::Plan& PlanOf(const protocol::Effect& effect) {
+  return std::get<protocol::Run>(effect).plan;
+}
+
+auto KeyOf(const v1::TaskId& task) {
+  return std::tuple(task.job_id(), task.generation(), task.sequence());
+}
+
+void SetResult(const Status& status, v1::Report& report) {
+  if (status.ok()) return;
+  report.mutable_error()->set_code(static_cast<int32_t>(status.code()));
+  report.mutable_error()->set_message(Message(status));
+}
+
+}  // namespace
+
+Node::Node(World& world, Daemon& daemon, Collectives& collectives, const std::string& name)
+    : world_(world), daemon_(daemon), collectives_(collectives) {
+  hello_.set_protocol_version(kProtocolVersion);
+  hello_.mutable_worker()->set_name(name);
+  Connect();
+  Beat();
+}
+
+// Faults.
+
+void Node::Kill() {
+  world_.Trace([&] { return name() + " ends"; });
+  alive_ = false;
+  BreakStream();
+}
+
+void Node::BreakStream() {
+  if (!stream_) return;
+  const Status why = absl::UnavailableError("broken");
+  world_.After(world_.Latency(), [up = stream_->up, why] {
+    if (!up->cut) up->End(why);
+  });
+  world_.After(world_.Latency(), [down = stream_->down, why] { down->End(why); });
+}
+
+void Node::Partition(absl::Duration time) {
+  reachable_ = world_.now() + time;
+  if (!stream_) return;
+  stream_->up->cut = stream_->down->cut = true;
+  world_.After(kKeepalive,
+               [down = stream_->down] { down->End(absl::UnavailableError("cut off")); });
+}
+
+void Node::Corrupt() {
+  if (weights_)
+    weights_ = {Mix(weights_->bits, world_.Below(1 << 30)), weights_->step, weights_->next_sample,
+                true};
+}
+
+// The stream.
+
+void Node::Later(absl::Duration delay, std::function<void()> work) {
+  world_.After(delay, [this, work = std::move(work)] { Receive(work); });
+}
+
+void Node::Receive(std::function<void()> work) {
+  if (work) inbox_.push_back(std::move(work));
+  if (world_.now() < thaw_) return world_.At(thaw_, [this] { Receive(nullptr); });
+  for (; alive_ && !inbox_.empty(); inbox_.pop_front()) inbox_.front()();
+}
+
+void Node::Connect() {
+  v1::Hello hello = hello_;
+  if (const auto standing = session_.standing(); standing && world_.bug != Bug::kHidesStanding)
+    *hello.mutable_standing() = *standing;
+  if (world_.now() >= reachable_) stream_ = daemon_.Accept(hello);
+  if (!stream_) return Later(world_.UpTo(absl::Seconds(1)), [this] { Connect(); });
+  stream_->down->on_message = [this](const v1::ConnectResponse& message) {
+    Receive([this, message] { OnDirective(message.directive()); });
+  };
+  stream_->down->on_end = [this](const Status& why) { Receive([this, why] { OnEnd(why); }); };
+}
+
+void Node::OnEnd(const Status& why) {
+  if (why.ok()) return Kill();
+  stream_.reset();
+  ++connection_;
+  CarryOut(session_.OnDisconnected());
+  const absl::Duration busy =
+      absl::IsDeadlineExceeded(why) ? device_ready_ - world_.now() : absl::ZeroDuration();
+  Later(std::max(busy, absl::Milliseconds(100)), [this] { Connect(); });
+}
+
+void Node::OnDirective(const v1::Directive& directive) {
+  std::vector<protocol::Effect> effects = session_.OnDirective(directive);
+  if (world_.bug == Bug::kAppliesRepeats && directive.has_decision() && effects.empty() && weights_)
+    effects.emplace_back(protocol::Settle{directive.decision()});
+  CarryOut(std::move(effects));
+}
+
+void Node::Beat() {
+  if (draining_ && !session_.is_member()) return Kill();
+  v1::ConnectRequest message;
+  message.mutable_heartbeat()->set_activity(activity_);
+  message.mutable_heartbeat()->set_waiting(!device_.empty() &&
+                                           device_.front().waited > absl::ZeroDuration());
+  message.mutable_heartbeat()->set_draining(draining_);
+  Send(message);
+  Later(absl::Seconds(1), [this] { Beat(); });
+}
+
+void Node::Send(const v1::ConnectRequest& message) const {
+  if (stream_) stream_->up->Send(message);
+}
+
+void Node::CarryOut(std::vector<protocol::Effect> effects) {
+  for (protocol::Effect& effect : effects) {
+    if (const auto* reply = std::get_if<protocol::Reply>(&effect)) {
+      v1::ConnectRequest message;
+      *message.mutable_report() = reply->report;
+      Send(message);
+      continue;
+    }
+    const auto* run = std::get_if<protocol::Run>(&effect);
+    if (run != nullptr ? run->plan.has_form() : !std::holds_alternative<protocol::Settle>(effect))
+      ++rendezvous_;
+    device_.push_back({std::move(effect), connection_, rendezvous_});
+    if (device_.size() == 1) Later(world_.UpTo(absl::Milliseconds(150)), [this] { Pump(); });
+  }
+}
+
+// The device.
+
+void Node::Pump() {
+  if (world_.now() < device_ready_) return Later(device_ready_ - world_.now(), [this] { Pump(); });
+  Work& work = device_.front();
+  std::vector<protocol::Effect> effects;
+  if (const auto* settle = std::get_if<protocol::Settle>(&work.effect)) {
+    Settle(settle->decision);
+  } else if (std::holds_alternative<protocol::Drop>(work.effect)) {
+    weights_.reset();
+  } else if (std::holds_alternative<protocol::Run>(work.effect)) {
+    v1::Report report;
+    *report.mutable_task() = PlanOf(work.effect).id();
+    const std::optional<Status> status = Run(work, report);
+    if (!status) {
+      // The longer it has waited, the less often it looks.
+      const absl::Duration pause =
+          std::min(kPollInterval + work.waited / 4, absl::Milliseconds(400));
+      work.waited += pause;
+      return Later(pause, [this] { Pump(); });
+    }
+    if (PlanOf(work.effect).wants_digest() && weights_) report.set_digest(weights_->bits);
+    SetResult(*status, report);
+    if (work.connection == connection_) effects = session_.OnFinished(std::move(report));
+  }
+  ++activity_;
+  device_.pop_front();
+  if (!device_.empty()) Later(world_.UpTo(absl::Milliseconds(150)), [this] { Pump(); });
+  CarryOut(std::move(effects));
+}
+
+void Node::Settle(const v1::Decision& decision) {
+  v1::Decision taken = decision;
+  if (world_.bug == Bug::kAppliesAnyVerdict) taken.set_verdict(v1::VERDICT_APPLY);
+  if (taken.verdict() != v1::VERDICT_APPLY) return;
+  Referee::Require(weights_.has_value(), "a verdict came for no replica");
+  world_.referee.OnUpdate(form_.spec(), *weights_, gradient_, taken);
+  weights_ = Updated(*weights_, gradient_, taken);
+  world_.referee.OnReplica(job_, *weights_);
+}
+
+std::optional<Status> Node::Run(Work& work, v1::Report& report) {
+  const v1::Plan& plan = PlanOf(work.effect);
+  if (plan.has_form()) return Form(work, report);
+  Referee::Require(weights_ && job_ == plan.id().job_id(), "a task came for no replica");
+  if (plan.has_train()) return Train(work, report);
+  if (plan.has_snapshot()) return Snapshot(work, report);
+  if (plan.has_evaluate()) {
+    report.mutable_evaluated()->set_tokens(1);
+    report.mutable_evaluated()->set_loss_sum(static_cast<double>(weights_->bits % 100));
+  } else if (plan.has_export_()) {
+    report.mutable_saved();
+    if (form_.rank() == 0) return world_.volume.Write(plan.export_().staging(), "model", *weights_);
+  } else {
+    report.mutable_compared();
+  }
+  return OkStatus();
+}
+
+// It may end well on some ranks and badly on others.
+std::optional<Status> Node::Meet(Work& work, const Gradient& own) {
+  auto& ranks = collectives_[KeyOf(PlanOf(work.effect).id())];
+  if (work.rendezvous != rendezvous_) return absl::UnavailableError("the generation has ended");
+  ranks.try_emplace(form_.rank(), weights_.value_or(Weights()), own);
+  if (world_.stormy && form_.size() > 1 && world_.Below(400) == 0)
+    return absl::UnavailableError("a peer was lost");
+  return std::ssize(ranks) == form_.size() ? std::optional(OkStatus()) : std::nullopt;
+}
+
+std::optional<Status> Node::Form(Work& work, v1::Report& report) {
+  const v1::Plan& plan = PlanOf(work.effect);
+  form_ = plan.form();
+  job_ = plan.id().job_id();
+  if (!form_.keep_replica()) weights_ = {.bits = static_cast<uint64_t>(form_.spec().seed())};
+  Referee::Require(weights_.has_value(), "a worker was told to keep a replica that it lacks");
+  if (form_.has_checkpoint()) {
+    const Volume::Folder* folder = world_.volume.Find(form_.checkpoint());
+    Referee::Require(folder != nullptr || work.rendezvous != rendezvous_,
+                     "a checkpoint does not load");
+    if (folder != nullptr) weights_ = folder->files.begin()->second;
+  }
+  std::optional<Status> status = Meet(work, {});
+  if (status != OkStatus()) return status;
+  if (form_.has_peer_rank() && !form_.keep_replica())
+    weights_ = collectives_[KeyOf(plan.id())].at(form_.peer_rank()).first;
+  world_.referee.OnReplica(job_, *weights_);
+  report.mutable_formed()->set_sequence_length(8);
+  report.mutable_formed()->set_tokens_per_pass(8);
+  report.mutable_formed()->set_data_fingerprint("text");
+  return status;
+}
+
+std::optional<Status> Node::Train(Work& work, v1::Report& report) {
+  const v1::Plan& plan = PlanOf(work.effect);
+  Referee::Require(plan.train().step() == weights_->step + 1,
+                   "step {} was planned for a replica at step {}", plan.train().step(),
+                   weights_->step);
+  const Gradient own = gradient_ = Backward(*weights_, plan.train(), form_.rank(), form_.size());
+  std::optional<Status> status = Meet(work, own);
+  if (status != OkStatus()) return status;
+  for (const auto& [rank, share] : collectives_[KeyOf(plan.id())]) {
+    if (rank != form_.rank()) gradient_.Add(share.second);
+  }
+  v1::Trained& trained = *report.mutable_trained();
+  trained.mutable_scores()->set_tokens(own.samples);
+  trained.set_grad_norm(gradient_.overflowed() ? INFINITY : 1);
+  trained.set_stored_peak(own.peak);
+  if (own.overflowed())
+    *trained.mutable_fault() = MakeFault(v1::CAUSE_GRADIENT_OVERFLOW, "h.0", own.peak);
+  return status;
+}
+
+Status Node::Snapshot(const Work& work, v1::Report& report) {
+  const v1::SaveTask& task = PlanOf(work.effect).snapshot();
+  const std::string file = fmt::format("shard-{}", form_.rank());
+  report.mutable_saved()->add_shards()->set_file(file);
+  // Else memory is tight.
+  if (!task.background() || world_.Chance(20))
+    return world_.volume.Write(task.staging(), file, *weights_);
+  v1::ConnectRequest written;
+  *written.mutable_written() = report;
+  Later(world_.UpTo(absl::Seconds(1)),
+        [=, this, copy = *weights_, connection = connection_]() mutable {
+          if (world_.bug == Bug::kSnapshotsLiveWeights) copy = weights_.value_or(copy);
+          SetResult(world_.volume.Write(task.staging(), file, copy), *written.mutable_written());
+          if (connection == connection_) Send(written);
+        });
+  if (world_.bug == Bug::kCommitsUnwritten) return OkStatus();
+  report.mutable_saved()->Clear();
+  report.mutable_saved()->set_pending(true);
+  return OkStatus();
+}
+
+}  // namespace halfstep::sim

@@ -1,0 +1,81 @@
+#include "tests/sim/referee.h"
+
+namespace halfstep::sim {
+
+void Referee::OnSent(const v1::Directive& directive) {
+  if (directive.plan().has_form()) {
+    const v1::TaskId& task = directive.plan().id();
+    Require(seats_.emplace(task.job_id(), task.generation(), directive.plan().form().rank()).second,
+            "generation {} was announced twice", task.generation());
+  }
+  if (!directive.has_decision()) return;
+  const v1::TaskId& task = directive.decision().task();
+  const std::string decision = directive.decision().SerializeAsString();
+  const auto first =
+      decisions_.try_emplace({task.job_id(), task.generation(), task.sequence()}, decision).first;
+  Require(first->second == decision, "task {}.{} got two verdicts", task.generation(),
+          task.sequence());
+}
+
+void Referee::OnReplica(const std::string& job, const Weights& weights) {
+  Require(
+      weights.corrupt || course_.try_emplace({job, weights.step}, weights).first->second == weights,
+      "a replica of {} differs at step {}", job, weights.step);
+}
+
+void Referee::OnUpdate(const v1::JobSpec& spec, const Weights& before, const Gradient& gradient,
+                       const v1::Decision& decision) {
+  Require(!gradient.overflowed(), "an update that overflowed was applied");
+  Require(decision.step() == before.step + 1, "step {} was applied after step {}", decision.step(),
+          before.step);
+  const bool skips = spec.loss_scale().on_overflow() == "skip";
+  Require(gradient.samples == spec.batch().size() &&
+              (skips ? gradient.first_sample >= before.next_sample
+                     : gradient.first_sample == before.next_sample),
+          "step {} did not count each sample once", decision.step());
+}
+
+void Referee::OnCommitted(const std::string& job, const Volume::Folder& folder) {
+  const size_t files = folder.manifest ? folder.manifest->shards_size() : 1;
+  Require(folder.files.size() == files, "a committed folder lacks a file");
+  for (const auto& [name, weights] : folder.files) {
+    Require(!weights.corrupt, "corrupt weights were saved");
+    Require(!folder.manifest || weights.step == folder.manifest->state().step(),
+            "a checkpoint holds the weights of another step");
+    OnReplica(job, weights);
+  }
+  if (folder.manifest) newest_checkpoints_[job] = folder.manifest->state().step();
+}
+
+void Referee::OnRetired(const std::string& job, const Volume::Folder& folder) {
+  Require(!folder.manifest || folder.manifest->state().step() != newest_checkpoints_[job],
+          "the last good checkpoint was deleted");
+}
+
+int64_t Referee::CheckHistory(std::span<const v1::Event* const> history) {
+  int64_t index = 0;
+  int64_t attempt = 0;
+  int64_t step = 0;
+  int64_t redone = 0;
+  bool gap = false;
+  for (const v1::Event* event : history) {
+    Require(event->index() == index + 1, "event {} follows event {}", event->index(), index);
+    ++index;
+    gap |= event->warning().message().find("not on disk") != std::string::npos;
+    if (event->has_rollback()) {
+      redone += step - event->rollback().step();
+      step = event->rollback().step();
+    }
+    if (!event->has_attempt()) continue;
+    const v1::AttemptEvent& line = event->attempt();
+    Require(line.attempt() > attempt, "attempt {} has two verdicts in the history", line.attempt());
+    Require(line.step() == step + 1 || (gap && line.step() > step),
+            "the history goes from step {} to {} unmarked", step, line.step());
+    attempt = line.attempt();
+    step = line.step() - (line.verdict() == v1::VERDICT_APPLY ? 0 : 1);
+    gap = false;
+  }
+  return redone;
+}
+
+}  // namespace halfstep::sim

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+
+#include "tests/sim/volume.h"
+
+namespace halfstep::sim {
+
+// What must never happen. Whatever could break a rule tells the referee at once, who throws.
+class Referee {
+ public:
+  using Course = std::map<std::pair<std::string, int64_t>, Weights>;  // By job and step.
+
+  template <typename... Arguments>
+  static void Require(bool holds, fmt::format_string<Arguments...> rule, Arguments&&... arguments) {
+    if (!holds) throw std::runtime_error(fmt::format(rule, std::forward<Arguments>(arguments)...));
+  }
+
+  // The first weights that it sees of a step are the standard, so it is shown a calm run first.
+  const Course& course() const { return course_; }
+  void Expect(Course course) { course_ = std::move(course); }
+
+  void OnSent(const v1::Directive& directive);
+  void OnReplica(const std::string& job, const Weights& weights);
+  void OnUpdate(const v1::JobSpec& spec, const Weights& before, const Gradient& gradient,
+                const v1::Decision& decision);
+  void OnCommitted(const std::string& job, const Volume::Folder& folder);
+  void OnRetired(const std::string& job, const Volume::Folder& folder);
+  // Returns how many steps it redid.
+  static int64_t CheckHistory(std::span<const v1::Event* const> history);
+
+ private:
+  Course course_;
+  std::map<std::tuple<std::string, int64_t, int64_t>, std::string> decisions_;  // By task.
+  std::set<std::tuple<std::string, int64_t, int>> seats_;  // Job, generation and rank.
+  std::map<std::string, int64_t> newest_checkpoints_;
+};
+
+}  // namespace halfstep::sim
