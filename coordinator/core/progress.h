@@ -14,9 +14,9 @@ inline void ShowEvent(const v1::Event& event, v1::Job& job) {
   if (event.has_attempt()) {
     progress.set_attempt(event.attempt().attempt());
     progress.set_loss_scale(event.attempt().loss_scale());
-    if (event.attempt().verdict() != v1::VERDICT_APPLY) return;
-    progress.set_step(event.attempt().step());
-    progress.set_loss(event.attempt().loss());
+    const bool applied = event.attempt().verdict() == v1::VERDICT_APPLY;
+    progress.set_step(event.attempt().step() - (applied ? 0 : 1));
+    if (applied) progress.set_loss(event.attempt().loss());
   } else if (event.has_validation()) {
     *progress.mutable_validation() = event.validation();
   } else if (event.has_generation()) {

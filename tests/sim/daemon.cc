@@ -128,6 +128,9 @@ void Daemon::Act(const coordinator::Effect& effect) {
       return fmt::format("#{} < {}", fmt::join(order.to, ","), order.message.ShortDebugString());
     });
     world_.referee.OnSent(order.message.directive());
+    const v1::FormTask& form = order.message.directive().plan().form();
+    Referee::Require(!form.has_checkpoint() || world_.volume.Find(form.checkpoint()) != nullptr,
+                     "a checkpoint does not load");
     for (const WorkerId id : order.to) {
       if (streams_.contains(id)) streams_[id].down->Send(order.message);
       last_tasks_[id] = order.message.directive().plan().id();

@@ -213,9 +213,8 @@ std::optional<Status> Node::Form(Work& work, v1::Report& report) {
   Referee::Require(weights_.has_value(), "a worker was told to keep a replica that it lacks");
   if (form_.has_checkpoint()) {
     const Volume::Folder* folder = world_.volume.Find(form_.checkpoint());
-    Referee::Require(folder != nullptr || work.rendezvous != rendezvous_,
-                     "a checkpoint does not load");
-    if (folder != nullptr) weights_ = folder->files.begin()->second;
+    if (folder == nullptr) return absl::DataLossError("the checkpoint is missing");
+    weights_ = folder->files.begin()->second;
   }
   std::optional<Status> status = Meet(work, {});
   if (status != OkStatus()) return status;

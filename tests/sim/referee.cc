@@ -62,6 +62,8 @@ int64_t Referee::CheckHistory(std::span<const v1::Event* const> history) {
     Require(event->index() == index + 1, "event {} follows event {}", event->index(), index);
     ++index;
     gap |= event->warning().message().find("not on disk") != std::string::npos;
+    Require(event->warning().message().find("aside") == std::string::npos,
+            "a checkpoint did not load");
     if (event->has_rollback()) {
       redone += step - event->rollback().step();
       step = event->rollback().step();
