@@ -18,6 +18,10 @@ int64_t AvailableMemoryBytes();
 // The size of one core's second-level cache.
 int64_t SecondLevelCacheBytes();
 
+// Lets the process open as many files as it may. The usual 1,024 are too few for a socket to each
+// worker.
+void RaiseFileLimit();
+
 // Memory that goes back to the system with the last copy of this. It asks for huge pages, which are
 // far quicker to touch for the first time.
 class HostBuffer {

@@ -55,6 +55,17 @@ halfstep_test(client_test
   SOURCES client/history_reader_test.cc client/job_file_test.cc
   LIBRARIES halfstep_client)
 
+halfstep_library(halfstep_fuzz_targets
+  SOURCES fuzz/targets.cc fuzz/worker_messages.cc
+  PUBLIC halfstep_client halfstep_fake_world)
+halfstep_test(fuzz_test
+  SOURCES fuzz/fuzz_test.cc
+  LIBRARIES halfstep_fuzz_targets)
+if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
+  add_executable(fuzzer fuzz/lib_fuzzer.cc)
+  target_link_libraries(fuzzer PRIVATE halfstep_fuzz_targets -fsanitize=fuzzer)
+endif()
+
 # On a real GPU, or skipped. virtual_gpu/ registers the same tests again.
 halfstep_test(cuda_test
   SOURCES kernels/cuda_test.cc
@@ -75,6 +86,10 @@ endif()
 add_executable(kernels_bench bench/kernels_bench.cc)
 target_link_libraries(kernels_bench PRIVATE halfstep_kernels_cpu benchmark::benchmark)
 halfstep_configure(kernels_bench)
+
+add_executable(load_generator bench/load_generator.cc)
+target_link_libraries(load_generator PRIVATE halfstep_common_process halfstep_proto_grpc)
+halfstep_configure(load_generator)
 
 foreach(bench gpu_bench statistics_bench)
   add_executable(${bench} bench/${bench}.cc)

@@ -5,6 +5,7 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include "common/host.h"
 #include "common/job/json.h"
 #include "common/process/channel.h"
 #include "common/process/command_line.h"
@@ -98,6 +99,7 @@ Status Serve(const Options& options) {
 
 int main(int argc, char** argv) {
   halfstep::CatchStopSignals();
+  halfstep::RaiseFileLimit();
   halfstep::coordinator::Options options;
   CLI::App app("Queues training jobs, judges every step, and commits checkpoints.",
                "halfstep-coordinator");

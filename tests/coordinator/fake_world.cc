@@ -44,12 +44,15 @@ WorkerId FakeWorld::Join(const std::string& kind, int protocol) {
   return Connect(std::move(worker));
 }
 
-WorkerId FakeWorld::Reconnect(WorkerId old) { return Connect(disconnected_.at(old)); }
+WorkerId FakeWorld::Reconnect(WorkerId old, const v1::Standing* claimed) {
+  return Connect(disconnected_.at(old), claimed);
+}
 
-WorkerId FakeWorld::Connect(Worker worker) {
+WorkerId FakeWorld::Connect(Worker worker, const v1::Standing* claimed) {
   const WorkerId id = ++last_worker_;
   v1::Hello hello = worker.hello;
   if (const auto standing = worker.session.standing()) *hello.mutable_standing() = *standing;
+  if (claimed != nullptr) *hello.mutable_standing() = *claimed;
   worker.deaf = worker.silent = false;
   workers[id] = std::move(worker);
   testing::Must(Do([&](Cluster& core, Context& context) {

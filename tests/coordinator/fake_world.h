@@ -44,8 +44,10 @@ class FakeWorld {
   void Pass(absl::Duration time);
 
   WorkerId Join(const std::string& kind = "cpu", int protocol = kProtocolVersion);
-  // A worker whose stream has ended comes back with what it has kept, under a new id.
-  WorkerId Reconnect(WorkerId old);
+  // A worker whose stream has ended comes back with what it has kept, or says it has, under a new
+  // id.
+  WorkerId Reconnect(WorkerId old, const v1::Standing* claimed = nullptr);
+  void Say(WorkerId id, const v1::ConnectRequest& message);
   void Lose(WorkerId id);
   void Drain(WorkerId id);
 
@@ -111,9 +113,8 @@ class FakeWorld {
   std::map<Path, v1::Manifest> disk;  // Committed folders.
 
  private:
-  WorkerId Connect(Worker worker);
+  WorkerId Connect(Worker worker, const v1::Standing* claimed = nullptr);
   void Disconnect(WorkerId id);
-  void Say(WorkerId id, const v1::ConnectRequest& message);
   void Deliver(const Send& send);
   FolderContents Scan(const OpenFolder& open);
   void CarryOut(Context& context);

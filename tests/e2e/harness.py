@@ -2,6 +2,8 @@
 
 import json
 import os
+import random
+import signal
 import struct
 import subprocess
 import time
@@ -72,6 +74,44 @@ def alive(pid):
         return False
 
 
+def applied_steps(folder):
+    return [a["step"] for a in history(folder, "attempt") if a["verdict"] == "apply"]
+
+
+def warnings(folder):
+    return "\n".join(line["message"] for line in history(folder, "warning"))
+
+
+def wait_for_steps(folder, count, workers=None):
+    """Until the job has made that many more attempts, the last with that many workers."""
+    goal = len(history(folder, "attempt")) + count
+
+    def reached():
+        attempts = history(folder, "attempt")
+        return len(attempts) >= goal and workers in (None, attempts[-1]["workers"])
+
+    wait_for(reached)
+
+
+def wreak_havoc(folder, blows, most_steps_between):
+    """Kills a run's daemons, one at a time. Every fourth it first freezes until that is noticed."""
+    choose = random.Random(0)
+    for blow in range(blows):
+        wait_for_steps(folder, choose.randint(1, most_steps_between), len(pids(folder)) - 1)
+        coordinator, *workers = pids(folder)
+        if blow % 4 == 1:
+            frozen, silences = choose.choice(workers), warnings(folder).count("no heartbeat")
+            os.kill(frozen, signal.SIGSTOP)
+            wait_for(lambda seen=silences: warnings(folder).count("no heartbeat") > seen)
+            os.kill(frozen, signal.SIGCONT)
+        victim = coordinator if blow % 3 == 0 else choose.choice(workers)
+        if blow % 4 == 1:
+            wait_for_steps(folder, 2, len(workers))
+        os.kill(victim, signal.SIGKILL)
+        wait_for(lambda victim=victim: victim not in pids(folder))
+        wait_for_steps(folder, 1)
+
+
 def model_bytes(folder):
     return (folder / "model/model.safetensors").read_bytes()
 
@@ -97,6 +137,7 @@ class Cluster:
     def __init__(self, volume):
         self.volume = volume
         self.processes = []
+        self.workers = []
         self.address = "127.0.0.1:0"
         self.start_coordinator()
 
@@ -118,7 +159,8 @@ class Cluster:
         """Returns its metrics address."""
         before = len(self.json("workers"))
         flags = ("--coordinator", self.address, "--threads", 1, *(flags or ("--device", "cpu")))
-        _, ready = self._start("halfstep-worker", *flags)
+        process, ready = self._start("halfstep-worker", *flags)
+        self.workers.append(process)
         wait_for(lambda: len(self.json("workers")) > before)
         return ready["metrics"]
 
@@ -127,6 +169,12 @@ class Cluster:
 
     def json(self, *arguments):
         return json.loads(self.call(*arguments, "--json").stdout)
+
+    def submit_endless(self, job, *flags):
+        """Returns its folder once it is training."""
+        folder = self.volume / self.json("submit", job, *sets(steps=FOR_EVER), *flags)["folder"]
+        wait_for_steps(folder, 3)
+        return folder
 
     def close(self):
         for process in self.processes:

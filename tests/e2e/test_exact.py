@@ -1,11 +1,18 @@
 """With `precision.reduce: exact`, the workers and their deaths leave no mark on the model."""
 
 import os
-import random
-import signal
 
 import pytest
-from harness import halfstep, history, model_bytes, pids, sets, wait_for
+from harness import (
+    FOR_EVER,
+    applied_steps,
+    halfstep,
+    history,
+    model_bytes,
+    sets,
+    wait_for,
+    wreak_havoc,
+)
 
 # The scale keeps running into overflows, whose size steers it.
 EXACT = sets(
@@ -29,21 +36,20 @@ def test_any_number_of_workers_gives_the_same_model_and_history(job, tmp_path):
         assert train(workers) == alone
 
 
-def test_killing_workers_and_the_coordinator_changes_no_bit(job, folder, tmp_path, background):
-    kills = int(os.environ.get("HALFSTEP_KILLS", "6"))
+def test_killing_and_freezing_daemons_loses_no_step_and_changes_no_bit(
+    job, folder, tmp_path, background, monkeypatch
+):
+    monkeypatch.setenv("HALFSTEP_HEARTBEAT_TIMEOUT", "2")
     flags = [*EXACT, *sets(checkpoint__every_steps=10)]
-    endless = sets(steps=10**9)
+    endless = sets(steps=FOR_EVER)
     run = background("run", job, "--dir", folder, "--workers", 3, *flags, *endless, stdout=None)
-    choose = random.Random(0)
-    for _ in range(kills):
-        goal = len(history(folder, "attempt")) + choose.randrange(1, 15)
-        wait_for(lambda goal=goal: len(history(folder, "attempt")) >= goal)
-        victim = choose.choice(pids(folder))
-        os.kill(victim, signal.SIGKILL)
-        wait_for(lambda victim=victim: victim not in pids(folder))
+    wait_for(lambda: history(folder, "attempt"))
+    wreak_havoc(folder, int(os.environ.get("HALFSTEP_KILLS", "8")), most_steps_between=15)
     run.terminate()
     assert run.wait() == 130
-    end = sets(steps=max(a["step"] for a in history(folder, "attempt")) + 5)
+    applied = applied_steps(folder)
+    assert applied == list(range(1, len(applied) + 1))
+    end = sets(steps=len(applied) + 5)
     halfstep("run", job, "--dir", folder, "--workers", 2, *flags, *end)
     halfstep("run", job, "--dir", tmp_path / "calm", *flags, *end)
     assert model_bytes(folder) == model_bytes(tmp_path / "calm")

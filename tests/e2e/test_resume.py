@@ -76,7 +76,9 @@ def test_ctrl_c_checkpoints_and_stops_everything(job, folder, background):
     assert model_bytes(folder) == left_alone(job, steps, *flags)
 
 
-def test_killing_the_run_or_its_coordinator_rolls_back_to_a_checkpoint(job, folder, background):
+def test_a_dead_coordinator_costs_no_step_and_a_dead_run_goes_on_from_a_checkpoint(
+    job, folder, background
+):
     flags = ["--workers", 2, *RESTLESS, *sets(checkpoint__every_steps=25)]
     run = background("run", job, "--dir", folder, *flags, *sets(steps=FOR_EVER))
     wait_for(lambda: history(folder, "checkpoint"))
@@ -85,6 +87,7 @@ def test_killing_the_run_or_its_coordinator_rolls_back_to_a_checkpoint(job, fold
     wait_for(lambda: len(history(folder, "generation")) > 1)
     assert pids(folder)[0] != before[0]
     assert pids(folder)[1:] == before[1:]
+    assert not history(folder, "rollback")
 
     run.kill()
     wait_for(lambda: not any(map(alive, pids(folder))))
@@ -150,9 +153,10 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(job, folder, name)
     assert model_bytes(folder) == left_alone(job, 15)
 
 
-def test_a_run_folder_in_format_1_opens_whole(tmp_path):
+@pytest.mark.parametrize("release", ["format_1", "format_2"])
+def test_a_stored_run_folder_opens_whole(tmp_path, release):
     stored = tmp_path / "stored"
-    shutil.copytree(ROOT / "tests/fixtures/format_1", stored)
+    shutil.copytree(ROOT / "tests/fixtures" / release, stored)
     before = history(stored)
     halfstep("run", stored / "job.yaml", "--dir", stored, "--workers", 2, *sets(steps=6))
     assert history(stored)[: len(before)] == before

@@ -5,6 +5,7 @@
 #include <array>
 #include <thread>
 
+#include "common/host.h"
 #include "common/job/json.h"
 #include "common/job/protocol.h"
 #include "common/process/command_line.h"
@@ -89,6 +90,7 @@ v1::Hello Introduce(const Options& options, const OpenedDevice& opened) {
 
 Status Serve(const Options& options) {
   CatchStopSignals();
+  RaiseFileLimit();
   HS_ASSIGN_OR_RETURN(const Address coordinator, Address::Parse(options.coordinator));
   HS_ASSIGN_OR_RETURN(const Address metrics_address, Address::Parse(options.metrics));
   HS_ASSIGN_OR_RETURN(const OpenedDevice opened, OpenDevice(options.device));

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 
 import pytest
@@ -11,13 +10,14 @@ from harness import (
     BIN,
     FOR_EVER,
     ROOT,
+    applied_steps,
     halfstep,
     history,
     last_step,
     model_bytes,
-    pids,
     sets,
     wait_for,
+    wreak_havoc,
 )
 
 # Heads of 32, so that attention runs on tensor cores.
@@ -83,20 +83,42 @@ def test_a_checkpoint_from_one_device_resumes_on_the_other(job, first, second):
     assert column(moved, "loss") == pytest.approx(column(alone, "loss"), abs=1e-3)
 
 
-def test_a_survivor_aborts_nccl_and_gives_its_state_to_the_replacement(job, folder, background):
-    flags = ["--workers", 2, "--device", "cuda", *SMALL, *sets(steps=FOR_EVER)]
+def test_kills_and_freezes_abort_nccl_and_change_no_bit(job, folder, background, monkeypatch):
+    monkeypatch.setenv("HALFSTEP_HEARTBEAT_TIMEOUT", "2")
+    exact = sets(precision__reduce="exact", checkpoint__every_steps=3)
+    flags = ["--workers", 2, "--device", "cuda", *SMALL, *exact, *sets(steps=FOR_EVER)]
     run = background("run", job, "--dir", folder, *flags)
-    wait_for(lambda: last_step(folder) > 1)
-    survivor, victim = pids(folder)[1:]
-    os.kill(victim, signal.SIGKILL)
-    wait_for(lambda: [g["workers"] for g in history(folder, "generation")][1:][-1:] == [2])
-    reached = last_step(folder)
-    wait_for(lambda: last_step(folder) > reached + 2)
-    assert pids(folder)[1] == survivor
+    wait_for(lambda: last_step(folder) > 0)
+    wreak_havoc(folder, int(os.environ.get("HALFSTEP_KILLS", "3")), most_steps_between=2)
     run.terminate()
     run.wait()
-    calm, _ = train(job, "calm", "cpu", *sets(steps=last_step(folder)))
-    assert column(folder, "loss") == pytest.approx(column(calm, "loss"), abs=5e-3)
+    assert "over NCCL" in log(folder)
+    applied = applied_steps(folder)
+    assert applied == list(range(1, len(applied) + 1))
+    end = sets(steps=len(applied) + 1)
+    train(job, folder.name, "cuda", *exact, *end)
+    assert model_bytes(folder) == model_bytes(train(job, "calm", "cuda", *exact, *end)[0])
+
+
+def test_digests_find_a_corrupt_replica_on_the_device(job):
+    drill = sets(steps=2, drills="[{fault: corrupt_replica, attempts: [1], rank: 1}]")
+    folder, _ = train(job, "run", "cuda", "--workers", 2, *drill)
+    assert len(history(folder, "divergence")) == len(history(folder, "rollback")) == 1
+
+
+def test_the_bf16_wire_its_check_and_the_step_in_fp32_follow_the_cpu(job):
+    drill = sets(steps=2, drills="[{fault: forward_nan, attempts: [1, 2]}]")
+    flags = ["--workers", 2, *drill, *sets(precision="{reduce: bf16, reduce_check: true}")]
+    cpu, gpu = (train(job, device, device, *flags)[0] for device in ("cpu", "cuda"))
+    assert column(gpu, "verdict") == ["retry", "retry", "apply", "apply"]
+    assert history(gpu, "attempt")[2]["recipe"] == "fp32"
+    assert column(gpu, "grad_norm")[2:] == pytest.approx(column(cpu, "grad_norm")[2:], rel=1e-2)
+
+
+def test_verify_and_bench_use_the_device(job):
+    assert "Virtual GPU" in halfstep("verify", job, "--device", "cuda", *SMALL).stdout
+    timed = halfstep("bench", job, "--device", "cuda", "--seconds", 0.01, *SMALL)
+    assert "Virtual GPU" in timed.stdout
 
 
 def test_a_poisoned_context_ends_the_worker_and_not_the_job(job, monkeypatch):

@@ -1,0 +1,93 @@
+#include "tests/fuzz/targets.h"
+
+#include <array>
+#include <stdexcept>
+
+#include "client/job_file.h"
+#include "common/job/folder.h"
+#include "common/job/spec.h"
+#include "common/safetensors.h"
+#include "tests/support/files.h"
+#include "tests/support/status.h"
+
+namespace halfstep::fuzz {
+namespace {
+
+using testing::Must;
+
+const testing::TemporaryFolder& Scratch() {
+  static const testing::TemporaryFolder folder;
+  return folder;
+}
+
+bool Accepted(const Status& status, std::initializer_list<StatusCode> refusals) {
+  if (!status.ok() &&
+      (std::ranges::count(refusals, status.code()) == 0 || status.message().empty()))
+    throw std::runtime_error("the wrong kind of refusal: " + status.ToString());
+  return status.ok();
+}
+
+std::string Stored(const char* name) {
+  return Must(ReadFile(testing::Fixtures() / "format_1" / name, 1 << 20));
+}
+
+bool ReadJob(std::string_view input) {
+  const StatusOr<client::JobFile> file =
+      client::ReadJobFile(Scratch().Write("job.yaml", input), {});
+  if (!Accepted(file.status(), {StatusCode::kInvalidArgument})) return false;
+  const StatusOr<v1::JobSpec> spec = ResolveSpec(file->spec);
+  if (!Accepted(spec.status(), {StatusCode::kInvalidArgument})) return false;
+  // The coordinator resolves it, and then every worker does again.
+  if (Must(ResolveSpec(*spec)).DebugString() != spec->DebugString())
+    throw std::runtime_error("resolving a job again changes it");
+  return true;
+}
+
+std::vector<std::string> Jobs() {
+  return {
+      Stored("job.yaml"),
+      R"({"model": {"config": {"model_type": "gpt2"}}, "data": {"train": ["a"]}, "epochs": 1.5})",
+      "name: &n x\nmodel: {config: {model_type: gpt2}}\ndata:\n  train: [*n]\nsteps: 9\n"
+      "batch: {size: 8, micro_size: 2}\nschedule: {kind: cosine, warmup_steps: 2, min_lr: 1e-5}\n"
+      "loss_scale: {policy: megatron, min: 2, hysteresis: 3}\nworkers: {min: 2, stall_seconds: 9}\n"
+      "precision: {recipe: fp16, reduce: exact}\ndrills:\n- {fault: forward_nan, attempts: [2, "
+      "3]}\n"};
+}
+
+bool ReadCheckpoint(std::string_view input) {
+  Scratch().Write("manifest.json", input);
+  StatusOr<v1::Manifest> manifest = ReadManifest(Scratch().path());
+  if (!Accepted(manifest.status(), {StatusCode::kDataLoss, StatusCode::kFailedPrecondition}))
+    return false;
+  Must(CheckManifest(*manifest));
+  return true;
+}
+
+bool ReadTensors(std::string_view input) {
+  const StatusOr<SafetensorsReader> reader =
+      SafetensorsReader::Open(Scratch().Write("shard", input));
+  if (!Accepted(reader.status(), {StatusCode::kDataLoss})) return false;
+  for (const auto& [name, entry] : reader->entries()) {
+    int64_t left = entry.info.bytes();
+    Must(reader->Read(entry, [&](int64_t /*offset*/, std::span<const std::byte> bytes) {
+      left -= std::ssize(bytes);
+      return OkStatus();
+    }));
+    if (left != 0) throw std::runtime_error("a tensor's bytes do not match its shape");
+  }
+  return true;
+}
+
+constexpr std::array kTargets = {
+    Target{"job_file", ReadJob, Jobs},
+    Target{"manifest", ReadCheckpoint,
+           [] { return std::vector{Stored("checkpoints/step-3/manifest.json")}; }},
+    Target{"safetensors", ReadTensors,
+           [] { return std::vector{Stored("checkpoints/step-3/shard-00000.safetensors")}; }},
+    Target{"worker_messages", PlayWorkers, [] { return std::vector{std::string(150, '\0')}; }}};
+
+}  // namespace
+
+std::span<const Target> Targets() { return kTargets; }
+
+}  // namespace halfstep::fuzz
