@@ -1,4 +1,5 @@
 #include <CLI/CLI.hpp>
+#include <absl/synchronization/mutex.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/security/server_credentials.h>
@@ -38,6 +39,9 @@ StatusOr<std::unique_ptr<grpc::Server>> Listen(grpc::ServerBuilder& builder, Add
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                              kWorkerKeepalive.interval_milliseconds / 2);
+  // A fixed window, since to measure it would take a ping for nearly every report.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20);
   int port = 0;
   builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &port);
   std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
@@ -100,6 +104,8 @@ Status Serve(const Options& options) {
 int main(int argc, char** argv) {
   halfstep::CatchStopSignals();
   halfstep::RaiseFileLimit();
+  // Debian builds Abseil with this check on, and it grows dearer with every connection.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   halfstep::coordinator::Options options;
   CLI::App app("Queues training jobs, judges every step, and commits checkpoints.",
                "halfstep-coordinator");

@@ -11,10 +11,8 @@ namespace halfstep::coordinator {
 Shell::Shell(Store store, SavedState saved, const Path& volume, Timeouts timeouts,
              prometheus::Registry& registry)
     : journal_(std::move(store), volume), metrics_(registry) {
-  loop_.Call([&] {
-    Context context{absl::Now()};
+  Handle([&](Context& context) {
     cluster_ = std::make_unique<Cluster>(context, volume, std::move(saved), timeouts);
-    CarryOutAll(context);
     metrics_.Count(*cluster_);
   });
 }
@@ -22,40 +20,36 @@ Shell::Shell(Store store, SavedState saved, const Path& volume, Timeouts timeout
 Shell::~Shell() { Freeze(); }
 
 void Shell::Freeze() {
-  loop_.Call([this] {
-    frozen_ = true;
-    for (const auto& [id, link] : links_) link->Cancel();
-    links_.clear();
-  });
+  const std::lock_guard lock(mutex_);
+  frozen_ = true;
+  for (const auto& [id, link] : links_) link->Cancel();
+  links_.clear();
 }
 
-void Shell::Post(std::function<void(Context&)> event) {
-  loop_.Post([this, event = std::move(event)] {
-    if (frozen_) return;
-    Context context{absl::Now()};
-    event(context);
-    CarryOutAll(context);
-  });
+void Shell::Handle(absl::FunctionRef<void(Context&)> event) {
+  const std::lock_guard lock(mutex_);
+  if (frozen_) return;
+  Context context{absl::Now()};
+  event(context);
+  CarryOutAll(context);
 }
 
 StatusOr<v1::WatchJobResponse> Shell::Read(const std::string& job, int64_t after_index,
                                            int64_t most) {
   if (after_index < 0) return Invalid("after_index is {}, but must not be negative", after_index);
-  return loop_.Call([&]() -> StatusOr<v1::WatchJobResponse> {
-    HS_ASSIGN_OR_RETURN(const v1::Job* view, cluster_->Get(job));
-    HS_ASSIGN_OR_RETURN(std::vector<v1::Event> events,
-                        journal_.ReadEvents(view->id(), after_index, most));
-    v1::WatchJobResponse response;
-    *response.mutable_job() = *view;
-    for (v1::Event& event : events) *response.add_events() = std::move(event);
-    return response;
-  });
+  const std::lock_guard lock(mutex_);
+  HS_ASSIGN_OR_RETURN(const v1::Job* view, cluster_->Get(job));
+  HS_ASSIGN_OR_RETURN(std::vector<v1::Event> events,
+                      journal_.ReadEvents(view->id(), after_index, most));
+  v1::WatchJobResponse response;
+  *response.mutable_job() = *view;
+  for (v1::Event& event : events) *response.add_events() = std::move(event);
+  return response;
 }
 
-void Shell::OnWorkerJoined(WorkerId id, std::shared_ptr<WorkerLink> link, v1::Hello hello,
-                           std::string host) {
-  Post([this, id, link = std::move(link), hello = std::move(hello),
-        host = std::move(host)](Context& context) {
+void Shell::OnWorkerJoined(WorkerId id, const std::shared_ptr<WorkerLink>& link,
+                           const v1::Hello& hello, const std::string& host) {
+  Handle([&](Context& context) {
     const Status status = cluster_->OnWorkerJoined(context, id, hello, host);
     Log(status.ok() ? Severity::kInfo : Severity::kWarning, "worker {} at {} {}",
         hello.worker().name(), host, status.ok() ? "joined" : "was refused: " + Message(status));
@@ -68,20 +62,18 @@ void Shell::OnWorkerJoined(WorkerId id, std::shared_ptr<WorkerLink> link, v1::He
 }
 
 void Shell::OnWorkerMessage(WorkerId id, v1::ConnectRequest message) {
-  Post([this, id, message = std::move(message)](Context& context) mutable {
-    cluster_->OnWorkerMessage(context, id, std::move(message));
-  });
+  Handle([&](Context& context) { cluster_->OnWorkerMessage(context, id, std::move(message)); });
 }
 
 void Shell::OnWorkerLost(WorkerId id) {
-  Post([this, id](Context& context) {
+  Handle([&](Context& context) {
     links_.erase(id);
     cluster_->OnWorkerLost(context, id);
   });
 }
 
 void Shell::OnTick() {
-  Post([this](Context& context) {
+  Handle([&](Context& context) {
     journal_.Retry(*cluster_);
     cluster_->OnTick(context);
     metrics_.Count(*cluster_);
@@ -100,41 +92,42 @@ void Shell::CarryOutAll(Context& context) {
 }
 
 void Shell::Act(Effect& effect) {
-  std::visit(
-      Overloaded{[&](Send& send) {
-                   const auto message =
-                       std::make_shared<const v1::ConnectResponse>(std::move(send.message));
-                   for (const WorkerId id : send.to) {
-                     if (const auto link = links_.find(id); link != links_.end())
-                       link->second->Send(message);
-                   }
-                 },
-                 [&](Dismiss& dismiss) {
-                   if (const auto link = links_.extract(dismiss.worker))
-                     link.mapped()->Close(dismiss.why);
-                 },
-                 [&](OpenFolder& open) {
-                   disk_.Post([this, open] {
-                     Post([this, id = open.job_id, found = CarryOut(open)](Context& context) {
-                       cluster_->OnFolderOpened(context, id, found);
-                     });
-                   });
-                 },
-                 [&](Commit& commit) {
-                   disk_.Post([this, commit] {
-                     Post([this, id = commit.job_id, status = CarryOut(commit)](Context& context) {
-                       cluster_->OnCommitted(context, id, status);
-                     });
-                   });
-                 },
-                 [&](Retire& retire) {
-                   disk_.Post([retire] {
-                     if (const Status status = CarryOut(retire); !status.ok())
-                       LogLine(Severity::kWarning, Message(status));
-                   });
-                 },
-                 [](auto& /*recorded*/) {}},
-      effect);
+  std::visit(Overloaded{[&](Send& send) {
+                          const auto message =
+                              std::make_shared<const v1::ConnectResponse>(std::move(send.message));
+                          for (const WorkerId id : send.to) {
+                            if (const auto link = links_.find(id); link != links_.end())
+                              link->second->Send(message);
+                          }
+                        },
+                        [&](Dismiss& dismiss) {
+                          if (const auto link = links_.extract(dismiss.worker))
+                            link.mapped()->Close(dismiss.why);
+                        },
+                        [&](OpenFolder& open) {
+                          disk_.Post([this, open] {
+                            const StatusOr<FolderContents> found = CarryOut(open);
+                            Handle([&](Context& context) {
+                              cluster_->OnFolderOpened(context, open.job_id, found);
+                            });
+                          });
+                        },
+                        [&](Commit& commit) {
+                          disk_.Post([this, commit] {
+                            const Status status = CarryOut(commit);
+                            Handle([&](Context& context) {
+                              cluster_->OnCommitted(context, commit.job_id, status);
+                            });
+                          });
+                        },
+                        [&](Retire& retire) {
+                          disk_.Post([retire] {
+                            if (const Status status = CarryOut(retire); !status.ok())
+                              LogLine(Severity::kWarning, Message(status));
+                          });
+                        },
+                        [](auto& /*recorded*/) {}},
+             effect);
 }
 
 void Shell::Publish(const AppendEvent& appended) {

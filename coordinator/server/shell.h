@@ -1,9 +1,10 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
 #include <absl/time/clock.h>
 
-#include <functional>
 #include <memory>
+#include <mutex>
 #include <unordered_map>
 
 #include "common/executor.h"
@@ -23,7 +24,9 @@ class WorkerLink {
   virtual void Cancel() = 0;
 };
 
-// Runs the core on one thread, and carries out its effects. Any other thread may call.
+// Gives the core one event at a time, and carries out its effects. Any thread may call, and does
+// the work itself: to hand each report to another thread would cost more than all that the core
+// does.
 class Shell {
  public:
   Shell(Store store, SavedState saved, const Path& volume, Timeouts timeouts,
@@ -33,20 +36,18 @@ class Shell {
   // Returns work(cluster, context), after its effects.
   template <typename Work>
   auto Call(Work work) {
-    return loop_.Call([&] {
-      Context context{absl::Now()};
-      auto result = work(*cluster_, context);
-      CarryOutAll(context);
-      return result;
-    });
+    const std::lock_guard lock(mutex_);
+    Context context{absl::Now()};
+    auto result = work(*cluster_, context);
+    CarryOutAll(context);
+    return result;
   }
 
   // The job as it is now, with up to `most` of its events.
   StatusOr<v1::WatchJobResponse> Read(const std::string& job, int64_t after_index, int64_t most);
 
-  // These return at once.
-  void OnWorkerJoined(WorkerId id, std::shared_ptr<WorkerLink> link, v1::Hello hello,
-                      std::string host);
+  void OnWorkerJoined(WorkerId id, const std::shared_ptr<WorkerLink>& link, const v1::Hello& hello,
+                      const std::string& host);
   void OnWorkerMessage(WorkerId id, v1::ConnectRequest message);
   void OnWorkerLost(WorkerId id);
   void OnTick();
@@ -55,7 +56,7 @@ class Shell {
   void Freeze();
 
  private:
-  void Post(std::function<void(Context&)> event);
+  void Handle(absl::FunctionRef<void(Context&)> event);
   void CarryOutAll(Context& context);
   void Act(Effect& effect);
   void Publish(const AppendEvent& appended);
@@ -65,7 +66,7 @@ class Shell {
   std::unique_ptr<Cluster> cluster_;
   std::unordered_map<WorkerId, std::shared_ptr<WorkerLink>> links_;
   bool frozen_ = false;
-  Executor loop_;  // Owns all of the above.
+  std::mutex mutex_;  // Guards all of the above.
   Executor disk_;
 };
 

@@ -67,8 +67,9 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
   void OnRead(bool ok) {
     if (!ok) {
       // The call ends when the last owner lets go.
-      const std::lock_guard lock(mutex_);
+      std::unique_lock lock(mutex_);
       closed_ = true;
+      lock.unlock();
       return shell_.OnWorkerLost(id_);
     }
     if (greeted_) {

@@ -1,6 +1,7 @@
 """Measures a real coordinator under workers that answer at once, and prints tables."""
 
 import argparse
+import itertools
 import json
 import os
 import signal
@@ -77,16 +78,16 @@ def load(workers: int) -> Iterator[Load]:
         yield Load(workers, stack)
 
 
-def scaling(seconds: float) -> None:
-    print("| Workers | Steps/s | CPU µs per worker per step | MiB |\n|---|---|---|---|")
-    for workers in (64, 256, 1024):
+def scaling(seconds: float, rounds: int = 5) -> None:
+    """The sizes take turns, and each figure is a median."""
+    runs: dict[int, list[tuple[float, float, float]]] = {64: [], 256: [], 1024: []}
+    for _, workers in itertools.product(range(rounds), runs):
         with load(workers) as cluster:
-            rate, cpu = cluster.measure(seconds)
-            cost = 1e6 * cpu / workers
-            print(
-                f"| {workers} | {rate:.0f} | {cost:.1f} | {cluster.resident_mib():.0f} |",
-                flush=True,
-            )
+            runs[workers].append((*cluster.measure(seconds / 3), cluster.resident_mib()))
+    print("| Workers | Steps/s | CPU µs per worker per step | MiB |\n|---|---|---|---|")
+    for workers, figures in runs.items():
+        rate, cpu, memory = map(statistics.median, zip(*figures, strict=True))
+        print(f"| {workers} | {rate:.0f} | {1e6 * cpu / workers:.1f} | {memory:.0f} |", flush=True)
 
 
 def slow_watcher(seconds: float) -> None:
