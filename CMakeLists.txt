@@ -23,3 +23,4 @@ if(HALFSTEP_BUILD_TESTS)
 endif()
 
 install(FILES LICENSE README.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
+include(cmake/Package.cmake)

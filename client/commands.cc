@@ -6,12 +6,12 @@
 #include "client/display.h"
 #include "client/follower.h"
 #include "client/history_reader.h"
-#include "client/job_file.h"
-#include "client/process.h"
 #include "client/story.h"
 #include "common/job/folder.h"
+#include "common/job/job_file.h"
 #include "common/job/json.h"
 #include "common/job/words.h"
+#include "common/process/process.h"
 
 namespace halfstep::client {
 namespace {
@@ -40,8 +40,9 @@ Status Follow(Connection& connection, const std::string& job, int64_t after_inde
   follower.ClearBar();
   HS_RETURN_IF_ERROR(Outcome(last));
   if (!json)
-    Print(Printable(fmt::format("{} succeeded; its model is in {}/model on the volume", last.id(),
-                                last.folder())) +
+    Print(Printable(fmt::format("{0} succeeded; its model is in {1}/model on the volume, and "
+                                "`halfstep export {0} --to DIR` downloads it",
+                                last.id(), last.folder())) +
           "\n");
   return OkStatus();
 }
@@ -51,6 +52,7 @@ Status Follow(Connection& connection, const std::string& job, int64_t after_inde
 Status Submit(Connection& connection, const Arguments& arguments) {
   HS_ASSIGN_OR_RETURN(const JobFile file, ReadJobFile(arguments.job, arguments.overrides));
   for (const std::string& note : file.notes) Remark(note);
+  HS_RETURN_IF_ERROR(CheckDataIsOnVolume(connection, arguments.job, file.spec));
   v1::SubmitJobRequest request;
   *request.mutable_spec() = file.spec;
   request.set_idempotency_key(arguments.idempotency_key);
@@ -108,8 +110,7 @@ Status ExplainFolder(const Arguments& arguments) {
   const Path path = std::filesystem::is_directory(arguments.job, error)
                         ? JobFolder{arguments.job}.history()
                         : Path(arguments.job);
-  Story story("halfstep run JOB --dir " +
-              ShellWord(path.has_parent_path() ? path.parent_path().string() : "."));
+  Story story("halfstep run <the same job file and flags>");
   HS_RETURN_IF_ERROR(ReadHistoryFile(path, [&](const v1::Event& event) { story.Add(event); }));
   arguments.json ? PrintJson(story.AsJson()) : Print(story.AsText());
   return OkStatus();
@@ -120,6 +121,32 @@ Status Doctor(const Arguments& arguments) {
   execl(worker.c_str(), worker.c_str(), "--doctor", "--device", arguments.device.c_str(),
         arguments.json ? "--json" : nullptr, nullptr);
   return ErrnoError(fmt::format("cannot run {}", worker.string()));
+}
+
+Status ExamineCluster(Connection& connection, const Arguments& arguments) {
+  v1::Probe probe;
+  probe.mutable_doctor()->set_workers(arguments.doctor_workers);
+  HS_ASSIGN_OR_RETURN(const v1::ProbeResult result, connection.RunProbe(probe));
+  std::vector<Row> rows = {{"WORKER", "RESULT", "CHECK", "DETAIL"}};
+  int64_t failures = 0;
+  for (const v1::CheckResult& found : result.checkup().findings()) {
+    rows.push_back({found.worker(), found.result(), found.check(), found.detail()});
+    failures += found.result() == "fail" ? 1 : 0;
+    if (arguments.json) PrintJson(ToJson(found));
+  }
+  if (!arguments.json) Print(Table(std::move(rows)));
+  return failures == 0
+             ? OkStatus()
+             : Error(StatusCode::kFailedPrecondition, "{} failed", Count(failures, "check"));
+}
+
+Status Delete(Connection& connection, const Arguments& arguments) {
+  HS_ASSIGN_OR_RETURN(const v1::Job job, connection.Delete(arguments.job));
+  arguments.json
+      ? PrintJson(ToJson(job))
+      : Print(Printable(fmt::format("deleted {}, and its files in {}", job.id(), job.folder())) +
+              "\n");
+  return OkStatus();
 }
 
 Status Workers(Connection& connection, const Arguments& arguments) {

@@ -6,12 +6,14 @@
 #include <vector>
 
 #include "client/connection.h"
+#include "common/process/command_line.h"
 
 namespace halfstep::client {
 
 // Everything that the command line may say. Each command reads its own part.
 struct Arguments {
   std::string coordinator;
+  Credentials credentials = CredentialsFromEnvironment();
   bool json = false;
   std::string job;  // An id or a name, or else a path.
   std::vector<std::string> overrides;
@@ -22,6 +24,9 @@ struct Arguments {
   std::optional<int64_t> from_step;
   std::string cordon;
   std::string uncordon;
+  std::vector<std::string> paths;
+  bool recursive = false;
+  int doctor_workers = 0;
 
   std::string folder;
   int workers = 1;
@@ -58,6 +63,16 @@ Status Export(Connection& connection, const Arguments& arguments);
 Status Set(Connection& connection, const Arguments& arguments);
 Status Resume(Connection& connection, const Arguments& arguments);
 
+Status Delete(Connection& connection, const Arguments& arguments);
+
+// The volume's files.
+Status Copy(Connection& connection, const Arguments& arguments);
+Status ListVolume(Connection& connection, const Arguments& arguments);
+Status RemoveFromVolume(Connection& connection, const Arguments& arguments);
+Status DownloadModel(Connection& connection, const v1::Job& job, const std::string& to);
+// Refuses data that only this machine has, and says how to upload it.
+Status CheckDataIsOnVolume(Connection& connection, const Path& job_file, const v1::JobSpec& spec);
+
 // Of a run folder, or its history.jsonl.
 Status ExplainFolder(const Arguments& arguments);
 
@@ -67,6 +82,7 @@ Status Bench(Connection* cluster, const Arguments& arguments);
 
 // Becomes `halfstep-worker --doctor`, and so returns only an error.
 Status Doctor(const Arguments& arguments);
+Status ExamineCluster(Connection& connection, const Arguments& arguments);
 
 // Trains on this machine, with daemons of its own. kCancelled if a signal stopped it.
 Status Run(const Arguments& arguments);

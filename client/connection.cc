@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "client/display.h"
-#include "common/process/channel.h"
+#include "client/line.h"
 #include "halfstep/v1/job_service.grpc.pb.h"
 
 namespace halfstep::client {
@@ -13,7 +13,6 @@ namespace {
 
 using Service = v1::JobService::Stub;
 
-constexpr std::chrono::seconds kAnswerTimeout(5);
 // Enough for a pod to move to another node.
 constexpr std::chrono::seconds kRestartPatience(120);
 
@@ -32,104 +31,73 @@ StatusOr<v1::Job> JobOf(StatusOr<Response> response) {
 
 }  // namespace
 
-class Connection::Stub {
- public:
-  explicit Stub(const Address& coordinator)
-      : address_(coordinator.ToString()),
-        channel_(OpenChannel(coordinator)),
-        service_(v1::JobService::NewStub(channel_)) {}
+StatusOr<Connection> Connection::Open(const Address& coordinator, const Credentials& credentials) {
+  RouteGrpcLog(false);
+  HS_ASSIGN_OR_RETURN(Channel channel, Channel::Open(coordinator, credentials));
+  return Connection(std::make_shared<Line>(std::move(channel)));
+}
 
-  grpc::Channel& channel() { return *channel_; }
-  Service& service() { return *service_; }
-
-  template <typename Request, typename Response>
-  StatusOr<Response> Call(grpc::Status (Service::*method)(grpc::ClientContext*, const Request&,
-                                                          Response*),
-                          const Request& request) {
-    grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() + kAnswerTimeout);
-    Response response;
-    HS_RETURN_IF_ERROR(Explain((service().*method)(&context, request, &response)));
-    return response;
-  }
-
-  Status Explain(const grpc::Status& result) const {
-    Status status = FromGrpc(result);
-    if (absl::IsNotFound(status) || absl::IsAlreadyExists(status))
-      return Invalid("{}", Message(status));
-    if (absl::IsUnimplemented(status))
-      return Error(status.code(),
-                   "the coordinator at {} is from a release without this command; upgrade it",
-                   address_);
-    if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return status;
-    return Error(
-        StatusCode::kUnavailable,
-        "cannot reach a coordinator at {} ({}); check --coordinator or HALFSTEP_COORDINATOR",
-        address_, absl::IsUnavailable(status) ? Message(status) : "no answer in 5 seconds");
-  }
-
- private:
-  std::string address_;
-  std::shared_ptr<grpc::Channel> channel_;
-  std::unique_ptr<Service> service_;
-};
-
-Connection::Connection(const Address& coordinator) : stub_(std::make_unique<Stub>(coordinator)) {}
-Connection::~Connection() = default;
+Connection::Connection(const Address& coordinator) : Connection(*Open(coordinator, {})) {}
 
 bool Connection::AwaitCoordinator(std::chrono::seconds patience) {
-  return stub_->channel().WaitForConnected(std::chrono::system_clock::now() + patience);
+  return line_->grpc()->WaitForConnected(std::chrono::system_clock::now() + patience);
 }
 
 StatusOr<v1::Job> Connection::Submit(const v1::SubmitJobRequest& request) {
-  return JobOf(stub_->Call(&Service::SubmitJob, request));
+  return JobOf(line_->Call(&Service::SubmitJob, request));
 }
 
 StatusOr<v1::Job> Connection::Get(const std::string& job) {
-  return JobOf(stub_->Call(&Service::GetJob, About<v1::GetJobRequest>(job)));
+  return JobOf(line_->Call(&Service::GetJob, About<v1::GetJobRequest>(job)));
 }
 
 StatusOr<v1::Job> Connection::Cancel(const std::string& job, bool skip_checkpoint) {
   auto request = About<v1::CancelJobRequest>(job);
   request.set_skip_checkpoint(skip_checkpoint);
-  return JobOf(stub_->Call(&Service::CancelJob, request));
+  return JobOf(line_->Call(&Service::CancelJob, request));
 }
 
 StatusOr<v1::ResumeJobResponse> Connection::Resume(const v1::ResumeJobRequest& request) {
-  return stub_->Call(&Service::ResumeJob, request);
+  return line_->Call(&Service::ResumeJob, request);
 }
 
 StatusOr<v1::Job> Connection::Pause(const std::string& job) {
-  return JobOf(stub_->Call(&Service::PauseJob, About<v1::PauseJobRequest>(job)));
+  return JobOf(line_->Call(&Service::PauseJob, About<v1::PauseJobRequest>(job)));
 }
 
 StatusOr<v1::Job> Connection::Checkpoint(const std::string& job) {
-  return JobOf(stub_->Call(&Service::CheckpointJob, About<v1::CheckpointJobRequest>(job)));
+  return JobOf(line_->Call(&Service::CheckpointJob, About<v1::CheckpointJobRequest>(job)));
 }
 
 StatusOr<v1::Job> Connection::Export(const std::string& job) {
-  return JobOf(stub_->Call(&Service::ExportJob, About<v1::ExportJobRequest>(job)));
+  return JobOf(line_->Call(&Service::ExportJob, About<v1::ExportJobRequest>(job)));
+}
+
+StatusOr<v1::Job> Connection::Delete(const std::string& job) {
+  HS_ASSIGN_OR_RETURN(const v1::Job found, Get(job));
+  return JobOf(
+      line_->Call(&Service::DeleteJob, About<v1::DeleteJobRequest>(found.id()), std::nullopt));
 }
 
 StatusOr<v1::UpdateJobResponse> Connection::Update(const std::string& job,
                                                    const v1::Amendment& amendment) {
   auto request = About<v1::UpdateJobRequest>(job);
   *request.mutable_amendment() = amendment;
-  return stub_->Call(&Service::UpdateJob, request);
+  return line_->Call(&Service::UpdateJob, request);
 }
 
 Status Connection::Cordon(const std::string& worker, bool lift) {
   v1::CordonWorkerRequest request;
   request.set_worker(worker);
   request.set_lift(lift);
-  return stub_->Call(&Service::CordonWorker, request).status();
+  return line_->Call(&Service::CordonWorker, request).status();
 }
 
 StatusOr<v1::ListJobsResponse> Connection::ListJobs() {
   v1::ListJobsResponse all;
   v1::ListJobsRequest request;
   do {
-    HS_ASSIGN_OR_RETURN(const v1::ListJobsResponse page, stub_->Call(&Service::ListJobs, request));
+    HS_ASSIGN_OR_RETURN(const v1::ListJobsResponse page, line_->Call(&Service::ListJobs, request));
     all.mutable_jobs()->MergeFrom(page.jobs());
     request.set_page_token(page.next_page_token());
   } while (!request.page_token().empty());
@@ -137,13 +105,13 @@ StatusOr<v1::ListJobsResponse> Connection::ListJobs() {
 }
 
 StatusOr<v1::ListWorkersResponse> Connection::ListWorkers() {
-  return stub_->Call(&Service::ListWorkers, v1::ListWorkersRequest());
+  return line_->Call(&Service::ListWorkers, v1::ListWorkersRequest());
 }
 
 StatusOr<v1::GetHistoryResponse> Connection::History(const std::string& job, int64_t after_index) {
   auto request = About<v1::GetHistoryRequest>(job);
   request.set_after_index(after_index);
-  return stub_->Call(&Service::GetHistory, request);
+  return line_->Call(&Service::GetHistory, request);
 }
 
 Status Connection::ReadHistory(const v1::Job& job,
@@ -162,9 +130,8 @@ StatusOr<v1::ProbeResult> Connection::RunProbe(const v1::Probe& probe) {
   HS_RETURN_IF_ERROR(ListWorkers().status());
   v1::RunProbeRequest request;
   *request.mutable_probe() = probe;
-  grpc::ClientContext context;
-  v1::RunProbeResponse response;
-  HS_RETURN_IF_ERROR(stub_->Explain(stub_->service().RunProbe(&context, request, &response)));
+  HS_ASSIGN_OR_RETURN(v1::RunProbeResponse response,
+                      line_->Call(&Service::RunProbe, request, std::nullopt));
   return std::move(*response.mutable_result());
 }
 
@@ -174,16 +141,20 @@ Status Connection::Watch(const std::string& job, int64_t after_index, const Watc
   auto request = About<v1::WatchJobRequest>(found.id());
   request.set_after_index(after_index);
   while (true) {
-    grpc::ClientContext context;
-    const auto stream = stub_->service().WatchJob(&context, request);
-    for (v1::WatchJobResponse update; stream->Read(&update);) {
-      if (!update.events().empty()) request.set_after_index(update.events().rbegin()->index());
-      if (watcher(update)) continue;
-      context.TryCancel();
-      stream->Finish();
-      return OkStatus();
-    }
-    Status ended = stub_->Explain(stream->Finish());
+    bool heard = false;
+    Status ended = line_->Try(std::nullopt, [&](grpc::ClientContext& context) {
+      const auto stream = Service(line_->grpc()).WatchJob(&context, request);
+      for (v1::WatchJobResponse update; stream->Read(&update);) {
+        heard = true;
+        if (!update.events().empty()) request.set_after_index(update.events().rbegin()->index());
+        if (watcher(update)) continue;
+        context.TryCancel();
+        stream->Finish();
+        return grpc::Status::OK;
+      }
+      return stream->Finish();
+    });
+    if (heard && absl::IsUnauthenticated(ended)) continue;  // The file may have the next token.
     if (!absl::IsUnavailable(ended)) return ended;
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
     if (AwaitCoordinator(std::chrono::seconds(3))) continue;

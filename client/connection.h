@@ -7,9 +7,12 @@
 #include <vector>
 
 #include "common/process/address.h"
+#include "common/process/credentials.h"
 #include "halfstep/v1/job_service.pb.h"
 
 namespace halfstep::client {
+
+class Line;
 
 // The job API, as plain calls. A coordinator that does not answer within seconds is kUnavailable,
 // and a request that names the wrong thing is kInvalidArgument.
@@ -17,8 +20,11 @@ class Connection {
  public:
   using Watcher = std::function<bool(const v1::WatchJobResponse&)>;
 
+  static StatusOr<Connection> Open(const Address& coordinator, const Credentials& credentials);
+  // To one that takes no credentials.
   explicit Connection(const Address& coordinator);
-  ~Connection();
+
+  Line& line() { return *line_; }
 
   // Waits for a coordinator that may be starting, and returns whether it is there.
   bool AwaitCoordinator(std::chrono::seconds patience);
@@ -30,6 +36,7 @@ class Connection {
   StatusOr<v1::Job> Pause(const std::string& job);
   StatusOr<v1::Job> Checkpoint(const std::string& job);
   StatusOr<v1::Job> Export(const std::string& job);
+  StatusOr<v1::Job> Delete(const std::string& job);
   StatusOr<v1::UpdateJobResponse> Update(const std::string& job, const v1::Amendment& amendment);
   Status Cordon(const std::string& worker, bool lift);
   // All pages.
@@ -47,8 +54,9 @@ class Connection {
   Status Watch(const std::string& job, int64_t after_index, const Watcher& watcher);
 
  private:
-  class Stub;
-  std::unique_ptr<Stub> stub_;
+  explicit Connection(std::shared_ptr<Line> line) : line_(std::move(line)) {}
+
+  std::shared_ptr<Line> line_;
 };
 
 }  // namespace halfstep::client

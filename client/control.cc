@@ -2,7 +2,9 @@
 
 #include "client/commands.h"
 #include "client/display.h"
-#include "client/job_file.h"
+#include "client/remote_volume.h"
+#include "common/job/folder.h"
+#include "common/job/job_file.h"
 #include "common/job/json.h"
 #include "common/job/words.h"
 
@@ -89,6 +91,14 @@ Status Cancel(Connection& connection, const Arguments& arguments) {
   };
   HS_ASSIGN_OR_RETURN(const Result result,
                       Give(connection, arguments, {send, &v1::Job::cancelling}));
+  const v1::Job& job = result.job;
+  const int64_t saved = job.checkpoints().empty() ? 0 : *job.checkpoints().rbegin();
+  for (const v1::Event& event : result.events) {
+    if (event.warning().kind() == v1::WARNING_KIND_CHECKPOINT_FAILED &&
+        saved < job.progress().step())
+      return Error(StatusCode::kAborted, "{} {}, but {}; it would resume from step {}", job.id(),
+                   StateText(job), event.warning().message(), saved);
+  }
   return Report(result.job, arguments, StateText(result.job));
 }
 
@@ -115,23 +125,32 @@ Status Checkpoint(Connection& connection, const Arguments& arguments) {
 }
 
 Status Export(Connection& connection, const Arguments& arguments) {
-  HS_ASSIGN_OR_RETURN(const Result result,
-                      Give(connection, arguments,
-                           {[&](const std::string& id) { return connection.Export(id); },
-                            [](const v1::Job& job) { return job.pending().export_(); },
-                            v1::WARNING_KIND_EXPORT_FAILED}));
+  Result result;
+  HS_ASSIGN_OR_RETURN(result.job, connection.Get(arguments.job));
   const v1::Job& job = result.job;
   std::optional<int64_t> step;
-  if (job.state() == v1::JOB_STATE_SUCCEEDED) step = job.progress().step();
+  // To write it again would take a worker.
+  const Path weights = JobFolder{job.folder()}.model() / "model.safetensors";
+  if (job.state() == v1::JOB_STATE_SUCCEEDED &&
+      RemoteVolume(connection).Stat(weights).value_or(v1::FileInfo())) {
+    step = job.progress().step();
+  } else {
+    HS_ASSIGN_OR_RETURN(result, Give(connection, arguments,
+                                     {[&](const std::string& id) { return connection.Export(id); },
+                                      [](const v1::Job& now) { return now.pending().export_(); },
+                                      v1::WARNING_KIND_EXPORT_FAILED}));
+  }
   for (const v1::Event& event : result.events) {
     if (event.has_export_()) step = event.export_().step();
   }
   if (!step && !arguments.no_wait)
     return Error(StatusCode::kAborted, "{} {} before it could export{}", job.id(), StateText(job),
                  job.reason().empty() ? "" : ": " + job.reason());
+  const bool downloads = !arguments.folder.empty();
+  if (downloads) HS_RETURN_IF_ERROR(DownloadModel(connection, job, arguments.folder));
   return Report(job, arguments,
-                fmt::format("has the model of step {} in {}/model on the volume", step.value_or(0),
-                            job.folder()));
+                fmt::format("has the model of step {} in {}", step.value_or(0),
+                            downloads ? arguments.folder : job.folder() + "/model on the volume"));
 }
 
 Status Set(Connection& connection, const Arguments& arguments) {
@@ -145,10 +164,13 @@ Status Set(Connection& connection, const Arguments& arguments) {
     }
     return response.job();
   };
-  HS_ASSIGN_OR_RETURN(const Result result,
-                      Give(connection, arguments,
-                           {send, [](const v1::Job& job) { return job.pending().has_spec(); },
-                            v1::WARNING_KIND_COMMAND_FAILED}));
+  HS_ASSIGN_OR_RETURN(const Result result, Give(connection, arguments,
+                                                {send,
+                                                 [](const v1::Job& job) {
+                                                   return job.pending().has_spec() ||
+                                                          job.state() == v1::JOB_STATE_STARTING;
+                                                 },
+                                                 v1::WARNING_KIND_COMMAND_FAILED}));
   std::string done =
       changed ? "ended before its settings could change" : "has those settings already";
   for (const v1::Event& event : result.events) {

@@ -170,16 +170,17 @@ std::string JobTable(const v1::ListJobsResponse& jobs) {
 }
 
 std::string WorkerTable(const v1::ListWorkersResponse& workers) {
-  std::vector<Row> rows = {{"NAME", "DEVICE", "VERSION", "JOB", "STATE"}};
+  std::vector<Row> rows = {{"NAME", "DEVICE", "VERSION", "JOB", "STATE", "NODE"}};
   for (const v1::Worker& worker : workers.workers()) {
     rows.push_back({worker.name(), fmt::format("{} ({})", worker.device_kind(), worker.device()),
                     worker.version(), worker.job_id().empty() ? "-" : worker.job_id(),
                     worker.draining()   ? "draining"
                     : worker.cordoned() ? "cordoned"
-                                        : "ready"});
+                                        : "ready",
+                    worker.node()});
   }
   for (const std::string& name : workers.absent_cordoned())
-    rows.push_back({name, "-", "-", "-", "cordoned, not connected"});
+    rows.push_back({name, "-", "-", "-", "cordoned, not connected", "-"});
   return Table(std::move(rows));
 }
 

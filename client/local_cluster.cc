@@ -3,6 +3,7 @@
 #include <absl/time/clock.h>
 #include <sys/wait.h>
 
+#include <csignal>
 #include <fstream>
 
 #include "common/job/json.h"
@@ -14,18 +15,14 @@ constexpr int kRunFormatVersion = 1;
 constexpr absl::Duration kStartTimeout = absl::Seconds(60);
 constexpr int kMostLaunchTries = 5;
 
-std::string Ending(int wait_status) {
-  return WIFSIGNALED(wait_status) ? fmt::format("was killed by signal {}", WTERMSIG(wait_status))
-                                  : fmt::format("exited with status {}", WEXITSTATUS(wait_status));
-}
-
 // A daemon that cannot start says why in its last line.
 Status StartFailure(const std::string& name, int wait_status, const Path& log) {
   std::string last;
   std::ifstream lines(log);
   for (std::string line; std::getline(lines, line);) last = line;
   if (WIFSIGNALED(wait_status))
-    return Error(StatusCode::kAborted, "{} {}; see {}", name, Ending(wait_status), log.string());
+    return Error(StatusCode::kAborted, "{} {}; see {}", name, EndingText(wait_status),
+                 log.string());
   return Error(WEXITSTATUS(wait_status) == 2 ? StatusCode::kInvalidArgument : StatusCode::kAborted,
                "{} could not start: {}", name, last);
 }
@@ -55,7 +52,7 @@ StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Path& folder) 
 LocalCluster::~LocalCluster() {
   coordinator_.process.reset();
   for (Daemon& worker : workers_) {
-    if (worker.process) worker.process->Kill();
+    if (worker.process) worker.process->Signal(SIGKILL);
   }
 }
 
@@ -64,7 +61,9 @@ Status LocalCluster::AddWorkers(int count, const std::vector<std::string>& flags
     const std::string name = fmt::format("worker-{}", workers_.size());
     Daemon& worker = workers_.emplace_back(Daemon{name, "halfstep-worker", flags});
     worker.flags.insert(worker.flags.end(), {"--name", name, "--local-rank", std::to_string(i),
-                                             "--coordinator", address_.ToString()});
+                                             "--coordinator", address_.ToString(),
+                                             // Whatever the environment says of some other cluster.
+                                             "--token-file", "", "--ca-file", ""});
     HS_RETURN_IF_ERROR(Launch(worker));
   }
   return WriteRunFile();
@@ -117,7 +116,7 @@ StatusOr<std::vector<std::string>> LocalCluster::Revive() {
     }
     HS_RETURN_IF_ERROR(status);
     HS_RETURN_IF_ERROR(WriteRunFile());
-    news.push_back(fmt::format("{} {}, and was restarted", daemon->name, Ending(*ended)));
+    news.push_back(fmt::format("{} {}, and was restarted", daemon->name, EndingText(*ended)));
   }
   return news;
 }

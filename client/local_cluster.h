@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "client/process.h"
 #include "common/process/address.h"
+#include "common/process/process.h"
 
 namespace halfstep::client {
 

@@ -15,6 +15,7 @@ void AddClusterFlags(CLI::App& app, Arguments& arguments) {
   app.add_option("--coordinator", arguments.coordinator,
                  fmt::format("Default $HALFSTEP_COORDINATOR, or else {}", kDefaultCoordinator))
       ->type_name("HOST:PORT");
+  AddCredentials(app, arguments.credentials);
   app.add_flag_callback("--json", [&] { arguments.json = true; }, "Print JSON, for scripts");
 }
 
@@ -38,7 +39,7 @@ void AddFromStep(CLI::App& command, Arguments& arguments) {
       .add_option("--from-step", arguments.from_step,
                   "Go back to this checkpoint, or to 0 for the start, and set the later ones aside")
       ->type_name("N")
-      ->check(CLI::NonNegativeNumber);
+      ->check(CLI::Range(int64_t{0}, int64_t{1'000'000'000'000}).description(""));
 }
 
 void AddRun(CLI::App& app, Arguments& arguments) {
@@ -60,10 +61,13 @@ void AddRun(CLI::App& app, Arguments& arguments) {
 }
 
 void AddDoctor(CLI::App& app, Arguments& arguments) {
-  CLI::App& doctor = *app.add_subcommand("doctor", "Check this machine's GPUs, limits and network");
-  doctor.add_option("--device", arguments.device, "auto, cpu, cuda or cuda:N")
+  CLI::App& doctor = *app.add_subcommand(
+      "doctor", "Check GPUs, limits and the network, on a cluster if one is named");
+  doctor.add_option("--device", arguments.device, "On this machine: auto, cpu, cuda or cuda:N")
       ->capture_default_str();
-  doctor.add_flag_callback("--json", [&] { arguments.json = true; }, "Print JSON, for scripts");
+  doctor.add_option("--workers", arguments.doctor_workers, "On a cluster; default the free ones")
+      ->check(CLI::Range(1, 4096));
+  AddClusterFlags(doctor, arguments);
 }
 
 void AddProbes(CLI::App& app, Arguments& arguments) {
@@ -139,7 +143,10 @@ void AddClusterCommands(CLI::App& app, Arguments& arguments, Command& chosen) {
       ->type_name("KEY=VALUE")
       ->required();
   add_order("checkpoint", &Checkpoint, "Write a checkpoint now");
-  add_order("export", &Export, "Write the model as it is now, or as the newest checkpoint has it");
+  add_order("export", &Export, "Write the model as it is now, or as the newest checkpoint has it")
+      .add_option("--to", arguments.folder, "Then download it into this folder")
+      ->type_name("DIR")
+      ->excludes("--no-wait");
   add_order("pause", &Pause, "Checkpoint a job and free its workers");
   CLI::App& resume =
       add_for_job("resume", &Resume, "Start a job again that is paused or has ended");
@@ -148,6 +155,16 @@ void AddClusterCommands(CLI::App& app, Arguments& arguments, Command& chosen) {
   resume.add_flag("--watch", arguments.watch, "Then follow it to its end");
   add_order("cancel", &Cancel, "Checkpoint a job and end it")
       .add_flag("--now", arguments.skip_checkpoint, "Do not wait for a checkpoint");
+  add_for_job("delete", &Delete, "Forget a job that has ended, and remove its files");
+  add("cp", &Copy, "Copy files and folders to or from the volume; run it again to resume")
+      .add_option("PATHS", arguments.paths, "SOURCE... DESTINATION, with volume:PATH on one side")
+      ->required();
+  CLI::App& list = add("ls", &ListVolume, "List a folder on the volume");
+  list.add_option("PATH", arguments.paths, "Default its root")->expected(0, 1);
+  CLI::App& remove = add("rm", &RemoveFromVolume, "Remove files from the volume");
+  remove.add_option("PATHS", arguments.paths, "On the volume")->required();
+  for (CLI::App* command : {&list, &remove})
+    command->add_flag("-r,--recursive", arguments.recursive, "With all that is in a folder");
   CLI::App& workers = add("workers", &Workers, "List the connected workers");
   workers.add_option("--cordon", arguments.cordon, "Keep this worker, and its GPU, from all work")
       ->type_name("NAME");
@@ -167,15 +184,22 @@ bool NamesFolder(const Arguments& arguments, bool cluster_named) {
 }
 
 Status Dispatch(const std::string& name, Command command, Arguments arguments) {
-  if (name == "run" || name == "doctor") {
-    if (!arguments.coordinator.empty())
-      return Invalid("`{}` works on this machine, and takes no --coordinator", name);
-    return name == "run" ? Run(arguments) : Doctor(arguments);
+  if (name == "run") {
+    return arguments.coordinator.empty()
+               ? Run(arguments)
+               : Invalid("`run` works on this machine, and takes no --coordinator");
   }
   const char* variable = std::getenv("HALFSTEP_COORDINATOR");
   const bool cluster_named =
       !arguments.coordinator.empty() || (variable != nullptr && *variable != '\0');
   if (name == "explain" && NamesFolder(arguments, cluster_named)) return ExplainFolder(arguments);
+  if (name == "doctor") {
+    if (arguments.doctor_workers > 0 && !cluster_named)
+      return Invalid("--workers is for a cluster, but none is named");
+    if (!cluster_named || (arguments.device != "auto" && arguments.coordinator.empty()))
+      return Doctor(arguments);
+    command = &ExamineCluster;
+  }
   const auto probe = name == "verify" ? &Verify : &Bench;
   if (command == nullptr && !cluster_named) return probe(nullptr, arguments);
   if (arguments.device != "auto" || arguments.threads > 0)
@@ -185,7 +209,7 @@ Status Dispatch(const std::string& name, Command command, Arguments arguments) {
   HS_ASSIGN_OR_RETURN(
       const Address address,
       Address::Parse(arguments.coordinator.empty() ? kDefaultCoordinator : arguments.coordinator));
-  Connection connection(address);
+  HS_ASSIGN_OR_RETURN(Connection connection, Connection::Open(address, arguments.credentials));
   connection.AwaitCoordinator(
       std::chrono::seconds(2));  // If it is not there, the first call says why.
   return command == nullptr ? probe(&connection, arguments) : command(connection, arguments);

@@ -9,9 +9,9 @@
 
 #include "client/commands.h"
 #include "client/display.h"
-#include "client/job_file.h"
 #include "client/local_cluster.h"
 #include "common/job/fault_text.h"
+#include "common/job/job_file.h"
 #include "common/job/json.h"
 #include "common/job/spec.h"
 #include "common/text.h"
@@ -39,6 +39,8 @@ class Prober {
       if (!path.ok()) return Invalid("--checkpoint: {}", Message(path.status()));
       probe.set_checkpoint(*path);
     }
+    if (connection_ != nullptr)
+      HS_RETURN_IF_ERROR(CheckDataIsOnVolume(*connection_, arguments_.job, file.spec));
     *probe.mutable_spec() = std::move(file.spec);
     return probe;
   }

@@ -1,4 +1,4 @@
-# Every library comes from the system; scripts/packages.sh lists the Debian and Ubuntu names.
+# Every library comes from the system; scripts/lib.sh lists the Debian and Ubuntu names.
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
@@ -8,6 +8,7 @@ find_package(gRPC CONFIG REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(Gloo CONFIG REQUIRED)
 find_package(SQLite3 REQUIRED)
+find_package(OpenSSL REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(fmt CONFIG REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
@@ -15,3 +16,6 @@ find_package(nlohmann_json CONFIG REQUIRED)
 pkg_check_modules(hwy REQUIRED IMPORTED_TARGET libhwy)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(yaml REQUIRED IMPORTED_TARGET yaml-cpp)
+# The HTTP server inside prometheus-cpp.
+find_library(CIVETWEB_LIBRARY civetweb REQUIRED)
+find_library(CIVETWEB_CPP_LIBRARY civetweb-cpp REQUIRED)

@@ -1,7 +1,8 @@
 halfstep_library(halfstep_common
-  SOURCES checksum.cc executor.cc files.cc host.cc random.cc safetensors.cc status.cc text.cc
+  SOURCES checksum.cc executor.cc files.cc host.cc random.cc safetensors.cc sandbox.cc sha256.cc
+          status.cc text.cc
   PUBLIC absl::status absl::statusor absl::strings absl::time fmt::fmt Threads::Threads
-  PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash)
+  PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::xxhash)
 
 add_subdirectory(job)
 add_subdirectory(process)

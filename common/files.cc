@@ -52,7 +52,7 @@ StatusOr<File> File::OpenToAppend(const Path& path) {
 }
 
 StatusOr<File> File::Lock(const Path& path) {
-  HS_ASSIGN_OR_RETURN(File file, Open(path, O_RDWR | O_CREAT));
+  HS_ASSIGN_OR_RETURN(File file, Open(path, O_RDWR | O_CREAT | O_APPEND));
   const int result = flock(file.descriptor_, LOCK_EX | LOCK_NB);
   if (result != 0 && errno == EWOULDBLOCK) {
     return Error(StatusCode::kAborted, "another process holds {}", path.string());
@@ -127,8 +127,12 @@ Status WriteFileAtomically(const Path& path, std::string_view content) {
   HS_ASSIGN_OR_RETURN(File file, File::Create(partial));
   HS_RETURN_IF_ERROR(file.Write(content));
   HS_RETURN_IF_ERROR(file.Sync());
-  HS_RETURN_IF_ERROR(FromResult(rename(partial.c_str(), path.c_str()), "replace", path));
-  return SyncFolder(FolderOf(path));
+  return ReplaceFile(partial, path);
+}
+
+Status ReplaceFile(const Path& from, const Path& to) {
+  HS_RETURN_IF_ERROR(FromResult(rename(from.c_str(), to.c_str()), "replace", to));
+  return SyncFolder(FolderOf(to));
 }
 
 StatusOr<Path> RealPath(const Path& path) {
@@ -136,6 +140,14 @@ StatusOr<Path> RealPath(const Path& path) {
   Path real = std::filesystem::canonical(path, error);
   HS_RETURN_IF_ERROR(FromErrorCode(error, "find", path));
   return real;
+}
+
+Path UnusedPath(const Path& path) {
+  Path unused = path;
+  std::error_code error;
+  for (int number = 1; std::filesystem::exists(unused, error); ++number)
+    unused = fmt::format("{}.{}", path.string(), number);
+  return unused;
 }
 
 Status MakeFolders(const Path& path) {

@@ -23,7 +23,8 @@ class File {
   // Empties the file if it exists.
   static StatusOr<File> Create(const Path& path);
   static StatusOr<File> OpenToAppend(const Path& path);
-  // Holds an exclusive lock until it is closed or the process ends. kAborted if another has it.
+  // As OpenToAppend, and holds an exclusive lock until it is closed or the process ends. kAborted
+  // if another has it.
   static StatusOr<File> Lock(const Path& path);
 
   File(File&& other) noexcept;
@@ -57,9 +58,14 @@ StatusOr<std::string> ReadFile(const Path& path, int64_t limit_bytes);
 
 // A reader sees the old content or the new, never a part.
 Status WriteFileAtomically(const Path& path, std::string_view content);
+// Durably renames a file that was written and synced.
+Status ReplaceFile(const Path& from, const Path& to);
 
 // Absolute, and free of symbolic links. The path must exist.
 StatusOr<Path> RealPath(const Path& path);
+
+// `path`, or else the first of "path.1", "path.2" and so on at which nothing is.
+Path UnusedPath(const Path& path);
 
 Status MakeFolders(const Path& path);
 // What this process may still write on the file system of a path that exists.

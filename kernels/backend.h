@@ -23,6 +23,7 @@ class Backend {
     // Enough for matrix products to run at full speed. More would only cost memory.
     int64_t tokens_per_pass = 0;
     int64_t logits_at_once = 0;
+    int64_t memory_bytes = 0;  // Of a GPU.
   };
 
   virtual ~Backend() = default;
@@ -33,8 +34,13 @@ class Backend {
   // An error if the device is of no more use to this process.
   virtual Status Health() = 0;
   // The most operations a second that it can do in matrix products of this type, or 0 if that is
-  // not known. It may take a moment to measure.
+  // not known. The first call may take a moment to measure it.
   virtual double PeakFlops(DType dtype) = 0;
+
+  // Notes when the device gets to this point. Marks are numbered from 0, and may be set again.
+  virtual void MarkTime(size_t mark) = 0;
+  // Once the device has been waited for; 0 if it cannot tell.
+  virtual double SecondsBetween(size_t earlier, size_t later) = 0;
 
   // Uninitialised and aligned to 256 bytes. kResourceExhausted leaves the back end usable.
   virtual StatusOr<std::byte*> Allocate(int64_t bytes) = 0;

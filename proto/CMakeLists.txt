@@ -19,7 +19,7 @@ function(halfstep_generate root name)
   set(services ${services} ${service_files} PARENT_SCOPE)
 endfunction()
 
-foreach(name checkpoint history job job_record job_service job_spec probe worker_service)
+foreach(name checkpoint history job job_record job_service job_spec probe volume_service worker_service)
   halfstep_generate(${CMAKE_CURRENT_SOURCE_DIR} halfstep/v1/${name})
 endforeach()
 

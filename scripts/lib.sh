@@ -10,12 +10,15 @@ BUILD_PACKAGES=(
   g++ cmake ninja-build pkg-config ccache mold
   libgrpc++-dev protobuf-compiler-grpc grpc-proto libprotobuf-dev protobuf-compiler libabsl-dev
   prometheus-cpp-dev libcivetweb-dev libcurl4-openssl-dev zlib1g-dev
-  libgloo-dev libhwy-dev libsqlite3-dev libxxhash-dev
+  libgloo-dev libhwy-dev libsqlite3-dev libssl-dev libxxhash-dev
   libyaml-cpp-dev nlohmann-json3-dev libcli11-dev libfmt-dev libspdlog-dev
 )
 
 # shellcheck disable=SC2034
-TEST_PACKAGES=(libgtest-dev libgmock-dev libbenchmark-dev python3-pytest)
+TEST_PACKAGES=(libgtest-dev libgmock-dev libbenchmark-dev python3-pytest git openssl)
+
+# shellcheck disable=SC2034
+PACKAGING_PACKAGES=(dpkg-dev file)
 
 say() { printf '==> %s\n' "$*" >&2; }
 

@@ -23,7 +23,7 @@ function(halfstep_test name)
 endfunction()
 
 halfstep_test(common_test
-  SOURCES common/files_test.cc common/job_test.cc common/numbers_test.cc
+  SOURCES common/files_test.cc common/job_file_test.cc common/job_test.cc common/numbers_test.cc
   LIBRARIES halfstep_common_process)
 
 halfstep_library(halfstep_kernel_cases
@@ -52,12 +52,12 @@ halfstep_test(worker_test
   LIBRARIES halfstep_kernels_cpu halfstep_worker_models halfstep_worker_protocol halfstep_worker_train)
 
 halfstep_test(client_test
-  SOURCES client/history_reader_test.cc client/job_file_test.cc
+  SOURCES client/history_reader_test.cc
   LIBRARIES halfstep_client)
 
 halfstep_library(halfstep_fuzz_targets
   SOURCES fuzz/targets.cc fuzz/worker_messages.cc
-  PUBLIC halfstep_client halfstep_fake_world)
+  PUBLIC halfstep_fake_world)
 halfstep_test(fuzz_test
   SOURCES fuzz/fuzz_test.cc
   LIBRARIES halfstep_fuzz_targets)

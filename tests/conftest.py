@@ -1,7 +1,8 @@
 import random
+import secrets
 
 import pytest
-from harness import Cluster, start
+from harness import Cluster, make_certificate, start
 
 # Dropout is on, by GPT-2's defaults.
 JOB = """\
@@ -54,5 +55,28 @@ def background():
 @pytest.fixture
 def cluster(tmp_path):
     running = Cluster(tmp_path)
+    yield running
+    running.close()
+
+
+@pytest.fixture
+def guarded(tmp_path_factory, monkeypatch):
+    """A cluster with TLS and tokens, whose volume has none of the test's files.
+
+    The environment has a submitter's credentials, and `hire()` adds a worker.
+    """
+    keys = tmp_path_factory.mktemp("secrets")
+    make_certificate(keys)
+    for role in ("viewer", "submitter", "worker"):
+        (keys / role).write_text(secrets.token_hex(16) + "\n")
+    monkeypatch.setenv("HALFSTEP_CA_FILE", str(keys / "tls.crt"))
+    monkeypatch.setenv("HALFSTEP_TOKEN_FILE", str(keys / "submitter"))
+    tls = ("--tls-cert", keys / "tls.crt", "--tls-key", keys / "tls.key")
+    running = Cluster(tmp_path_factory.mktemp("volume"), *tls, "--token-dir", keys)
+    running.keys = keys
+    running.hire = lambda *flags: running.add_worker(
+        "--device=cpu", f"--token-file={keys}/worker", *flags
+    )
+    monkeypatch.setenv("HALFSTEP_COORDINATOR", running.address)
     yield running
     running.close()

@@ -16,6 +16,7 @@ struct JobFolder {
 
   Path history() const { return root / "history.jsonl"; }
   Path model() const { return root / "model"; }
+  Path tensorboard() const { return root / "tensorboard"; }
   Path checkpoints() const { return root / "checkpoints"; }
   Path checkpoint(int64_t step) const { return checkpoints() / fmt::format("step-{}", step); }
   // Where a checkpoint that cannot be loaded is set aside.
@@ -29,6 +30,11 @@ struct JobFolder {
   // Named by generation, so that a worker of an earlier one cannot write into a later one's files.
   Path staging(int64_t generation, int64_t sequence) const {
     return staging() / fmt::format("{}-{}", generation, sequence);
+  }
+
+  // All that the job writes. The folder may hold other things too.
+  std::vector<Path> entries() const {
+    return {history(), model(), tensorboard(), checkpoints(), staging(), trash()};
   }
 
   // The step of a folder in checkpoints(), if it is a checkpoint's.

@@ -29,4 +29,11 @@ bool SumsExactly(const v1::JobSpec& spec);
 void FinishSpec(int32_t sequence_length, int64_t workers, int64_t tokens_per_pass,
                 v1::JobSpec& spec);
 
+// The files and globs that a job reads.
+inline std::vector<std::string> DataPaths(const v1::JobSpec& spec) {
+  std::vector<std::string> paths(spec.data().train().begin(), spec.data().train().end());
+  paths.insert(paths.end(), spec.data().valid().begin(), spec.data().valid().end());
+  return paths;
+}
+
 }  // namespace halfstep

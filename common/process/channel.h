@@ -2,11 +2,13 @@
 #pragma once
 
 #include <grpcpp/channel.h>
+#include <grpcpp/client_context.h>
 #include <grpcpp/support/status.h>
 
 #include <memory>
 
 #include "common/process/address.h"
+#include "common/process/credentials.h"
 #include "common/status.h"
 
 namespace halfstep {
@@ -19,7 +21,35 @@ struct Keepalive {
 // A worker must notice a dead coordinator while its successor is still waiting.
 inline constexpr Keepalive kWorkerKeepalive = {4000, 6000};
 
-std::shared_ptr<grpc::Channel> OpenChannel(const Address& coordinator, Keepalive keepalive = {});
+// The trailer of a call that was refused for its rate.
+inline constexpr const char* kRetryTrailer = "retry-after-ms";
+
+// A way to a coordinator. It uses TLS if there is a CA file, and also, with the system's CAs,
+// rather than send a token off this machine in the clear.
+class Channel {
+ public:
+  static StatusOr<Channel> Open(const Address& coordinator, const Credentials& credentials,
+                                Keepalive keepalive = {});
+
+  const std::shared_ptr<grpc::Channel>& grpc() const { return channel_; }
+  // Adds the token, which it reads anew if it can.
+  void Sign(grpc::ClientContext& call);
+  // Says what to check, if the coordinator could not be reached or did not take the token.
+  Status Explain(const grpc::Status& status) const;
+
+ private:
+  Channel() = default;
+  Status ReadToken();
+
+  std::shared_ptr<grpc::Channel> channel_;
+  std::string address_;
+  Credentials credentials_;
+  std::string token_;
+  bool uses_tls_ = false;
+};
+
+// Sends gRPC's own complaints to the log, or nowhere.
+void RouteGrpcLog(bool keep);
 
 grpc::Status ToGrpc(const Status& status);
 Status FromGrpc(const grpc::Status& status);

@@ -4,11 +4,40 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <cstdlib>
+
+#include "common/process/log.h"
 #include "common/text.h"
 
 namespace halfstep {
 
 const char* Version() { return HALFSTEP_VERSION; }
+
+void AddLogFormat(CLI::App& app) {
+  app.add_option_function<std::string>(
+         "--log-format",
+         [](const std::string& format) {
+           if (Lowercase(format) == "json") UseJsonLog();
+         },
+         "Default text")
+      ->check(CLI::IsMember({"text", "json"}, CLI::ignore_case));
+}
+
+void AddCredentials(CLI::App& app, Credentials& credentials) {
+  app.add_option("--token-file", credentials.token_file,
+                 "Its first line is the token; default $HALFSTEP_TOKEN_FILE")
+      ->type_name("FILE");
+  app.add_option("--ca-file", credentials.ca_file,
+                 "Use TLS, and trust this CA; default $HALFSTEP_CA_FILE")
+      ->type_name("FILE");
+}
+
+Credentials CredentialsFromEnvironment() {
+  const auto read = [](const char* name) {
+    return std::getenv(name) == nullptr ? "" : std::getenv(name);
+  };
+  return {read("HALFSTEP_TOKEN_FILE"), read("HALFSTEP_CA_FILE")};
+}
 
 std::optional<int> ParseCommandLine(CLI::App& app, int argc, char** argv) {
   // If a standard stream were closed, the next file to be opened would get what is printed.
@@ -35,7 +64,11 @@ int Conclude(std::string_view program, const Status& status) {
   std::fflush(stdout);
   const std::string line =
       fmt::format("{}: {}\n", program, Abridge(Printable(Message(status)), 4000));
-  std::fputs(line.c_str(), stderr);
+  if (LogsJson()) {
+    LogLine(Severity::kError, Abridge(Message(status), 4000));
+  } else {
+    std::fputs(line.c_str(), stderr);
+  }
   return absl::IsInvalidArgument(status) ? 2 : 1;
 }
 

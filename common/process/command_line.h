@@ -4,6 +4,7 @@
 #include <optional>
 #include <string_view>
 
+#include "common/process/credentials.h"
 #include "common/status.h"
 
 namespace CLI {  // NOLINT(readability-identifier-naming)
@@ -14,6 +15,12 @@ namespace halfstep {
 
 // "0.1.0"
 const char* Version();
+
+// Flags that the programs share.
+void AddLogFormat(CLI::App& app);
+void AddCredentials(CLI::App& app, Credentials& credentials);
+// The defaults of those.
+Credentials CredentialsFromEnvironment();
 
 // Adds --version and parses. If the program should stop here, after --help or a wrong flag, returns
 // its exit status.

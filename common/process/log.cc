@@ -1,23 +1,71 @@
 #include "common/process/log.h"
 
+#include <absl/time/clock.h>
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
 
 #include <array>
+#include <atomic>
+#include <mutex>
 
+#include "common/job/json.h"
 #include "common/text.h"
 
 namespace halfstep {
+namespace {
+
+struct LogState {
+  LogState() { logger.set_pattern("%v"); }
+
+  spdlog::logger logger{"", std::make_shared<spdlog::sinks::stderr_sink_mt>()};
+  std::atomic<bool> json = false;
+  std::mutex mutex;
+  LogSubject subject;
+};
+
+// Never destroyed, so that any thread may log until the process is gone.
+LogState& State() {
+  static auto* const state = new LogState();
+  return *state;
+}
+
+}  // namespace
+
+void UseJsonLog() { State().json = true; }
+bool LogsJson() { return State().json; }
+
+void SetLogSubject(LogSubject subject) {
+  const std::lock_guard lock(State().mutex);
+  State().subject = std::move(subject);
+}
 
 void LogLine(Severity severity, std::string_view line) {
-  // Never destroyed, so that any thread may log until the process is gone.
-  static spdlog::logger* const logger = [] {
-    auto* made = new spdlog::logger("", std::make_shared<spdlog::sinks::stderr_sink_mt>());
-    made->set_pattern("%Y-%m-%dT%H:%M:%S.%eZ %l %v", spdlog::pattern_time_type::utc);
-    return made;
-  }();
-  constexpr std::array kLevels = {spdlog::level::info, spdlog::level::warn, spdlog::level::err};
-  logger->log(kLevels[static_cast<size_t>(severity)], Printable(line));
+  const std::lock_guard lock(State().mutex);
+  LogLine(severity, line, State().subject);
+}
+
+void LogLine(Severity severity, std::string_view line, const LogSubject& subject) {
+  constexpr std::array kLevels = {"info", "warning", "error"};
+  const char* level = kLevels[static_cast<size_t>(severity)];
+  const std::string time =
+      absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::Now(), absl::UTCTimeZone());
+  Json fields = Json::object();
+  if (!subject.worker.empty()) fields["worker"] = Printable(subject.worker);
+  if (!subject.job.empty()) fields["job"] = Printable(subject.job);
+  if (subject.rank) fields["rank"] = *subject.rank;
+  if (subject.step) fields["step"] = *subject.step;
+  std::string text = fmt::format("{} {} ", time, level);
+  if (LogsJson()) {
+    Json whole = {{"time", time}, {"level", level}, {"message", Printable(line)}};
+    whole.update(fields);
+    text = Dump(whole);
+  } else {
+    for (const auto& [key, value] : fields.items())
+      text +=
+          fmt::format("{}={} ", key, value.is_string() ? value.get<std::string>() : Dump(value));
+    text += Printable(line);
+  }
+  State().logger.info(text);
 }
 
 }  // namespace halfstep

@@ -1,13 +1,41 @@
 #include "common/process/metrics.h"
 
+#include <CivetServer.h>
 #include <prometheus/exposer.h>
 
+#include <atomic>
+#include <chrono>
 #include <limits>
 #include <tuple>
 
 #include "common/job/words.h"
 
 namespace halfstep {
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+std::atomic<Clock::time_point> healthy_until = Clock::time_point::max();
+std::atomic<bool> is_ready = false;
+
+// Returns 0 for a request that is not a probe.
+int AnswerProbe(mg_connection* connection) {
+  const char* uri = mg_get_request_info(connection)->local_uri;
+  const std::string_view path = uri == nullptr ? "" : uri;
+  if (path != "/healthz" && path != "/readyz") return 0;
+  const bool good = Clock::now() < healthy_until.load() && (path == "/healthz" || is_ready);
+  mg_printf(connection, "HTTP/1.1 %s\r\nContent-Length: 0\r\nConnection: close\r\n\r\n",
+            good ? "200 OK" : "503 Service Unavailable");
+  return good ? 200 : 503;
+}
+
+}  // namespace
+
+void MetricsServer::Pulse(bool ready) {
+  healthy_until = Clock::now() + std::chrono::minutes(1);
+  is_ready = ready;
+}
 
 MetricsServer::MetricsServer() = default;
 
@@ -18,7 +46,9 @@ MetricsServer::~MetricsServer() { std::ignore = exposer_.release(); }
 StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(Address address) {
   std::unique_ptr<MetricsServer> server(new MetricsServer());
   try {
-    server->exposer_ = std::make_unique<prometheus::Exposer>(address.ToString());
+    CivetCallbacks callbacks;
+    callbacks.begin_request = AnswerProbe;
+    server->exposer_ = std::make_unique<prometheus::Exposer>(address.ToString(), 4, &callbacks);
   } catch (const std::exception&) {
     return Error(
         StatusCode::kUnavailable,

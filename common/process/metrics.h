@@ -21,11 +21,16 @@ class Exposer;
 
 namespace halfstep {
 
-// Serves a registry at /metrics. Its port stays bound until the process ends.
+// Serves a registry at /metrics, and the probes /healthz and /readyz. One to a process. Its port
+// stays bound until the process ends.
 class MetricsServer {
  public:
   static StatusOr<std::unique_ptr<MetricsServer>> Start(Address address);
   ~MetricsServer();
+
+  // For the main loop, from any thread. The process is healthy for a minute after each call, and
+  // before the first.
+  static void Pulse(bool ready);
 
   // With the port that was bound.
   const Address& address() const { return address_; }

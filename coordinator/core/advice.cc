@@ -77,7 +77,7 @@ std::string AboutMemory(const v1::JobSpec& spec) {
   if (FindRecipe(spec.precision().recipe())->masters == DType::kF32)
     advice += SumsExactly(spec) ? ", or give up precision.reduce: exact"
                                 : ", or set precision.recipe to fp16_lean";
-  return advice;
+  return advice + " (a new length means starting again, with --from-step 0)";
 }
 
 std::string Advise(const v1::JobSpec& spec, const v1::AttemptEvent& attempt, bool scale_helps) {

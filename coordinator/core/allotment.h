@@ -16,6 +16,7 @@ struct Seat {
   WorkerId id = 0;
   std::string_view kind;  // Of its device.
   int protocol = 0;
+  std::string_view node;
 };
 
 struct Claim {
@@ -36,7 +37,11 @@ struct Claim {
 // In order, each claim gets its least if that can be had: from the free workers, or else also from
 // those that are `coming` free, and then from what the last claims hold above their own least. One
 // that cannot be met holds up no other. The workers that are left go one by one to whichever claim
-// has the fewest.
+// has the fewest. A claim takes from the nodes that it is on, and then from the one that fits it
+// best.
 void Allot(std::span<Claim> claims, const std::vector<Seat>& free, const std::vector<Seat>& coming);
+
+// So that a job gives up its share of a node before it breaks up a whole one.
+void PutLargestNodesFirst(std::vector<Seat>& seats);
 
 }  // namespace halfstep::coordinator

@@ -7,6 +7,7 @@
 #include "common/checksum.h"
 #include "common/job/json.h"
 #include "common/job/spec.h"
+#include "common/job/words.h"
 #include "common/text.h"
 
 namespace halfstep::coordinator {
@@ -49,12 +50,14 @@ Status Relate(const StatusOr<Job::Changes>& changes, Response& response) {
 
 }  // namespace
 
-Cluster::Cluster(Context& context, Path volume, SavedState saved, Timeouts timeouts)
-    : volume_(std::move(volume)),
+Cluster::Cluster(Context& context, Sandbox sandbox, SavedState saved, Timeouts timeouts)
+    : sandbox_(std::move(sandbox)),
       timeouts_(timeouts),
       last_tick_(context.now),
       cordons_(std::move(saved.cordons)) {
   for (v1::JobRecord& record : saved.jobs) {
+    last_number_ = record.number();
+    if (record.deleted()) continue;
     v1::Bookmark& bookmark = saved.bookmarks[record.job().id()];
     Job& job = Add(std::move(record), std::move(bookmark));
     if (!job.stopped()) job.Enqueue(context, timeouts_.reconnect);
@@ -68,7 +71,7 @@ Job& Cluster::Add(v1::JobRecord&& record, v1::Bookmark bookmark) {
   by_id_[record.job().id()] = number;
   by_folder_[record.job().folder()] = number;
   if (!record.idempotency_key().empty()) by_key_[record.idempotency_key()] = number;
-  return jobs_.try_emplace(number, std::move(record), std::move(bookmark), volume_).first->second;
+  return jobs_.try_emplace(number, std::move(record), std::move(bookmark), sandbox_).first->second;
 }
 
 Status Cluster::CheckRoom() const {
@@ -96,7 +99,7 @@ StatusOr<v1::SubmitJobResponse> Cluster::Submit(Context& context,
   }
   HS_RETURN_IF_ERROR(CheckRoom());
 
-  record.set_number(jobs_.empty() ? 1 : jobs_.rbegin()->first + 1);
+  record.set_number(last_number_ + 1);
   view.set_id(fmt::format("job-{}", record.number()));
   // With the time in it, a coordinator that starts anew on an old volume overwrites nothing.
   const std::string time = absl::FormatTime("%Y%m%d-%H%M%S", context.now, absl::UTCTimeZone());
@@ -108,7 +111,7 @@ StatusOr<v1::SubmitJobResponse> Cluster::Submit(Context& context,
     return Error(StatusCode::kAlreadyExists, "the folder {} belongs to {}", view.folder(),
                  jobs_.at(owner->second).view().id());
   }
-  live_.insert(record.number());
+  live_.insert(++last_number_);
   Job& job = Add(std::move(record));
   job.Enqueue(context);
   Schedule(context);
@@ -171,10 +174,31 @@ StatusOr<v1::ResumeJobResponse> Cluster::Resume(Context& context,
   });
 }
 
+StatusOr<v1::DeleteJobResponse> Cluster::Delete(Context& context,
+                                                const v1::DeleteJobRequest& request) {
+  HS_ASSIGN_OR_RETURN(const int64_t number, NumberOf(request.job()));
+  const Job& job = jobs_.at(number);
+  if (!job.ended()) {
+    return Error(StatusCode::kFailedPrecondition, "{} is {}; end it first, with `halfstep cancel`",
+                 job.view().id(), WordFor(job.view().state()));
+  }
+  auto response = WithJob<v1::DeleteJobResponse>(job);
+  SaveJob save;
+  save.record.set_number(number);
+  save.record.mutable_job()->set_id(job.view().id());
+  save.record.set_deleted(true);
+  context.effects.emplace_back(std::move(save));
+  by_id_.erase(job.view().id());
+  by_key_.erase(job.record().idempotency_key());
+  by_folder_.erase(job.view().folder());
+  jobs_.erase(number);
+  return response;
+}
+
 StatusOr<int64_t> Cluster::StartProbe(Context& context, const v1::Probe& probe) {
   v1::ProbeTask task;
   HS_ASSIGN_OR_RETURN(*task.mutable_probe(), Probes::Resolve(probe));
-  task.set_volume(volume_);
+  sandbox_.CopyTo(task);
   const int64_t number = probes_.Add(std::move(task));
   Schedule(context);
   const std::optional<StatusOr<v1::ProbeResult>> refusal = probes_.Peek(number);
@@ -204,7 +228,7 @@ StatusOr<v1::ListJobsResponse> Cluster::ListJobs(const v1::ListJobsRequest& requ
   // The token is the number of the next job, so jobs that arrive between pages shift nothing.
   int64_t next = std::numeric_limits<int64_t>::max();
   if (!request.page_token().empty() &&
-      !(absl::SimpleAtoi(request.page_token(), &next) && jobs_.contains(next))) {
+      !(absl::SimpleAtoi(request.page_token(), &next) && next > 0 && next <= last_number_)) {
     return Invalid("page_token \"{}\" did not come from ListJobs", request.page_token());
   }
   v1::ListJobsResponse response;
@@ -223,6 +247,13 @@ std::vector<const v1::Job*> Cluster::LiveJobs() const {
   std::vector<const v1::Job*> jobs;
   jobs.reserve(live_.size());
   for (const int64_t number : live_) jobs.push_back(&jobs_.at(number).view());
+  return jobs;
+}
+
+std::vector<const v1::Job*> Cluster::AllJobs() const {
+  std::vector<const v1::Job*> jobs;
+  jobs.reserve(jobs_.size());
+  for (const auto& [number, job] : jobs_) jobs.push_back(&job.view());
   return jobs;
 }
 

@@ -27,7 +27,7 @@ struct Timeouts {
 class Cluster {
  public:
   // Jobs that were at work are queued again.
-  Cluster(Context& context, Path volume, SavedState saved, Timeouts timeouts = {});
+  Cluster(Context& context, Sandbox sandbox, SavedState saved, Timeouts timeouts = {});
 
   StatusOr<v1::SubmitJobResponse> Submit(Context& context, const v1::SubmitJobRequest& request);
   StatusOr<v1::CancelJobResponse> Cancel(Context& context, const v1::CancelJobRequest& request);
@@ -40,15 +40,19 @@ class Cluster {
   StatusOr<v1::CordonWorkerResponse> Cordon(Context& context,
                                             const v1::CordonWorkerRequest& request);
 
+  // The caller removes the job's files.
+  StatusOr<v1::DeleteJobResponse> Delete(Context& context, const v1::DeleteJobRequest& request);
+
   // Returns the probe's number, which the caller must have probes() forget in the end.
   StatusOr<int64_t> StartProbe(Context& context, const v1::Probe& probe);
   Probes& probes() { return probes_; }
 
-  // By id, or else by name. The pointer is good for as long as the cluster.
+  // By id, or else by name. The pointer is good until the job is deleted.
   StatusOr<const v1::Job*> Get(const std::string& job) const;
   StatusOr<v1::ListJobsResponse> ListJobs(const v1::ListJobsRequest& request) const;
   v1::ListWorkersResponse ListWorkers() const;
   std::vector<const v1::Job*> LiveJobs() const;
+  std::vector<const v1::Job*> AllJobs() const;
 
   Status OnWorkerJoined(Context& context, WorkerId id, const v1::Hello& hello,
                         const std::string& host);
@@ -88,13 +92,16 @@ class Cluster {
   bool Reclaim(Job& job);
   void Schedule(Context& context);
   Claim ClaimOf(const Job& job, std::vector<Seat>& coming) const;
+  Claim ClaimOf(const v1::Probe& probe) const;
+  void Lend(Context& context, int64_t probe, const Claim& claim);
   void Grant(Context& context, Job& job, const Claim& claim);
 
-  const Path volume_;
+  const Sandbox sandbox_;
   const Timeouts timeouts_;
   absl::Time last_tick_;
   v1::Cordons cordons_;
   std::map<int64_t, Job> jobs_;
+  int64_t last_number_ = 0;
   std::set<int64_t> live_;  // The numbers of the jobs that have not ended, which is their queue.
   std::map<std::string, int64_t> by_id_;
   std::map<std::string, int64_t> by_key_;

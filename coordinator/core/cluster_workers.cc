@@ -23,6 +23,7 @@ v1::Worker CleanCopy(const v1::Worker& given) {
   info.set_device_reason(label(given.device_reason()));
   info.set_version(label(given.version()));
   if (!given.device_id().empty()) info.set_device_id(label(given.device_id()));
+  if (!given.node().empty()) info.set_node(label(given.node()));
   return info;
 }
 
@@ -94,12 +95,13 @@ StatusOr<v1::CordonWorkerResponse> Cluster::Cordon(Context& context,
 
 Status Cluster::OnWorkerJoined(Context& context, WorkerId id, const v1::Hello& hello,
                                const std::string& host) {
-  if (hello.protocol_version() < kOldestProtocolVersion ||
-      hello.protocol_version() > kProtocolVersion) {
-    return Error(
-        StatusCode::kFailedPrecondition,
-        "the worker speaks protocol {} and the coordinator {}; run the same release on both",
-        hello.protocol_version(), kProtocolVersion);
+  // An earlier worker would read wherever a job says.
+  const int oldest = sandbox_.confines() ? kProtocolOfRecovery : kOldestProtocolVersion;
+  if (hello.protocol_version() < oldest || hello.protocol_version() > kProtocolVersion) {
+    return Error(StatusCode::kFailedPrecondition,
+                 "the worker speaks protocol {}, and the coordinator takes {} to {}; run the same "
+                 "release on both, and upgrade the coordinator first",
+                 hello.protocol_version(), oldest, kProtocolVersion);
   }
   if (std::ssize(workers_) >= kMostWorkers) {
     return Error(StatusCode::kResourceExhausted, "{} workers are connected, which is the limit",
@@ -130,6 +132,7 @@ void Cluster::TakeBack(Context& context, WorkerId id, const v1::Standing& standi
     const Crew::Member member{.id = id,
                               .name = worker.info.name(),
                               .protocol = worker.protocol,
+                              .node = worker.info.node(),
                               .leaving = worker.info.cordoned()};
     const bool same_kind =
         job.members().empty() ||
@@ -162,9 +165,9 @@ void Cluster::OnWorkerMessage(Context& context, WorkerId id, v1::ConnectRequest 
   } else if (job != nullptr) {
     job->OnMessage(context, id, std::move(message));
     Settle(context, *job);
-  } else if (probes_.Holds(id) && message.has_report()) {
-    probes_.OnReport(context, id, message.report());
-    Schedule(context);
+  } else if (probes_.Holds(id)) {
+    probes_.OnMessage(context, id, message);
+    if (!probes_.Holds(id)) Schedule(context);
   }
 }
 
@@ -175,7 +178,7 @@ void Cluster::OnWorkerLost(Context& context, WorkerId id) {
 }
 
 void Cluster::Drop(Context& context, WorkerId id, const Status& why) {
-  probes_.OnWorkerLost(id);
+  probes_.OnWorkerLost(context, id);
   const Worker lost = std::move(workers_.extract(id).mapped());
   if (lost.job == nullptr) return;
   lost.job->OnWorkerLost(context, id, lost.info.name(), why);
@@ -230,13 +233,15 @@ void Cluster::Schedule(Context& context) {
     if (worker.job != nullptr || probes_.Holds(id)) continue;
     if (worker.info.draining()) drained.push_back(id);
     if (!worker.info.draining() && !worker.info.cordoned())
-      free.push_back({id, worker.info.device_kind(), worker.protocol});
+      free.push_back({id, worker.info.device_kind(), worker.protocol, worker.info.node()});
   }
   for (const WorkerId id : drained) Evict(context, id, OkStatus());
 
   // Someone is waiting at a terminal for a probe, so those come first, and then the oldest job.
   const std::vector<int64_t> probes = probes_.Waiting();
-  std::vector<Claim> claims(probes.size(), {.protocol = kProtocolOfProbes});
+  std::vector<Claim> claims;
+  claims.reserve(probes.size() + live_.size());
+  for (const int64_t number : probes) claims.push_back(ClaimOf(probes_.Wish(number)));
   std::vector<Job*> jobs;
   std::vector<Seat> coming;
   for (const int64_t number : live_) {
@@ -246,17 +251,28 @@ void Cluster::Schedule(Context& context) {
     claims.push_back(ClaimOf(job, coming));
   }
   Allot(claims, free, coming);
-  for (size_t i = 0; i < probes.size(); ++i) {
-    if (!claims[i].gains.empty()) {
-      probes_.Start(context, probes[i], claims[i].gains[0], workers_.at(claims[i].gains[0]).info);
-    } else if (!claims[i].promised) {
-      probes_.Refuse(probes[i],
-                     Error(StatusCode::kFailedPrecondition,
-                           "none of the {} is free and able to do it; see `halfstep workers`",
-                           Count(std::ssize(workers_), "connected worker")));
-    }
-  }
+  for (size_t i = 0; i < probes.size(); ++i) Lend(context, probes[i], claims[i]);
   for (size_t i = 0; i < jobs.size(); ++i) Grant(context, *jobs[i], claims[probes.size() + i]);
+}
+
+Claim Cluster::ClaimOf(const v1::Probe& probe) const {
+  if (!probe.has_doctor()) return {.protocol = kProtocolOfProbes};
+  const int64_t asked = probe.doctor().workers();
+  return {.least = asked > 0 ? asked : std::clamp<int64_t>(std::ssize(workers_), 1, 2),
+          .most = asked > 0 ? asked : kMostWorkers,
+          .protocol = kProtocolOfRecovery};
+}
+
+void Cluster::Lend(Context& context, int64_t probe, const Claim& claim) {
+  std::map<WorkerId, v1::Worker> lent;
+  for (const WorkerId id : claim.gains) lent[id] = workers_.at(id).info;
+  if (!lent.empty()) return probes_.Start(context, probe, lent);
+  if (claim.promised) return;
+  probes_.Refuse(probe, Error(StatusCode::kFailedPrecondition,
+                              "{} of the {} {} free and able to do it; see `halfstep workers`",
+                              claim.least == 1 ? "none" : fmt::format("fewer than {}", claim.least),
+                              Count(std::ssize(workers_), "connected worker"),
+                              claim.least == 1 ? "is" : "are"));
 }
 
 Claim Cluster::ClaimOf(const Job& job, std::vector<Seat>& coming) const {
@@ -268,7 +284,7 @@ Claim Cluster::ClaimOf(const Job& job, std::vector<Seat>& coming) const {
   std::vector<Seat> newcomers;
   for (const Crew::Member& member : job.members()) {
     const v1::Worker& info = workers_.at(member.id).info;
-    const Seat seat{member.id, info.device_kind(), member.protocol};
+    const Seat seat{member.id, info.device_kind(), member.protocol, info.node()};
     claim.kind = seat.kind;
     if (!member.leaving) {
       (job.crew().IsCurrent(member) ? claim.held : newcomers).push_back(seat);
@@ -276,6 +292,7 @@ Claim Cluster::ClaimOf(const Job& job, std::vector<Seat>& coming) const {
       coming.push_back(seat);
     }
   }
+  PutLargestNodesFirst(claim.held);
   claim.held.insert(claim.held.end(), newcomers.begin(), newcomers.end());
   return claim;
 }
@@ -288,16 +305,17 @@ void Cluster::Grant(Context& context, Job& job, const Claim& claim) {
     for (const WorkerId id : claim.gains) {
       Worker& worker = workers_.at(id);
       worker.job = &job;
-      joining.push_back({id, worker.info.name(), worker.protocol});
+      joining.push_back({id, worker.info.name(), worker.protocol, worker.info.node()});
     }
     job.AddWorkers(context, std::move(joining));
   } else if (needed > 0 && job.view().state() == v1::JOB_STATE_QUEUED) {
     const bool too_old = std::ranges::any_of(
         workers_, [&](const auto& entry) { return entry.second.protocol < claim.protocol; });
     job.ExplainWait(fmt::format(
-        "waiting for {} (workers.min is {}); {} free of {} connected{}{}",
+        "waiting for {} (workers.min is {}); {} free of {} connected{}{}{}",
         Count(needed, claim.held.empty() ? "worker" : "more worker"),
         job.view().spec().workers().min(), claim.usable, workers_.size(),
+        cordons_.workers().empty() ? "" : ", and some are cordoned (see `halfstep workers`)",
         claim.promised ? ", and other jobs are giving up the rest" : "",
         too_old ? ", and some are from a release without its settings; upgrade them" : ""));
   }

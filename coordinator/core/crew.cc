@@ -22,8 +22,34 @@ v1::Report::ResultCase ResultFor(v1::Plan::TaskCase task) {
   }
 }
 
+// Rings then cross the network once for each node. Otherwise the order stays.
+void GroupByNode(std::vector<Crew::Member>& members) {
+  std::map<std::string, size_t> places;
+  std::multimap<size_t, Crew::Member> grouped;
+  for (Crew::Member& member : members) {
+    const size_t place = places.try_emplace(member.node, places.size()).first->second;
+    grouped.emplace(place, std::move(member));
+  }
+  members.clear();
+  for (auto& [place, member] : grouped) members.push_back(std::move(member));
+}
+
+// So that their sum over all ranks cannot overflow.
+bool HasSoundCounts(const v1::Report& report) {
+  const auto are_counts = [](std::initializer_list<int64_t> counts) {
+    return std::min(counts) >= 0 && std::max(counts) < int64_t{1} << 50;
+  };
+  const v1::Scores& scores = report.has_trained() ? report.trained().scores() : report.evaluated();
+  const v1::Formed& formed = report.formed();
+  return are_counts({scores.tokens(), scores.correct(), formed.parameters(), formed.samples(),
+                     formed.tokens_per_pass(), formed.checkpoint_bytes()}) &&
+         std::ranges::all_of(report.trained().segments(), [&](const v1::SegmentReadings& segment) {
+           return are_counts({segment.nonzero(), segment.flushed()});
+         });
+}
+
 Status ErrorIn(const v1::Report& report, const v1::Plan& plan) {
-  if (report.result_case() == ResultFor(plan.task_case()) &&
+  if (report.result_case() == ResultFor(plan.task_case()) && HasSoundCounts(report) &&
       (report.has_digest() || !plan.has_compare()))
     return OkStatus();
   if (report.error().code() == 0) return absl::InternalError("its report does not fit the task");
@@ -109,6 +135,7 @@ void Crew::Form(Context& context, int64_t generation, v1::FormTask form) {
   changed_ = false;
   task_.set_generation(generation);
   task_.set_sequence(0);
+  GroupByNode(members_);
   ranks_.clear();
   for (int rank = 0; rank < std::ssize(members_); ++rank) ranks_[members_[rank].id] = rank;
 

@@ -29,6 +29,7 @@ class Crew {
     WorkerId id = 0;
     std::string name;
     int protocol = 0;
+    std::string node;
     Stamp weights;         // The task that made its replica's.
     Stamp gradient;        // The attempt that it came back with, undecided.
     bool leaving = false;  // At the first barrier at which that loses nothing.

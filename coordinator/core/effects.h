@@ -31,7 +31,7 @@ struct Dismiss {
   Status why;
 };
 
-// Durably, with the events before it.
+// Durably, with the events before it. The history of one that is deleted goes.
 struct SaveJob {
   v1::JobRecord record;
 };
@@ -62,6 +62,7 @@ struct OpenFolder {
       false;  // So a model there, unless a checkpoint comes with it, is someone else's.
   std::optional<int64_t> last_step;  // The checkpoints after it are retired first.
   bool keeps_retired = false;
+  bool tentative = false;  // They are only left out.
 };
 
 // Durably moves a staged checkpoint into place whole, with its manifest. A model has none, and its
@@ -75,14 +76,24 @@ struct Commit {
 };
 
 // Moves a folder aside, so that it is never seen half deleted, and then deletes it unless `keep`.
+// One that is kept replaces no other.
 struct Retire {
   Path from;
   Path to;
   bool keep = false;
 };
 
+// What an attempt cost, which is for the metrics and would only swell the history.
+struct Meter {
+  std::string job_id;
+  v1::Effort effort;       // Its seconds are the ranks' mean, and the rest their sum.
+  std::string straggler;   // The worker whose own passes took longest,
+  double lag_seconds = 0;  // and by how much, against the median.
+  bool applied = false;
+};
+
 using Effect = std::variant<Send, Dismiss, SaveJob, AppendEvent, SaveBookmark, SaveCordons,
-                            OpenFolder, Commit, Retire>;
+                            OpenFolder, Commit, Retire, Meter>;
 
 // What the effects of earlier runs of the coordinator have left.
 struct SavedState {

@@ -22,10 +22,10 @@ std::string ReasonText(const std::string& text) {
 
 }  // namespace
 
-Job::Job(v1::JobRecord record, v1::Bookmark bookmark, Path volume)
+Job::Job(v1::JobRecord record, v1::Bookmark bookmark, const Sandbox& sandbox)
     : record_(std::move(record)),
       bookmark_(std::move(bookmark)),
-      volume_(std::move(volume)),
+      sandbox_(sandbox),
       crew_(view().id(), bookmark_) {
   // An earlier release's job lacks the defaults of the keys that came later.
   if (StatusOr<v1::JobSpec> resolved = ResolveSpec(spec()); resolved.ok())
@@ -65,6 +65,17 @@ void Job::Enter(Context& context, const v1::StateEvent& state) {
 
 void Job::End(Context& context, v1::JobState state, const Status& why,
               const v1::Recovery* recovery) {
+  if (record_.has_fallback()) {
+    const v1::Fallback fallback = std::exchange(*record_.mutable_fallback(), {});
+    record_.clear_fallback();
+    *job().mutable_spec() = fallback.spec();
+    if (fallback.goes_on()) {
+      Warn(context, "the settings were changed back: " + Message(why),
+           v1::WARNING_KIND_COMMAND_FAILED);
+      generations_without_a_step_ = 0;
+      return ForgetReplicas(context);
+    }
+  }
   job().mutable_pending()->clear_export_();
   v1::StateEvent& ending = *record_.mutable_ending() = v1::StateEvent();
   ending.set_state(state);
@@ -80,6 +91,11 @@ void Job::Stop(Context& context, const v1::StateEvent& state) {
   job().clear_pending();
   record_.clear_ending();
   record_.clear_ending_invalid();
+  if (v1::Setbacks& setbacks = *record_.mutable_setbacks(); setbacks.tentative()) {
+    setbacks.clear_tentative();
+    setbacks.clear_retiring();
+    setbacks.clear_keeps_retired();
+  }
   absent_.clear();
   job().clear_workers();
   Enter(context, state);

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "common/sandbox.h"
 #include "coordinator/core/crew.h"
 #include "coordinator/core/draft.h"
 #include "coordinator/core/ledger.h"
@@ -29,7 +30,7 @@ class Job {
  public:
   using Changes = std::vector<std::string>;
 
-  Job(v1::JobRecord record, v1::Bookmark bookmark, Path volume);
+  Job(v1::JobRecord record, v1::Bookmark bookmark, const Sandbox& sandbox);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
@@ -86,7 +87,7 @@ class Job {
   v1::Job& job() { return *record_.mutable_job(); }
   const v1::JobSpec& spec() const { return view().spec(); }
   const v1::Pending& pending() const { return view().pending(); }
-  JobFolder folder() const { return {(volume_ / view().folder()).lexically_normal()}; }
+  JobFolder folder() const { return {(sandbox_.volume / view().folder()).lexically_normal()}; }
   int64_t step() const { return bookmark_.state().step(); }
   int64_t saved_step() const {
     return view().checkpoints().empty() ? 0 : *view().checkpoints().rbegin();
@@ -111,6 +112,7 @@ class Job {
   void Accept(Context& context, const char* command, const Changes& changes = {});
   void CarryOutCommands(Context& context);
   void ApplySettings(Context& context);
+  void ChangeSpec(v1::JobSpec next, bool goes_on);
 
   // job_members.cc.
   bool IsGenuine(const v1::Bookmark& bookmark) const;
@@ -148,7 +150,7 @@ class Job {
   // job.cc: the record.
   void SetState(Context& context, v1::JobState state);
   void Enter(Context& context, const v1::StateEvent& state);
-  // Ends the job as soon as no checkpoint is on its way.
+  // Ends the job as soon as no checkpoint is on its way, unless it has settings to fall back on.
   void End(Context& context, v1::JobState state, const Status& why = OkStatus(),
            const v1::Recovery* recovery = nullptr);
   void Stop(Context& context, const v1::StateEvent& state);
@@ -163,7 +165,7 @@ class Job {
 
   v1::JobRecord record_;
   v1::Bookmark bookmark_;
-  const Path volume_;
+  const Sandbox& sandbox_;
   Crew crew_;
   Ledger ledger_;
   Speedometer speedometer_;

@@ -95,7 +95,7 @@ Status Job::Checkpoint(Context& context) {
 }
 
 Status Job::Export(Context& context) {
-  if (view().state() == v1::JOB_STATE_SUCCEEDED || pending().export_()) return OkStatus();
+  if (pending().export_()) return OkStatus();
   if (!stopped()) HS_RETURN_IF_ERROR(CheckOpenToCommands());
   if (saved_step() == 0 && (stopped() || view().progress().step() == 0))
     return Error(StatusCode::kFailedPrecondition, "{} has no trained weights to export",
@@ -118,8 +118,10 @@ StatusOr<Job::Changes> Job::Update(Context& context, const v1::Amendment& amendm
   for (const std::string& change : ListChanges(before, next)) {
     if (std::ranges::any_of(kKeysForResume,
                             [&](const char* key) { return change.starts_with(key); }))
-      return Invalid("`set` cannot make the change {}; pause the job, and try `resume --set`",
-                     change);
+      return Invalid(
+          "`set` cannot make the change {}; pause the job and use `resume --set`, with "
+          "`--from-step 0` if its checkpoints cannot carry on",
+          change);
   }
   // An attempt may be on its way.
   const int64_t reached = view().progress().step() + (crew_.busy() ? 1 : 0);
@@ -155,7 +157,7 @@ StatusOr<Job::Changes> Job::Resume(Context& context, const v1::ResumeJobRequest&
   const Changes changes = ListChanges(spec(), next);
   if (request.spec().batch().has_micro_size() || request.amendment().set().batch().has_micro_size())
     record_.set_chooses_micro_size(false);
-  *job().mutable_spec() = std::move(next);
+  ChangeSpec(std::move(next), /*goes_on=*/false);
   job().set_invalid(false);
   record_.set_size(0);
   v1::Setbacks& setbacks = *record_.mutable_setbacks();
@@ -170,6 +172,7 @@ StatusOr<Job::Changes> Job::Resume(Context& context, const v1::ResumeJobRequest&
     setbacks.set_rollback_step(from);
     setbacks.set_retiring(true);
     setbacks.set_keeps_retired(true);
+    setbacks.set_tentative(true);
     rollback_reason_ = "it was resumed from there";
   }
   Note(context, CommandAt(from, "resume", changes));
@@ -195,6 +198,14 @@ void Job::CarryOutCommands(Context& context) {
   Stop(context, next);
 }
 
+void Job::ChangeSpec(v1::JobSpec next, bool goes_on) {
+  // With nothing to lose, the next `resume` is better off building on this one.
+  if (!record_.has_fallback() && (goes_on || saved_step() > 0))
+    *record_.mutable_fallback()->mutable_spec() = spec();
+  if (record_.has_fallback()) record_.mutable_fallback()->set_goes_on(goes_on);
+  *job().mutable_spec() = std::move(next);
+}
+
 // The workers load the checkpoint under the new settings, just as they would after any later fault.
 void Job::ApplySettings(Context& context) {
   const StatusOr<v1::JobSpec> next = CarryOn(spec(), pending().spec(), saved_step());
@@ -205,7 +216,7 @@ void Job::ApplySettings(Context& context) {
     return Save(context);
   }
   Note(context, CommandAt(saved_step(), "set", ListChanges(spec(), *next)));
-  *job().mutable_spec() = *next;
+  ChangeSpec(*next, /*goes_on=*/true);
   if (record_.setbacks().has_earliest_step())
     record_.mutable_setbacks()->set_earliest_step(saved_step());
   generations_without_a_step_ = 0;

@@ -38,6 +38,31 @@ std::optional<std::string> WhyIdle(const v1::Drill& drill, Reports reports) {
   return std::nullopt;
 }
 
+Meter SumEffort(Reports reports, const std::vector<Crew::Member>& members) {
+  const auto sane = [](double value) { return std::isfinite(value) && value > 0 ? value : 0; };
+  const auto ranks = static_cast<double>(reports.size());
+  Meter meter;
+  v1::Effort& sum = meter.effort;
+  std::vector<double> passes;
+  for (const v1::Report& report : reports) {
+    const v1::Effort& own = report.trained().effort();
+    sum.set_forward_seconds(sum.forward_seconds() + sane(own.forward_seconds()) / ranks);
+    sum.set_backward_seconds(sum.backward_seconds() + sane(own.backward_seconds()) / ranks);
+    sum.set_reduce_seconds(sum.reduce_seconds() + sane(own.reduce_seconds()) / ranks);
+    sum.set_update_seconds(sum.update_seconds() + sane(own.update_seconds()) / ranks);
+    sum.set_operations(sum.operations() + sane(own.operations()));
+    sum.set_peak_flops(sum.peak_flops() + sane(own.peak_flops()));
+    passes.push_back(sane(own.forward_seconds() + own.backward_seconds()));
+  }
+  const auto slowest = std::ranges::max_element(passes);
+  meter.straggler = members[slowest - passes.begin()].name;
+  meter.lag_seconds = *slowest;
+  const auto median = passes.begin() + (std::ssize(passes) - 1) / 2;
+  std::ranges::nth_element(passes, median);
+  meter.lag_seconds -= *median;
+  return meter;
+}
+
 v1::Event DescribeDivergence(const Agreement& agreement, Reports reports,
                              const std::vector<Crew::Member>& members, int64_t step) {
   constexpr size_t kMostListed = 16;
@@ -216,7 +241,10 @@ void Job::OnFormed(Context& context, const Crew::Outcome& outcome) {
   event.mutable_generation()->set_step(step());
   event.mutable_generation()->set_workers(static_cast<int32_t>(outcome.reports.size()));
   Note(context, std::move(event));
+  record_.clear_fallback();
+  record_.mutable_setbacks()->set_tentative(false);
   SetState(context, v1::JOB_STATE_RUNNING);
+  if (record_.setbacks().retiring()) ReadFolder(context);
 }
 
 void Job::OnTrained(Context& context, const Crew::Outcome& outcome) {
@@ -253,6 +281,10 @@ void Job::OnTrained(Context& context, const Crew::Outcome& outcome) {
   Mark(context, outcome.plan.id());
   crew_.Decide(std::move(judgement.decision));
 
+  Meter meter = SumEffort(outcome.reports, members());
+  meter.job_id = view().id();
+  meter.applied = attempt.verdict() == v1::VERDICT_APPLY;
+  context.effects.emplace_back(std::move(meter));
   speedometer_.Observe(attempt, training_->total_steps() - step(), *job().mutable_progress());
   generations_without_a_step_ = stalls_ = 0;
   // A fault that no scale explains may be one replica's doing, and must not cost a batch if it is.

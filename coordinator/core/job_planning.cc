@@ -97,8 +97,9 @@ void Job::Regroup(Context& context) {
   Mark(context, task);
   Save(context);
   *form.mutable_spec() = spec();
-  form.set_volume(volume_);
+  sandbox_.CopyTo(form);
   crew_.Form(context, record_.generation(), std::move(form));
+  ListMembers();
 }
 
 Status Job::ResumeTraining(v1::FormTask& form) {

@@ -13,6 +13,7 @@ void Job::ReadFolder(Context& context) {
   OpenFolder open{view().id(), folder(), record_.generation() == 0};
   if (record_.setbacks().retiring()) open.last_step = record_.setbacks().rollback_step();
   open.keeps_retired = record_.setbacks().keeps_retired();
+  open.tentative = record_.setbacks().tentative();
   context.effects.emplace_back(std::move(open));
 }
 
@@ -20,10 +21,16 @@ void Job::OnFolderOpened(Context& context, StatusOr<FolderContents> contents) {
   disk_work_ = DiskWork::kNone;
   if (!contents.ok()) {
     source_.emplace(contents.status());
+    // It must not train while checkpoints from a course that it has left are there.
+    if (record_.setbacks().retiring() && crew_.holds_state())
+      End(context, v1::JOB_STATE_FAILED, contents.status());
     return Advance(context);
   }
-  record_.mutable_setbacks()->set_retiring(false);
-  record_.mutable_setbacks()->set_keeps_retired(false);
+  const bool tentative = record_.setbacks().tentative();
+  if (!tentative) {
+    record_.mutable_setbacks()->set_retiring(false);
+    record_.mutable_setbacks()->set_keeps_retired(false);
+  }
   free_bytes_ = contents->free_bytes;
   source_.emplace(ledger_.Open(std::move(contents->checkpoints)));
   // The coordinator before us may have died between a commit and its line.
@@ -34,7 +41,8 @@ void Job::OnFolderOpened(Context& context, StatusOr<FolderContents> contents) {
     event.mutable_checkpoint()->set_step(newest);
     Note(context, std::move(event));
   }
-  if (source_->ok() || crew_.holds_state()) ListCheckpoints();
+  if (!tentative && (source_->ok() || crew_.holds_state())) ListCheckpoints();
+  if (training_ && crew_.holds_state()) source_.reset();
   Save(context);
   Advance(context);
 }

@@ -10,9 +10,15 @@
 namespace halfstep::coordinator {
 
 StatusOr<v1::Probe> Probes::Resolve(v1::Probe probe) {
+  if (probe.has_doctor()) {
+    if (probe.doctor().workers() < 0)
+      return Invalid("workers is {}, but must not be negative", probe.doctor().workers());
+    probe.clear_spec();
+    return probe;
+  }
   HS_ASSIGN_OR_RETURN(*probe.mutable_spec(), ResolveProbeSpec(probe.spec()));
   if (probe.kind_case() == v1::Probe::KIND_NOT_SET)
-    return Invalid("the probe has neither verify nor bench");
+    return Invalid("the probe has none of verify, bench and doctor");
   for (const auto& [name, tolerance] :
        {std::pair("atol", probe.verify().atol()), {"rtol", probe.verify().rtol()}}) {
     if (!std::isfinite(tolerance) || tolerance < 0)
@@ -44,56 +50,79 @@ void Probes::Refuse(int64_t number, const Status& why) {
   results_[number] = why;
 }
 
-void Probes::Start(Context& context, int64_t number, WorkerId worker, const v1::Worker& info) {
-  Running& running = running_[worker] = {.number = number, .worker = info};
+void Probes::Start(Context& context, int64_t number,
+                   const std::map<WorkerId, v1::Worker>& workers) {
+  Running& running = running_[number] = {.workers = workers};
   running.task.set_job_id(fmt::format("probe-{}", number));
-  Send send{.to = {worker}};
-  v1::Plan& plan = *send.message.mutable_directive()->mutable_plan();
-  *plan.mutable_id() = running.task;
-  *plan.mutable_probe() = std::move(waiting_.extract(number).mapped());
+  v1::ProbeTask task = std::move(waiting_.extract(number).mapped());
+  task.set_size(static_cast<int32_t>(workers.size()));
+  for (const auto& [id, info] : workers) {
+    borrowers_[id] = number;
+    Send send{.to = {id}};
+    v1::Plan& plan = *send.message.mutable_directive()->mutable_plan();
+    *plan.mutable_id() = running.task;
+    *plan.mutable_probe() = task;
+    context.effects.emplace_back(std::move(send));
+    task.set_rank(task.rank() + 1);
+  }
+}
+
+void Probes::OnMessage(Context& context, WorkerId worker, const v1::ConnectRequest& message) {
+  const Running& running = running_.at(borrowers_.at(worker));
+  if (SameTask(message.report().task(), running.task))
+    return OnReport(context, worker, message.report());
+  if (!BelongsTo(message.rendezvous(), running.task)) return;
+  Send send;
+  for (const auto& [id, info] : running.workers) {
+    if (id != worker) send.to.push_back(id);
+  }
+  *send.message.mutable_rendezvous() = message.rendezvous();
   context.effects.emplace_back(std::move(send));
 }
 
 void Probes::OnReport(Context& context, WorkerId worker, const v1::Report& report) {
-  const Running& running = running_.at(worker);
-  if (!SameTask(report.task(), running.task)) return;
-  Release(context, worker);
+  const int64_t number = borrowers_.at(worker);
+  Running& running = running_.at(number);
+  const v1::Worker& info = running.workers.at(worker);
   if (report.error().code() == static_cast<int>(StatusCode::kInvalidArgument))
-    return End(worker, Invalid("{}", report.error().message()));
+    return End(context, number, Invalid("{}", report.error().message()));
   if (!report.has_probed())
-    return End(worker, Error(StatusCode::kAborted, "worker {}: {}", running.worker.name(),
-                             report.error().message()));
-  v1::ProbeResult result = report.probed();
-  result.set_worker(running.worker.name());
-  result.set_device(fmt::format("{} ({})", running.worker.device_kind(), running.worker.device()));
-  End(worker, std::move(result));
+    return End(context, number,
+               Error(StatusCode::kAborted, "worker {}: {}", info.name(), report.error().message()));
+  v1::ProbeResult& own = running.results[worker] = report.probed();
+  own.set_worker(info.name());
+  own.set_device(fmt::format("{} ({})", info.device_kind(), info.device()));
+  for (int i = 0; i < own.checkup().findings_size(); ++i)
+    own.mutable_checkup()->mutable_findings(i)->set_worker(info.name());
+  if (running.results.size() < running.workers.size()) return;
+  v1::ProbeResult all;
+  for (const auto& [id, result] : running.results) all.MergeFrom(result);
+  End(context, number, std::move(all));
 }
 
-void Probes::OnWorkerLost(WorkerId worker) {
-  if (Holds(worker))
-    End(worker,
-        Error(StatusCode::kAborted, "worker {} was lost", running_.at(worker).worker.name()));
+void Probes::OnWorkerLost(Context& context, WorkerId worker) {
+  const auto borrower = borrowers_.extract(worker);
+  if (!borrower) return;
+  const v1::Worker lost = running_.at(borrower.mapped()).workers.extract(worker).mapped();
+  End(context, borrower.mapped(), Error(StatusCode::kAborted, "worker {} was lost", lost.name()));
 }
 
 void Probes::Forget(Context& context, int64_t number) {
+  if (running_.contains(number)) End(context, number, absl::CancelledError(""));
   results_.erase(number);
   waiting_.erase(number);
-  const auto running = std::ranges::find_if(
-      running_, [&](const auto& entry) { return entry.second.number == number; });
-  if (running == running_.end()) return;
-  Release(context, running->first);
-  running_.erase(running);
 }
 
-void Probes::Release(Context& context, WorkerId worker) const {
-  Send release{.to = {worker}};
-  release.message.mutable_directive()->set_release(running_.at(worker).task.job_id());
+void Probes::End(Context& context, int64_t number, StatusOr<v1::ProbeResult> result) {
+  results_[number] = std::move(result);
+  const Running running = std::move(running_.extract(number).mapped());
+  Send release;
+  for (const auto& [id, info] : running.workers) {
+    release.to.push_back(id);
+    borrowers_.erase(id);
+  }
+  release.message.mutable_directive()->set_release(running.task.job_id());
   context.effects.emplace_back(std::move(release));
-}
-
-void Probes::End(WorkerId worker, StatusOr<v1::ProbeResult> result) {
-  results_[running_.at(worker).number] = std::move(result);
-  running_.erase(worker);
 }
 
 std::optional<StatusOr<v1::ProbeResult>> Probes::Peek(int64_t number) const {

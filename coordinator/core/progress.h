@@ -19,6 +19,10 @@ inline void ShowEvent(const v1::Event& event, v1::Job& job) {
     if (applied) progress.set_loss(event.attempt().loss());
   } else if (event.has_validation()) {
     *progress.mutable_validation() = event.validation();
+  } else if (event.has_state()) {
+    *job.mutable_state_time() = event.time();
+  } else if (event.has_checkpoint()) {
+    *job.mutable_checkpoint_time() = event.time();
   } else if (event.has_generation()) {
     progress.set_step(event.generation().step());
   } else if (event.has_rollback()) {

@@ -1,8 +1,9 @@
 halfstep_library(halfstep_coordinator_server
-  SOURCES cluster_metrics.cc history_file.cc job_service.cc journal.cc segment_metrics.cc shell.cc
-          sqlite.cc store.cc volume.cc worker_service.cc
+SOURCES cluster_metrics.cc gate.cc history_file.cc job_metrics.cc job_service.cc journal.cc
+          listener.cc segment_metrics.cc shell.cc sqlite.cc store.cc tensorboard_file.cc volume.cc
+          volume_service.cc worker_service.cc
   PUBLIC halfstep_coordinator_core halfstep_common_process halfstep_proto_grpc
-  PRIVATE SQLite::SQLite3)
+  PRIVATE OpenSSL::SSL SQLite::SQLite3)
 
 halfstep_program(halfstep-coordinator
   SOURCES main.cc

@@ -3,45 +3,45 @@
 #include <map>
 #include <string>
 
-#include "common/process/metrics.h"
 #include "coordinator/core/cluster.h"
-#include "coordinator/server/segment_metrics.h"
+#include "coordinator/server/job_metrics.h"
 
 namespace halfstep::coordinator {
 
-// The coordinator's Prometheus series. A job's own go away when it ends. For one thread.
+// The coordinator's Prometheus series. When a job ends its own go away, but for its state, which
+// stays for a day. For one thread at a time.
 class ClusterMetrics {
  public:
-  explicit ClusterMetrics(prometheus::Registry& registry);
+  ClusterMetrics(prometheus::Registry& registry, LegacyNames legacy);
 
   void Observe(const v1::Job& job, const v1::Event& event);
-  void Count(const Cluster& cluster);
+  void Observe(const Meter& meter);
+  void ShowState(const v1::Job& job);
+  void Forget(const std::string& job_id) { states_.erase(job_id); }
+  void OnWorkerJoined(const std::string& name);
+  // Also drops the series whose time is up.
+  void Count(const Cluster& cluster, absl::Time now);
 
  private:
-  struct JobSeries {
-    JobSeries(prometheus::Registry& registry, const v1::Job& job);
+  // Series that go away at a time.
+  struct Lease {
+    Lease(prometheus::Registry& registry, SeriesSet::Labels labels)
+        : series(registry, std::move(labels)) {}
 
     SeriesSet series;
-    AttemptMetrics attempts;
-    prometheus::Gauge& validation_loss;
-    prometheus::Gauge& checkpoint_step;
-    prometheus::Gauge& underflow;
-    prometheus::Counter& rollbacks;
-    prometheus::Counter& divergences;
-    prometheus::Gauge& generation;
-    prometheus::Gauge& workers;
-    SegmentMetrics segments;
-    std::map<v1::Cause, prometheus::Counter*> faults;
-    std::map<v1::WarningKind, prometheus::Counter*> warnings;
+    absl::Time end = absl::InfiniteFuture();
+    prometheus::Counter* counter = nullptr;
   };
 
   prometheus::Registry& registry_;
+  const LegacyNames legacy_;
   SeriesSet series_;
-  prometheus::Gauge& free_workers_;
-  prometheus::Gauge& busy_workers_;
-  prometheus::Gauge& cordoned_workers_;
+  prometheus::Gauge& longest_wait_;
+  std::map<std::string, prometheus::Gauge*> workers_by_state_;
   std::map<v1::JobState, prometheus::Gauge*> jobs_by_state_;
-  std::map<std::string, JobSeries> jobs_;
+  std::map<std::string, JobMetrics> jobs_;
+  std::map<std::string, Lease> states_;  // By job.
+  std::map<std::string, Lease> joins_;   // By worker.
 };
 
 }  // namespace halfstep::coordinator

@@ -1,7 +1,6 @@
 #include "coordinator/server/history_file.h"
 
 #include <algorithm>
-#include <cstdio>
 
 #include "common/job/json.h"
 
@@ -28,16 +27,6 @@ StatusOr<WholeLines> CountLines(const File& file) {
   return lines;
 }
 
-Status SetAside(const Path& path) {
-  Path aside;
-  std::error_code error;
-  for (int number = 1; aside.empty() || std::filesystem::exists(aside, error); ++number) {
-    aside = fmt::format("{}.{}", path.string(), number);
-  }
-  if (std::rename(path.c_str(), aside.c_str()) == 0) return OkStatus();
-  return ErrnoError(fmt::format("cannot rename {}", path.string()));
-}
-
 }  // namespace
 
 StatusOr<HistoryFile> HistoryFile::Open(const Path& path, Store& store, const std::string& job_id,
@@ -47,7 +36,7 @@ StatusOr<HistoryFile> HistoryFile::Open(const Path& path, Store& store, const st
   HS_ASSIGN_OR_RETURN(const WholeLines lines, CountLines(file));
   HS_ASSIGN_OR_RETURN(const int64_t bytes, file.Size());
   if (lines.count > size || (size == 0 && bytes > 0)) {
-    HS_RETURN_IF_ERROR(SetAside(path));
+    HS_RETURN_IF_ERROR(ReplaceFile(path, UnusedPath(path)));
     return Open(path, store, job_id, size);
   }
   HS_RETURN_IF_ERROR(file.Truncate(lines.bytes));

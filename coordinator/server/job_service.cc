@@ -3,10 +3,13 @@
 
 #include <atomic>
 
+#include "common/job/job_file.h"
+#include "common/job/spec.h"
 #include "common/job/words.h"
 #include "common/process/channel.h"
 #include "coordinator/server/services.h"
 #include "coordinator/server/shell.h"
+#include "coordinator/server/volume.h"
 #include "halfstep/v1/job_service.grpc.pb.h"
 
 namespace halfstep::coordinator {
@@ -18,90 +21,113 @@ constexpr int kMostEventsPerPage = 1000;
 // on the same machine.
 constexpr absl::Duration kWatchInterval = absl::Milliseconds(100);
 
-template <typename Response>
-grpc::Status Reply(StatusOr<Response> result, Response* response) {
-  if (!result.ok()) return ToGrpc(result.status());
-  *response = *std::move(result);
-  return grpc::Status::OK;
+StatusOr<v1::ParseJobResponse> Parse(const v1::ParseJobRequest& request) {
+  constexpr int kMostOverrides = 100;
+  if (request.overrides_size() > kMostOverrides || request.ByteSizeLong() > kMostSpecBytes)
+    return Invalid("a job may have {} and {} overrides", FormatBytes(kMostSpecBytes),
+                   kMostOverrides);
+  const std::vector<std::string> overrides(request.overrides().begin(), request.overrides().end());
+  v1::ParseJobResponse response;
+  if (!request.has_text()) {
+    HS_ASSIGN_OR_RETURN(*response.mutable_amendment(), ReadAmendment(overrides));
+    return response;
+  }
+  HS_ASSIGN_OR_RETURN(JobFile file,
+                      ParseJobText(request.text(), overrides, request.default_name()));
+  *response.mutable_spec() = std::move(file.spec);
+  response.mutable_notes()->Assign(file.notes.begin(), file.notes.end());
+  return response;
 }
 
 class JobService final : public v1::JobService::Service {
  public:
-  explicit JobService(Shell& shell) : shell_(shell) {}
+  JobService(Shell& shell, Gate& gate) : shell_(shell), gate_(gate) {}
 
-  grpc::Status SubmitJob(grpc::ServerContext* /*call*/, const v1::SubmitJobRequest* request,
+  grpc::Status SubmitJob(grpc::ServerContext* call, const v1::SubmitJobRequest* request,
                          v1::SubmitJobResponse* response) override {
-    return Command(&Cluster::Submit, *request, response);
+    return Answer(*call, Role::kSubmitter, response, [&] { return Submit(*request); });
   }
 
-  grpc::Status CancelJob(grpc::ServerContext* /*call*/, const v1::CancelJobRequest* request,
+  grpc::Status CancelJob(grpc::ServerContext* call, const v1::CancelJobRequest* request,
                          v1::CancelJobResponse* response) override {
-    return Command(&Cluster::Cancel, *request, response);
+    return Command(*call, &Cluster::Cancel, *request, response);
   }
 
-  grpc::Status ResumeJob(grpc::ServerContext* /*call*/, const v1::ResumeJobRequest* request,
+  grpc::Status ResumeJob(grpc::ServerContext* call, const v1::ResumeJobRequest* request,
                          v1::ResumeJobResponse* response) override {
-    return Command(&Cluster::Resume, *request, response);
+    return Command(*call, &Cluster::Resume, *request, response);
   }
 
-  grpc::Status PauseJob(grpc::ServerContext* /*call*/, const v1::PauseJobRequest* request,
+  grpc::Status PauseJob(grpc::ServerContext* call, const v1::PauseJobRequest* request,
                         v1::PauseJobResponse* response) override {
-    return Command(&Cluster::Pause, *request, response);
+    return Command(*call, &Cluster::Pause, *request, response);
   }
 
-  grpc::Status CheckpointJob(grpc::ServerContext* /*call*/, const v1::CheckpointJobRequest* request,
+  grpc::Status CheckpointJob(grpc::ServerContext* call, const v1::CheckpointJobRequest* request,
                              v1::CheckpointJobResponse* response) override {
-    return Command(&Cluster::Checkpoint, *request, response);
+    return Command(*call, &Cluster::Checkpoint, *request, response);
   }
 
-  grpc::Status ExportJob(grpc::ServerContext* /*call*/, const v1::ExportJobRequest* request,
+  grpc::Status ExportJob(grpc::ServerContext* call, const v1::ExportJobRequest* request,
                          v1::ExportJobResponse* response) override {
-    return Command(&Cluster::Export, *request, response);
+    return Command(*call, &Cluster::Export, *request, response);
   }
 
-  grpc::Status UpdateJob(grpc::ServerContext* /*call*/, const v1::UpdateJobRequest* request,
+  grpc::Status UpdateJob(grpc::ServerContext* call, const v1::UpdateJobRequest* request,
                          v1::UpdateJobResponse* response) override {
-    return Command(&Cluster::Update, *request, response);
+    return Command(*call, &Cluster::Update, *request, response);
   }
 
-  grpc::Status CordonWorker(grpc::ServerContext* /*call*/, const v1::CordonWorkerRequest* request,
+  grpc::Status CordonWorker(grpc::ServerContext* call, const v1::CordonWorkerRequest* request,
                             v1::CordonWorkerResponse* response) override {
-    return Command(&Cluster::Cordon, *request, response);
+    return Command(*call, &Cluster::Cordon, *request, response);
   }
 
-  grpc::Status GetJob(grpc::ServerContext* /*call*/, const v1::GetJobRequest* request,
+  grpc::Status DeleteJob(grpc::ServerContext* call, const v1::DeleteJobRequest* request,
+                         v1::DeleteJobResponse* response) override {
+    return Answer(*call, Role::kSubmitter, response, [&] { return Delete(*request); });
+  }
+
+  grpc::Status ParseJob(grpc::ServerContext* call, const v1::ParseJobRequest* request,
+                        v1::ParseJobResponse* response) override {
+    return Answer(*call, Role::kSubmitter, response, [&] { return Parse(*request); });
+  }
+
+  grpc::Status RunProbe(grpc::ServerContext* call, const v1::RunProbeRequest* request,
+                        v1::RunProbeResponse* response) override {
+    return Answer(*call, Role::kSubmitter, response,
+                  [&] { return Probe(*call, request->probe()); });
+  }
+
+  grpc::Status GetJob(grpc::ServerContext* call, const v1::GetJobRequest* request,
                       v1::GetJobResponse* response) override {
-    StatusOr<v1::WatchJobResponse> read = shell_.Read(request->job(), 0, 0);
-    if (read.ok()) response->mutable_job()->Swap(read->mutable_job());
-    return ToGrpc(read.status());
+    return Answer(*call, Role::kViewer, response, [&] { return Get(*request); });
   }
 
-  grpc::Status ListJobs(grpc::ServerContext* /*call*/, const v1::ListJobsRequest* request,
-                        v1::ListJobsResponse* response) override {
-    return Reply(
-        shell_.Call([&](Cluster& cluster, Context&) { return cluster.ListJobs(*request); }),
-        response);
-  }
-
-  grpc::Status ListWorkers(grpc::ServerContext* /*call*/, const v1::ListWorkersRequest* /*request*/,
-                           v1::ListWorkersResponse* response) override {
-    *response = shell_.Call([](Cluster& cluster, Context&) { return cluster.ListWorkers(); });
-    return grpc::Status::OK;
-  }
-
-  grpc::Status GetHistory(grpc::ServerContext* /*call*/, const v1::GetHistoryRequest* request,
+  grpc::Status GetHistory(grpc::ServerContext* call, const v1::GetHistoryRequest* request,
                           v1::GetHistoryResponse* response) override {
-    const int size = request->page_size();
-    if (size < 0) return ToGrpc(Invalid("page_size is {}, but must not be negative", size));
-    StatusOr<v1::WatchJobResponse> read =
-        shell_.Read(request->job(), request->after_index(),
-                    size == 0 ? kMostEventsPerPage : std::min(size, kMostEventsPerPage));
-    if (read.ok()) response->mutable_events()->Swap(read->mutable_events());
-    return ToGrpc(read.status());
+    return Answer(*call, Role::kViewer, response, [&] { return History(*request); });
+  }
+
+  grpc::Status ListJobs(grpc::ServerContext* call, const v1::ListJobsRequest* request,
+                        v1::ListJobsResponse* response) override {
+    return Answer(*call, Role::kViewer, response, [&] {
+      return shell_.Call([&](Cluster& cluster, Context&) { return cluster.ListJobs(*request); });
+    });
+  }
+
+  grpc::Status ListWorkers(grpc::ServerContext* call, const v1::ListWorkersRequest* /*request*/,
+                           v1::ListWorkersResponse* response) override {
+    return Answer(*call, Role::kViewer, response, [&] {
+      return StatusOr<v1::ListWorkersResponse>(
+          shell_.Call([](Cluster& cluster, Context&) { return cluster.ListWorkers(); }));
+    });
   }
 
   grpc::Status WatchJob(grpc::ServerContext* call, const v1::WatchJobRequest* request,
                         grpc::ServerWriter<v1::WatchJobResponse>* writer) override {
+    if (const Status admitted = gate_.Admit(*call, Role::kViewer); !admitted.ok())
+      return ToGrpc(admitted);
     const absl::Cleanup leave = [this] { --watchers_; };
     if (++watchers_ > kMostWatchers) {
       return ToGrpc(Error(StatusCode::kResourceExhausted,
@@ -110,40 +136,91 @@ class JobService final : public v1::JobService::Service {
     return ToGrpc(Watch(*call, *request, *writer));
   }
 
-  // Each call that waits has a worker or the promise of one, which bounds them.
-  grpc::Status RunProbe(grpc::ServerContext* call, const v1::RunProbeRequest* request,
-                        v1::RunProbeResponse* response) override {
-    const StatusOr<int64_t> number = shell_.Call([&](Cluster& cluster, Context& context) {
-      return cluster.StartProbe(context, request->probe());
+ private:
+  template <typename Response, typename Work>
+  grpc::Status Answer(grpc::ServerContext& call, Role role, Response* response, Work work) {
+    const Status admitted = gate_.Admit(call, role);
+    StatusOr<Response> result = admitted.ok() ? work() : admitted;
+    if (result.ok()) *response = *std::move(result);
+    return ToGrpc(result.status());
+  }
+
+  template <typename Request, typename Response>
+  grpc::Status Command(grpc::ServerContext& call,
+                       StatusOr<Response> (Cluster::*method)(Context&, const Request&),
+                       const Request& request, Response* response) {
+    return Answer(call, Role::kSubmitter, response, [&] {
+      return shell_.Call(
+          [&](Cluster& cluster, Context& context) { return (cluster.*method)(context, request); });
     });
-    if (!number.ok()) return ToGrpc(number.status());
+  }
+
+  // Workers check again, but could not tell the caller at once.
+  StatusOr<v1::SubmitJobResponse> Submit(const v1::SubmitJobRequest& request) {
+    const Sandbox& sandbox = shell_.sandbox();
+    for (const std::string& path : DataPaths(request.spec()))
+      HS_RETURN_IF_ERROR(sandbox.Locate(path).status());
+    if (!request.folder().empty())
+      HS_RETURN_IF_ERROR(CheckWritable(sandbox, {sandbox.volume / request.folder()}));
+    return shell_.Call(
+        [&](Cluster& cluster, Context& context) { return cluster.Submit(context, request); });
+  }
+
+  StatusOr<v1::DeleteJobResponse> Delete(const v1::DeleteJobRequest& request) {
+    HS_ASSIGN_OR_RETURN(v1::DeleteJobResponse response,
+                        shell_.Call([&](Cluster& cluster, Context& context) {
+                          return cluster.Delete(context, request);
+                        }));
+    const Status removed = RemoveJobFiles(shell_.sandbox(), response.job().folder());
+    if (removed.ok()) return response;
+    return Error(StatusCode::kInternal, "{} is forgotten, but some of its files are left: {}",
+                 response.job().id(), Message(removed));
+  }
+
+  StatusOr<v1::GetJobResponse> Get(const v1::GetJobRequest& request) {
+    HS_ASSIGN_OR_RETURN(v1::WatchJobResponse read, shell_.Read(request.job(), 0, 0));
+    v1::GetJobResponse response;
+    response.mutable_job()->Swap(read.mutable_job());
+    return response;
+  }
+
+  StatusOr<v1::GetHistoryResponse> History(const v1::GetHistoryRequest& request) {
+    const int size = request.page_size();
+    if (size < 0) return Invalid("page_size is {}, but must not be negative", size);
+    HS_ASSIGN_OR_RETURN(
+        v1::WatchJobResponse read,
+        shell_.Read(request.job(), request.after_index(),
+                    size == 0 ? kMostEventsPerPage : std::min(size, kMostEventsPerPage)));
+    v1::GetHistoryResponse response;
+    response.mutable_events()->Swap(read.mutable_events());
+    return response;
+  }
+
+  // Each call that waits has a worker or the promise of one, which bounds them.
+  StatusOr<v1::RunProbeResponse> Probe(const grpc::ServerContext& call, const v1::Probe& probe) {
+    HS_ASSIGN_OR_RETURN(const int64_t number, shell_.Call([&](Cluster& cluster, Context& context) {
+      return cluster.StartProbe(context, probe);
+    }));
     std::optional<StatusOr<v1::ProbeResult>> result;
     while (!result) {
       absl::SleepFor(kWatchInterval);
       result = shell_.Call([&](Cluster& cluster, Context& context) {
-        auto ended = call->IsCancelled() ? absl::UnavailableError("the call was cancelled")
-                                         : cluster.probes().Peek(*number);
-        if (ended) cluster.probes().Forget(context, *number);
+        auto ended = call.IsCancelled() ? absl::UnavailableError("the call was cancelled")
+                                        : cluster.probes().Peek(number);
+        if (ended) cluster.probes().Forget(context, number);
         return ended;
       });
     }
-    return Reply(*std::move(result), response->mutable_result());
-  }
-
- private:
-  template <typename Request, typename Response>
-  grpc::Status Command(StatusOr<Response> (Cluster::*method)(Context&, const Request&),
-                       const Request& request, Response* response) {
-    return Reply(shell_.Call([&](Cluster& cluster, Context& context) {
-      return (cluster.*method)(context, request);
-    }),
-                 response);
+    v1::RunProbeResponse response;
+    HS_ASSIGN_OR_RETURN(*response.mutable_result(), *std::move(result));
+    return response;
   }
 
   Status Watch(const grpc::ServerContext& call, v1::WatchJobRequest cursor,
                grpc::ServerWriter<v1::WatchJobResponse>& writer) {
     v1::Job sent;
     while (!call.IsCancelled()) {
+      HS_RETURN_IF_ERROR(gate_.Check(call, Role::kViewer));
       HS_ASSIGN_OR_RETURN(const v1::WatchJobResponse update,
                           shell_.Read(cursor.job(), cursor.after_index(), kMostEventsPerPage));
       const bool news = !update.events().empty() ||
@@ -160,13 +237,14 @@ class JobService final : public v1::JobService::Service {
   }
 
   Shell& shell_;
+  Gate& gate_;
   std::atomic<int> watchers_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeJobService(Shell& shell) {
-  return std::make_unique<JobService>(shell);
+std::unique_ptr<grpc::Service> MakeJobService(Shell& shell, Gate& gate) {
+  return std::make_unique<JobService>(shell, gate);
 }
 
 }  // namespace halfstep::coordinator

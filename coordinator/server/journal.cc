@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "common/process/log.h"
+#include "coordinator/server/volume.h"
 
 namespace halfstep::coordinator {
 namespace {
@@ -29,6 +30,9 @@ void Journal::Retry(const Cluster& cluster) {
   failing_ = false;
   for (const Batch written = std::exchange(batch_, {});
        const auto& [job_id, event] : written.events) {
+    if (const auto record = written.records.find(job_id);
+        record != written.records.end() && record->second.deleted())
+      continue;
     const v1::Job& job = **cluster.Get(job_id);
     if (const Status status = Mirror(job, event); !status.ok()) {
       histories_[job_id].reset();
@@ -41,13 +45,21 @@ void Journal::Retry(const Cluster& cluster) {
 
 Status Journal::Mirror(const v1::Job& job, const v1::Event& event) {
   const auto [entry, is_new] = histories_.try_emplace(job.id());
-  std::optional<HistoryFile>& history = entry->second;
-  if (!history) {
-    if (!is_new && event.has_attempt()) return OkStatus();
-    const Path path = JobFolder{volume_ / job.folder()}.history();
-    HS_ASSIGN_OR_RETURN(history, HistoryFile::Open(path, store_, job.id(), event.index() - 1));
+  std::optional<Copies>& copies = entry->second;
+  if (!copies && !is_new && event.has_attempt()) return OkStatus();
+  const auto folder = [&] { return JobFolder{sandbox_.volume / job.folder()}; };
+  if (!copies) {
+    HS_RETURN_IF_ERROR(CheckWritable(sandbox_, folder()));
+    HS_ASSIGN_OR_RETURN(HistoryFile history,
+                        HistoryFile::Open(folder().history(), store_, job.id(), event.index() - 1));
+    copies = Copies{std::move(history)};
   }
-  return history->Append(event);
+  HS_RETURN_IF_ERROR(copies->history.Append(event));
+  if (!TensorBoardFile::Shows(event)) return OkStatus();
+  if (!copies->scalars) {
+    HS_ASSIGN_OR_RETURN(copies->scalars, TensorBoardFile::Create(folder().tensorboard(), event));
+  }
+  return copies->scalars->Append(event);
 }
 
 StatusOr<std::vector<v1::Event>> Journal::ReadEvents(const std::string& job_id, int64_t after_index,

@@ -6,17 +6,18 @@
 #include "coordinator/core/cluster.h"
 #include "coordinator/server/history_file.h"
 #include "coordinator/server/store.h"
+#include "coordinator/server/tensorboard_file.h"
 
 namespace halfstep::coordinator {
 
 // Gathers the core's writes into as few transactions as their order allows, and copies the events
-// to each job's history.jsonl. For one thread.
+// to each job's history.jsonl and to TensorBoard. For one thread at a time.
 //
 // While the disk refuses them, writes that need not be durable wait in memory. If one that must be
 // fails, the process ends, since to go on would be to announce what a restart would forget.
 class Journal {
  public:
-  Journal(Store store, Path volume) : store_(std::move(store)), volume_(std::move(volume)) {}
+  Journal(Store store, const Sandbox& sandbox) : store_(std::move(store)), sandbox_(sandbox) {}
 
   Batch& batch() { return batch_; }
   // After a failure it does nothing more until Retry, unless the batch is durable.
@@ -27,14 +28,19 @@ class Journal {
                                               int64_t most);
 
  private:
+  struct Copies {
+    HistoryFile history;
+    std::optional<TensorBoardFile> scalars;
+  };
+
   Status Mirror(const v1::Job& job, const v1::Event& event);
 
   Store store_;
-  const Path volume_;
+  const Sandbox& sandbox_;
   Batch batch_;
   bool failing_ = false;
   // By job. An empty one could not be written, and is tried again at the next event of note.
-  std::map<std::string, std::optional<HistoryFile>> histories_;
+  std::map<std::string, std::optional<Copies>> histories_;
 };
 
 }  // namespace halfstep::coordinator

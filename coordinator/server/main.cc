@@ -2,9 +2,6 @@
 #include <absl/synchronization/mutex.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
-#include <grpcpp/security/server_credentials.h>
-#include <grpcpp/server.h>
-#include <grpcpp/server_builder.h>
 
 #include "common/host.h"
 #include "common/job/json.h"
@@ -13,11 +10,14 @@
 #include "common/process/log.h"
 #include "common/process/signals.h"
 #include "common/text.h"
+#include "coordinator/server/listener.h"
 #include "coordinator/server/services.h"
 #include "coordinator/server/shell.h"
 
 namespace halfstep::coordinator {
 namespace {
+
+constexpr double kUsualRateLimit = 500;
 
 struct Options {
   std::string listen = kDefaultCoordinator;
@@ -25,64 +25,99 @@ struct Options {
   std::string state_folder = "halfstep-state";
   std::string volume = ".";
   std::string ready_file;
+  TlsFiles tls;
+  std::string token_folder;
+  std::vector<std::string> data_roots;
+  std::optional<double> rate_limit;
   bool insecure = false;
+  bool no_legacy_metrics = false;
   double heartbeat_seconds = absl::ToDoubleSeconds(Timeouts().heartbeat);
   double reconnect_seconds = absl::ToDoubleSeconds(Timeouts().reconnect);
 };
 
-// Sets the port of `address` to the one that was bound.
-StatusOr<std::unique_ptr<grpc::Server>> Listen(grpc::ServerBuilder& builder, Address& address) {
-  // Otherwise a second coordinator could bind the same port, and take half of the workers.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, Keepalive().interval_milliseconds);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, Keepalive().timeout_milliseconds);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
-                             kWorkerKeepalive.interval_milliseconds / 2);
-  // A fixed window, since to measure it would take a ping for nearly every report.
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20);
-  int port = 0;
-  builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &port);
-  std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
-  if (server == nullptr) {
-    return Error(StatusCode::kUnavailable,
-                 "cannot listen on {}; the port may be in use, so choose another with --listen",
-                 address.ToString());
+StatusOr<Path> RealFolder(const char* flag, const std::string& path) {
+  const StatusOr<Path> real = RealPath(path);
+  if (!real.ok()) return Error(real.status().code(), "{}: {}", flag, Message(real.status()));
+  if (!IsUtf8(real->string())) return Invalid("the path {} is not UTF-8", real->string());
+  return *real;
+}
+
+StatusOr<Sandbox> SandboxFor(const Options& options) {
+  Sandbox sandbox;
+  HS_ASSIGN_OR_RETURN(sandbox.volume, RealFolder("--volume", options.volume));
+  if (options.token_folder.empty() && options.data_roots.empty()) return sandbox;
+  sandbox.roots = {sandbox.volume};
+  for (const std::string& root : options.data_roots) {
+    // Only workers need have it.
+    HS_ASSIGN_OR_RETURN(const Path real, FollowLinks(root));
+    if (real != sandbox.volume) sandbox.roots.push_back(real);
   }
-  address.port = port;
-  return server;
+  return sandbox;
+}
+
+Status CheckSafety(const Options& options, const Address& address, const Sandbox& sandbox) {
+  const bool guarded = !options.token_folder.empty() && !options.tls.key.empty();
+  if (!address.IsLoopback() && !guarded && !options.insecure) {
+    return Invalid(
+        "anyone who can reach {} could run jobs and read files; give --tls-cert, --tls-key and "
+        "--token-dir, or else --insecure if you trust that network",
+        options.listen);
+  }
+  for (const std::string& secret : {options.tls.key, options.token_folder}) {
+    const Path real = FollowLinks(secret).value_or("");
+    const auto holds = [&](const Path& root) { return IsWithin(real, root); };
+    if (!secret.empty() && (holds(sandbox.volume) || std::ranges::any_of(sandbox.roots, holds)))
+      return Invalid(
+          "{} is where jobs and clients can read it; move it, or choose another --volume", secret);
+  }
+  return OkStatus();
+}
+
+void RunUntilStopped(Shell& shell, Gate& gate) {
+  Status tokens;
+  for (int64_t tick = 1; !AwaitStopSignal(absl::Milliseconds(200)); ++tick) {
+    shell.OnTick();
+    MetricsServer::Pulse(true);
+    if (tick % 5 != 0) continue;
+    if (const Status loaded = gate.Load(); std::exchange(tokens, loaded) != loaded && !loaded.ok())
+      Log(Severity::kWarning, "keeping the old tokens: {}", Message(loaded));
+  }
+  MetricsServer::Pulse(false);
 }
 
 Status Serve(const Options& options) {
   HS_ASSIGN_OR_RETURN(Address address, Address::Parse(options.listen));
   HS_ASSIGN_OR_RETURN(const Address metrics_address, Address::Parse(options.metrics));
-  if (!address.IsLoopback() && !options.insecure) {
-    return Invalid(
-        "anyone who can reach {} could run jobs and read the workers' files; add --insecure "
-        "if you trust that network",
-        options.listen);
-  }
-  HS_ASSIGN_OR_RETURN(const Path volume, RealPath(options.volume));
-  if (!IsUtf8(volume.string())) return Invalid("the path {} is not UTF-8", volume.string());
+  HS_ASSIGN_OR_RETURN(const Sandbox sandbox, SandboxFor(options));
+  HS_RETURN_IF_ERROR(CheckSafety(options, address, sandbox));
+  Gate gate(options.token_folder,
+            options.rate_limit.value_or(options.token_folder.empty() ? 0 : kUsualRateLimit));
+  HS_RETURN_IF_ERROR(gate.Load());
   HS_ASSIGN_OR_RETURN(Store store, Store::Open(options.state_folder));
   HS_ASSIGN_OR_RETURN(SavedState saved, store.Load());
   HS_ASSIGN_OR_RETURN(const std::unique_ptr<MetricsServer> metrics,
                       MetricsServer::Start(metrics_address));
 
-  Shell shell(std::move(store), std::move(saved), volume,
+  HS_ASSIGN_OR_RETURN(const Path state_folder, RealPath(options.state_folder));
+  ClusterMetrics series(metrics->registry(),
+                        options.no_legacy_metrics ? LegacyNames::kDrop : LegacyNames::kKeep);
+  Shell shell(std::move(store), std::move(saved), sandbox,
               {absl::Seconds(options.heartbeat_seconds), absl::Seconds(options.reconnect_seconds)},
-              metrics->registry());
+              series);
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  const std::unique_ptr<grpc::Service> jobs = MakeJobService(shell);
-  builder.RegisterService(jobs.get());
-  const std::unique_ptr<WorkerService> workers = WorkerService::Register(shell, builder);
-  HS_ASSIGN_OR_RETURN(const std::unique_ptr<grpc::Server> server, Listen(builder, address));
+  const std::unique_ptr<grpc::Service> jobs = MakeJobService(shell, gate);
+  const std::unique_ptr<grpc::Service> files = MakeVolumeService(shell, gate, state_folder);
+  builder.RegisterService(jobs.get()).RegisterService(files.get());
+  const std::unique_ptr<WorkerService> workers = WorkerService::Register(shell, gate, builder);
+  HS_ASSIGN_OR_RETURN(const std::unique_ptr<grpc::Server> server,
+                      Listen(builder, options.tls, address));
   workers->Start();
   Log(Severity::kInfo, "coordinator {} listens on {}, with metrics on {} and the volume {}",
-      Version(), address.ToString(), metrics->address().ToString(), volume.string());
+      Version(), address.ToString(), metrics->address().ToString(), sandbox.volume.string());
+  RouteGrpcLog(true);
+  MetricsServer::Pulse(true);
 
   Status status;
   if (!options.ready_file.empty()) {
@@ -90,7 +125,7 @@ Status Serve(const Options& options) {
         options.ready_file,
         Dump({{"address", address.ToString()}, {"metrics", metrics->address().ToString()}}));
   }
-  while (status.ok() && !AwaitStopSignal(absl::Milliseconds(200))) shell.OnTick();
+  if (status.ok()) RunUntilStopped(shell, gate);
   Log(Severity::kInfo, "stopping");
   shell.Freeze();
   // Long enough for watchers to hear of a job that has just ended.
@@ -130,8 +165,27 @@ int main(int argc, char** argv) {
       ->type_name("SECONDS")
       ->envname("HALFSTEP_RECONNECT_TIMEOUT")
       ->check(CLI::Range(0.0, 86400.0));
+  CLI::Option* certificate =
+      app.add_option("--tls-cert", options.tls.certificate, "Serve TLS with this chain, in PEM")
+          ->type_name("FILE");
+  certificate->needs(app.add_option("--tls-key", options.tls.key, "Its key")
+                         ->type_name("FILE")
+                         ->needs(certificate));
+  app.add_option("--token-dir", options.token_folder,
+                 "Take only the tokens in its files viewer, submitter and worker")
+      ->type_name("DIR");
+  app.add_option("--data-root", options.data_roots,
+                 "Jobs may read here and on the volume, and nowhere else; may be repeated")
+      ->type_name("DIR")
+      ->default_str("");
+  app.add_option("--rate-limit", options.rate_limit,
+                 "Calls a second for each token; default 500 with tokens, and 0 is none")
+      ->check(CLI::Range(0.0, 1e6));
   app.add_flag("--insecure", options.insecure,
-               "Allow --listen beyond loopback, with no authentication");
+               "Allow --listen beyond loopback without TLS and tokens");
+  app.add_flag("--no-legacy-metrics", options.no_legacy_metrics,
+               "Leave out the names that have a successor");
+  halfstep::AddLogFormat(app);
   if (const std::optional<int> exit_status = halfstep::ParseCommandLine(app, argc, argv))
     return *exit_status;
   return halfstep::Conclude(app.get_name(), halfstep::coordinator::Serve(options));

@@ -7,17 +7,25 @@
 namespace halfstep::coordinator {
 
 SegmentMetrics::Gauges SegmentMetrics::Add(const std::string& segment) {
-  const auto headroom = [&](const char* of) -> prometheus::Gauge& {
-    return series_.AddGauge(
-        "halfstep_segment_headroom_bits",
-        "Powers of two between a segment's largest value and overflow, at the last sampled step.",
-        {{"segment", segment}, {"tensor", of}});
+  Gauges gauges = {{&series_.AddGauge("halfstep_segment_underflow_ratio",
+                                      "The share of a segment's activation gradients that were "
+                                      "flushed, at the last sampled step.",
+                                      {{"segment", segment}}),
+                    &v1::SegmentStatistics::underflow}};
+  const auto add_headroom = [&](const char* name) {
+    for (const auto& [tensor, value] :
+         {std::pair("activation", &v1::SegmentStatistics::activation_headroom),
+          {"gradient", &v1::SegmentStatistics::gradient_headroom}}) {
+      gauges.emplace_back(&series_.AddGauge(name,
+                                            "Powers of two between a segment's largest value and "
+                                            "overflow, at the last sampled step.",
+                                            {{"segment", segment}, {"tensor", tensor}}),
+                          value);
+    }
   };
-  return {series_.AddGauge("halfstep_segment_underflow_ratio",
-                           "The share of a segment's activation gradients that were flushed, at "
-                           "the last sampled step.",
-                           {{"segment", segment}}),
-          headroom("activation"), headroom("gradient")};
+  add_headroom("halfstep_segment_headroom_log2");
+  if (legacy_ == LegacyNames::kKeep) add_headroom("halfstep_segment_headroom_bits");
+  return gauges;
 }
 
 void SegmentMetrics::Observe(const v1::StatisticsEvent& statistics) {
@@ -36,10 +44,7 @@ void SegmentMetrics::Observe(const v1::StatisticsEvent& statistics) {
       if (by_label_.size() == kMostSegmentLabels) continue;
       by_label_.emplace(worst.name(), Add(worst.name()));
     }
-    const Gauges& gauges = by_label_.at(worst.name());
-    gauges.underflow.Set(worst.underflow());
-    gauges.activation_headroom.Set(worst.activation_headroom());
-    gauges.gradient_headroom.Set(worst.gradient_headroom());
+    for (const auto& [gauge, value] : by_label_.at(worst.name())) gauge->Set((worst.*value)());
   }
 }
 

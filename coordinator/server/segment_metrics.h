@@ -2,31 +2,35 @@
 
 #include <map>
 #include <string>
+#include <vector>
 
 #include "common/process/metrics.h"
 
 namespace halfstep::coordinator {
 
-inline constexpr int kMostSegmentLabels = 64;
+inline constexpr size_t kMostSegmentLabels = 64;
 
-// One job's underflow and headroom by segment. In a deeper model than kMostSegmentLabels,
-// neighbours share the label of the first of them, which shows the worst of their values.
+// Whether to export, beside their successors, the names from earlier releases that go against
+// Prometheus's conventions.
+enum class LegacyNames : uint8_t { kKeep, kDrop };
+
+// A job's series by segment. In a model with more segments than labels, neighbours share the first
+// one's label, which shows the worst of them.
 class SegmentMetrics {
  public:
-  explicit SegmentMetrics(SeriesSet& series) : series_(series) {}
+  SegmentMetrics(SeriesSet& series, LegacyNames legacy) : series_(series), legacy_(legacy) {}
 
   void Observe(const v1::StatisticsEvent& statistics);
 
  private:
-  struct Gauges {
-    prometheus::Gauge& underflow;
-    prometheus::Gauge& activation_headroom;
-    prometheus::Gauge& gradient_headroom;
-  };
+  // Each with what it shows.
+  using Gauges =
+      std::vector<std::pair<prometheus::Gauge*, double (v1::SegmentStatistics::*)() const>>;
 
   Gauges Add(const std::string& segment);
 
   SeriesSet& series_;
+  const LegacyNames legacy_;
   std::map<std::string, Gauges> by_label_;
 };
 

@@ -8,12 +8,13 @@
 
 namespace halfstep::coordinator {
 
-Shell::Shell(Store store, SavedState saved, const Path& volume, Timeouts timeouts,
-             prometheus::Registry& registry)
-    : journal_(std::move(store), volume), metrics_(registry) {
+Shell::Shell(Store store, SavedState saved, Sandbox sandbox, Timeouts timeouts,
+             ClusterMetrics& metrics)
+    : sandbox_(std::move(sandbox)), journal_(std::move(store), sandbox_), metrics_(metrics) {
   Handle([&](Context& context) {
-    cluster_ = std::make_unique<Cluster>(context, volume, std::move(saved), timeouts);
-    metrics_.Count(*cluster_);
+    cluster_ = std::make_unique<Cluster>(context, sandbox_, std::move(saved), timeouts);
+    for (const v1::Job* job : cluster_->AllJobs()) metrics_.ShowState(*job);
+    metrics_.Count(*cluster_, context.now);
   });
 }
 
@@ -54,6 +55,7 @@ void Shell::OnWorkerJoined(WorkerId id, const std::shared_ptr<WorkerLink>& link,
     Log(status.ok() ? Severity::kInfo : Severity::kWarning, "worker {} at {} {}",
         hello.worker().name(), host, status.ok() ? "joined" : "was refused: " + Message(status));
     if (status.ok()) {
+      metrics_.OnWorkerJoined(Abridge(Printable(hello.worker().name()), 200));
       links_[id] = link;
     } else {
       link->Close(status);
@@ -76,13 +78,15 @@ void Shell::OnTick() {
   Handle([&](Context& context) {
     journal_.Retry(*cluster_);
     cluster_->OnTick(context);
-    metrics_.Count(*cluster_);
+    metrics_.Count(*cluster_, context.now);
   });
 }
 
 void Shell::CarryOutAll(Context& context) {
   for (Effect& effect : context.effects) {
     if (const auto* append = std::get_if<AppendEvent>(&effect)) Publish(*append);
+    if (const auto* save = std::get_if<SaveJob>(&effect); save != nullptr && save->record.deleted())
+      metrics_.Forget(save->record.job().id());
     if (journal_.batch().Take(effect)) continue;
     if (journal_.batch().durable()) journal_.Flush(*cluster_);
     Act(effect);
@@ -92,51 +96,58 @@ void Shell::CarryOutAll(Context& context) {
 }
 
 void Shell::Act(Effect& effect) {
-  std::visit(Overloaded{[&](Send& send) {
-                          const auto message =
-                              std::make_shared<const v1::ConnectResponse>(std::move(send.message));
-                          for (const WorkerId id : send.to) {
-                            if (const auto link = links_.find(id); link != links_.end())
-                              link->second->Send(message);
-                          }
-                        },
-                        [&](Dismiss& dismiss) {
-                          if (const auto link = links_.extract(dismiss.worker))
-                            link.mapped()->Close(dismiss.why);
-                        },
-                        [&](OpenFolder& open) {
-                          disk_.Post([this, open] {
-                            const StatusOr<FolderContents> found = CarryOut(open);
-                            Handle([&](Context& context) {
-                              cluster_->OnFolderOpened(context, open.job_id, found);
-                            });
-                          });
-                        },
-                        [&](Commit& commit) {
-                          disk_.Post([this, commit] {
-                            const Status status = CarryOut(commit);
-                            Handle([&](Context& context) {
-                              cluster_->OnCommitted(context, commit.job_id, status);
-                            });
-                          });
-                        },
-                        [&](Retire& retire) {
-                          disk_.Post([retire] {
-                            if (const Status status = CarryOut(retire); !status.ok())
-                              LogLine(Severity::kWarning, Message(status));
-                          });
-                        },
-                        [](auto& /*recorded*/) {}},
-             effect);
+  std::visit(
+      Overloaded{[&](Send& send) {
+                   const auto message =
+                       std::make_shared<const v1::ConnectResponse>(std::move(send.message));
+                   for (const WorkerId id : send.to) {
+                     if (const auto link = links_.find(id); link != links_.end())
+                       link->second->Send(message);
+                   }
+                 },
+                 [&](Dismiss& dismiss) {
+                   if (const auto link = links_.extract(dismiss.worker))
+                     link.mapped()->Close(dismiss.why);
+                 },
+                 [&](OpenFolder& open) {
+                   disk_.Post([this, open] {
+                     const Status allowed = CheckWritable(sandbox_, open.folder);
+                     const StatusOr<FolderContents> found = allowed.ok() ? CarryOut(open) : allowed;
+                     Handle([&](Context& context) {
+                       cluster_->OnFolderOpened(context, open.job_id, found);
+                     });
+                   });
+                 },
+                 [&](Commit& commit) {
+                   disk_.Post([this, commit] {
+                     const Status status = CarryOut(commit);
+                     Handle([&](Context& context) {
+                       cluster_->OnCommitted(context, commit.job_id, status);
+                     });
+                   });
+                 },
+                 [&](Retire& retire) {
+                   disk_.Post([this, retire] {
+                     if (!sandbox_.Locate(retire.from).ok() || !sandbox_.Locate(retire.to).ok())
+                       return;
+                     if (const Status status = CarryOut(retire); !status.ok())
+                       LogLine(Severity::kWarning, Message(status));
+                   });
+                 },
+                 [&](Meter& meter) { metrics_.Observe(meter); }, [](auto& /*recorded*/) {}},
+      effect);
 }
 
 void Shell::Publish(const AppendEvent& appended) {
   const auto& [job_id, event] = appended;
-  metrics_.Observe(**cluster_->Get(job_id), event);
-  if (event.attempt().verdict() != v1::VERDICT_APPLY && !event.has_statistics()) {
-    Log(event.has_warning() || event.has_divergence() ? Severity::kWarning : Severity::kInfo,
-        "{} {}", job_id, HistoryLine(event));
-  }
+  const v1::Job& job = **cluster_->Get(job_id);
+  metrics_.Observe(job, event);
+  if (event.attempt().verdict() == v1::VERDICT_APPLY || event.has_statistics()) return;
+  LogSubject subject{.job = job_id,
+                     .step = event.has_attempt() ? event.attempt().step() : job.progress().step()};
+  if (event.attempt().has_rank()) subject.rank = event.attempt().rank();
+  LogLine(event.has_warning() || event.has_divergence() ? Severity::kWarning : Severity::kInfo,
+          HistoryLine(event), subject);
 }
 
 }  // namespace halfstep::coordinator

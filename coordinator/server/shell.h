@@ -29,9 +29,10 @@ class WorkerLink {
 // does.
 class Shell {
  public:
-  Shell(Store store, SavedState saved, const Path& volume, Timeouts timeouts,
-        prometheus::Registry& registry);
+  Shell(Store store, SavedState saved, Sandbox sandbox, Timeouts timeouts, ClusterMetrics& metrics);
   ~Shell();
+
+  const Sandbox& sandbox() const { return sandbox_; }
 
   // Returns work(cluster, context), after its effects.
   template <typename Work>
@@ -61,8 +62,9 @@ class Shell {
   void Act(Effect& effect);
   void Publish(const AppendEvent& appended);
 
+  const Sandbox sandbox_;
   Journal journal_;
-  ClusterMetrics metrics_;
+  ClusterMetrics& metrics_;
   std::unique_ptr<Cluster> cluster_;
   std::unordered_map<WorkerId, std::shared_ptr<WorkerLink>> links_;
   bool frozen_ = false;

@@ -112,6 +112,9 @@ Status Store::Insert(const Batch& batch) {
     HS_RETURN_IF_ERROR(
         database_.Execute("REPLACE INTO jobs VALUES (?, ?)",
                           {record.number(), Database::Blob{record.SerializeAsString()}}));
+    if (!record.deleted()) continue;
+    HS_RETURN_IF_ERROR(database_.Execute("DELETE FROM events WHERE job_id = ?", {job_id}));
+    HS_RETURN_IF_ERROR(database_.Execute("DELETE FROM bookmarks WHERE job_id = ?", {job_id}));
   }
   if (!batch.cordons) return OkStatus();
   return database_.Execute("REPLACE INTO cordons VALUES (1, ?)",

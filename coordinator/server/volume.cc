@@ -1,5 +1,7 @@
 #include "coordinator/server/volume.h"
 
+#include <unistd.h>
+
 namespace halfstep::coordinator {
 
 namespace {
@@ -32,6 +34,7 @@ StatusOr<FolderContents> CarryOut(const OpenFolder& open) {
     const std::optional<int64_t> step = JobFolder::StepOf(name);
     if (!step) continue;
     if (open.last_step && *step > *open.last_step) {
+      if (open.tentative) continue;
       const Path aside = open.keeps_retired ? folder.undone(*step) : folder.trash();
       HS_RETURN_IF_ERROR(CarryOut(Retire{folder.checkpoint(*step), aside, open.keeps_retired}));
       HS_RETURN_IF_ERROR(SyncFolder(folder.checkpoints()));
@@ -70,10 +73,27 @@ Status CarryOut(const Commit& commit) {
   return OkStatus();
 }
 
+Status CheckWritable(const Sandbox& sandbox, const JobFolder& folder) {
+  if (!sandbox.confines()) return OkStatus();
+  const Sandbox volume{sandbox.volume, {sandbox.volume}};
+  for (const Path& entry : folder.entries()) HS_RETURN_IF_ERROR(volume.Locate(entry).status());
+  return OkStatus();
+}
+
+Status RemoveJobFiles(const Sandbox& sandbox, const std::string& folder) {
+  const JobFolder own{sandbox.volume / folder};
+  HS_RETURN_IF_ERROR(CheckWritable(sandbox, own));
+  Status status;
+  for (const Path& entry : own.entries()) status.Update(RemoveTree(entry));
+  if (folder != ".") rmdir(own.root.c_str());
+  return status;
+}
+
 Status CarryOut(const Retire& retire) {
   if (std::error_code error; !std::filesystem::exists(retire.from, error)) return OkStatus();
+  if (retire.keep) return MoveIntoPlace(retire.from, UnusedPath(retire.to));
   HS_RETURN_IF_ERROR(MoveIntoPlace(retire.from, retire.to));
-  return retire.keep ? OkStatus() : RemoveTree(retire.to);
+  return RemoveTree(retire.to);
 }
 
 }  // namespace halfstep::coordinator

@@ -2,6 +2,7 @@
 // own.
 #pragma once
 
+#include "common/sandbox.h"
 #include "coordinator/core/effects.h"
 #include "coordinator/core/ledger.h"
 
@@ -10,5 +11,11 @@ namespace halfstep::coordinator {
 StatusOr<FolderContents> CarryOut(const OpenFolder& open);
 Status CarryOut(const Commit& commit);
 Status CarryOut(const Retire& retire);
+
+// In a sandbox that confines, refuses a folder through whose links a job would write off the
+// volume.
+Status CheckWritable(const Sandbox& sandbox, const JobFolder& folder);
+// Removes what a job wrote, and its folder if that leaves it empty.
+Status RemoveJobFiles(const Sandbox& sandbox, const std::string& folder);
 
 }  // namespace halfstep::coordinator

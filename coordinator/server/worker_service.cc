@@ -26,7 +26,7 @@ using Continuation = std::function<void(bool ok)>;
 // One worker's stream. Its pending operations own it, and so does the shell while it is a member.
 class WorkerStream final : public WorkerLink, public std::enable_shared_from_this<WorkerStream> {
  public:
-  WorkerStream(Shell& shell, WorkerId id) : shell_(shell), id_(id) {}
+  WorkerStream(Shell& shell, Gate& gate, WorkerId id) : shell_(shell), gate_(gate), id_(id) {}
 
   void Accept(v1::WorkerService::AsyncService& service, grpc::ServerCompletionQueue* queue,
               std::function<void()> accept_next) {
@@ -34,7 +34,7 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
                            Then([this, accept_next = std::move(accept_next)](bool ok) {
                              if (!ok) return;
                              accept_next();
-                             Read();
+                             if (IsAllowed()) Read();
                            }));
   }
 
@@ -60,6 +60,12 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
         [self = shared_from_this(), next = std::move(next)](bool ok) { next(ok); });
   }
 
+  bool IsAllowed() {
+    const Status status = gate_.Check(call_, Role::kWorker);
+    if (!status.ok()) Close(status);
+    return status.ok();
+  }
+
   void Read() {
     stream_.Read(&incoming_, Then([this](bool ok) { OnRead(ok); }));
   }
@@ -72,6 +78,7 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
       lock.unlock();
       return shell_.OnWorkerLost(id_);
     }
+    if (incoming_.has_heartbeat() && !IsAllowed()) return shell_.OnWorkerLost(id_);
     if (greeted_) {
       shell_.OnWorkerMessage(id_, std::move(incoming_));
     } else if (incoming_.has_hello()) {
@@ -95,6 +102,7 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
   }
 
   Shell& shell_;
+  Gate& gate_;
   const WorkerId id_;
   grpc::ServerContext call_;
   grpc::ServerAsyncReaderWriter<v1::ConnectResponse, v1::ConnectRequest> stream_{&call_};
@@ -110,8 +118,10 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
 // a quiet second, which would hold up the barrier of any longer step.
 class QueuedWorkerService final : public WorkerService {
  public:
-  QueuedWorkerService(Shell& shell, grpc::ServerBuilder& builder)
-      : shell_(shell), queue_(builder.RegisterService(&service_).AddCompletionQueue()) {}
+  QueuedWorkerService(Shell& shell, Gate& gate, grpc::ServerBuilder& builder)
+      : shell_(shell),
+        gate_(gate),
+        queue_(builder.RegisterService(&service_).AddCompletionQueue()) {}
 
   ~QueuedWorkerService() override {
     {
@@ -129,9 +139,8 @@ class QueuedWorkerService final : public WorkerService {
 
  private:
   void AcceptNext() {
-    std::make_shared<WorkerStream>(shell_, ++last_id_)->Accept(service_, queue_.get(), [this] {
-      AcceptNext();
-    });
+    std::make_shared<WorkerStream>(shell_, gate_, ++last_id_)
+        ->Accept(service_, queue_.get(), [this] { AcceptNext(); });
   }
 
   void Drain() {
@@ -144,6 +153,7 @@ class QueuedWorkerService final : public WorkerService {
   }
 
   Shell& shell_;
+  Gate& gate_;
   v1::WorkerService::AsyncService service_;
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   WorkerId last_id_ = 0;
@@ -154,8 +164,9 @@ class QueuedWorkerService final : public WorkerService {
 
 }  // namespace
 
-std::unique_ptr<WorkerService> WorkerService::Register(Shell& shell, grpc::ServerBuilder& builder) {
-  return std::make_unique<QueuedWorkerService>(shell, builder);
+std::unique_ptr<WorkerService> WorkerService::Register(Shell& shell, Gate& gate,
+                                                       grpc::ServerBuilder& builder) {
+  return std::make_unique<QueuedWorkerService>(shell, gate, builder);
 }
 
 }  // namespace halfstep::coordinator

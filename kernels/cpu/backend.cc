@@ -4,8 +4,10 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 
 #include "common/host.h"
 #include "common/text.h"
@@ -41,7 +43,18 @@ class CpuBackend final : public Backend {
     return allow ? Invalid("a CPU has no TF32") : OkStatus();
   }
   Status Health() override { return OkStatus(); }
-  double PeakFlops(DType dtype) override { return MeasurePeakFlops(dtype, pool_); }
+  double PeakFlops(DType dtype) override {
+    if (!peaks_.contains(dtype)) peaks_[dtype] = MeasurePeakFlops(dtype, pool_);
+    return peaks_[dtype];
+  }
+
+  void MarkTime(size_t mark) override {
+    if (mark >= marks_.size()) marks_.resize(mark + 1);
+    marks_[mark] = std::chrono::steady_clock::now();
+  }
+  double SecondsBetween(size_t earlier, size_t later) override {
+    return std::chrono::duration<double>(marks_.at(later) - marks_.at(earlier)).count();
+  }
 
   StatusOr<std::byte*> Allocate(int64_t bytes) override {
     if (bytes < kLargeBytes) {
@@ -103,6 +116,8 @@ class CpuBackend final : public Backend {
  private:
   ThreadPool pool_;
   const Traits traits_;
+  std::map<DType, double> peaks_;
+  std::vector<std::chrono::steady_clock::time_point> marks_;
 };
 
 }  // namespace

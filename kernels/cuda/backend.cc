@@ -56,7 +56,8 @@ Backend::Traits TraitsOf(int ordinal, const cudaDeviceProp& properties) {
                                      VersionText(driver)),
           .identity = identity,
           .tokens_per_pass = 8192,
-          .logits_at_once = 512 << 20};
+          .logits_at_once = 512 << 20,
+          .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem)};
 }
 
 }  // namespace
@@ -89,7 +90,28 @@ CudaBackend::CudaBackend(int ordinal, const cudaDeviceProp& properties)
 CudaBackend::~CudaBackend() {
   if (staging_ == nullptr) return;
   stream().Await();
+  for (cudaEvent_t event : marks_) cudaEventDestroy(event);
   cudaFreeHost(staging_);
+}
+
+void CudaBackend::MarkTime(size_t mark) {
+  while (stream().ok() && mark >= marks_.size()) {
+    cudaEvent_t event = nullptr;
+    if (stream_.Check(cudaEventCreateWithFlags(&event, cudaEventDefault),
+                      "cudaEventCreateWithFlags"))
+      marks_.push_back(event);
+  }
+  if (stream_.ok())
+    stream_.Check(cudaEventRecord(marks_[mark], stream_.handle()), "cudaEventRecord");
+}
+
+double CudaBackend::SecondsBetween(size_t earlier, size_t later) {
+  if (later >= marks_.size()) return 0;
+  float milliseconds = 0;
+  if (cudaEventElapsedTime(&milliseconds, marks_[earlier], marks_[later]) == cudaSuccess)
+    return std::max(0.0, milliseconds / 1e3);
+  cudaGetLastError();  // A mark that an earlier error kept from being set is no fault of its own.
+  return 0;
 }
 
 Status CudaBackend::AllowTf32(bool allow) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "kernels/backend.h"
 #include "kernels/cuda/entry_points.h"
@@ -24,6 +25,8 @@ class CudaBackend final : public Backend {
   Status AllowTf32(bool allow) override;
   Status Health() override;
   double PeakFlops(DType dtype) override;
+  void MarkTime(size_t mark) override;
+  double SecondsBetween(size_t earlier, size_t later) override;
 
   StatusOr<std::byte*> Allocate(int64_t bytes) override;
   void Free(std::byte* memory, int64_t bytes) override;
@@ -67,6 +70,7 @@ class CudaBackend final : public Backend {
   Traits traits_;
   Stream stream_;
   Multiplier multiplier_;
+  std::vector<cudaEvent_t> marks_;
   void* staging_ = nullptr;
   size_t staging_used_ = 0;  // Since the stream was last idle.
 };

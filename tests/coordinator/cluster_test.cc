@@ -40,6 +40,38 @@ TEST_F(ClusterTest, JobsShareWorkersAndOneThatWaitsSaysWhy) {
     EXPECT_EQ(job(id).state(), v1::JOB_STATE_SUCCEEDED);
 }
 
+TEST_F(ClusterTest, JobsTakeTheNodesThatFitThemAndRanksOnANodeAreAdjacent) {
+  for (const char* node : {"a", "b", "c", "a", "b", "c", "a", "b", "a"})
+    Join("cpu", kProtocolVersion, node);
+  const std::string small = Submit("workers {min: 2 max: 2}");
+  EXPECT_THAT(job(small).workers(), ElementsAre("w3", "w6"));
+  const std::string large = Submit("steps: 100");
+  EXPECT_THAT(job(large).workers(), ElementsAre("w1", "w4", "w7", "w9", "w2", "w5", "w8"));
+  Join("cpu", kProtocolVersion, "a");
+  RunUntil([&] { return workers.at(10).plan.has_value(); });
+  EXPECT_EQ(plan(10).form().rank(), 4);
+}
+
+TEST_F(ClusterTest, AJobGivesUpItsSmallestNodeFirst) {
+  for (const char* node : {"a", "b", "b", "a", "b"}) Join("cpu", kProtocolVersion, node);
+  const std::string first = Submit("steps: 100");
+  RunToStep(2);
+  const std::string second = Submit("workers {min: 2}");
+  RunUntil([&] { return job(second).state() == v1::JOB_STATE_RUNNING; });
+  EXPECT_THAT(job(second).workers(), ElementsAre("w1", "w4"));
+}
+
+TEST_F(ClusterTest, OnlyAJobThatHasEndedIsDeletedAndItsIdIsNeverUsedAgain) {
+  Must(TrySubmit("", "key", "mine"));
+  EXPECT_THAT(Order(&Cluster::Delete, "job: 'job-1'"),
+              FailsWith(StatusCode::kFailedPrecondition, "is queued"));
+  Must(Cancel("job-1"));
+  Must(Order(&Cluster::Delete, "job: 'job-1'"));
+  Restart();
+  EXPECT_THAT(cluster().Get("job-1"), FailsWith(StatusCode::kNotFound, "job-1"));
+  EXPECT_EQ(Must(TrySubmit("", "key", "mine")).job().id(), "job-2");
+}
+
 TEST_F(ClusterTest, AJobNeverMixesKindsOfDevice) {
   Join("cpu");
   Join("cuda");

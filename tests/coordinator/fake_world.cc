@@ -11,7 +11,7 @@ void FakeWorld::Restart(bool loses_unsynced) {
     events.resize(store_.History("job-1").size());
   }
   Context context{now};
-  cluster_.emplace(context, "/volume", store_.Load());
+  cluster_.emplace(context, Sandbox{"/volume"}, store_.Load());
   CarryOut(context);
 }
 
@@ -36,8 +36,9 @@ void FakeWorld::Pass(absl::Duration time) {
 
 // Workers.
 
-WorkerId FakeWorld::Join(const std::string& kind, int protocol) {
+WorkerId FakeWorld::Join(const std::string& kind, int protocol, const std::string& node) {
   Worker worker;
+  worker.hello.mutable_worker()->set_node(node);
   worker.hello.set_protocol_version(protocol);
   worker.hello.mutable_worker()->set_name(fmt::format("w{}", last_worker_ + 1));
   worker.hello.mutable_worker()->set_device_kind(kind);
@@ -217,11 +218,12 @@ void FakeWorld::Deliver(const Send& send) {
 
 FolderContents FakeWorld::Scan(const OpenFolder& open) {
   std::erase_if(disk, [&](const auto& entry) {
-    return entry.second.state().step() > open.last_step.value_or(INT64_MAX);
+    return !open.tentative && entry.second.state().step() > open.last_step.value_or(INT64_MAX);
   });
   FolderContents contents{.free_bytes = free_bytes};
   for (const auto& [path, manifest] : disk) {
-    if (path == open.folder.checkpoint(manifest.state().step()))
+    if (path == open.folder.checkpoint(manifest.state().step()) &&
+        manifest.state().step() <= open.last_step.value_or(INT64_MAX))
       contents.checkpoints[manifest.state().step()] = manifest;
   }
   return contents;

@@ -28,6 +28,7 @@ class MemoryStore {
     }
     for (const auto& [number, record] : records) {
       v1::Job& job = *saved.jobs.emplace_back(*record).mutable_job();
+      if (record->deleted()) continue;
       for (const v1::Event* event : History(job.id())) {
         if (event->index() > job.history_size()) ShowEvent(*event, job);
       }

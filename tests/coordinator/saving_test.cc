@@ -149,6 +149,36 @@ TEST_F(Saving, NewSettingsHoldFromOneStepWhateverDiesLater) {
   }
 }
 
+TEST_F(Saving, SettingsThatTheWorkersRefuseAreChangedBackAndTheJobGoesOn) {
+  Start();
+  Must(Set("optimizer {lr: 0.5}"));
+  RunUntil([&] { return workers.at(1).plan.value_or(v1::Plan()).has_form(); });
+  Fail(1, StatusCode::kInvalidArgument);
+  RunAll();
+  EXPECT_THAT(Warnings(), HasSubstr("the settings were changed back: planted"));
+  EXPECT_EQ(only().state(), v1::JOB_STATE_SUCCEEDED);
+  EXPECT_EQ(only().spec().optimizer().lr(), 3e-4);
+}
+
+TEST_F(Saving, AResumeThatTheWorkersRefuseLeavesTheSettingsAndCheckpointsAsTheyWere) {
+  Start("checkpoint {every_steps: 4}");
+  RunAll();
+  Must(Order(&Cluster::Resume, "job: 'job-1' from_step: 0 amendment {set {seed: 2}}"));
+  Fail(1, StatusCode::kInvalidArgument);
+  EXPECT_THAT(only().checkpoints(), ElementsAre(4, 8, 10));
+  Must(Order(&Cluster::Resume, "job: 'job-1'"));
+  EXPECT_THAT(plan(1).form().checkpoint(), ::testing::EndsWith("step-10"));
+  EXPECT_EQ(plan(1).form().spec().seed(), 1);
+}
+
+TEST_F(Saving, CountsThatCouldOverflowASumAreRefused) {
+  Start();
+  v1::Report report = Finish(1);
+  report.mutable_trained()->mutable_scores()->set_tokens(INT64_MIN);
+  Report(1, report);
+  EXPECT_THAT(only().reason(), HasSubstr("worker w1: its report does not fit"));
+}
+
 TEST_F(Saving, ACheckpointAndAnExportOnRequestLeaveTheJobRunning) {
   Start();
   Must(Order(&Cluster::Checkpoint, "job: 'job-1'"));

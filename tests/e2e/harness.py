@@ -1,14 +1,19 @@
 """Starts the real programs, and reads what they leave."""
 
+import hashlib
 import json
 import os
 import random
+import shutil
 import signal
+import socket
 import struct
 import subprocess
 import time
 import urllib.request
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("HALFSTEP_BIN", ROOT / "build/bin"))
@@ -112,6 +117,12 @@ def wreak_havoc(folder, blows, most_steps_between):
         wait_for_steps(folder, 1)
 
 
+def partial(path):
+    """Where a copy to that path gathers."""
+    name = hashlib.sha256(path.name.encode()).hexdigest()[:16]
+    return path.with_name(f".halfstep-{name}.partial")
+
+
 def model_bytes(folder):
     return (folder / "model/model.safetensors").read_bytes()
 
@@ -123,19 +134,55 @@ def tensor_shapes(path):
     return {name: (entry["dtype"], entry["shape"]) for name, entry in header.items()}
 
 
+def need(*programs):
+    if missing := [program for program in programs if not shutil.which(program)]:
+        pytest.skip(f"needs {' and '.join(missing)}, which .ci/run installs")
+
+
+def output_of(*command, **options):
+    result = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, check=False, **options
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def make_certificate(folder):
+    """Writes tls.key, and tls.crt, which is its own CA."""
+    folder.mkdir(exist_ok=True)
+    output_of(
+        *("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
+        *("-nodes", "-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"),
+        *("-keyout", folder / "tls.key", "-out", folder / "tls.crt"),
+    )
+
+
+def fetch(url):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(url, timeout=10) as page:
+        return page.read().decode()
+
+
 def scrape(address):
     """Series by their full text, labels and all."""
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://{address}/metrics", timeout=10) as page:
-        lines = [line for line in page.read().decode().splitlines() if not line.startswith("#")]
+    lines = [
+        line for line in fetch(f"http://{address}/metrics").splitlines() if not line.startswith("#")
+    ]
     return {series: float(value) for series, value in (line.rsplit(" ", 1) for line in lines)}
 
 
 class Cluster:
     """A coordinator and its workers, as an operator would start them."""
 
-    def __init__(self, volume):
+    def __init__(self, volume, *flags):
         self.volume = volume
+        self.flags = flags
         self.processes = []
         self.workers = []
         self.address = "127.0.0.1:0"
@@ -144,14 +191,15 @@ class Cluster:
     def _start(self, program, *flags):
         ready = self.volume / f"ready-{len(self.processes)}"
         flags = (*flags, "--metrics", "127.0.0.1:0", "--ready-file", ready)
-        self.processes.append(start(program, *flags, stdout=None))
+        with open(self.volume / f"{program}.log", "a") as log:
+            self.processes.append(start(program, *flags, stdout=log))
         wait_for(ready.exists)
         return self.processes[-1], json.loads(ready.read_text())
 
     def start_coordinator(self):
         places = ("--state-dir", self.volume / "state", "--volume", self.volume)
         self.coordinator, ready = self._start(
-            "halfstep-coordinator", "--listen", self.address, *places
+            "halfstep-coordinator", "--listen", self.address, *places, *self.flags
         )
         self.address, self.metrics = ready["address"], ready["metrics"]
 

@@ -1,11 +1,11 @@
 """The daemons as a service, and the commands that speak to it."""
 
 import json
-import shutil
-import subprocess
+import os
+import signal
 
 import pytest
-from harness import FOR_EVER, history, scrape, sets, start, wait_for
+from harness import FOR_EVER, alive, fetch, history, scrape, sets, start, wait_for, wait_for_steps
 
 
 def test_jobs_queue_share_the_workers_and_can_be_followed(cluster, job):
@@ -81,8 +81,18 @@ def test_both_daemons_export_a_running_jobs_metrics_and_then_drop_them(cluster, 
         for name in ("loss", "gradient_norm", "tokens_total", "step_seconds_sum"):
             assert series[f"{prefix}{name}{{{labels}}}"] > 0
         assert series[f"{prefix}barrier_seconds_count{{{labels}}}"] > 0
+    assert any("halfstep_segment_headroom_bits" in name for name in scrape(cluster.metrics))
     cluster.call("cancel", "job-1", "--now")
-    wait_for(lambda: "job_id" not in str(scrape(cluster.metrics)) + str(scrape(worker)))
+    final = [f'halfstep_job_state{{{labels},state="cancelled"}}']
+    wait_for(
+        lambda: [s for s in scrape(cluster.metrics) | scrape(worker) if "job_id" in s] == final
+    )
+    cluster.coordinator.kill()
+    cluster.coordinator.wait()
+    cluster.start_coordinator()
+    assert final[0] in scrape(cluster.metrics)
+    cluster.call("delete", "job-1")
+    assert final[0] not in scrape(cluster.metrics)
 
 
 def test_a_coordinator_shares_neither_its_port_nor_its_state_and_stays_on_loopback(cluster):
@@ -98,18 +108,49 @@ def test_a_coordinator_shares_neither_its_port_nor_its_state_and_stays_on_loopba
     assert "--insecure" in refusal("0.0.0.0:0", "other")
 
 
-def test_a_client_that_knows_only_reflection_checks_health_and_runs_a_job(cluster, job):
-    if not shutil.which("grpcurl"):
-        pytest.skip("needs grpcurl")
+def test_one_command_keeps_several_workers_running_and_drains_them_all(cluster, job):
+    worker = ("--coordinator", cluster.address, "--device=cpu", "--name=pod", "--node=rack-1")
+    supervisor = start("halfstep-worker", *worker, "--processes=2", "--log-format=json")
+    cluster.processes.append(supervisor)
+    wait_for(lambda: len(cluster.json("workers")) == 2)
+    listed = sorted((w["name"], w["node"]) for w in cluster.json("workers"))
+    assert listed == [("pod-0", "rack-1"), ("pod-1", "rack-1")]
+    folder = cluster.submit_endless(job)
+    with open(f"/proc/{supervisor.pid}/task/{supervisor.pid}/children") as file:
+        children = list(map(int, file.read().split()))
+    os.kill(children[0], signal.SIGKILL)
+    wait_for(lambda: history(folder, "warning"))
+    wait_for_steps(folder, 3, workers=2)
+    supervisor.terminate()
+    lines = list(map(json.loads, supervisor.communicate()[0].splitlines()))
+    assert supervisor.returncode == 0
+    assert not any(map(alive, children))
+    assert history(folder, "checkpoint")[-1]["step"] == history(folder, "attempt")[-1]["step"]
+    assert any(
+        line.get("job") == "job-1" and {"rank", "step", "worker"} <= set(line) for line in lines
+    )
+    assert start("halfstep-worker", "--processes=2", "--device=abacus").wait() == 2
 
-    def call(method, request):
-        command = ["grpcurl", "-plaintext", "-d", json.dumps(request), cluster.address, method]
-        return subprocess.check_output(command, text=True)
 
-    assert "SERVING" in call("grpc.health.v1.Health/Check", {})
-    cluster.add_worker()
-    config = {"model_type": "gpt2", "n_layer": 1, "n_embd": 12, "n_positions": 8}
-    spec = {"model": {"config": config}, "data": {"train": ["train.txt"]}, "steps": 2}
-    submitted = json.loads(call("halfstep.v1.JobService/SubmitJob", {"spec": spec}))
-    watched = call("halfstep.v1.JobService/WatchJob", {"job": submitted["job"]["id"]})
-    assert "JOB_STATE_SUCCEEDED" in watched
+def test_a_worker_is_ready_only_while_it_has_a_coordinator(cluster):
+    worker = cluster.add_worker()
+    for address in (worker, cluster.metrics):
+        fetch(f"http://{address}/readyz")
+    cluster.coordinator.kill()
+    with pytest.raises(OSError, match="503"):
+        wait_for(lambda: fetch(f"http://{worker}/readyz"))
+    fetch(f"http://{worker}/healthz")
+
+
+def test_doctor_borrows_workers_and_times_an_all_reduce_between_them(cluster, job):
+    for _ in range(3):
+        cluster.add_worker()
+    folder = cluster.submit_endless(job)
+    findings = list(map(json.loads, cluster.call("doctor", "--json").stdout.splitlines()))
+    timed = [found for found in findings if found["check"] == "all-reduce"]
+    assert len({found["worker"] for found in timed}) == 2
+    assert all(found["bytes_per_second"] > 0 for found in timed)
+    assert [found["result"] for found in findings if found["check"] == "volume"] == ["ok", "ok"]
+    assert "fewer than 3 of the 3" in cluster.call("doctor", "--workers", 3, status=1).stderr
+    wait_for_steps(folder, 3, workers=3)
+    assert not list(cluster.volume.glob(".doctor*"))

@@ -30,6 +30,14 @@ def test_pausing_saving_and_exporting_leave_no_mark_on_the_model(cluster, job, t
     assert model_bytes(folder) == model_bytes(tmp_path / "calm")
 
 
+def test_cancel_says_if_its_checkpoint_failed(cluster, job):
+    cluster.add_worker()
+    folder = cluster.submit_endless(job, *sets(checkpoint__every_steps=0))
+    (folder / "checkpoints").rmdir()
+    (folder / "checkpoints").touch()
+    assert "it would resume from step 0" in cluster.call("cancel", "rhyme", status=1).stderr
+
+
 def test_each_setting_takes_effect_at_the_step_that_the_history_names(cluster, job):
     cluster.add_worker()
     cluster.add_worker()
@@ -44,6 +52,9 @@ def test_each_setting_takes_effect_at_the_step_that_the_history_names(cluster, j
     wait_for_steps(folder, 3)
     assert "resume --set" in cluster.call("set", "rhyme", "batch.size=2", status=2).stderr
     assert "optimizer.lr" in cluster.call("set", "rhyme", "optimizer.lrr=1", status=2).stderr
+    for refused in ("epochs=1e-6", "optimizer.groups=[{match: [nope], lr_multiplier: 2}]"):
+        assert "changed back" in cluster.call("set", "rhyme", refused, status=1).stderr
+    wait_for_steps(folder, 3)
     cluster.call("cancel", "rhyme")
 
     first, second = (line["step"] for line in history(folder, "command")[:2])
@@ -67,9 +78,11 @@ def test_going_back_to_a_step_sets_the_later_checkpoints_aside(job, folder):
     halfstep("run", job, "--dir", folder, *flags)
     finished = model_bytes(folder)
     halfstep("run", job, "--dir", folder, *flags, "--from-step", 5, status=2)
-    halfstep("run", job, "--dir", folder, *flags, "--from-step", 4)
-    assert applied_steps(folder) == [*range(1, 13), *range(5, 13)]
-    assert (folder / "checkpoints/undone-step-12/manifest.json").exists()
+    halfstep("run", job, "--dir", folder, "--from-step", 0, *sets(data__train="typo"), status=2)
+    for _ in range(2):
+        halfstep("run", job, "--dir", folder, *flags, "--from-step", 4)
+    assert applied_steps(folder) == [*range(1, 13), *range(5, 13), *range(5, 13)]
+    assert len(list(folder.glob("checkpoints/undone-step-12*/manifest.json"))) == 2
     assert model_bytes(folder) == finished
 
 

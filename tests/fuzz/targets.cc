@@ -3,8 +3,8 @@
 #include <array>
 #include <stdexcept>
 
-#include "client/job_file.h"
 #include "common/job/folder.h"
+#include "common/job/job_file.h"
 #include "common/job/spec.h"
 #include "common/safetensors.h"
 #include "tests/support/files.h"
@@ -32,8 +32,7 @@ std::string Stored(const char* name) {
 }
 
 bool ReadJob(std::string_view input) {
-  const StatusOr<client::JobFile> file =
-      client::ReadJobFile(Scratch().Write("job.yaml", input), {});
+  const StatusOr<JobFile> file = ReadJobFile(Scratch().Write("job.yaml", input), {});
   if (!Accepted(file.status(), {StatusCode::kInvalidArgument})) return false;
   const StatusOr<v1::JobSpec> spec = ResolveSpec(file->spec);
   if (!Accepted(spec.status(), {StatusCode::kInvalidArgument})) return false;

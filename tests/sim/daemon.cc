@@ -11,7 +11,7 @@ using coordinator::WorkerId;
 void Daemon::Start() {
   world_.Trace([] { return "the coordinator starts"; });
   Context first{world_.now()};
-  cluster_.emplace(first, "/volume", store_.Load());
+  cluster_.emplace(first, Sandbox{"/volume"}, store_.Load());
   Handle([&](Cluster& /*cluster*/, Context& context) { context = std::move(first); });
   Tick();
 }

@@ -37,7 +37,7 @@ class Volume {
       const int64_t step = folder.manifest ? folder.manifest->state().step() : 0;
       if (path != open.folder.checkpoint(step)) continue;
       if (step > open.last_step.value_or(step)) {
-        Remove(Path(path));
+        if (!open.tentative) Remove(Path(path));
       } else {
         contents.checkpoints[step] = *folder.manifest;
       }

@@ -11,7 +11,8 @@ class TextWindows : public ::testing::Test {
  protected:
   StatusOr<std::unique_ptr<Dataset>> Open(std::vector<std::string> patterns, int64_t length,
                                           int64_t vocabulary = 256) {
-    return OpenTextWindows({"data.train", folder_.path(), std::move(patterns), length, vocabulary});
+    return OpenTextWindows(
+        {"data.train", {folder_.path()}, std::move(patterns), length, vocabulary});
   }
 
   // Every window's tokens, a bar, then every window's targets.

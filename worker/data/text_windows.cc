@@ -1,8 +1,5 @@
 #include "worker/data/text_windows.h"
 
-#include <absl/cleanup/cleanup.h>
-#include <glob.h>
-
 #include <algorithm>
 
 #include "worker/data/byte_text.h"
@@ -12,41 +9,12 @@ namespace {
 
 constexpr size_t kMostFiles = 50'000;  // Each is one of the 65,530 mappings that Linux allows.
 
-// A name that exists is taken as it is, even if it looks like a glob.
-StatusOr<std::vector<Path>> Expand(const Path& root, const std::string& pattern) {
-  const Path literal = root / pattern;
-  std::error_code error;
-  if (pattern.find_first_of("*?[") == std::string::npos ||
-      std::filesystem::exists(literal, error)) {
-    return std::vector{literal};
-  }
-  // The same goes for the leading folders.
-  Path escaped;
-  Path so_far;
-  for (const Path& part : literal) {
-    const bool exists = std::filesystem::exists(so_far /= part, error);
-    std::string text;
-    for (const char letter : part.string()) {
-      if (exists && std::string_view("*?[\\").find(letter) != std::string_view::npos) text += '\\';
-      text += letter;
-    }
-    escaped /= text;
-  }
-  glob_t matches{};
-  const absl::Cleanup release = [&] { globfree(&matches); };
-  if (glob(escaped.c_str(), GLOB_NOSORT, nullptr, &matches) != 0)
-    return Invalid("no file matches {}", literal.string());
-  std::vector<Path> paths(matches.gl_pathv, matches.gl_pathv + matches.gl_pathc);
-  std::ranges::sort(paths);  // Not by locale, which may differ between workers.
-  return paths;
-}
-
 class TextWindows final : public Dataset {
  public:
   Status Open(const TextSource& source) {
     length_ = source.sequence_length;
     for (const std::string& pattern : source.patterns) {
-      HS_ASSIGN_OR_RETURN(const std::vector<Path> paths, Expand(source.root, pattern));
+      HS_ASSIGN_OR_RETURN(const std::vector<Path> paths, source.sandbox.Expand(pattern));
       if (files_.size() + paths.size() > kMostFiles)
         return Invalid("it names over {} files, which is the limit", kMostFiles);
       for (const Path& path : paths) {

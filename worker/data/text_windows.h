@@ -4,14 +4,14 @@
 #include <span>
 #include <string>
 
-#include "common/files.h"
+#include "common/sandbox.h"
 #include "worker/data/dataset.h"
 
 namespace halfstep {
 
 struct TextSource {
   std::string key;  // The job's key, for errors.
-  Path root;        // Where relative paths start.
+  Sandbox sandbox;
   std::vector<std::string> patterns;
   int64_t sequence_length = 0;
   int64_t vocabulary = 0;

@@ -8,6 +8,7 @@
 #include "common/overloaded.h"
 #include "common/process/log.h"
 #include "common/text.h"
+#include "worker/runtime/doctor.h"
 #include "worker/runtime/probe.h"
 
 namespace halfstep {
@@ -27,19 +28,29 @@ v1::AttemptEvent Describe(const v1::TrainTask& task, const v1::Report& report) {
 }
 
 void SetError(const Status& status, v1::Report& report) {
-  Log(Severity::kWarning, "{}: {}", report.task().job_id(), Message(status));
+  LogLine(Severity::kWarning, Message(status));
   report.mutable_error()->set_code(static_cast<int32_t>(status.code()));
   report.mutable_error()->set_message(Abridge(Printable(Message(status)), 1500));
 }
 
 }  // namespace
 
-Agent::Agent(Device& device, std::string advertised_host, prometheus::Registry& registry,
-             Sender send)
-    : advertised_host_(std::move(advertised_host)),
+Agent::Agent(Device& device, std::string name, std::string advertised_host,
+             prometheus::Registry& registry, Sender send)
+    : name_(std::move(name)),
+      advertised_host_(std::move(advertised_host)),
       send_(std::move(send)),
       registry_(registry),
-      device_(device) {}
+      series_(registry, {{"worker", name_}}),
+      memory_(series_.AddGauge("halfstep_worker_memory_bytes",
+                               "The device memory that is held for tensors.")),
+      device_(device) {
+  memory_.Set(0);
+  if (const int64_t bytes = device.traits().memory_bytes; bytes > 0)
+    series_.AddGauge("halfstep_worker_memory_limit_bytes", "The GPU's memory.")
+        .Set(static_cast<double>(bytes));
+  SetLogSubject({.worker = name_});
+}
 
 void Agent::OnMessage(const v1::ConnectResponse& message) {
   const std::lock_guard lock(mutex_);
@@ -99,7 +110,8 @@ void Agent::CarryOut(std::vector<protocol::Effect> effects) {
                          [this, decision = std::move(settle.decision)] { Settle(decision); });
                    },
                    [&](protocol::Run& run) {
-                     if (run.plan.has_form()) BeginRendezvous(run.plan.id());
+                     if (run.plan.has_form() || run.plan.has_probe())
+                       BeginRendezvous(run.plan.id());
                      device_thread_.Post(
                          [this, plan = std::move(run.plan), rendezvous = rendezvous_, host = host_,
                           connection = connection_] { Run(plan, rendezvous, host, connection); });
@@ -149,6 +161,10 @@ void Agent::Run(const v1::Plan& plan, const std::shared_ptr<Rendezvous>& rendezv
   const absl::Time start = absl::Now();
   v1::Report report;
   *report.mutable_task() = plan.id();
+  if (plan.has_train()) {
+    subject_.step = plan.train().step();
+    SetLogSubject(subject_);
+  }
   Status status = absl::InternalError("a task came before its job was loaded");
   if (plan.has_form()) {
     status = Form(plan, rendezvous, host, *report.mutable_formed());
@@ -158,7 +174,10 @@ void Agent::Run(const v1::Plan& plan, const std::shared_ptr<Rendezvous>& rendezv
       const std::lock_guard lock(mutex_);
       return connection == connection_ && session_.IsRunning(plan.id());
     };
-    status = RunProbe(device_, plan.probe(), wanted, *report.mutable_probed());
+    status = plan.probe().probe().has_doctor()
+                 ? RunCheckup(device_, plan.probe(), rendezvous, host,
+                              *report.mutable_probed()->mutable_checkup())
+                 : RunProbe(device_, plan.probe(), wanted, *report.mutable_probed());
   } else if (replica_ != nullptr) {
     // One copy at a time, should the disk be slower than the coordinator's patience.
     if (plan.has_snapshot()) writer_thread_.Call([] {});
@@ -178,6 +197,7 @@ void Agent::Run(const v1::Plan& plan, const std::shared_ptr<Rendezvous>& rendezv
     std::_Exit(1);
   }
   if (!status.ok()) SetError(status, report);
+  memory_.Set(static_cast<double>(device_.held_bytes()));
   reported_ = absl::Now();
   report.set_busy_seconds(
       absl::ToDoubleSeconds(reported_ - start + std::exchange(settle_time_, {})));
@@ -210,10 +230,12 @@ void Agent::WriteInBackground(const v1::Plan& plan, uint64_t connection) {
 Status Agent::Form(const v1::Plan& plan, const std::shared_ptr<Rendezvous>& rendezvous,
                    const std::string& host, v1::Formed& result) {
   const v1::FormTask& form = plan.form();
-  Log(Severity::kInfo, "{}: rank {} of {} in generation {}", plan.id().job_id(), form.rank(),
-      form.size(), plan.id().generation());
+  if (!form.keep_replica()) Drop();
+  subject_ = {plan.id().job_id(), form.rank(), subject_.step, name_};
+  SetLogSubject(subject_);
+  Log(Severity::kInfo, "forming generation {}, of {}", plan.id().generation(),
+      Count(form.size(), "worker"));
   if (!form.keep_replica()) {
-    Drop();
     HS_ASSIGN_OR_RETURN(replica_, Replica::Create(device_, form));
     metrics_.emplace(registry_, plan.id().job_id(), form.spec().name());
   }
@@ -226,6 +248,8 @@ void Agent::Drop() {
   replica_.reset();
   metrics_.reset();
   device_.Reset();
+  memory_.Set(static_cast<double>(device_.held_bytes()));
+  SetLogSubject(subject_ = {.worker = name_});
 }
 
 }  // namespace halfstep

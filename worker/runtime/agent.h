@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "common/executor.h"
+#include "common/process/log.h"
 #include "common/process/metrics.h"
 #include "worker/protocol/session.h"
 #include "worker/runtime/replica.h"
@@ -23,7 +24,8 @@ class Agent {
   using Sender = std::function<void(const v1::ConnectRequest&)>;
 
   // With `advertised_host` empty, peers use the address that the coordinator sees.
-  Agent(Device& device, std::string advertised_host, prometheus::Registry& registry, Sender send);
+  Agent(Device& device, std::string name, std::string advertised_host,
+        prometheus::Registry& registry, Sender send);
 
   void OnMessage(const v1::ConnectResponse& message);
   void OnDisconnected();
@@ -64,9 +66,12 @@ class Agent {
   void WriteInBackground(const v1::Plan& plan, uint64_t connection);
   void Drop();
 
+  const std::string name_;
   const std::string advertised_host_;
   const Sender send_;
   prometheus::Registry& registry_;
+  SeriesSet series_;
+  prometheus::Gauge& memory_;
 
   std::mutex mutex_;
   protocol::Session session_;
@@ -85,7 +90,8 @@ class Agent {
   std::optional<JobMetrics> metrics_;
   absl::Duration settle_time_;  // Since the last report.
   absl::Time reported_;
-  Executor device_thread_;  // Owns the five above.
+  LogSubject subject_;
+  Executor device_thread_;  // Owns the six above.
 };
 
 }  // namespace halfstep

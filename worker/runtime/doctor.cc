@@ -9,8 +9,10 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <random>
 #include <set>
 
+#include "common/files.h"
 #include "common/job/json.h"
 #include "common/text.h"
 #include "worker/runtime/self_test.h"
@@ -89,6 +91,46 @@ Finding Interfaces() {
   return names.empty() ? "only " + all : fmt::format("{}", fmt::join(names, ", "));
 }
 
+v1::CheckResult Judge(const std::string& check, const Finding& finding, const char* severity) {
+  v1::CheckResult result;
+  result.set_check(check);
+  result.set_result(finding.ok() ? "ok" : severity);
+  result.set_detail(Printable(finding.ok() ? *finding : Message(finding.status())));
+  return result;
+}
+
+std::vector<v1::CheckResult> CheckHost(bool on_gpu) {
+  // These matter to NCCL alone.
+  const char* severity = on_gpu ? "warn" : "note";
+  std::vector results = {Judge("/dev/shm", SharedMemory(), severity),
+                         Judge("memlock", LockedMemory(), severity),
+                         Judge("interface", Interfaces(), severity)};
+  if (on_gpu) results.insert(results.begin(), Judge("NCCL", NcclVersion(), "warn"));
+  return results;
+}
+
+// Each rank writes a file, and looks for its neighbour's.
+Finding SharedVolume(const v1::ProbeTask& task, Rendezvous& rendezvous) {
+  const Path own = Path(task.volume()) / fmt::format(".doctor-{:x}", std::random_device()());
+  const Status written = File::Create(own).status();
+  const int next = (task.rank() + 1) % task.size();
+  const int previous = (task.rank() + task.size() - 1) % task.size();
+  rendezvous.Set(fmt::format("file/{}", task.rank()), written.ok() ? own.string() : task.volume());
+  std::error_code error;
+  const bool shared =
+      std::filesystem::exists(rendezvous.Get(fmt::format("file/{}", next)).value_or(""), error);
+  rendezvous.Set(fmt::format("seen/{}", task.rank()), "");
+  rendezvous.Get(fmt::format("seen/{}", previous)).IgnoreError();
+  RemoveTree(own).IgnoreError();
+  HS_RETURN_IF_ERROR(written);
+  if (!shared)
+    return Problem("it does not see what rank {} wrote in {}; all must mount one volume there",
+                   next, task.volume());
+  HS_ASSIGN_OR_RETURN(const int64_t free, FreeBytes(task.volume()));
+  return fmt::format("{} is writable, with {} free", task.volume(),
+                     FormatBytes(static_cast<double>(free)));
+}
+
 class Doctor {
  public:
   explicit Doctor(bool json) : json_(json) {}
@@ -101,24 +143,21 @@ class Doctor {
     if (first.ok() && !on_gpu && !first->reason.empty())
       Note("driver", Problem("{}, so workers use the CPU", first->reason), "warn");
     if (first.ok()) OpenDevices(request, *std::move(first));
-    if (on_gpu) Note("NCCL", NcclVersion(), "warn");
-    // These matter to NCCL alone.
-    const char* severity = on_gpu ? "warn" : "note";
-    Note("/dev/shm", SharedMemory(), severity);
-    Note("memlock", LockedMemory(), severity);
-    Note("interface", Interfaces(), severity);
+    for (const v1::CheckResult& result : CheckHost(on_gpu)) Print(result);
     if (!devices_.empty()) TestDevices(request);
     return failures_ == 0 ? OkStatus() : Problem("{} failed", Count(failures_, "check"));
   }
 
  private:
   void Note(const std::string& check, const Finding& finding, const char* severity) {
-    const std::string result = finding.ok() ? "ok" : severity;
-    const std::string detail = Printable(finding.ok() ? *finding : Message(finding.status()));
-    failures_ += result == "fail" ? 1 : 0;
-    const std::string line = json_
-                                 ? Dump({{"check", check}, {"result", result}, {"detail", detail}})
-                                 : fmt::format("{:<5} {:<11} {}", result, check, detail);
+    Print(Judge(check, finding, severity));
+  }
+
+  void Print(const v1::CheckResult& found) {
+    failures_ += found.result() == "fail" ? 1 : 0;
+    const std::string line =
+        json_ ? Dump(ToJson(found))
+              : fmt::format("{:<5} {:<11} {}", found.result(), found.check(), found.detail());
     std::puts(line.c_str());
     std::fflush(stdout);
   }
@@ -156,6 +195,34 @@ class Doctor {
 };
 
 }  // namespace
+
+Status RunCheckup(Device& device, const v1::ProbeTask& task,
+                  const std::shared_ptr<Rendezvous>& rendezvous, const std::string& host,
+                  v1::Checkup& result) {
+  const bool on_gpu = device.traits().kind == "cuda";
+  *result.add_findings() = Judge("device", device.traits().description, "fail");
+  for (v1::CheckResult& found : CheckHost(on_gpu)) *result.add_findings() = std::move(found);
+  *result.add_findings() = Judge("volume", SharedVolume(task, *rendezvous), "fail");
+  *result.add_findings() = Judge("kernels", CompareWithCpu(device), "fail");
+  if (task.size() == 1) {
+    *result.add_findings() =
+        Judge("all-reduce", Problem("not tried, since that takes two workers"), "note");
+    return OkStatus();
+  }
+  constexpr int64_t kBytes = 32 << 20;
+  const StatusOr<double> seconds =
+      TimeAllReduce(device, rendezvous, task.rank(), task.size(), host, kBytes);
+  HS_RETURN_IF_ERROR(
+      Annotate(seconds.status(), "the all-reduce failed (is traffic between workers allowed?)"));
+  const double bandwidth = 2.0 * (task.size() - 1) / task.size() * kBytes / *seconds;
+  v1::CheckResult& timed = *result.add_findings() =
+      Judge("all-reduce",
+            fmt::format("{} over {} workers in {:.1f} ms: {:.2f} GB/s of bus bandwidth",
+                        FormatBytes(kBytes), task.size(), 1e3 * *seconds, bandwidth / 1e9),
+            "fail");
+  timed.set_bytes_per_second(bandwidth);
+  return OkStatus();
+}
 
 Status RunDoctor(const DeviceRequest& request, bool json) {
   std::signal(SIGPIPE, SIG_IGN);

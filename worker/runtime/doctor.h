@@ -1,5 +1,6 @@
 #pragma once
 
+#include "halfstep/v1/worker_service.pb.h"
 #include "worker/runtime/back_ends.h"
 
 namespace halfstep {
@@ -7,5 +8,11 @@ namespace halfstep {
 // Checks what training on this machine depends on, and prints a line for each finding. An error if
 // any check failed; warnings do not count.
 Status RunDoctor(const DeviceRequest& request, bool json);
+
+// The same for a worker on a cluster, with the volume, and an all-reduce among the probe's workers.
+// An error only if that could not be done.
+Status RunCheckup(Device& device, const v1::ProbeTask& task,
+                  const std::shared_ptr<Rendezvous>& rendezvous, const std::string& host,
+                  v1::Checkup& result);
 
 }  // namespace halfstep

@@ -2,6 +2,7 @@
 
 #include <grpcpp/client_context.h>
 
+#include <atomic>
 #include <mutex>
 
 #include "common/process/channel.h"
@@ -12,13 +13,15 @@ namespace halfstep {
 
 struct Link::State {
   Address coordinator;
-  std::shared_ptr<grpc::Channel> channel;
+  Credentials credentials;
+  std::atomic<bool> welcomed = false;
   std::mutex mutex;  // gRPC allows one write at a time.
   grpc::ClientReaderWriter<v1::ConnectRequest, v1::ConnectResponse>* stream = nullptr;
 };
 
-Link::Link(Address coordinator) : state_(std::make_unique<State>()) {
-  state_->channel = OpenChannel(coordinator, kWorkerKeepalive);
+Link::Link(Address coordinator, Credentials credentials) : state_(std::make_unique<State>()) {
+  RouteGrpcLog(false);
+  state_->credentials = std::move(credentials);
   state_->coordinator = std::move(coordinator);
 }
 
@@ -27,13 +30,11 @@ Link::~Link() = default;
 Status Link::Serve(const v1::Hello& hello,
                    const std::function<void(const v1::ConnectResponse&)>& receive) {
   const std::string address = state_->coordinator.ToString();
-  for (std::chrono::seconds patience(3);
-       !state_->channel->WaitForConnected(std::chrono::system_clock::now() + patience);
-       patience = std::chrono::minutes(1)) {
-    Log(Severity::kWarning, "cannot reach a coordinator at {}; still trying", address);
-  }
+  HS_ASSIGN_OR_RETURN(Channel channel,
+                      Channel::Open(state_->coordinator, state_->credentials, kWorkerKeepalive));
   grpc::ClientContext context;
-  const auto stream = v1::WorkerService::NewStub(state_->channel)->Connect(&context);
+  channel.Sign(context);
+  const auto stream = v1::WorkerService::NewStub(channel.grpc())->Connect(&context);
   v1::ConnectRequest first;
   *first.mutable_hello() = hello;
   stream->Write(first);
@@ -43,17 +44,17 @@ Status Link::Serve(const v1::Hello& hello,
   };
   publish(stream.get());
   for (v1::ConnectResponse message; stream->Read(&message);) {
-    if (message.has_welcome()) Log(Severity::kInfo, "joined the coordinator at {}", address);
+    if (!state_->welcomed.exchange(true))
+      Log(Severity::kInfo, "joined the coordinator at {}", address);
     receive(message);
   }
   publish(nullptr);
-  return Annotate(FromGrpc(stream->Finish()), fmt::format("the coordinator at {}", address));
+  const grpc::Status ended = stream->Finish();
+  if (!state_->welcomed.exchange(false)) return channel.Explain(ended);
+  return Annotate(FromGrpc(ended), fmt::format("lost the coordinator at {}", address));
 }
 
-bool Link::connected() {
-  const std::lock_guard lock(state_->mutex);
-  return state_->stream != nullptr;
-}
+bool Link::connected() const { return state_->welcomed; }
 
 void Link::Send(const v1::ConnectRequest& message) {
   const std::lock_guard lock(state_->mutex);

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "common/process/address.h"
+#include "common/process/credentials.h"
 #include "halfstep/v1/worker_service.pb.h"
 
 namespace halfstep {
@@ -11,18 +12,19 @@ namespace halfstep {
 // A worker's stream to the coordinator.
 class Link {
  public:
-  explicit Link(Address coordinator);
+  Link(Address coordinator, Credentials credentials);
   ~Link();
 
-  // Waits for the coordinator to be up, says `hello`, and hands each message to `receive` until the
-  // stream ends. Returns why it did, which is OK if the worker has drained. Call it again to
-  // reconnect.
+  // Says `hello`, and hands each message to `receive` until the stream ends. Returns why it did,
+  // which is OK if the worker has drained. Each call looks up the address and reads the credentials
+  // anew.
   Status Serve(const v1::Hello& hello,
                const std::function<void(const v1::ConnectResponse&)>& receive);
 
   // From any thread. Without a stream the message is dropped.
   void Send(const v1::ConnectRequest& message);
-  bool connected();
+  // Whether the coordinator has welcomed it.
+  bool connected() const;
 
  private:
   struct State;

@@ -16,13 +16,12 @@
 #include "worker/runtime/back_ends.h"
 #include "worker/runtime/doctor.h"
 #include "worker/runtime/link.h"
+#include "worker/runtime/supervisor.h"
 
 namespace halfstep {
 namespace {
 
 constexpr const char* kProgram = "halfstep-worker";
-// How long a worker that is draining waits for a coordinator that may be restarting.
-constexpr absl::Duration kDrainPatience = absl::Seconds(10);
 // How long a device that held up a task gets to finish it.
 constexpr absl::Duration kStallPatience = absl::Seconds(30);
 
@@ -35,16 +34,25 @@ struct Options {
   std::string name;
   std::string advertised_host;
   std::string ready_file;
+  std::string node;
+  Credentials credentials = CredentialsFromEnvironment();
+  int processes = 0;
+  double drain_seconds = 10;
 };
 
-v1::Hello Introduce(const Options& options, const OpenedDevice& opened) {
+std::string HostName() {
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
+  return host.data();
+}
+
+v1::Hello Introduce(const Options& options, const OpenedDevice& opened) {
   v1::Hello hello;
   hello.set_protocol_version(kProtocolVersion);
   v1::Worker& worker = *hello.mutable_worker();
   worker.set_name(
-      Printable(options.name.empty() ? fmt::format("{}-{}", host.data(), getpid()) : options.name));
+      Printable(options.name.empty() ? fmt::format("{}-{}", HostName(), getpid()) : options.name));
+  worker.set_node(Printable(options.node.empty() ? HostName() : options.node));
   worker.set_device_kind(opened.device->traits().kind);
   worker.set_device(opened.device->traits().description);
   worker.set_device_reason(Printable(opened.reason));
@@ -59,33 +67,69 @@ v1::Hello Introduce(const Options& options, const OpenedDevice& opened) {
 [[noreturn]] void Leave(const Status& status) { std::_Exit(Conclude(kProgram, status)); }
 
 // Sends heartbeats. A stop signal begins a drain, and a second one ends the process at once.
-[[noreturn]] void KeepWatch(Agent& agent, Link& link) {
-  while (!AwaitStopSignal(agent.Beat())) {
+[[noreturn]] void KeepWatch(Agent& agent, const Link& link, absl::Duration patience) {
+  const auto await_signal = [&] {
+    MetricsServer::Pulse(link.connected());
+    return AwaitStopSignal(agent.Beat());
+  };
+  while (!await_signal()) {
   }
   if (agent.Drain()) Log(Severity::kInfo, "draining; a second signal stops it at once");
-  for (absl::Time connected = absl::Now();
-       agent.Drain() && absl::Now() - connected < kDrainPatience;) {
+  for (absl::Time connected = absl::Now(); agent.Drain() && absl::Now() - connected < patience;) {
     if (link.connected()) connected = absl::Now();
-    if (AwaitStopSignal(agent.Beat())) break;
+    if (await_signal()) break;
   }
   Log(Severity::kInfo, "stopping");
   Leave(OkStatus());
 }
 
 [[noreturn]] void KeepConnected(const v1::Hello& hello, Agent& agent, Link& link) {
-  while (true) {
+  absl::Time complained = absl::InfinitePast();
+  for (int failures = 0;; ++failures) {
+    bool joined = false;
     const Status ended =
-        link.Serve(agent.Introduce(hello),
-                   [&](const v1::ConnectResponse& message) { agent.OnMessage(message); });
+        link.Serve(agent.Introduce(hello), [&](const v1::ConnectResponse& message) {
+          if (!std::exchange(joined, true)) MetricsServer::Pulse(true);
+          agent.OnMessage(message);
+        });
     if (ended.ok()) Log(Severity::kInfo, "drained; stopping");
-    if (ended.ok() || absl::IsFailedPrecondition(ended) || absl::IsUnimplemented(ended))
+    // Credentials that go wrong later may be in the middle of a rotation, and are worth waiting
+    // for.
+    if (ended.ok() || absl::IsFailedPrecondition(ended) || absl::IsUnimplemented(ended) ||
+        (absl::IsInvalidArgument(ended) && complained == absl::InfinitePast()))
       Leave(ended);
-    Log(Severity::kWarning, "lost {}", Message(ended));
-    agent.OnDisconnected();
+    if (joined) failures = 0;
+    if (failures <= 1 || absl::Now() - complained > absl::Minutes(1)) {
+      complained = absl::Now();
+      Log(Severity::kWarning, "{}; still trying", Message(ended));
+    }
+    if (joined) agent.OnDisconnected();
     if (absl::IsDeadlineExceeded(ended) && !agent.AwaitIdle(kStallPatience))
       Leave(absl::InternalError("the device is stuck in a task, which only a new process cures"));
-    absl::SleepFor(absl::IsResourceExhausted(ended) ? absl::Seconds(10) : absl::Milliseconds(100));
+    absl::SleepFor(absl::IsResourceExhausted(ended)
+                       ? absl::Seconds(10)
+                       : absl::Milliseconds(std::min(50 * (failures + 1), 500)));
   }
+}
+
+// Each gets this process's arguments, and then those that differ.
+Status StartProcesses(const Options& options, std::span<char*> arguments) {
+  CatchStopSignals();
+  HS_ASSIGN_OR_RETURN(Address metrics, Address::Parse(options.metrics));
+  const int threads = options.device.threads > 0 ? options.device.threads
+                                                 : std::max(1, UsableCores() / options.processes);
+  std::vector<std::vector<std::string>> workers(options.processes,
+                                                {arguments.begin(), arguments.end()});
+  for (int i = 0; i < options.processes; ++i, metrics.port += metrics.port > 0 ? 1 : 0) {
+    workers[i].insert(
+        workers[i].end(),
+        {"--processes=0", fmt::format("--local-rank={}", options.device.local_rank + i),
+         fmt::format("--name={}-{}", options.name.empty() ? HostName() : options.name, i),
+         fmt::format("--threads={}", threads), "--metrics=" + metrics.ToString()});
+    if (!options.ready_file.empty())
+      workers[i].push_back(fmt::format("--ready-file={}.{}", options.ready_file, i));
+  }
+  return Supervise(workers);
 }
 
 Status Serve(const Options& options) {
@@ -114,10 +158,10 @@ Status Serve(const Options& options) {
                                            Dump({{"metrics", metrics->address().ToString()}})));
   }
 
-  Link link(coordinator);
-  Agent agent(*opened.device, options.advertised_host, metrics->registry(),
+  Link link(coordinator, options.credentials);
+  Agent agent(*opened.device, hello.worker().name(), options.advertised_host, metrics->registry(),
               [&](const v1::ConnectRequest& message) { link.Send(message); });
-  std::thread([&] { KeepWatch(agent, link); }).detach();
+  std::thread([&] { KeepWatch(agent, link, absl::Seconds(options.drain_seconds)); }).detach();
   KeepConnected(hello, agent, link);
 }
 
@@ -128,6 +172,7 @@ int main(int argc, char** argv) {
   halfstep::Options options;
   CLI::App app("Trains on one device, for the jobs that a coordinator gives it.",
                halfstep::kProgram);
+  app.option_defaults()->take_last();
   app.add_option("--coordinator", options.coordinator, "The coordinator to join")
       ->type_name("HOST:PORT")
       ->envname("HALFSTEP_COORDINATOR")
@@ -152,8 +197,23 @@ int main(int argc, char** argv) {
       ->type_name("HOST");
   app.add_option("--ready-file", options.ready_file, "Write the bound address here, as JSON")
       ->type_name("FILE");
+  app.add_option("--node", options.node, "The machine that it is on; default the host's name");
+  app.add_option("--processes", options.processes,
+                 "Keep this many workers running, each with the next GPU, name and metrics port")
+      ->check(CLI::Range(0, 64))
+      ->excludes(doctor);
+  app.add_option("--drain-timeout", options.drain_seconds,
+                 "After SIGTERM, how long to wait for a coordinator that is away")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(0.0, 86400.0))
+      ->capture_default_str();
+  halfstep::AddCredentials(app, options.credentials);
+  halfstep::AddLogFormat(app);
   if (const std::optional<int> exit_status = halfstep::ParseCommandLine(app, argc, argv))
     return *exit_status;
+  if (options.processes > 0)
+    return halfstep::Conclude(halfstep::kProgram,
+                              halfstep::StartProcesses(options, std::span(argv, argc).subspan(1)));
   return halfstep::Conclude(halfstep::kProgram,
                             options.doctor ? halfstep::RunDoctor(options.device, options.json)
                                            : halfstep::Serve(options));

@@ -73,7 +73,8 @@ Status Verify(Device& device, const v1::ProbeTask& task, v1::ProbeResult& result
   // One after the other, so that it fits wherever the job in FP32 would.
   const auto run = [&](const v1::JobSpec& spec, bool own) -> StatusOr<std::vector<Captured>> {
     device.Reset();
-    HS_ASSIGN_OR_RETURN(Trial trial, Trial::Start(device, spec, task.volume(), probe.checkpoint()));
+    HS_ASSIGN_OR_RETURN(Trial trial,
+                        Trial::Start(device, spec, Sandbox::Of(task), probe.checkpoint()));
     HS_RETURN_IF_ERROR(trial.FindScale());
     if (own) *result.mutable_spec() = trial.spec();
     if (own) result.mutable_verification()->set_loss_scale(trial.task().loss_scale());
@@ -109,7 +110,7 @@ Status Bench(Device& device, const v1::ProbeTask& task, const std::function<bool
   constexpr size_t kMostSteps = 100'000;
   const v1::Probe& probe = task.probe();
   HS_ASSIGN_OR_RETURN(Trial trial,
-                      Trial::Start(device, probe.spec(), task.volume(), probe.checkpoint()));
+                      Trial::Start(device, probe.spec(), Sandbox::Of(task), probe.checkpoint()));
   HS_RETURN_IF_ERROR(trial.FindScale());
   HS_RETURN_IF_ERROR(TakeStep(device, trial));
   const double operations_before = device.operations();

@@ -14,8 +14,10 @@ constexpr int kMostWorkersOnAMachine = 8;
 
 StatusOr<std::unique_ptr<Replica>> Replica::Create(Device& device, const v1::FormTask& form) {
   HS_ASSIGN_OR_RETURN(const v1::JobSpec spec, ResolveSpec(form.spec()));
-  HS_ASSIGN_OR_RETURN(Workload workload, Workload::Load(device, spec, form.volume()));
-  return std::unique_ptr<Replica>(new Replica(device, std::move(workload)));
+  HS_ASSIGN_OR_RETURN(Workload workload, Workload::Load(device, spec, Sandbox::Of(form)));
+  const double peak =
+      device.backend().PeakFlops(FindRecipe(spec.precision().recipe())->activations);
+  return std::unique_ptr<Replica>(new Replica(device, std::move(workload), peak));
 }
 
 Status Replica::Join(const v1::FormTask& form, const std::shared_ptr<Rendezvous>& rendezvous,
@@ -23,7 +25,8 @@ Status Replica::Join(const v1::FormTask& form, const std::shared_ptr<Rendezvous>
   ParameterStore& store = *workload_.store;
   communicator_.reset();
   if (form.has_checkpoint()) {
-    HS_RETURN_IF_ERROR(LoadCheckpoint(device_, store.StateTensors(), form.checkpoint()));
+    HS_ASSIGN_OR_RETURN(const Path checkpoint, Sandbox::Of(form).LocateFolder(form.checkpoint()));
+    HS_RETURN_IF_ERROR(LoadCheckpoint(device_, store.StateTensors(), checkpoint));
   } else if (!form.keep_replica() && !form.has_peer_rank()) {
     store.Initialize();
   }
@@ -76,6 +79,7 @@ Status Replica::Run(const v1::Plan& plan, v1::Report& report) {
 // Running out of memory is a fault of the attempt, which the coordinator may have a cure for.
 Status Replica::Train(const v1::TrainTask& task, v1::Trained& result) {
   Status status = workload_.trainer->Train(task, *workload_.train, *communicator_, result);
+  result.mutable_effort()->set_peak_flops(peak_flops_);
   if (!absl::IsResourceExhausted(status)) return status;
   result.Clear();
   result.set_grad_norm(NAN);

@@ -25,13 +25,15 @@ class Replica {
   std::shared_ptr<const CheckpointShare> TakeSnapshot() { return std::move(snapshot_); }
 
  private:
-  Replica(Device& device, Workload workload) : device_(device), workload_(std::move(workload)) {}
+  Replica(Device& device, Workload workload, double peak_flops)
+      : device_(device), workload_(std::move(workload)), peak_flops_(peak_flops) {}
   void TransferState(const v1::FormTask& form);
   Status Train(const v1::TrainTask& task, v1::Trained& result);
   Status Save(const v1::Plan& plan, v1::Saved& saved);
 
   Device& device_;
   Workload workload_;
+  const double peak_flops_;
   std::shared_ptr<const CheckpointShare> snapshot_;
   std::unique_ptr<Communicator> communicator_;  // Last, as it may still be using the buffers.
 };

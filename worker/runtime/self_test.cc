@@ -1,5 +1,7 @@
 #include "worker/runtime/self_test.h"
 
+#include <absl/time/clock.h>
+
 #include <cmath>
 #include <future>
 #include <map>
@@ -54,6 +56,13 @@ StatusOr<Gradients> TrainBriefly(Device& device, const Recipe& recipe) {
   return gradients;
 }
 
+Status MeetAll(Rendezvous& rendezvous, const std::string& name, int rank, int size) {
+  rendezvous.Set(fmt::format("{}/{}", name, rank), "");
+  for (int peer = 0; peer < size; ++peer)
+    HS_RETURN_IF_ERROR(rendezvous.Get(fmt::format("{}/{}", name, peer)).status());
+  return OkStatus();
+}
+
 double RelativeDifference(const std::vector<float>& actual, const std::vector<float>& expected) {
   double difference = 0;
   double size = 0;
@@ -64,33 +73,40 @@ double RelativeDifference(const std::vector<float>& actual, const std::vector<fl
   return std::sqrt(difference / size);
 }
 
-Status SumAsRank(Device& device, const std::shared_ptr<Rendezvous>& rendezvous, int rank,
-                 int size) {
-  // Whole numbers, whose sum is exact in any order.
-  std::vector<float> values(1 << 18);
-  for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i % 1000 * (rank + 1));
-  const Array array = device.UploadRow<float>(DType::kF32, values);
+}  // namespace
+
+StatusOr<double> TimeAllReduce(Device& device, const std::shared_ptr<Rendezvous>& rendezvous,
+                               int rank, int size, const std::string& host, int64_t bytes) {
+  // Small whole numbers, whose sum is exact in any order.
+  std::vector<float> values(bytes / sizeof(float));
+  for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i % 1000 + rank % 2);
+  const Array array = device.Allocate(DType::kF32, 1, std::ssize(values));
   HS_RETURN_IF_ERROR(device.Synchronize());
   HS_ASSIGN_OR_RETURN(const std::unique_ptr<Communicator> communicator,
-                      Connect(device, rendezvous, rank, size, "127.0.0.1"));
-  communicator->AllReduce(array);
-  communicator->Join();
-  HS_RETURN_IF_ERROR(device.Download(array, std::as_writable_bytes(std::span(values))));
-  HS_RETURN_IF_ERROR(communicator->status());
-  // A rank that closed early would abort a collective that its peers are still in.
-  rendezvous->Set(fmt::format("done/{}", rank), "");
-  for (int peer = 0; peer < size; ++peer)
-    HS_RETURN_IF_ERROR(rendezvous->Get(fmt::format("done/{}", peer)).status());
-  for (size_t i = 0; i < values.size(); ++i) {
-    const size_t expected = i % 1000 * size * (size + 1) / 2;
-    if (values[i] != static_cast<float>(expected)) {
-      return Error(StatusCode::kInternal, "rank {} got {} for {}", rank, values[i], expected);
-    }
+                      Connect(device, rendezvous, rank, size, host));
+  absl::Duration quickest = absl::InfiniteDuration();
+  for (int round = 0; round < 4; ++round) {
+    device.Upload(std::as_bytes(std::span(values)), array);
+    HS_RETURN_IF_ERROR(device.Synchronize());
+    // A rank that began late would count its head start as speed.
+    HS_RETURN_IF_ERROR(MeetAll(*rendezvous, fmt::format("round-{}", round), rank, size));
+    const absl::Time start = absl::Now();
+    communicator->AllReduce(array);
+    communicator->Join();
+    HS_RETURN_IF_ERROR(device.Synchronize());
+    HS_RETURN_IF_ERROR(communicator->status());
+    quickest = std::min(quickest, absl::Now() - start);
   }
-  return OkStatus();
+  HS_RETURN_IF_ERROR(device.Download(array, std::as_writable_bytes(std::span(values))));
+  // A rank that closed early would abort a collective that its peers are still in.
+  HS_RETURN_IF_ERROR(MeetAll(*rendezvous, "done", rank, size));
+  for (size_t i = 0; i < values.size(); ++i) {
+    const size_t expected = i % 1000 * size + size / 2;
+    if (values[i] != static_cast<float>(expected))
+      return Error(StatusCode::kInternal, "rank {} got {} for {}", rank, values[i], expected);
+  }
+  return absl::ToDoubleSeconds(quickest);
 }
-
-}  // namespace
 
 StatusOr<std::string> CompareWithCpu(Device& device) {
   HS_ASSIGN_OR_RETURN(const OpenedDevice cpu, OpenDevice({.name = "cpu", .threads = 1}));
@@ -125,7 +141,8 @@ StatusOr<std::string> TryAllReduce(std::span<Device* const> devices) {
   std::vector<std::future<Status>> ranks(size);
   for (int rank = 0; rank < size; ++rank) {
     ranks[rank] = std::async(std::launch::async, [&, rank] {
-      Status status = SumAsRank(*devices[rank], rendezvous, rank, size);
+      Status status =
+          TimeAllReduce(*devices[rank], rendezvous, rank, size, "127.0.0.1", 1 << 20).status();
       if (!status.ok()) rendezvous->Cancel();
       return status;
     });

@@ -27,14 +27,14 @@ Status LoadWeights(Device& device, const v1::JobSpec& spec, const Path& checkpoi
 
 }  // namespace
 
-StatusOr<Trial> Trial::Start(Device& device, v1::JobSpec spec, const Path& volume,
+StatusOr<Trial> Trial::Start(Device& device, v1::JobSpec spec, const Sandbox& sandbox,
                              const Path& checkpoint) {
-  HS_ASSIGN_OR_RETURN(Workload workload, Workload::Load(device, spec, volume));
+  HS_ASSIGN_OR_RETURN(Workload workload, Workload::Load(device, spec, sandbox));
   if (checkpoint.empty()) {
     workload.store->Initialize();
   } else {
-    if (const Status loaded = LoadWeights(device, spec, volume / checkpoint, *workload.store);
-        !loaded.ok())
+    HS_ASSIGN_OR_RETURN(const Path folder, sandbox.LocateFolder(checkpoint));
+    if (const Status loaded = LoadWeights(device, spec, folder, *workload.store); !loaded.ok())
       return Invalid("--checkpoint takes one of the job's checkpoints/step-N folders: {}",
                      Message(loaded));
   }
@@ -77,6 +77,7 @@ Status Trial::FindScale() {
   if (!FindRecipe(task_.recipe())->scales_loss() ||
       PolicyOf(spec_.loss_scale())->signal == Policy::Signal::kNothing)
     return OkStatus();
+  const v1::LossScaleSpec& limits = spec_.loss_scale();
   const bool wanted_peak = task_.wants_peak();
   task_.set_wants_peak(true);
   for (int tries = 0; tries < 8; ++tries) {
@@ -85,9 +86,12 @@ Status Trial::FindScale() {
     if (peak == 0 ||
         (trained.has_fault() && trained.fault().cause() != v1::CAUSE_GRADIENT_OVERFLOW))
       break;
-    const double scale = std::isfinite(peak) ? ScaleBelowOverflow(peak / task_.loss_scale(), 2)
-                                             : task_.loss_scale() / 256;
-    task_.set_loss_scale(std::clamp(scale, kLeastScale, kMostScale));
+    const double scale = std::isfinite(peak)
+                             ? ScaleBelowOverflow(peak / task_.loss_scale(),
+                                                  limits.has_margin() ? limits.margin() : 2)
+                             : task_.loss_scale() / 256;
+    task_.set_loss_scale(std::clamp(scale, limits.has_min() ? limits.min() : kLeastScale,
+                                    limits.has_max() ? limits.max() : kMostScale));
     if (std::isfinite(trained.grad_norm()) && peak >= 1) break;
   }
   task_.set_wants_peak(wanted_peak);

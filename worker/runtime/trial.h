@@ -10,7 +10,7 @@ namespace halfstep {
 class Trial {
  public:
   // `spec` is resolved. Without a checkpoint, the weights are its initial ones.
-  static StatusOr<Trial> Start(Device& device, v1::JobSpec spec, const Path& volume = {},
+  static StatusOr<Trial> Start(Device& device, v1::JobSpec spec, const Sandbox& sandbox = {},
                                const Path& checkpoint = {});
 
   // With every default filled in.

@@ -30,10 +30,10 @@ StatusOr<int32_t> ChooseSequenceLength(const v1::JobSpec& spec, const Model& mod
   return length;
 }
 
-Status OpenData(const v1::JobSpec& spec, const Path& volume, Workload& workload) {
+Status OpenData(const v1::JobSpec& spec, const Sandbox& sandbox, Workload& workload) {
   const auto open = [&](const char* key, const auto& patterns) {
     return OpenTextWindows({key,
-                            volume,
+                            sandbox,
                             {patterns.begin(), patterns.end()},
                             workload.sequence_length,
                             workload.model->vocabulary});
@@ -52,13 +52,13 @@ Status OpenData(const v1::JobSpec& spec, const Path& volume, Workload& workload)
 
 }  // namespace
 
-StatusOr<Workload> Workload::Load(Device& device, const v1::JobSpec& spec, const Path& volume) {
+StatusOr<Workload> Workload::Load(Device& device, const v1::JobSpec& spec, const Sandbox& sandbox) {
   HS_RETURN_IF_ERROR(
       Annotate(device.backend().AllowTf32(spec.precision().tf32()), "precision.tf32"));
   Workload workload;
   HS_ASSIGN_OR_RETURN(workload.model, BuildModel(nlohmann::json(ToJson(spec.model().config()))));
   HS_ASSIGN_OR_RETURN(workload.sequence_length, ChooseSequenceLength(spec, *workload.model));
-  HS_RETURN_IF_ERROR(OpenData(spec, volume, workload));
+  HS_RETURN_IF_ERROR(OpenData(spec, sandbox, workload));
   HS_ASSIGN_OR_RETURN(workload.store, ParameterStore::Create(device, *workload.model, spec));
   workload.trainer = std::make_unique<Trainer>(device, *workload.model, *workload.store, spec);
   HS_RETURN_IF_ERROR(

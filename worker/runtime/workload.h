@@ -2,15 +2,16 @@
 
 #include <memory>
 
+#include "common/sandbox.h"
 #include "worker/train/trainer.h"
 
 namespace halfstep {
 
 // A job's model, data and optimizer state on one device. For the device's thread.
 struct Workload {
-  // Checks the model and the data, and allocates; the weights are left to fill. `spec` is resolved,
-  // and its relative paths start at `volume`. Without data.train, the tokens are random.
-  static StatusOr<Workload> Load(Device& device, const v1::JobSpec& spec, const Path& volume);
+  // Checks the model and the data, and allocates; the weights are left to fill. `spec` is resolved.
+  // Without data.train, the tokens are random.
+  static StatusOr<Workload> Load(Device& device, const v1::JobSpec& spec, const Sandbox& sandbox);
 
   int32_t sequence_length = 0;
   std::unique_ptr<Model> model;

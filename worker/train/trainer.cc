@@ -102,11 +102,15 @@ Status Trainer::RunPasses(const Work& work, const Tensor& sums, Accumulator& acc
     status = Load(work, work.mine.begin + row);
     if (!status.ok()) break;
     accumulator.BeginMicroBatch(/*last=*/row + 1 == work.mine.size());
+    clock_.Enter(PhaseClock::kForward);
     const Array scores = passes_.Forward(work.options);
     if (sums) device_.Run(kernels::ColumnSum{.in = scores, .out = sums.Rows({row, row + 1})});
+    clock_.Enter(PhaseClock::kBackward);
     passes_.Backward(&accumulator);
   }
+  clock_.Enter(PhaseClock::kReduce);
   accumulator.Finish();
+  clock_.Enter(PhaseClock::kOther);
   return status;
 }
 
@@ -130,7 +134,9 @@ Accumulator::Wire Trainer::WireFor(const Work& work, const Communicator& communi
 Status Trainer::Train(const v1::TrainTask& task, const Dataset& data, Communicator& communicator,
                       v1::Trained& result) {
   HS_ASSIGN_OR_RETURN(const Work work, Prepare(task, data, communicator));
+  clock_.BeginAttempt();
   Status status = Attempt(work, communicator, result);
+  *result.mutable_effort() = clock_.Take();
   if (absl::IsResourceExhausted(status)) {
     passes_.Release();
     readout_.Release();
@@ -269,9 +275,11 @@ Status Trainer::Autopsy(const Work& work, v1::Trained& result) {
 }
 
 void Trainer::Apply(const v1::Decision& decision) {
+  clock_.Enter(PhaseClock::kUpdate);
   store_.Apply({.step = decision.step(),
                 .learning_rate = decision.lr(),
                 .gradient_scale = decision.clip_factor() / gradient_scale_});
+  clock_.Enter(PhaseClock::kOther);
 }
 
 Status Trainer::Evaluate(const v1::EvaluateTask& task, const Dataset& data,

@@ -5,6 +5,7 @@
 
 #include "halfstep/v1/worker_service.pb.h"
 #include "worker/train/findings.h"
+#include "worker/train/phase_clock.h"
 #include "worker/train/readout.h"
 #include "worker/train/reduce_check.h"
 #include "worker/train/work.h"
@@ -68,6 +69,7 @@ class Trainer {
   Array wire_;  // If the sum over the ranks has a type of its own.
   std::optional<ReduceCheck> check_;
   double gradient_scale_ = 1;
+  PhaseClock clock_{device_};
 };
 
 }  // namespace halfstep

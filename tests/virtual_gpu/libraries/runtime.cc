@@ -3,7 +3,10 @@
 
 #include <cuda_runtime_api.h>
 
+#include <chrono>
 #include <cstring>
+#include <memory>
+#include <optional>
 
 #include "tests/virtual_gpu/libraries/runtime_call.h"
 #include "tests/virtual_gpu/machine/violation.h"
@@ -14,6 +17,8 @@ namespace {
 struct Event {
   int device;
   Clock clock{};  // One that was never recorded counts as complete.
+  // If it keeps time: when its stream last got to it.
+  std::shared_ptr<std::optional<std::chrono::steady_clock::time_point>> time;
 };
 
 std::map<const std::byte*, size_t> pinned;
@@ -212,8 +217,12 @@ cudaError_t cudaStreamQuery(cudaStream_t handle) {
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
-  Require(flags == cudaEventDisableTiming, "an event that keeps time is not modelled");
-  *event = reinterpret_cast<cudaEvent_t>(new Event{Machine::current_device()});
+  Require(flags == cudaEventDisableTiming || flags == cudaEventDefault,
+          "these flags of an event are not modelled");
+  auto* made = new Event{Machine::current_device()};
+  if (flags == cudaEventDefault)
+    made->time = std::make_shared<decltype(Event::time)::element_type>();
+  *event = reinterpret_cast<cudaEvent_t>(made);
   return cudaSuccess;
 }
 
@@ -231,7 +240,27 @@ cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t stream) {
     // NCCL User Guide, "Nonblocking Group Operation".
     Require(machine->Find(stream).calls_in_progress == 0,
             "an event is recorded while an NCCL call on its stream is in progress");
+    if (event->time) {
+      machine->Enqueue(stream, "cudaEventRecord",
+                       [time = event->time](const Operation& /*operation*/) {
+                         *time = std::chrono::steady_clock::now();
+                         return true;
+                       });
+    }
     event->clock = machine->Find(stream).clock;
+  });
+}
+
+// "cudaEventElapsedTime": both must keep time, and have been recorded and reached.
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  return RuntimeCall([&](Machine::Access& machine) {
+    const Event& first = *reinterpret_cast<Event*>(start);
+    const Event& second = *reinterpret_cast<Event*>(end);
+    if (!machine->Reached(first.clock) || !machine->Reached(second.clock)) return cudaErrorNotReady;
+    if (!first.time || !second.time || !*first.time || !*second.time)
+      return cudaErrorInvalidResourceHandle;
+    *milliseconds = std::chrono::duration<float, std::milli>(**second.time - **first.time).count();
+    return cudaSuccess;
   });
 }
 

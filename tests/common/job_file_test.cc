@@ -1,4 +1,4 @@
-#include "client/job_file.h"
+#include "common/job/job_file.h"
 
 #include <absl/strings/str_replace.h>
 
@@ -6,7 +6,7 @@
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 
-namespace halfstep::client {
+namespace halfstep {
 namespace {
 
 using testing::IsRefusedWith;
@@ -123,4 +123,4 @@ TEST_F(JobFileTest, SettingAKindDropsTheFilesKeysForTheOldOneButNotTheCommandLin
 }
 
 }  // namespace
-}  // namespace halfstep::client
+}  // namespace halfstep

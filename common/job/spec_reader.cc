@@ -1,4 +1,4 @@
-#include "client/spec_reader.h"
+#include "common/job/spec_reader.h"
 
 #include <algorithm>
 #include <charconv>
@@ -8,7 +8,7 @@
 
 #include "common/text.h"
 
-namespace halfstep::client {
+namespace halfstep {
 namespace {
 
 namespace pb = google::protobuf;
@@ -202,4 +202,4 @@ StatusOr<v1::JobSpec> ReadSpec(const YamlNode& root) {
   return spec;
 }
 
-}  // namespace halfstep::client
+}  // namespace halfstep

@@ -1,4 +1,4 @@
-#include "client/process.h"
+#include "common/process/process.h"
 
 #include <absl/time/clock.h>
 #include <sys/prctl.h>
@@ -8,7 +8,7 @@
 #include <csignal>
 #include <utility>
 
-namespace halfstep::client {
+namespace halfstep {
 
 StatusOr<Path> SiblingProgram(const std::string& name) {
   HS_ASSIGN_OR_RETURN(const Path self, RealPath("/proc/self/exe"));
@@ -19,7 +19,10 @@ StatusOr<Process> Process::Start(const Path& program, const std::vector<std::str
                                  const Path& log) {
   if (access(program.c_str(), X_OK) != 0)
     return ErrnoError(fmt::format("cannot run {}", program.string()));
-  HS_ASSIGN_OR_RETURN(const File output, File::OpenToAppend(log));
+  std::optional<File> output;
+  if (!log.empty()) {
+    HS_ASSIGN_OR_RETURN(output, File::OpenToAppend(log));
+  }
   std::vector<std::string> words = {program};
   words.insert(words.end(), arguments.begin(), arguments.end());
   std::vector<char*> pointers;
@@ -34,8 +37,8 @@ StatusOr<Process> Process::Start(const Path& program, const std::vector<std::str
   // Other threads may have held locks at the fork, so only system calls from here on.
   setpgid(0, 0);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  dup2(output.descriptor(), STDOUT_FILENO);
-  dup2(output.descriptor(), STDERR_FILENO);
+  if (output) dup2(output->descriptor(), STDOUT_FILENO);
+  if (output) dup2(output->descriptor(), STDERR_FILENO);
   if (getppid() == parent) execv(pointers.front(), pointers.data());
   _exit(127);
 }
@@ -60,8 +63,13 @@ Process::~Process() {
   }
 }
 
-void Process::Kill() {
-  if (!Poll()) kill(pid_, SIGKILL);
+void Process::Signal(int number) {
+  if (!Poll()) kill(pid_, number);
+}
+
+std::string EndingText(int wait_status) {
+  return WIFSIGNALED(wait_status) ? fmt::format("was killed by signal {}", WTERMSIG(wait_status))
+                                  : fmt::format("exited with status {}", WEXITSTATUS(wait_status));
 }
 
 std::optional<int> Process::Poll() {
@@ -69,4 +77,4 @@ std::optional<int> Process::Poll() {
   return ended_;
 }
 
-}  // namespace halfstep::client
+}  // namespace halfstep

@@ -8,7 +8,7 @@
 
 #include "common/status.h"
 
-namespace halfstep::client {
+namespace halfstep {
 
 inline constexpr size_t kMostYamlDepth = 16;
 
@@ -27,4 +27,4 @@ struct YamlNode {
 // kMostYamlDepth, and aliases that expand to more than a few MiB. No text at all is a null.
 StatusOr<YamlNode> ParseYaml(std::string_view text);
 
-}  // namespace halfstep::client
+}  // namespace halfstep

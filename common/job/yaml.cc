@@ -1,4 +1,4 @@
-#include "client/yaml.h"
+#include "common/job/yaml.h"
 
 #include <nlohmann/json.hpp>
 #include <yaml-cpp/eventhandler.h>
@@ -13,7 +13,7 @@
 
 #include "common/text.h"
 
-namespace halfstep::client {
+namespace halfstep {
 namespace {
 
 using Kind = YamlNode::Kind;
@@ -179,4 +179,4 @@ StatusOr<YamlNode> ParseYaml(std::string_view text) {
   return builder.TakeRoot();
 }
 
-}  // namespace halfstep::client
+}  // namespace halfstep

@@ -6,7 +6,7 @@
 #include "common/files.h"
 #include "halfstep/v1/job_spec.pb.h"
 
-namespace halfstep::client {
+namespace halfstep {
 
 struct JobFile {
   v1::JobSpec spec;                // Checked, but without defaults.
@@ -16,6 +16,10 @@ struct JobFile {
 // Reads a job file and applies `--set KEY=VALUE` overrides to it. A job without a name takes the
 // file's. Every error is kInvalidArgument.
 StatusOr<JobFile> ReadJobFile(const Path& path, const std::vector<std::string>& overrides);
+
+// Likewise, from the file's text.
+StatusOr<JobFile> ParseJobText(std::string_view text, const std::vector<std::string>& overrides,
+                               const std::string& default_name);
 
 // Likewise for `verify` and `bench`, which need only a model. So it may also be a Hugging Face
 // config.json, or a folder that has one.
@@ -27,4 +31,4 @@ StatusOr<v1::Amendment> ReadAmendment(const std::vector<std::string>& assignment
 // Makes the job's relative paths absolute, for work on this machine. They start beside its file.
 Status AnchorPaths(const Path& file, v1::JobSpec& spec);
 
-}  // namespace halfstep::client
+}  // namespace halfstep

@@ -1,16 +1,16 @@
-#include "client/job_file.h"
+#include "common/job/job_file.h"
 
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 
 #include <algorithm>
 
-#include "client/spec_reader.h"
 #include "common/job/combinations.h"
 #include "common/job/spec.h"
+#include "common/job/spec_reader.h"
 #include "common/text.h"
 
-namespace halfstep::client {
+namespace halfstep {
 namespace {
 
 using Kind = YamlNode::Kind;
@@ -144,6 +144,12 @@ StatusOr<JobFile> ReadJobFile(const Path& path, const std::vector<std::string>& 
   return Read(path, overrides, /*for_probe=*/false);
 }
 
+StatusOr<JobFile> ParseJobText(std::string_view text, const std::vector<std::string>& overrides,
+                               const std::string& default_name) {
+  HS_ASSIGN_OR_RETURN(YamlNode root, ParseYaml(text));
+  return Interpret(std::move(root), overrides, default_name, /*for_probe=*/false);
+}
+
 StatusOr<JobFile> ReadProbeFile(const Path& path, const std::vector<std::string>& overrides) {
   std::error_code error;
   return Read(std::filesystem::is_directory(path, error) ? path / "config.json" : path, overrides,
@@ -176,4 +182,4 @@ Status AnchorPaths(const Path& file, v1::JobSpec& spec) {
   return OkStatus();
 }
 
-}  // namespace halfstep::client
+}  // namespace halfstep

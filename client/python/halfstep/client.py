@@ -1,0 +1,105 @@
+import glob
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from . import volume
+from .errors import Invalid
+from .job import Job, Settings, Status, assignments, to_json
+from .line import Line, PathLike
+from .rows import Row, row
+from .volume import Transfer, on_volume
+
+
+class Client:
+    """A cluster. The defaults are $HALFSTEP_COORDINATOR, $HALFSTEP_TOKEN_FILE and $HALFSTEP_CA_FILE."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        token: str | None = None,
+        token_file: PathLike | None = None,
+        ca_file: PathLike | None = None,
+    ) -> None:
+        self._line = Line(
+            address or os.environ.get("HALFSTEP_COORDINATOR") or "127.0.0.1:7420",
+            token,
+            token_file or os.environ.get("HALFSTEP_TOKEN_FILE"),
+            ca_file or os.environ.get("HALFSTEP_CA_FILE"),
+        )
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._line.close()
+
+    def submit(
+        self,
+        job: Mapping[str, Any] | PathLike,
+        set: Settings | None = None,
+        idempotency_key: str = "",
+    ) -> Job:
+        """Queues a job file, or a dict with the same keys. `set` overrides dotted keys."""
+        if isinstance(job, Mapping):
+            text, name, start = to_json(job).encode(), "job", Path()
+        else:
+            path = Path(job).expanduser()
+            with path.open("rb") as file:
+                text, name, start = file.read(2 << 20), path.stem, path.parent
+        parsed = self._line.call(
+            "JobService/ParseJob", text=text, overrides=assignments(set), default_name=name
+        )
+        for note in parsed.notes:
+            warnings.warn(note, stacklevel=2)
+        for pattern in (*parsed.spec.data.train, *parsed.spec.data.valid):
+            here = [
+                found
+                for root in (start, Path())
+                for found in glob.glob(os.path.join(glob.escape(str(root)), pattern))
+            ]
+            if here and not self._line.call("VolumeService/FindData", pattern=pattern).found:
+                raise Invalid(
+                    f"{pattern} is on this machine, but not on the cluster's volume; "
+                    f"put it there with client.upload({here[0]!r}, PATH), and write that PATH in the job"
+                )
+        submitted = self._line.call(
+            "JobService/SubmitJob", spec=parsed.spec, idempotency_key=idempotency_key
+        )
+        return Job(self._line, submitted.job.id)
+
+    def job(self, id_or_name: str) -> Job:
+        return Job(self._line, self._line.call("JobService/GetJob", job=id_or_name).job.id)
+
+    def jobs(self) -> list[Status]:
+        """Newest first."""
+        found: list[Status] = []
+        token = ""
+        while True:
+            page = self._line.call("JobService/ListJobs", page_token=token)
+            found += map(Status.of, page.jobs)
+            if not (token := page.next_page_token):
+                return found
+
+    def workers(self) -> list[Row]:
+        return [row(worker) for worker in self._line.call("JobService/ListWorkers").workers]
+
+    def upload(self, source: PathLike, destination: str = "", progress: bool = True) -> Transfer:
+        """Copies a file or a folder to that path on the volume, or into it if it ends in "/"."""
+        return volume.upload(self._line, source, on_volume(destination), progress)
+
+    def download(self, source: str, destination: PathLike = ".", progress: bool = True) -> Transfer:
+        """Likewise, from the volume."""
+        return volume.download(self._line, on_volume(source), destination, progress)
+
+    def files(self, path: str = "", recursive: bool = False) -> list[Row]:
+        return [row(file) for file in volume.listing(self._line, on_volume(path), recursive)]
+
+    def remove(self, path: str, recursive: bool = False) -> None:
+        self._line.call("VolumeService/RemoveFile", None, path=on_volume(path), recursive=recursive)

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <absl/time/time.h>
+#include <grpcpp/server_context.h>
+
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "common/files.h"
+
+namespace halfstep::coordinator {
+
+enum class Role : uint8_t { kViewer, kSubmitter, kWorker };
+
+// Who may make which call, and how often. A submitter is a viewer too, and a worker is neither. Any
+// thread may call.
+class Gate {
+ public:
+  // The folder has a file of tokens for each role. Without one, anyone may do anything. The rate is
+  // for each token, or else for all callers together; 0 is no limit.
+  Gate(Path token_folder, double calls_per_second)
+      : folder_(std::move(token_folder)), rate_(calls_per_second) {}
+
+  // Reads the tokens anew. After an error the old ones hold.
+  Status Load();
+
+  // For a new call.
+  Status Admit(grpc::ServerContext& call, Role needed);
+  // For one that is open, whose token may have been withdrawn.
+  Status Check(const grpc::ServerContext& call, Role needed);
+
+ private:
+  struct Caller {
+    Role role = Role::kSubmitter;
+    // When it will have its whole allowance again, which is two seconds' worth.
+    absl::Time rested = absl::InfinitePast();
+  };
+
+  StatusOr<Caller*> Identify(const grpc::ServerContext& call, Role needed);
+
+  const Path folder_;
+  const double rate_;
+  std::mutex mutex_;
+  // By the token's hash, so that the time of a search tells nothing of a token.
+  std::map<std::string, Caller> callers_;
+  Caller anyone_;
+};
+
+}  // namespace halfstep::coordinator

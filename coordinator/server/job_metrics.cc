@@ -1,0 +1,142 @@
+#include "coordinator/server/job_metrics.h"
+
+#include <array>
+
+#include "common/job/words.h"
+
+namespace halfstep::coordinator {
+namespace {
+
+struct CountedWarning {
+  v1::WarningKind kind;
+  const char* name;
+  const char* help;
+};
+
+constexpr std::array kCountedWarnings = {
+    CountedWarning{v1::WARNING_KIND_LOST_WORKER, "halfstep_lost_workers_total",
+                   "Members that died, fell silent or held up the others."},
+    CountedWarning{v1::WARNING_KIND_STALL, "halfstep_stalls_total",
+                   "Tasks that made no progress in time."},
+    CountedWarning{v1::WARNING_KIND_CHECKPOINT_FAILED, "halfstep_checkpoint_failures_total",
+                   "Checkpoints that could not be written."},
+    CountedWarning{v1::WARNING_KIND_EXPORT_FAILED, "halfstep_export_failures_total",
+                   "Exports that could not be written."}};
+
+}  // namespace
+
+JobMetrics::JobMetrics(prometheus::Registry& registry, const v1::Job& job, LegacyNames legacy)
+    : series_(registry, LabelsOf(job)),
+      attempts_(series_, "halfstep_"),
+      segments_(series_, legacy),
+      least_scale_(
+          series_.AddGauge("halfstep_loss_scale_min",
+                           "The least loss scale in the two minutes up to the last attempt.")),
+      greatest_scale_(
+          series_.AddGauge("halfstep_loss_scale_max",
+                           "The greatest loss scale in the two minutes up to the last attempt.")),
+      total_steps_(
+          series_.AddGauge("halfstep_final_step", "The step at which the job will be done.")),
+      validation_loss_(
+          series_.AddGauge("halfstep_validation_loss", "The last validation loss, in nats.")),
+      checkpoint_step_(series_.AddGauge("halfstep_checkpoint_step", "The last checkpoint's step.")),
+      checkpoint_time_(
+          series_.AddGauge("halfstep_checkpoint_timestamp_seconds",
+                           "When the job last committed a checkpoint, or loaded one, or began.")),
+      underflow_(series_.AddGauge(
+          "halfstep_underflow_ratio",
+          "The share of activation gradients that were flushed, at the last sampled step.")),
+      generation_(series_.AddGauge("halfstep_generation",
+                                   "The number of the last set of workers to form.")),
+      workers_(series_.AddGauge("halfstep_generation_workers", "The size of that set.")),
+      peak_flops_(
+          series_.AddGauge("halfstep_peak_flops",
+                           "The most operations a second that the job's devices can do together.")),
+      operations_(
+          series_.AddCounter("halfstep_operations_total",
+                             "Operations in the matrix products and attention of applied steps.")),
+      applied_seconds_(series_.AddCounter("halfstep_applied_seconds_total",
+                                          "Time in attempts that were applied.")),
+      rollbacks_(series_.AddCounter("halfstep_rollbacks_total", "Returns to an earlier step.")),
+      divergences_(series_.AddCounter("halfstep_divergences_total",
+                                      "Times that replicas were found to differ.")) {
+  for (const auto& [kind, name, help] : kCountedWarnings)
+    warnings_[kind] = &series_.AddCounter(name, help);
+  for (int number = v1::Cause_MIN + 1; number <= v1::Cause_MAX; ++number) {
+    const auto cause = static_cast<v1::Cause>(number);
+    faults_[cause] =
+        &series_.AddCounter("halfstep_faults_total", "Attempts that were not applied, by cause.",
+                            {{"cause", WordFor(cause)}});
+  }
+  for (const char* phase : {"forward", "backward", "reduce", "update", "barrier"})
+    phases_[phase] = &series_.AddCounter("halfstep_phase_seconds_total",
+                                         "A worker's mean time in each phase of its attempts.",
+                                         {{"phase", phase}});
+  if (!job.checkpoints().empty())
+    checkpoint_step_.Set(static_cast<double>(*job.checkpoints().rbegin()));
+  if (job.progress().has_validation()) validation_loss_.Set(job.progress().validation().loss());
+  checkpoint_time_.Set(static_cast<double>(
+      (job.has_checkpoint_time() ? job.checkpoint_time() : job.submit_time()).seconds()));
+}
+
+void JobMetrics::ObserveScale(absl::Time time, double scale) {
+  recent_scales_[scale] = time;
+  const auto is_old = [&](const auto& entry) { return entry.second < time - kDipMemory; };
+  std::erase_if(recent_scales_, is_old);
+  least_scale_.Set(recent_scales_.begin()->first);
+  greatest_scale_.Set(recent_scales_.rbegin()->first);
+}
+
+void JobMetrics::Observe(const v1::Job& job, const v1::Event& event) {
+  const auto seconds = static_cast<double>(event.time().seconds());
+  if (const v1::AttemptEvent& attempt = event.attempt(); event.has_attempt()) {
+    attempts_.Observe(attempt);
+    // A step in FP32 has no scale to speak of.
+    if (!attempt.has_recipe())
+      ObserveScale(absl::FromUnixSeconds(event.time().seconds()), attempt.loss_scale());
+    if (attempt.verdict() == v1::VERDICT_APPLY) applied_seconds_.Increment(attempt.seconds());
+    if (attempt.has_underflow()) underflow_.Set(attempt.underflow());
+    if (const auto counter = faults_.find(attempt.cause()); counter != faults_.end())
+      counter->second->Increment();
+    phases_.at("barrier")->Increment(attempt.barrier_seconds());
+  }
+  if (event.has_statistics()) segments_.Observe(event.statistics());
+  if (event.has_rollback()) rollbacks_.Increment();
+  if (event.has_divergence()) divergences_.Increment();
+  if (const auto counter = warnings_.find(event.warning().kind()); counter != warnings_.end())
+    counter->second->Increment();
+  if (event.has_validation()) validation_loss_.Set(event.validation().loss());
+  if (event.has_checkpoint()) {
+    checkpoint_step_.Set(static_cast<double>(event.checkpoint().step()));
+    checkpoint_time_.Set(seconds);
+  }
+  if (!event.has_generation()) return;
+  generation_.Set(static_cast<double>(event.generation().generation()));
+  workers_.Set(event.generation().workers());
+  total_steps_.Set(static_cast<double>(job.progress().total_steps()));
+  // Until now it had nothing to lose, however long it had waited.
+  if (event.generation().step() == (job.checkpoints().empty() ? 0 : *job.checkpoints().rbegin()))
+    checkpoint_time_.Set(seconds);
+}
+
+void JobMetrics::Observe(const Meter& meter) {
+  const v1::Effort& effort = meter.effort;
+  phases_.at("forward")->Increment(effort.forward_seconds());
+  phases_.at("backward")->Increment(effort.backward_seconds());
+  phases_.at("reduce")->Increment(effort.reduce_seconds());
+  phases_.at("update")->Increment(effort.update_seconds());
+  if (effort.peak_flops() > 0) peak_flops_.Set(effort.peak_flops());
+  if (meter.applied) operations_.Increment(effort.operations());
+  const bool has_room =
+      stragglers_.size() < kMostStragglerLabels || stragglers_.contains(meter.straggler);
+  const auto [entry, is_new] = stragglers_.try_emplace(has_room ? meter.straggler : "(others)");
+  if (is_new) {
+    entry->second = &series_.AddCounter(
+        "halfstep_straggler_seconds_total",
+        "By how much a worker's passes outlasted the median's, when they were the longest.",
+        {{"worker", entry->first}});
+  }
+  entry->second->Increment(meter.lag_seconds);
+}
+
+}  // namespace halfstep::coordinator

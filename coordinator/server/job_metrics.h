@@ -1,0 +1,57 @@
+#pragma once
+
+#include <absl/time/time.h>
+
+#include <map>
+
+#include "common/process/metrics.h"
+#include "coordinator/core/effects.h"
+#include "coordinator/server/segment_metrics.h"
+
+namespace halfstep::coordinator {
+
+// A scale that dips for one attempt stays in halfstep_loss_scale_min for this long.
+inline constexpr absl::Duration kDipMemory = absl::Minutes(2);
+inline constexpr size_t kMostStragglerLabels = 64;
+
+// The label `job` is Prometheus's own, for the scrape target.
+inline SeriesSet::Labels LabelsOf(const v1::Job& job) {
+  return {{"job_id", job.id()}, {"job_name", job.spec().name()}};
+}
+
+// The series of one job that is at work. For one thread at a time.
+class JobMetrics {
+ public:
+  JobMetrics(prometheus::Registry& registry, const v1::Job& job, LegacyNames legacy);
+
+  void Observe(const v1::Job& job, const v1::Event& event);
+  void Observe(const Meter& meter);
+
+ private:
+  void ObserveScale(absl::Time time, double scale);
+
+  SeriesSet series_;
+  AttemptMetrics attempts_;
+  SegmentMetrics segments_;
+  prometheus::Gauge& least_scale_;
+  prometheus::Gauge& greatest_scale_;
+  prometheus::Gauge& total_steps_;
+  prometheus::Gauge& validation_loss_;
+  prometheus::Gauge& checkpoint_step_;
+  prometheus::Gauge& checkpoint_time_;
+  prometheus::Gauge& underflow_;
+  prometheus::Gauge& generation_;
+  prometheus::Gauge& workers_;
+  prometheus::Gauge& peak_flops_;
+  prometheus::Counter& operations_;
+  prometheus::Counter& applied_seconds_;
+  prometheus::Counter& rollbacks_;
+  prometheus::Counter& divergences_;
+  std::map<v1::Cause, prometheus::Counter*> faults_;
+  std::map<v1::WarningKind, prometheus::Counter*> warnings_;
+  std::map<std::string, prometheus::Counter*> phases_;
+  std::map<std::string, prometheus::Counter*> stragglers_;
+  std::map<double, absl::Time> recent_scales_;  // When each was last used.
+};
+
+}  // namespace halfstep::coordinator

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include "common/files.h"
+#include "common/process/address.h"
+
+namespace halfstep::coordinator {
+
+// In PEM; both or neither. New connections get what the files hold by then.
+struct TlsFiles {
+  std::string certificate;
+  std::string key;
+};
+
+// Starts the server with its limits, and sets the port of `address` to the one that was bound.
+StatusOr<std::unique_ptr<grpc::Server>> Listen(grpc::ServerBuilder& builder, const TlsFiles& tls,
+                                               Address& address);
+
+}  // namespace halfstep::coordinator

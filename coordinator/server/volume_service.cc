@@ -1,0 +1,294 @@
+#include <absl/cleanup/cleanup.h>
+
+#include <atomic>
+
+#include "common/process/channel.h"
+#include "common/sha256.h"
+#include "common/text.h"
+#include "coordinator/server/services.h"
+#include "coordinator/server/shell.h"
+#include "halfstep/v1/volume_service.grpc.pb.h"
+
+namespace halfstep::coordinator {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kMostTransfers = 32;
+constexpr size_t kMostPathBytes = 2048;
+constexpr int kFilesPerMessage = 1000;
+// An upload leaves this much for the histories of the jobs that run.
+constexpr int64_t kSpareBytes = 1 << 20;
+
+StatusOr<v1::FilePrefix> Summarize(const Path& path) {
+  HS_ASSIGN_OR_RETURN(const File file, File::OpenToRead(path));
+  HS_ASSIGN_OR_RETURN(const int64_t size, file.Size());
+  Sha256 hash;
+  HS_RETURN_IF_ERROR(hash.Add(file, size));
+  v1::FilePrefix whole;
+  whole.set_size_bytes(size);
+  whole.set_sha256(hash.Hex());
+  return whole;
+}
+
+Status Missing(const std::string& path) {
+  return Error(StatusCode::kNotFound, "the volume has no {}; `halfstep ls` shows what it has",
+               path);
+}
+
+class VolumeService final : public v1::VolumeService::Service {
+ public:
+  VolumeService(Shell& shell, Gate& gate, Path state_folder)
+      : shell_(shell),
+        gate_(gate),
+        root_(shell.sandbox().volume),
+        state_folder_(std::move(state_folder)) {}
+
+  grpc::Status StatFile(grpc::ServerContext* call, const v1::StatFileRequest* request,
+                        v1::StatFileResponse* response) override {
+    return Serve(*call, [&] { return Stat(*request, *response); });
+  }
+
+  grpc::Status FindData(grpc::ServerContext* call, const v1::FindDataRequest* request,
+                        v1::FindDataResponse* response) override {
+    return Serve(*call, [&] {
+      const StatusOr<std::vector<Path>> paths = shell_.sandbox().Expand(request->pattern());
+      std::error_code error;
+      response->set_found(paths.ok() && fs::exists(paths->front(), error));
+      return OkStatus();
+    });
+  }
+
+  grpc::Status ListFiles(grpc::ServerContext* call, const v1::ListFilesRequest* request,
+                         grpc::ServerWriter<v1::ListFilesResponse>* writer) override {
+    return Serve(*call, [&] { return List(*request, *writer); });
+  }
+
+  grpc::Status UploadFile(grpc::ServerContext* call,
+                          grpc::ServerReader<v1::UploadFileRequest>* reader,
+                          v1::UploadFileResponse* /*response*/) override {
+    return Serve(*call, [&] { return Upload(*reader); });
+  }
+
+  grpc::Status DownloadFile(grpc::ServerContext* call, const v1::DownloadFileRequest* request,
+                            grpc::ServerWriter<v1::DownloadFileResponse>* writer) override {
+    return Serve(*call, [&] { return Download(*request, *writer); });
+  }
+
+  grpc::Status RemoveFile(grpc::ServerContext* call, const v1::RemoveFileRequest* request,
+                          v1::RemoveFileResponse* /*response*/) override {
+    return Serve(*call, [&] { return Remove(*request); });
+  }
+
+ private:
+  grpc::Status Serve(grpc::ServerContext& call, absl::FunctionRef<Status()> work) {
+    if (const Status admitted = gate_.Admit(call, Role::kSubmitter); !admitted.ok())
+      return ToGrpc(admitted);
+    const absl::Cleanup leave = [this] { --transfers_; };
+    if (++transfers_ <= kMostTransfers) return ToGrpc(work());
+    call.AddTrailingMetadata(kRetryTrailer, "1000");
+    return ToGrpc(Error(StatusCode::kResourceExhausted, "{} transfers are open, which is the limit",
+                        kMostTransfers));
+  }
+
+  // Hidden files are the daemons' own, or else someone's keys and settings.
+  StatusOr<Path> Resolve(const std::string& path) const {
+    const auto is_hidden = [](const Path& name) {
+      return name != "." && name.string().starts_with('.');
+    };
+    if (path.size() > kMostPathBytes || Printable(path) != path || path.starts_with('/') ||
+        std::ranges::any_of(Path(path), is_hidden)) {
+      return Invalid(
+          "\"{}\" is not a path on the volume: that starts at its root without a \"/\", has up to "
+          "{} bytes and no "
+          "control character, and has no name that starts with a dot",
+          path, kMostPathBytes);
+    }
+    HS_ASSIGN_OR_RETURN(Path real, FollowLinks(root_ / path));
+    if (!IsWithin(real, root_)) return Invalid("{} leads out of the volume", path);
+    if (IsWithin(real, state_folder_)) return Invalid("{} is the coordinator's own", path);
+    return real;
+  }
+
+  // The model is left open to change, since people put a tokenizer beside it.
+  Status CheckUnused(const Path& real) {
+    if (IsWithin(state_folder_, real)) return Invalid("the coordinator's state is in there");
+    const auto folders = shell_.Call([](Cluster& cluster, Context& /*context*/) {
+      std::map<std::string, std::string> by_job;
+      for (const v1::Job* job : cluster.LiveJobs()) by_job[job->id()] = job->folder();
+      return by_job;
+    });
+    for (const auto& [id, name] : folders) {
+      const JobFolder folder{root_ / name};
+      for (const Path& own : {folder.checkpoints(), folder.history(), folder.tensorboard()}) {
+        if (IsWithin(real, own) || IsWithin(own, real))
+          return Error(StatusCode::kFailedPrecondition, "{} writes there, and has not ended", id);
+      }
+    }
+    return OkStatus();
+  }
+
+  std::optional<v1::FileInfo> Describe(const Path& path) const {
+    const StatusOr<Path> real = Resolve(path);
+    std::error_code error;
+    const fs::file_status status = fs::status(real.value_or(""), error);
+    if (!fs::is_regular_file(status) && !fs::is_directory(status)) return std::nullopt;
+    v1::FileInfo info;
+    info.set_path(path);
+    info.set_is_folder(fs::is_directory(status));
+    if (!info.is_folder()) info.set_size_bytes(static_cast<int64_t>(fs::file_size(*real, error)));
+    return info;
+  }
+
+  Status Stat(const v1::StatFileRequest& request, v1::StatFileResponse& response) const {
+    HS_ASSIGN_OR_RETURN(const Path real, Resolve(request.path()));
+    if (std::optional<v1::FileInfo> info = Describe(request.path()))
+      *response.mutable_file() = *std::move(info);
+    if (!request.has_upload_bytes() || response.file().is_folder()) return OkStatus();
+    if (response.has_file() && response.file().size_bytes() == request.upload_bytes()) {
+      HS_ASSIGN_OR_RETURN(const v1::FilePrefix whole, Summarize(real));
+      response.set_sha256(whole.sha256());
+    }
+    if (const StatusOr<v1::FilePrefix> arrived = Summarize(PartialPath(real));
+        arrived.ok() && arrived->size_bytes() <= request.upload_bytes())
+      *response.mutable_arrived() = *arrived;
+    return OkStatus();
+  }
+
+  Status List(const v1::ListFilesRequest& request,
+              grpc::ServerWriter<v1::ListFilesResponse>& writer) const {
+    HS_RETURN_IF_ERROR(Resolve(request.path()).status());
+    const std::optional<v1::FileInfo> top = Describe(request.path());
+    if (!top) return Missing(request.path());
+    v1::ListFilesResponse page;
+    std::vector<Path> pending;  // The next is last.
+    const auto enter = [&](const Path& folder) {
+      HS_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(root_ / folder));
+      for (auto name = names.rbegin(); name != names.rend(); ++name)
+        pending.push_back((folder / *name).lexically_normal());
+      return OkStatus();
+    };
+    if (top->is_folder()) HS_RETURN_IF_ERROR(enter(request.path()));
+    if (!top->is_folder()) *page.add_files() = *top;
+    while (!pending.empty()) {
+      const std::optional<v1::FileInfo> info = Describe(pending.back());
+      pending.pop_back();
+      if (!info) continue;
+      *page.add_files() = *info;
+      if (std::error_code error;
+          request.recursive() && info->is_folder() && !fs::is_symlink(root_ / info->path(), error))
+        HS_RETURN_IF_ERROR(enter(info->path()));
+      if (page.files_size() == kFilesPerMessage && !writer.Write(std::exchange(page, {})))
+        return absl::CancelledError("");
+    }
+    writer.Write(page);
+    return OkStatus();
+  }
+
+  // The partial file, locked, and cut to what is kept.
+  StatusOr<File> BeginUpload(const v1::UploadFileRequest& first, const Path& real) {
+    if (std::error_code error; fs::is_directory(real, error))
+      return Invalid("\"{}\" is a folder on the volume", first.path());
+    if (first.offset() < 0 || first.offset() > first.size_bytes())
+      return Invalid("offset must be from 0 to size_bytes");
+    HS_RETURN_IF_ERROR(CheckUnused(real));
+    HS_RETURN_IF_ERROR(MakeFolders(real.parent_path()));
+    if (std::error_code error; fs::is_symlink(PartialPath(real), error))
+      HS_RETURN_IF_ERROR(RemoveTree(PartialPath(real)));
+    const int64_t wanted = first.size_bytes() - first.offset();
+    if (const int64_t free = FreeBytes(real.parent_path()).value_or(INT64_MAX);
+        wanted > free - kSpareBytes) {
+      return Error(StatusCode::kResourceExhausted, "{} needs {}, but the volume has {} free",
+                   first.path(), FormatBytes(static_cast<double>(wanted)),
+                   FormatBytes(static_cast<double>(free)));
+    }
+    StatusOr<File> file = File::Lock(PartialPath(real));
+    if (absl::IsAborted(file.status()))
+      return Error(StatusCode::kAborted, "another upload to {} is open", first.path());
+    HS_RETURN_IF_ERROR(file.status());
+    if (file->Size().value_or(0) < first.offset())
+      return absl::AbortedError("less than `offset` has arrived");
+    HS_RETURN_IF_ERROR(file->Truncate(first.offset()));
+    return file;
+  }
+
+  Status Upload(grpc::ServerReader<v1::UploadFileRequest>& reader) {
+    v1::UploadFileRequest message;
+    if (!reader.Read(&message)) return Invalid("the upload has no message");
+    const std::string path = message.path();
+    HS_ASSIGN_OR_RETURN(const Path real, Resolve(path));
+    HS_ASSIGN_OR_RETURN(File file, BeginUpload(message, real));
+    Sha256 hash;
+    HS_RETURN_IF_ERROR(hash.Add(file, message.offset()));
+    int64_t left = message.size_bytes() - message.offset();
+    do {
+      if ((left -= std::ssize(message.data())) < 0)
+        return Invalid("the upload has more than size_bytes");
+      HS_RETURN_IF_ERROR(file.Write(message.data()));
+      hash.Add(message.data());
+    } while (message.sha256().empty() && reader.Read(&message));
+    if (left > 0 || message.sha256().empty())
+      return Invalid("the upload ended before its last byte and its checksum");
+    if (hash.Hex() != Lowercase(message.sha256())) {
+      RemoveTree(file.path()).IgnoreError();
+      return Error(StatusCode::kDataLoss, "{} arrived with the wrong checksum", path);
+    }
+    HS_RETURN_IF_ERROR(file.Sync());
+    return ReplaceFile(file.path(), real);
+  }
+
+  Status Download(const v1::DownloadFileRequest& request,
+                  grpc::ServerWriter<v1::DownloadFileResponse>& writer) const {
+    HS_ASSIGN_OR_RETURN(const Path real, Resolve(request.path()));
+    if (!Describe(request.path())) return Missing(request.path());
+    HS_ASSIGN_OR_RETURN(const File file, File::OpenToRead(real));
+    HS_ASSIGN_OR_RETURN(const int64_t size, file.Size());
+    int64_t offset = std::clamp<int64_t>(request.held().size_bytes(), 0, size);
+    Sha256 hash;
+    HS_RETURN_IF_ERROR(hash.Add(file, offset));
+    if (hash.Hex() != request.held().sha256()) {
+      hash = Sha256();
+      offset = 0;
+    }
+    for (v1::DownloadFileResponse message; message.sha256().empty();) {
+      message.set_offset(offset);
+      HS_RETURN_IF_ERROR(ReadBlock(file, offset, size, *message.mutable_data()));
+      hash.Add(message.data());
+      if ((offset += std::ssize(message.data())) == size) message.set_sha256(hash.Hex());
+      if (!writer.Write(message)) return absl::CancelledError("");
+    }
+    return OkStatus();
+  }
+
+  Status Remove(const v1::RemoveFileRequest& request) {
+    HS_ASSIGN_OR_RETURN(const Path real, Resolve(request.path()));
+    if (real == root_) return Invalid("the volume's root cannot be removed");
+    HS_RETURN_IF_ERROR(CheckUnused(real));
+    std::error_code error;
+    if (!fs::exists(real, error) && !fs::exists(PartialPath(real), error))
+      return Missing(request.path());
+    // A link goes, and not what it leads to.
+    const Path named = (root_ / request.path() / "").lexically_normal().parent_path();
+    if (fs::is_directory(fs::symlink_status(named, error)) && !request.recursive())
+      return Invalid("{} is a folder; add --recursive to remove all that is in it", request.path());
+    HS_ASSIGN_OR_RETURN(const Path parent, FollowLinks(named.parent_path()));
+    if (!IsWithin(parent, root_)) return Invalid("{} leads out of the volume", request.path());
+    HS_RETURN_IF_ERROR(RemoveTree(PartialPath(real)));
+    return RemoveTree(named);
+  }
+
+  Shell& shell_;
+  Gate& gate_;
+  const Path root_;
+  const Path state_folder_;
+  std::atomic<int> transfers_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeVolumeService(Shell& shell, Gate& gate,
+                                                 const Path& state_folder) {
+  return std::make_unique<VolumeService>(shell, gate, state_folder);
+}
+
+}  // namespace halfstep::coordinator

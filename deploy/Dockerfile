@@ -1,0 +1,32 @@
+# From the repository's root. For CPUs:
+#   docker build -f deploy/Dockerfile -t halfstep:cpu .
+# For GPUs:
+#   docker build -f deploy/Dockerfile -t halfstep:0.3.0 --build-arg WITH_CUDA=ON \
+#     --build-arg BUILD_BASE=nvidia/cuda:13.0.0-devel-ubuntu24.04 \
+#     --build-arg BASE=nvidia/cuda:13.0.0-runtime-ubuntu24.04 .
+
+ARG BASE=debian:12-slim
+ARG BUILD_BASE=${BASE}
+
+FROM ${BUILD_BASE} AS build
+WORKDIR /source
+COPY scripts/lib.sh scripts/
+RUN bash -c 'source scripts/lib.sh && install_packages "${BUILD_PACKAGES[@]}" "${PACKAGING_PACKAGES[@]}"'
+COPY . .
+ARG WITH_CUDA=OFF
+RUN scripts/package -DHALFSTEP_WITH_CUDA=${WITH_CUDA}
+
+FROM ${BASE}
+COPY --from=build /source/build/*.deb /tmp/
+# NCCL loads the verbs libraries if the pod has an RDMA device.
+RUN apt-get update -qq \
+ && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+      /tmp/halfstep_*.deb libibverbs1 ibverbs-providers librdmacm1 \
+ && rm -rf /tmp/*.deb /var/lib/apt/lists/* /var/cache/apt/archives/*.deb \
+ && useradd --uid 10001 --user-group --home-dir /data --no-create-home halfstep \
+ && install -d -o 10001 -g 10001 /data /var/lib/halfstep
+USER 10001:10001
+WORKDIR /data
+# NVIDIA's bases have one that prints a banner.
+ENTRYPOINT []
+CMD ["halfstep", "--help"]

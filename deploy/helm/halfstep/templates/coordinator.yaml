@@ -1,0 +1,77 @@
+{{- $values := .Values.coordinator -}}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "halfstep.metadata" (list . "coordinator") | nindent 2 }}
+  annotations: {{ toJson $values.service.annotations }}
+spec:
+  type: {{ $values.service.type }}
+  # Its wait for the workers begins when it starts, and not when a probe has noticed that.
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "halfstep.coordinators" . | nindent 4 }}
+  ports:
+    - {name: grpc, port: {{ $values.service.port }}, targetPort: grpc}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  {{- include "halfstep.metadata" (list . "coordinator") | nindent 2 }}
+spec:
+  replicas: 1
+  serviceName: {{ include "halfstep.name" . }}-coordinator
+  # So that an upgrade also replaces a pod that never became ready.
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels:
+      {{- include "halfstep.coordinators" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "halfstep.coordinators" . | nindent 8 }}
+      annotations: {{ toJson $values.podAnnotations }}
+    spec:
+      {{- include "halfstep.pod" (list . $values) | nindent 6 }}
+      containers:
+        - name: coordinator
+          {{- include "halfstep.container" (list . (list) "metrics") | nindent 10 }}
+          command: [halfstep-coordinator]
+          args:
+            - --listen=0.0.0.0:7420
+            - --metrics=0.0.0.0:7421
+            - --no-legacy-metrics
+            - --state-dir=/var/lib/halfstep
+            - --volume=/data
+            - --data-root=/data
+            {{- range .Values.dataRoots }}
+            - {{ printf "--data-root=%s" .mountPath | quote }}
+            {{- end }}
+            - --heartbeat-timeout={{ int $values.heartbeatTimeoutSeconds }}
+            - --reconnect-timeout={{ int $values.reconnectTimeoutSeconds }}
+            - --rate-limit={{ int .Values.security.callsPerSecond }}
+            - --log-format={{ .Values.logFormat }}
+            {{- if .Values.security.enabled }}
+            - --tls-cert=/etc/halfstep/tls/tls.crt
+            - --tls-key=/etc/halfstep/tls/tls.key
+            - --token-dir=/etc/halfstep/tokens
+            {{- else }}
+            - --insecure
+            {{- end }}
+          ports:
+            - {name: grpc, containerPort: 7420}
+            - {name: metrics, containerPort: 7421}
+          resources: {{ toJson $values.resources }}
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/halfstep}
+            {{- include "halfstep.mounts" . | nindent 12 }}
+      volumes:
+        {{- include "halfstep.volumes" (list . (dict "tls" (list "tls.crt" "tls.key") "tokens" (list "viewer" "submitter" "worker"))) | nindent 8 }}
+  volumeClaimTemplates:
+    - metadata: {name: state}
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with $values.storage.storageClass }}
+        storageClassName: {{ . | quote }}
+        {{- end }}
+        resources:
+          requests: {storage: {{ $values.storage.size }}}

@@ -1,0 +1,105 @@
+# The defaults are for one pod with one GPU. The values-*.yaml files beside this one are starting points.
+
+image:
+  repository: halfstep
+  tag: ""  # The chart's appVersion.
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+logFormat: json
+
+# For both kinds of pod, which write in each other's folders and so must be one user.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+
+security:
+  # TLS and tokens. Without them, whoever reaches the coordinator can run jobs and read the volume.
+  enabled: true
+  # Secrets of your own, in place of those that the chart makes once and keeps. A tool that renders
+  # without the cluster, as Argo CD does, needs them.
+  tlsSecret: ""    # With tls.crt, tls.key and ca.crt.
+  tokenSecret: ""  # With viewer, submitter and worker.
+  # More DNS names and addresses for the certificate that the chart makes.
+  extraNames: []
+  extraAddresses: []
+  callsPerSecond: 500  # For each token.
+
+# Data, checkpoints and models. It is mounted at /data, and outlives the release.
+volume:
+  existingClaim: ""
+  storageClass: ""
+  accessMode: ReadWriteMany
+  size: 500Gi
+
+# More places that jobs may read, as in
+#   - {mountPath: /datasets, volume: {persistentVolumeClaim: {claimName: datasets}}}
+dataRoots: []
+
+coordinator:
+  # For SQLite, which needs a block device and not a network file system.
+  storage: {storageClass: "", size: 10Gi}
+  service: {type: ClusterIP, port: 7420, annotations: {}}
+  heartbeatTimeoutSeconds: 10
+  reconnectTimeoutSeconds: 60
+  resources:
+    requests: {cpu: 500m, memory: 256Mi}
+    limits: {memory: 2Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+  priorityClassName: ""
+
+workers:
+  replicas: 1  # Pods.
+  perPod: 1    # Worker processes, each with a GPU. Give a pod a whole node's, so that NCCL uses NVLink.
+  device: cuda
+  gpuResource: nvidia.com/gpu
+  threads: 0   # For each worker on a CPU; 0 shares out the pod's limit.
+  # Enough for one step and a checkpoint, and for the coordinator to restart meanwhile.
+  gracePeriodSeconds: 600
+  sharedMemory: 4Gi
+  # Each key gets NCCL_ in front.
+  nccl:
+    DEBUG: WARN
+    SOCKET_IFNAME: eth0
+  env: []
+  capabilities: []
+  runtimeClassName: ""
+  # Beside the GPUs. A checkpoint is written in the background only if its copy fits in memory.
+  resources:
+    requests: {cpu: "2", memory: 8Gi}
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  affinity: {}
+  podAnnotations: {}
+  priorityClassName: ""
+
+# Gradients cross the network in the clear, so only workers may connect to workers.
+networkPolicy:
+  enabled: true
+  # Who else may reach the coordinator's gRPC port. If empty: anyone while security is enabled, and
+  # otherwise no one. `kubectl port-forward` is not affected.
+  clients: []
+  # Who may read the metrics, which have no authentication and show the names of jobs.
+  scrapers:
+    - namespaceSelector: {}
+
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+monitoring:
+  # These two need the Prometheus Operator, and the labels that its Prometheus selects by.
+  podMonitor: {enabled: false, interval: 15s, labels: {}}
+  rules: {enabled: false, labels: {}}
+  # ConfigMaps for Grafana's sidecar.
+  dashboards:
+    enabled: false
+    labels: {grafana_dashboard: "1"}

@@ -1,0 +1,74 @@
+# For `promtool test rules`. Each alert fires for job-1, and stays quiet for the near misses.
+rule_files: [../../deploy/helm/halfstep/files/alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'halfstep_loss_scale_max{job="h", job_id="job-1", job_name="a"}', values: 65536x5 4x20}
+      - {series: 'halfstep_loss_scale_min{job="h", job_id="job-1", job_name="a"}', values: 65536x3 4x22}
+      - {series: 'halfstep_faults_total{job="h", job_id="job-1", job_name="a", cause="gradient_overflow"}', values: 0x3 14x22}
+      # A policy that starts at 2^32.
+      - {series: 'halfstep_loss_scale_max{job="h", job_id="job-2"}', values: 4294967296x25}
+      - {series: 'halfstep_loss_scale_min{job="h", job_id="job-2"}', values: 65536x25}
+      - {series: 'halfstep_faults_total{job="h", job_id="job-2", cause="gradient_overflow"}', values: 16x25}
+      # A change to bf16.
+      - {series: 'halfstep_loss_scale_max{job="h", job_id="job-3"}', values: 65536x25}
+      - {series: 'halfstep_loss_scale_min{job="h", job_id="job-3"}', values: 1x25}
+      - {series: 'halfstep_faults_total{job="h", job_id="job-3", cause="gradient_overflow"}', values: 0x25}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: HalfstepLossScaleCollapsing, exp_alerts: []}
+      - eval_time: 5m
+        alertname: HalfstepLossScaleCollapsing
+        exp_alerts:
+          - exp_labels: {severity: critical, job: h, job_id: job-1, job_name: a}
+            exp_annotations:
+              summary: The loss scale of job-1 (a) has fallen to 4
+              explain: halfstep explain job-1
+              runbook: docs/monitoring.md#halfsteplossscalecollapsing
+      - {eval_time: 24m, alertname: HalfstepLossScaleCollapsing, exp_alerts: []}
+
+  - interval: 1m
+    input_series:
+      - {series: 'halfstep_job_state{job="h", job_id="job-1", state="running"}', values: 1x130}
+      - {series: 'halfstep_job_state{job="h", job_id="job-2", state="paused"}', values: 1x130}
+      - {series: 'halfstep_job_state{job="h", job_id="job-3", state="running"}', values: 1x130}
+      - {series: 'halfstep_underflow_ratio{job="h", job_id="job-1"}', values: 0.02x130}
+      - {series: 'halfstep_underflow_ratio{job="h", job_id="job-2"}', values: 0.02x130}
+      - {series: 'halfstep_underflow_ratio{job="h", job_id="job-3"}', values: 0.001x130}
+      - {series: 'halfstep_applied_seconds_total{job="h", job_id="job-1"}', values: 0+60x100 6000x30}
+      - {series: 'halfstep_applied_seconds_total{job="h", job_id="job-2"}', values: 60x130}
+      - {series: 'halfstep_applied_seconds_total{job="h", job_id="job-3"}', values: 0+60x130}
+      - {series: 'halfstep_checkpoint_timestamp_seconds{job="h", job_id="job-1"}', values: 0x130}
+      - {series: 'halfstep_checkpoint_timestamp_seconds{job="h", job_id="job-2"}', values: 0x130}
+      - {series: 'halfstep_checkpoint_timestamp_seconds{job="h", job_id="job-3"}', values: 0+60x130}
+      - {series: 'halfstep_checkpoint_failures_total{job="h", job_id="job-3"}', values: 0x20 1x110}
+      - {series: 'halfstep_faults_total{job="h", job_id="job-1", cause="forward_nan"}', values: 0x125 1x5}
+      - {series: 'halfstep_faults_total{job="h", job_id="job-3", cause="gradient_overflow"}', values: 0+1x130}
+      - {series: 'halfstep_divergences_total{job="h", job_id="job-1"}', values: 0x125 1x5}
+      - {series: 'halfstep_joins_total{job="h", worker="flaky"}', values: 1+1x130}
+      - {series: 'halfstep_joins_total{job="h", worker="steady"}', values: 1x125 2x5}
+      - {series: 'halfstep_job_state{job="h", job_id="job-4", state="failed"}', values: 1x130}
+      - {series: 'halfstep_queue_wait_seconds{job="h"}', values: 0x130}
+      - {series: 'halfstep_queue_wait_seconds{job="gone"}', values: 0x100}
+    promql_expr_test:
+      - expr: count by (alertname, job, job_id, worker) (ALERTS{alertstate="firing"})
+        eval_time: 130m
+        exp_samples:
+          - {labels: '{alertname="HalfstepHighUnderflow", job="h", job_id="job-1"}', value: 1}
+          - {labels: '{alertname="HalfstepForwardFaults", job="h", job_id="job-1"}', value: 1}
+          - {labels: '{alertname="HalfstepJobStalled", job="h", job_id="job-1"}', value: 1}
+          - {labels: '{alertname="HalfstepCheckpointStale", job="h", job_id="job-1"}', value: 1}
+          - {labels: '{alertname="HalfstepReplicasDiverged", job="h", job_id="job-1"}', value: 1}
+          - {labels: '{alertname="HalfstepWorkerFlapping", job="h", worker="flaky"}', value: 1}
+          - {labels: '{alertname="HalfstepJobFailed", job="h", job_id="job-4"}', value: 1}
+          - {labels: '{alertname="HalfstepCoordinatorDown", job="gone"}', value: 1}
+      - expr: count by (job_id) (ALERTS{alertname="HalfstepCheckpointStale", alertstate="firing"})
+        eval_time: 30m
+        exp_samples: [{labels: '{job_id="job-3"}', value: 1}]
+
+  - interval: 1m
+    input_series: []
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 3m
+        exp_samples: [{labels: '{alertname="HalfstepCoordinatorDown"}', value: 1}]

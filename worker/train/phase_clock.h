@@ -1,0 +1,51 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "halfstep/v1/worker_service.pb.h"
+#include "kernels/device.h"
+
+namespace halfstep {
+
+// Splits a device's time among the phases of a step, and never waits for it.
+class PhaseClock {
+ public:
+  enum Phase : uint8_t { kForward, kBackward, kReduce, kUpdate, kOther };
+
+  explicit PhaseClock(Device& device) : device_(device), operations_(device.operations()) {}
+
+  void Enter(Phase phase) {
+    // Each mark is an object of the driver's. Further micro-batches all count as backward.
+    constexpr size_t kMostMarks = 1024;
+    if (phases_.size() >= kMostMarks && phase <= kBackward && phases_.back() == kBackward) return;
+    device_.backend().MarkTime(phases_.size());
+    phases_.push_back(phase);
+  }
+
+  // Since the last call. The device must have been waited for.
+  v1::Effort Take() {
+    std::array<double, kOther> seconds{};
+    for (size_t mark = 1; mark < phases_.size(); ++mark) {
+      if (phases_[mark - 1] != kOther)
+        seconds[phases_[mark - 1]] += device_.backend().SecondsBetween(mark - 1, mark);
+    }
+    phases_.clear();
+    v1::Effort effort;
+    effort.set_forward_seconds(seconds[kForward]);
+    effort.set_backward_seconds(seconds[kBackward]);
+    effort.set_reduce_seconds(seconds[kReduce]);
+    effort.set_update_seconds(seconds[kUpdate]);
+    effort.set_operations(device_.operations() - operations_);
+    return effort;
+  }
+
+  void BeginAttempt() { operations_ = device_.operations(); }
+
+ private:
+  Device& device_;
+  std::vector<Phase> phases_;  // That which begins at each mark.
+  double operations_;
+};
+
+}  // namespace halfstep
