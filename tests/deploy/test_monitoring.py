@@ -78,7 +78,8 @@ def watched(tmp_path):
 
 def test_a_job_with_drills_fills_every_panel_and_its_collapse_raises_the_alert(watched, job):
     cluster, ask = watched
-    drills = f"[{{fault: gradient_overflow, attempts: {list(range(150, 162))}}}, {{fault: forward_nan, attempts: [170]}}]"
+    overflows = {"fault": "gradient_overflow", "attempts": list(range(150, 162))}
+    drills = json.dumps([overflows, {"fault": "forward_nan", "attempts": [170]}])
     scale = "{policy: torch, window: 1, max: 65536}"
     intervals = sets(validate__every_steps=50, checkpoint__every_steps=50)
     folder = cluster.submit_endless(job, *intervals, *sets(drills=drills, loss_scale=scale))

@@ -14,7 +14,7 @@ from .volume import Transfer, on_volume
 
 
 class Client:
-    """A cluster. The defaults are $HALFSTEP_COORDINATOR, $HALFSTEP_TOKEN_FILE and $HALFSTEP_CA_FILE."""
+    """The defaults are $HALFSTEP_COORDINATOR, $HALFSTEP_TOKEN_FILE and $HALFSTEP_CA_FILE."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Client:
             if here and not self._line.call("VolumeService/FindData", pattern=pattern).found:
                 raise Invalid(
                     f"{pattern} is on this machine, but not on the cluster's volume; "
-                    f"put it there with client.upload({here[0]!r}, PATH), and write that PATH in the job"
+                    f"put it there with client.upload({here[0]!r}, PATH), and give the job PATH"
                 )
         submitted = self._line.call(
             "JobService/SubmitJob", spec=parsed.spec, idempotency_key=idempotency_key

@@ -121,7 +121,7 @@ class Job:
             yield from map(event_row, update.events)
 
     def wait(self, timeout: float | None = None, progress: bool = True) -> Status:
-        """Until it has succeeded. Otherwise it raises JobFailed, or Invalid if the job was wrong."""
+        """Until it has succeeded. Otherwise it raises JobFailed, or Invalid for a wrong job."""
         status = self.status()
         with tqdm(
             desc=self.id,

@@ -89,7 +89,7 @@ class Line:
             return ERRORS.get(code, Error)(details, code)
         advice = "that ca_file is its CA" if self._uses_tls else "give ca_file if it uses TLS"
         return Unreachable(
-            f"cannot reach a coordinator at {self.address} ({details}); check the address, and {advice}",
+            f"cannot reach a coordinator at {self.address} ({details}); check that, and {advice}",
             code,
         )
 
