@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <map>
 
 #include "client/commands.h"
 #include "client/display.h"
@@ -113,6 +114,20 @@ StatusOr<std::vector<Item>> PlanDownload(RemoteVolume& volume, std::span<const s
   return items;
 }
 
+Status CheckDistinct(const std::vector<Item>& items, bool up) {
+  std::map<Path, Path> sources;  // By destination.
+  for (const Item& item : items) {
+    const Path local = item.local.lexically_normal();
+    const Path remote = item.remote.path();
+    const Path& from = up ? local : remote;
+    const auto entry = sources.try_emplace(up ? remote : local, from).first;
+    if (entry->second == from) continue;
+    return Invalid("both {} and {} would become {}; copy them to different folders",
+                   entry->second.string(), from.string(), entry->first.string());
+  }
+  return OkStatus();
+}
+
 // On a terminal, one line that is redrawn. Elsewhere, a line now and then.
 class ProgressLine {
  public:
@@ -201,6 +216,7 @@ Status Copy(Connection& connection, const Arguments& arguments) {
   HS_ASSIGN_OR_RETURN(const std::vector<Item> items,
                       up ? PlanUpload(volume, sources, OnVolume(destination))
                          : PlanDownload(volume, sources, destination));
+  HS_RETURN_IF_ERROR(CheckDistinct(items, up));
   HS_ASSIGN_OR_RETURN(const Json sums, Move(volume, items, up));
   Print((arguments.json ? Dump(sums)
                         : Printable(fmt::format("{} in {}: {}, of which {} had to be sent",

@@ -2,6 +2,7 @@
 # is for CPUs only.
 
 set(HALFSTEP_WITH_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
+option(HALFSTEP_REQUIRE_NCCL "Fail if there is CUDA but no NCCL" OFF)
 set(HALFSTEP_CUDA OFF)
 set(HALFSTEP_NCCL OFF)
 if(NOT HALFSTEP_WITH_CUDA)
@@ -42,6 +43,8 @@ if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
   set_target_properties(nccl PROPERTIES
     IMPORTED_LOCATION ${NCCL_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${NCCL_INCLUDE_DIR})
   set(HALFSTEP_NCCL ON)
+elseif(HALFSTEP_REQUIRE_NCCL)
+  message(FATAL_ERROR "NCCL was not found; install libnccl-dev, or use a base image that has it")
 else()
   message(WARNING "No NCCL: GPU workers will exchange gradients through host memory, which is slow")
 endif()

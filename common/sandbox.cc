@@ -28,6 +28,11 @@ Path EscapeExisting(const Path& pattern) {
 
 }  // namespace
 
+bool HasHiddenName(const Path& path) {
+  return std::ranges::any_of(
+      path, [](const Path& name) { return name != "." && name.string().starts_with('.'); });
+}
+
 bool IsWithin(const Path& path, const Path& folder) {
   const Path relative = path.lexically_normal().lexically_relative(folder.lexically_normal());
   return !relative.empty() && *relative.begin() != "..";
@@ -58,15 +63,28 @@ StatusOr<Path> Sandbox::Locate(const Path& path) const {
       path.string(), fmt::join(std::vector<std::string>(roots.begin(), roots.end()), ", "));
 }
 
+StatusOr<Path> Sandbox::LocateInput(const Path& path) const {
+  HS_ASSIGN_OR_RETURN(Path located, Locate(path));
+  if (!confines()) return located;
+  HS_ASSIGN_OR_RETURN(const Path real, FollowLinks(located));
+  if (!state_folder.empty() && IsWithin(real, state_folder))
+    return Invalid("{} is the coordinator's own", path.string());
+  // The way up from another root starts with "..", which counts as hidden.
+  const auto shows = [&](const Path& root) { return !HasHiddenName(real.lexically_relative(root)); };
+  if (std::ranges::any_of(roots, shows)) return located;
+  return Invalid("{} has a name that starts with a dot, which jobs may not read", path.string());
+}
+
 StatusOr<Path> Sandbox::LocateFolder(const Path& path) const {
-  HS_ASSIGN_OR_RETURN(Path folder, Locate(path));
-  for (const std::string& name : ListFolder(folder).value_or(std::vector<std::string>()))
-    HS_RETURN_IF_ERROR(Locate(path / name).status());
+  HS_ASSIGN_OR_RETURN(Path folder, LocateInput(path));
+  for (const std::string& name : ListFolder(folder).value_or(std::vector<std::string>())) {
+    if (!HasHiddenName(name)) HS_RETURN_IF_ERROR(LocateInput(path / name).status());
+  }
   return folder;
 }
 
 StatusOr<std::vector<Path>> Sandbox::Expand(const std::string& pattern) const {
-  HS_ASSIGN_OR_RETURN(const Path literal, Locate(pattern));
+  HS_ASSIGN_OR_RETURN(const Path literal, LocateInput(pattern));
   std::error_code error;
   if (pattern.find_first_of("*?[") == std::string::npos || std::filesystem::exists(literal, error))
     return std::vector{literal};
@@ -76,7 +94,7 @@ StatusOr<std::vector<Path>> Sandbox::Expand(const std::string& pattern) const {
   std::vector<Path> paths(matches.gl_pathv, matches.gl_pathv + matches.gl_pathc);
   // One answer for both, so that it tells nothing of what is outside. ".*" matches "..".
   if (paths.empty() ||
-      !std::ranges::all_of(paths, [this](const Path& path) { return Locate(path).ok(); })) {
+      !std::ranges::all_of(paths, [this](const Path& path) { return LocateInput(path).ok(); })) {
     return Invalid("no file matches {}{}", literal.string(),
                    confines() ? ", or one is outside the folders that jobs may use" : "");
   }

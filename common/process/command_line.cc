@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <openssl/crypto.h>
+#include <sys/stat.h>
 
 #include "common/process/log.h"
 #include "common/text.h"
@@ -21,6 +23,12 @@ void AddLogFormat(CLI::App& app) {
          },
          "Default text")
       ->check(CLI::IsMember({"text", "json"}, CLI::ignore_case));
+}
+
+void AddGroupWritable(CLI::App& app) {
+  app.add_flag_callback(
+      "--group-writable", [] { umask(umask(0) & ~S_IRWXG); },
+      "Let the group write what this makes, for daemons that run as different users");
 }
 
 void AddCredentials(CLI::App& app, Credentials& credentials) {
@@ -40,6 +48,8 @@ Credentials CredentialsFromEnvironment() {
 }
 
 std::optional<int> ParseCommandLine(CLI::App& app, int argc, char** argv) {
+  // gRPC's threads may still be in a handshake when main returns.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   // If a standard stream were closed, the next file to be opened would get what is printed.
   int descriptor = 0;
   while (descriptor >= 0 && descriptor <= STDERR_FILENO) descriptor = open("/dev/null", O_RDWR);

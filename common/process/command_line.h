@@ -18,6 +18,7 @@ const char* Version();
 
 // Flags that the programs share.
 void AddLogFormat(CLI::App& app);
+void AddGroupWritable(CLI::App& app);
 void AddCredentials(CLI::App& app, Credentials& credentials);
 // The defaults of those.
 Credentials CredentialsFromEnvironment();

@@ -66,7 +66,7 @@ Cluster::Cluster(Context& context, Sandbox sandbox, SavedState saved, Timeouts t
   Schedule(context);
 }
 
-Job& Cluster::Add(v1::JobRecord&& record, v1::Bookmark bookmark) {
+Job& Cluster::Add(v1::JobRecord&& record, v1::Bookmark&& bookmark) {
   const int64_t number = record.number();
   by_id_[record.job().id()] = number;
   by_folder_[record.job().folder()] = number;

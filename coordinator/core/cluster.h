@@ -75,7 +75,7 @@ class Cluster {
 
   StatusOr<int64_t> NumberOf(const std::string& job) const;
   Status CheckRoom() const;
-  Job& Add(v1::JobRecord&& record, v1::Bookmark bookmark = {});
+  Job& Add(v1::JobRecord&& record, v1::Bookmark&& bookmark = {});
   // Runs command(job, response), and fills in the response's job.
   template <typename Response, typename Command>
   StatusOr<Response> Tell(Context& context, const std::string& name, Command command);

@@ -197,8 +197,9 @@ void Cluster::OnTick(Context& context) {
                  std::min(absl::Seconds(1), timeouts_.heartbeat / 2));
   std::vector<WorkerId> silent;
   for (auto& [id, worker] : workers_) {
-    if (worker.protocol >= kProtocolOfRecovery && (worker.silence += elapsed) > timeouts_.heartbeat)
-      silent.push_back(id);
+    if (worker.protocol < kProtocolOfRecovery) continue;
+    worker.silence += elapsed;
+    if (worker.silence > timeouts_.heartbeat) silent.push_back(id);
   }
   for (const WorkerId id : silent) {
     Evict(context, id,

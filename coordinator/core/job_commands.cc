@@ -128,7 +128,7 @@ StatusOr<Job::Changes> Job::Update(Context& context, const v1::Amendment& amendm
   if (next.has_steps() && next.steps() < reached && next.steps() != before.steps())
     return Invalid("steps is {}, but the job has come to step {}", next.steps(), reached);
   HS_ASSIGN_OR_RETURN(next, CarryOn(before, next, saved_step()));
-  const Changes changes = ListChanges(before, next);
+  Changes changes = ListChanges(before, next);
   if (changes.empty()) return changes;
   if (amendment.set().batch().has_micro_size()) record_.set_chooses_micro_size(false);
   *job().mutable_pending()->mutable_spec() = std::move(next);
@@ -154,7 +154,7 @@ StatusOr<Job::Changes> Job::Resume(Context& context, const v1::ResumeJobRequest&
   if (from > 0) {
     HS_ASSIGN_OR_RETURN(next, CarryOn(spec(), next, from));
   }
-  const Changes changes = ListChanges(spec(), next);
+  Changes changes = ListChanges(spec(), next);
   if (request.spec().batch().has_micro_size() || request.amendment().set().batch().has_micro_size())
     record_.set_chooses_micro_size(false);
   ChangeSpec(std::move(next), /*goes_on=*/false);

@@ -159,7 +159,7 @@ class JobService final : public v1::JobService::Service {
   StatusOr<v1::SubmitJobResponse> Submit(const v1::SubmitJobRequest& request) {
     const Sandbox& sandbox = shell_.sandbox();
     for (const std::string& path : DataPaths(request.spec()))
-      HS_RETURN_IF_ERROR(sandbox.Locate(path).status());
+      HS_RETURN_IF_ERROR(sandbox.LocateInput(path).status());
     if (!request.folder().empty())
       HS_RETURN_IF_ERROR(CheckWritable(sandbox, {sandbox.volume / request.folder()}));
     return shell_.Call(

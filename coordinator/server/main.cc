@@ -45,6 +45,9 @@ StatusOr<Path> RealFolder(const char* flag, const std::string& path) {
 StatusOr<Sandbox> SandboxFor(const Options& options) {
   Sandbox sandbox;
   HS_ASSIGN_OR_RETURN(sandbox.volume, RealFolder("--volume", options.volume));
+  HS_ASSIGN_OR_RETURN(sandbox.state_folder, FollowLinks(options.state_folder));
+  if (!IsUtf8(sandbox.state_folder.string()))
+    return Invalid("the path {} is not UTF-8", sandbox.state_folder.string());
   if (options.token_folder.empty() && options.data_roots.empty()) return sandbox;
   sandbox.roots = {sandbox.volume};
   for (const std::string& root : options.data_roots) {
@@ -98,7 +101,6 @@ Status Serve(const Options& options) {
   HS_ASSIGN_OR_RETURN(const std::unique_ptr<MetricsServer> metrics,
                       MetricsServer::Start(metrics_address));
 
-  HS_ASSIGN_OR_RETURN(const Path state_folder, RealPath(options.state_folder));
   ClusterMetrics series(metrics->registry(),
                         options.no_legacy_metrics ? LegacyNames::kDrop : LegacyNames::kKeep);
   Shell shell(std::move(store), std::move(saved), sandbox,
@@ -108,7 +110,7 @@ Status Serve(const Options& options) {
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   const std::unique_ptr<grpc::Service> jobs = MakeJobService(shell, gate);
-  const std::unique_ptr<grpc::Service> files = MakeVolumeService(shell, gate, state_folder);
+  const std::unique_ptr<grpc::Service> files = MakeVolumeService(shell, gate);
   builder.RegisterService(jobs.get()).RegisterService(files.get());
   const std::unique_ptr<WorkerService> workers = WorkerService::Register(shell, gate, builder);
   HS_ASSIGN_OR_RETURN(const std::unique_ptr<grpc::Server> server,
@@ -186,6 +188,7 @@ int main(int argc, char** argv) {
   app.add_flag("--no-legacy-metrics", options.no_legacy_metrics,
                "Leave out the names that have a successor");
   halfstep::AddLogFormat(app);
+  halfstep::AddGroupWritable(app);
   if (const std::optional<int> exit_status = halfstep::ParseCommandLine(app, argc, argv))
     return *exit_status;
   return halfstep::Conclude(app.get_name(), halfstep::coordinator::Serve(options));

@@ -14,8 +14,7 @@ class Shell;
 
 std::unique_ptr<grpc::Service> MakeJobService(Shell& shell, Gate& gate);
 // It keeps clients out of `state_folder`, should that be on the volume.
-std::unique_ptr<grpc::Service> MakeVolumeService(Shell& shell, Gate& gate,
-                                                 const Path& state_folder);
+std::unique_ptr<grpc::Service> MakeVolumeService(Shell& shell, Gate& gate);
 
 // Serves every worker's stream on one thread. Destroy it after the server has shut down, and shut
 // that down after the shell is frozen.

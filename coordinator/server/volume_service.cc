@@ -1,6 +1,7 @@
 #include <absl/cleanup/cleanup.h>
 
 #include <atomic>
+#include <chrono>
 
 #include "common/process/channel.h"
 #include "common/sha256.h"
@@ -8,6 +9,7 @@
 #include "coordinator/server/services.h"
 #include "coordinator/server/shell.h"
 #include "halfstep/v1/volume_service.grpc.pb.h"
+#include "common/job/spec.h"
 
 namespace halfstep::coordinator {
 namespace {
@@ -31,6 +33,24 @@ StatusOr<v1::FilePrefix> Summarize(const Path& path) {
   return whole;
 }
 
+// Where a job writes and reads.
+struct Use {
+  std::string id;
+  std::string folder;
+  std::vector<std::string> inputs;
+};
+
+// No listing shows what is left of an upload that was given up.
+void SweepPartialFiles(const Path& folder) {
+  const auto long_ago = fs::file_time_type::clock::now() - std::chrono::days(7);
+  for (const std::string& name : ListFolder(folder).value_or(std::vector<std::string>())) {
+    std::error_code error;
+    if (name.starts_with(".halfstep-") && name.ends_with(".partial") &&
+        fs::last_write_time(folder / name, error) < long_ago && !error)
+      fs::remove(folder / name, error);
+  }
+}
+
 Status Missing(const std::string& path) {
   return Error(StatusCode::kNotFound, "the volume has no {}; `halfstep ls` shows what it has",
                path);
@@ -38,11 +58,11 @@ Status Missing(const std::string& path) {
 
 class VolumeService final : public v1::VolumeService::Service {
  public:
-  VolumeService(Shell& shell, Gate& gate, Path state_folder)
+  VolumeService(Shell& shell, Gate& gate)
       : shell_(shell),
         gate_(gate),
         root_(shell.sandbox().volume),
-        state_folder_(std::move(state_folder)) {}
+        state_folder_(shell.sandbox().state_folder) {}
 
   grpc::Status StatFile(grpc::ServerContext* call, const v1::StatFileRequest* request,
                         v1::StatFileResponse* response) override {
@@ -93,15 +113,11 @@ class VolumeService final : public v1::VolumeService::Service {
 
   // Hidden files are the daemons' own, or else someone's keys and settings.
   StatusOr<Path> Resolve(const std::string& path) const {
-    const auto is_hidden = [](const Path& name) {
-      return name != "." && name.string().starts_with('.');
-    };
     if (path.size() > kMostPathBytes || Printable(path) != path || path.starts_with('/') ||
-        std::ranges::any_of(Path(path), is_hidden)) {
+        HasHiddenName(path)) {
       return Invalid(
           "\"{}\" is not a path on the volume: that starts at its root without a \"/\", has up to "
-          "{} bytes and no "
-          "control character, and has no name that starts with a dot",
+          "{} bytes and no control character, and has no name that starts with a dot",
           path, kMostPathBytes);
     }
     HS_ASSIGN_OR_RETURN(Path real, FollowLinks(root_ / path));
@@ -113,16 +129,26 @@ class VolumeService final : public v1::VolumeService::Service {
   // The model is left open to change, since people put a tokenizer beside it.
   Status CheckUnused(const Path& real) {
     if (IsWithin(state_folder_, real)) return Invalid("the coordinator's state is in there");
-    const auto folders = shell_.Call([](Cluster& cluster, Context& /*context*/) {
-      std::map<std::string, std::string> by_job;
-      for (const v1::Job* job : cluster.LiveJobs()) by_job[job->id()] = job->folder();
-      return by_job;
+    const auto jobs = shell_.Call([](Cluster& cluster, Context& /*context*/) {
+      std::vector<Use> uses;
+      for (const v1::Job* job : cluster.LiveJobs())
+        uses.push_back({job->id(), job->folder(), DataPaths(job->spec())});
+      return uses;
     });
-    for (const auto& [id, name] : folders) {
+    const auto overlaps = [&](const Path& other) {
+      const Path path = FollowLinks(other).value_or(other);
+      return IsWithin(real, path) || IsWithin(path, real);
+    };
+    std::error_code error;
+    const bool exists = fs::exists(real, error);
+    for (const auto& [id, name, inputs] : jobs) {
       const JobFolder folder{root_ / name};
-      for (const Path& own : {folder.checkpoints(), folder.history(), folder.tensorboard()}) {
-        if (IsWithin(real, own) || IsWithin(own, real))
-          return Error(StatusCode::kFailedPrecondition, "{} writes there, and has not ended", id);
+      if (overlaps(folder.checkpoints()) || overlaps(folder.history()) || overlaps(folder.tensorboard()))
+        return Error(StatusCode::kFailedPrecondition, "{} writes there, and has not ended", id);
+      // A worker that joins the job will read them again.
+      for (const std::string& input : exists ? inputs : std::vector<std::string>()) {
+        if (std::ranges::any_of(shell_.sandbox().Expand(input).value_or(std::vector<Path>()), overlaps))
+          return Error(StatusCode::kFailedPrecondition, "{} reads {}, and has not ended", id, input);
       }
     }
     return OkStatus();
@@ -234,7 +260,11 @@ class VolumeService final : public v1::VolumeService::Service {
       return Error(StatusCode::kDataLoss, "{} arrived with the wrong checksum", path);
     }
     HS_RETURN_IF_ERROR(file.Sync());
-    return ReplaceFile(file.path(), real);
+    HS_RETURN_IF_ERROR(ReplaceFile(file.path(), real));
+    // Once for a run of uploads to one folder, which may hold many files.
+    if (const size_t folder = fs::hash_value(real.parent_path()); swept_.exchange(folder) != folder)
+      SweepPartialFiles(real.parent_path());
+    return OkStatus();
   }
 
   Status Download(const v1::DownloadFileRequest& request,
@@ -282,13 +312,12 @@ class VolumeService final : public v1::VolumeService::Service {
   const Path root_;
   const Path state_folder_;
   std::atomic<int> transfers_ = 0;
+  std::atomic<size_t> swept_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeVolumeService(Shell& shell, Gate& gate,
-                                                 const Path& state_folder) {
-  return std::make_unique<VolumeService>(shell, gate, state_folder);
+std::unique_ptr<grpc::Service> MakeVolumeService(Shell& shell, Gate& gate) { return std::make_unique<VolumeService>(shell, gate);
 }
 
 }  // namespace halfstep::coordinator

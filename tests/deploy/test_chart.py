@@ -103,6 +103,14 @@ def test_it_installs_and_upgrades_under_strict_validation_and_pod_security(kube,
     gpus = worker["containers"][0]["resources"].get("limits", {}).get("nvidia.com/gpu")
     assert gpus == {"laptop": None, "gpu": "8", "rdma": "8"}.get(name, "1")
     assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": ANY}} in worker["volumes"]
+    coordinator = pod_specs(kube, name)[0]
+    assert coordinator["securityContext"]["runAsUser"] == 10001
+    assert worker["securityContext"]["runAsUser"] == (0 if name == "rdma" else 10001)
+    assert worker["securityContext"]["runAsNonRoot"] == (name != "rdma")
+    for pod, needs_none in ((coordinator, True), (worker, gpus is None)):
+        container = pod["containers"][0]
+        assert "--group-writable" in container["args"]
+        assert ({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in container["env"]) == needs_none
     if name == "rdma":
         kube.add_namespace("strict", "restricted")
         assert "IPC_LOCK" in try_pod(kube, "strict", worker).stderr
@@ -116,6 +124,7 @@ def test_it_installs_and_upgrades_under_strict_validation_and_pod_security(kube,
 
 def test_the_schema_refuses_a_misspelt_key_and_the_versions_agree(kube):
     assert "replica" in kube.attempt("helm", "template", CHART, "--set=workers.replica=2").stderr
+    assert "string" in kube.attempt("helm", "template", CHART, "--set=image.tag=20261226").stderr
     version = output_of(BIN / "halfstep", "--version").split()[1]
     assert f"halfstep:{version}" in kube.run("helm", "template", CHART)
 

@@ -1,6 +1,7 @@
 """A client that shares no files with the cluster."""
 
 import json
+import os
 import random
 import re
 import subprocess
@@ -57,6 +58,11 @@ def test_a_folder_goes_there_and_back_and_nothing_is_sent_twice(guarded, tmp_pat
     assert [file["path"] for file in guarded.json("ls", "data")] == ["data/copy", "data/empty"]
     assert "--recursive" in guarded.call("rm", "data", status=2).stderr
     assert "one side" in guarded.call("cp", source, tmp_path / "x", status=2).stderr
+    (source / "deep/empty").write_text("another")
+    twins = (source / "empty", source / "deep/empty", "volume:twins/")
+    assert "would become twins/empty" in guarded.call("cp", *twins, status=2).stderr
+    twins = ("volume:data/empty", "volume:data/copy/empty", tmp_path)
+    assert "would become" in guarded.call("cp", *twins, status=2).stderr
 
 
 def test_a_transfer_keeps_a_good_beginning_and_never_a_bad_one(guarded, tmp_path):
@@ -97,3 +103,23 @@ def test_a_running_jobs_checkpoints_cannot_be_removed_nor_the_job_deleted(cluste
     for command in (("rm", "-r", "jobs"), ("cp", job, f"volume:{folder}/checkpoints/x")):
         assert "job-1 writes there" in cluster.call(*command, status=1).stderr
     assert "halfstep cancel" in cluster.call("delete", "job-1", status=1).stderr
+
+
+def test_a_running_jobs_data_can_be_neither_removed_nor_replaced(guarded, job):
+    guarded.hire()
+    for name in ("train.txt", "valid.txt"):
+        guarded.call("cp", job.parent / name, "volume:texts/")
+    guarded.submit_endless(job, *sets(data="{train: 'volume:texts/t*', valid: texts/valid.txt}"))
+    for command in (("rm", "-r", "texts"), ("rm", "texts/train.txt"), ("cp", job, "volume:texts/valid.txt")):
+        assert "job-1 reads" in guarded.call(*command, status=1).stderr
+    guarded.call("cp", job, "volume:texts/notes")
+    guarded.call("rm", "texts/notes")
+
+
+def test_an_upload_that_was_given_up_a_week_ago_is_swept_away(guarded, job):
+    old, recent = partial(guarded.volume / "old"), partial(guarded.volume / "recent")
+    for path in (old, recent):
+        path.write_text("begun")
+    os.utime(old, (0, 0))
+    guarded.call("cp", job, "volume:")
+    assert (old.exists(), recent.exists()) == (False, True)

@@ -38,6 +38,10 @@ def test_a_file_is_submitted_followed_and_downloaded_and_reads_as_the_commands_j
     folder = guarded.volume / status.folder
     assert watched == running.history() == history(folder)
     assert running.history("attempt")[1]["grad_norm"] is None
+    with pytest.raises(halfstep.Invalid, match="choose from .*attempt"):
+        running.history("attempts")
+    with pytest.raises(halfstep.Invalid, match="no certificate"):
+        halfstep.Client(guarded.address, ca_file=job)
     assert status.details == guarded.json("status", "rhyme")
     assert client.workers() == guarded.json("workers")
     assert running.download(job.parent / "model") == job.parent / "model"

@@ -199,6 +199,13 @@ def test_no_path_takes_a_job_or_a_copy_out_of_the_roots(guarded, job, tmp_path):
         assert "outside" in guarded.call("verify", moved, *data, status=2).stderr
     assert "outside" in guarded.call("verify", moved, "--checkpoint", outside, status=2).stderr
 
+    (volume / ".ssh").mkdir()
+    shutil.copy(outside / "secret.txt", volume / ".ssh/key")
+    (volume / "key").symlink_to(".ssh/key")
+    for path, why in ((".ssh/key", "a dot"), ("key", "a dot"), ("k?y", "no file"), ("state/coordinator.db", "own"), ("st*/*.db", "no file")):
+        data = sets(data__train=json.dumps(path))
+        assert why in guarded.call("submit", moved, "--watch", *data, status=2).stderr
+
     for path in (upward, "link/secret.txt", "texts/a.txt", "state/coordinator.db", ".hidden"):
         guarded.call("cp", f"volume:{path}", tmp_path / "got", status=2)
     for path in ("../x", "link/x", "dangling", "state/coordinator.db"):

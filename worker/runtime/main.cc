@@ -209,6 +209,7 @@ int main(int argc, char** argv) {
       ->capture_default_str();
   halfstep::AddCredentials(app, options.credentials);
   halfstep::AddLogFormat(app);
+  halfstep::AddGroupWritable(app);
   if (const std::optional<int> exit_status = halfstep::ParseCommandLine(app, argc, argv))
     return *exit_status;
   if (options.processes > 0)

@@ -92,6 +92,11 @@ class Job:
 
     def history(self, event: str | None = None) -> list[Row]:
         """The lines of history.jsonl, or those of one kind, as `pandas.DataFrame` takes them."""
+        if event is not None:
+            events = self._line.answer_type("JobService/GetHistory").fields_by_name["events"]
+            kinds = [kind.name for kind in events.message_type.oneofs_by_name["kind"].fields]
+            if event not in kinds:
+                raise Invalid(f"{event!r} is no kind of event; choose from {', '.join(kinds)}")
         return [line for line in self._events(0) if event in (None, line["event"])]
 
     def _updates(self, after: int, timeout: float | None) -> Iterator[Any]:

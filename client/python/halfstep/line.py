@@ -62,6 +62,8 @@ class Line:
         self._uses_tls = bool(ca_file) or (bool(self._metadata()) and not _is_loopback(address))
         if self._uses_tls:
             roots = _read(ca_file, "ca_file").encode() if ca_file else None
+            if roots is not None and b"-----BEGIN CERTIFICATE-----" not in roots:
+                raise Invalid("ca_file holds no certificate in PEM form")
             self._channel = grpc.secure_channel(
                 address, grpc.ssl_channel_credentials(roots), OPTIONS
             )
@@ -110,6 +112,9 @@ class Line:
             raise Error(f"the coordinator is from a release without {name}; upgrade it") from None
         make = message_factory.GetMessageClass
         return make(method.input_type), make(method.output_type)
+
+    def answer_type(self, method: str) -> Any:
+        return self._describe(method)[1].DESCRIPTOR
 
     def _answers(self, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         while True:

@@ -9,8 +9,7 @@ workers:
   # RDMA pins memory. If the nodes' container runtime has no memlock limit, which `halfstep doctor`
   # shows, delete from here on, and the pods stay within the `restricted` Pod Security level.
   capabilities: [IPC_LOCK]
-
-# Kubernetes gives an added capability only to root. This needs the `privileged` level.
-podSecurityContext:
-  runAsNonRoot: false
-  runAsUser: 0
+  # Kubernetes gives an added capability only to root. This needs the `privileged` level.
+  podSecurityContext:
+    runAsNonRoot: false
+    runAsUser: 0

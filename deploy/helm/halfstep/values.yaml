@@ -2,13 +2,13 @@
 
 image:
   repository: halfstep
-  tag: ""  # The chart's appVersion.
+  tag: ""  # The chart's appVersion. A tag of digits needs quotes, or --set-string.
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
 logFormat: json
 
-# For both kinds of pod, which write in each other's folders and so must be one user.
+# For both kinds of pod, which write in each other's folders and so must share a group.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 10001
@@ -70,6 +70,7 @@ workers:
     SOCKET_IFNAME: eth0
   env: []
   capabilities: []
+  podSecurityContext: {}  # Overrides keys of the one above.
   runtimeClassName: ""
   # Beside the GPUs. A checkpoint is written in the background only if its copy fits in memory.
   resources:

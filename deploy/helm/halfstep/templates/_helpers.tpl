@@ -45,7 +45,7 @@ labels:
 {{- $root := first . -}}
 automountServiceAccountToken: false
 enableServiceLinks: false
-securityContext: {{ toJson $root.Values.podSecurityContext }}
+securityContext: {{ mergeOverwrite (deepCopy $root.Values.podSecurityContext) ((last .).podSecurityContext | default dict) | toJson }}
 {{- with $root.Values.imagePullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}

@@ -43,6 +43,7 @@ spec:
             - --state-dir=/var/lib/halfstep
             - --volume=/data
             - --data-root=/data
+            - --group-writable
             {{- range .Values.dataRoots }}
             - {{ printf "--data-root=%s" .mountPath | quote }}
             {{- end }}
@@ -57,6 +58,9 @@ spec:
             {{- else }}
             - --insecure
             {{- end }}
+          env:
+            # NVIDIA's bases ask for every GPU of the node.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
           ports:
             - {name: grpc, containerPort: 7420}
             - {name: metrics, containerPort: 7421}

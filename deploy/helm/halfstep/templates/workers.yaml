@@ -39,6 +39,7 @@ spec:
             - --node=$(NODE_NAME)
             - --advertise-host=$(POD_IP)
             - --metrics=0.0.0.0:7430
+            - --group-writable
             - --drain-timeout={{ int $values.gracePeriodSeconds }}
             - --log-format={{ .Values.logFormat }}
             {{- if .Values.security.enabled }}
@@ -54,6 +55,8 @@ spec:
             {{- range $key, $value := $values.nccl }}
             - {name: NCCL_{{ trimPrefix "NCCL_" $key }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}}
             {{- end }}
+            {{- else }}
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
             {{- end }}
             {{- range $values.env }}
             - {{ toJson . }}
