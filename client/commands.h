@@ -40,6 +40,13 @@ struct Arguments {
   std::vector<int> batch_sizes;
   std::vector<int> lengths;
   double seconds = 2;
+
+  std::vector<std::string> prompts;
+  std::string input;
+  std::optional<int> tokens;
+  std::optional<double> temperature;
+  std::optional<int> top_k;
+  bool chat = false;
 };
 
 Status Submit(Connection& connection, const Arguments& arguments);
@@ -79,6 +86,7 @@ Status ExplainFolder(const Arguments& arguments);
 // These use a worker of `cluster`, or start one on this machine if that is null.
 Status Verify(Connection* cluster, const Arguments& arguments);
 Status Bench(Connection* cluster, const Arguments& arguments);
+Status Generate(Connection* cluster, const Arguments& arguments);
 
 // Becomes `halfstep-worker --doctor`, and so returns only an error.
 Status Doctor(const Arguments& arguments);

@@ -36,8 +36,27 @@ std::string StepText(const v1::Job& job) {
 }
 
 std::string ValidationText(const v1::ValidationEvent& validation) {
-  return fmt::format("loss {:.4f}, perplexity {:.4g}, accuracy {:.1f}%", validation.loss(),
-                     validation.perplexity(), 100 * validation.accuracy());
+  std::string text =
+      fmt::format("loss {:.4f}, perplexity {:.4g}, accuracy {:.1f}%", validation.loss(),
+                  validation.perplexity(), 100 * validation.accuracy());
+  if (validation.has_bleu())
+    text += fmt::format(", BLEU {:.2f} ({:.2f} on subwords)", validation.bleu(),
+                        validation.subword_bleu());
+  if (validation.has_averaged())
+    text += fmt::format(", for the mean of {} checkpoints", validation.averaged());
+  return validation.stops() ? text + "; validate.patience has run out" : text;
+}
+
+std::string SampleText(const v1::SampleEvent& sample) {
+  std::string text = fmt::format("step {}: sample", sample.step());
+  for (const v1::Answer& answer : sample.answers()) {
+    // The margin keeps a model's text from passing for the program's own lines.
+    const auto quoted = [](const std::string& part, const std::string& margin) {
+      return margin + absl::StrReplaceAll(PrintableLines(part), {{"\n", margin}});
+    };
+    text += quoted(answer.prompt(), "\n  > ") + quoted(answer.text(), "\n  | ");
+  }
+  return text;
 }
 
 std::string AttemptText(const v1::AttemptEvent& attempt) {
@@ -197,6 +216,8 @@ std::string JobStatus(const v1::Job& job) {
   }
   if (progress.has_parameters())
     rows.push_back({"parameters:", Thousands(static_cast<double>(progress.parameters()))});
+  if (progress.has_trained_parameters())
+    rows.push_back({"trained:", Thousands(static_cast<double>(progress.trained_parameters()))});
   if (!job.workers().empty())
     rows.push_back({"workers:", fmt::format("{}", fmt::join(job.workers(), ", "))});
   if (!job.checkpoints().empty())
@@ -231,7 +252,9 @@ std::string StatisticsText(const v1::StatisticsEvent& statistics) {
           : "none flushed");
 }
 
-std::string EventText(const v1::Event& event) { return Printable(RawEventText(event)); }
+std::string EventText(const v1::Event& event) {
+  return event.has_sample() ? SampleText(event.sample()) : Printable(RawEventText(event));
+}
 
 std::string ProgressText(const v1::Job& job) {
   const v1::Progress& progress = job.progress();

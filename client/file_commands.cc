@@ -21,8 +21,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kVolumePrefix = "volume:";
-
 bool IsRemote(const std::string& path) { return Lowercase(path).starts_with(kVolumePrefix); }
 
 std::string OnVolume(const std::string& path) {

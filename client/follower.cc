@@ -53,7 +53,9 @@ void Follower::Show(const v1::WatchJobResponse& update) {
     if (!json_ && IsOfNote(event)) lines += EventText(event) + "\n";
   }
   const v1::Job& job = update.job();
-  std::string reason = job.state() == v1::JOB_STATE_QUEUED ? job.reason() : "";
+  std::string reason = job.state() == v1::JOB_STATE_QUEUED || job.state() == v1::JOB_STATE_STARTING
+                           ? job.reason()
+                           : "";
   if (job.state() == v1::JOB_STATE_PAUSED)
     reason = fmt::format("paused; `halfstep resume {}` goes on", job.id());
   if (std::exchange(last_reason_, reason) != reason && !reason.empty() && !json_)

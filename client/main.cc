@@ -70,6 +70,31 @@ void AddDoctor(CLI::App& app, Arguments& arguments) {
   AddClusterFlags(doctor, arguments);
 }
 
+void AddPrompts(CLI::App& generate, Arguments& arguments) {
+  generate.add_option("PROMPT,--prompt", arguments.prompts, "Each gets an answer of its own");
+  generate.add_option("--input", arguments.input, "A prompt on each line; - for standard input")
+      ->type_name("FILE")
+      ->excludes("--prompt");
+  generate.add_option("--tokens", arguments.tokens, "The most new tokens; default 100")
+      ->type_name("N");
+  generate
+      .add_option("--temperature", arguments.temperature,
+                  "Default 0, the likeliest token; or 1 with --top-k")
+      ->type_name("T");
+  generate.add_option("--top-k", arguments.top_k, "Draw among this many likeliest tokens")
+      ->type_name("K");
+  generate.add_flag("--chat", arguments.chat, "Each prompt is a user's turn in the chat template");
+  for (const auto& [flag, key] : {std::pair("--seed", "seed"),
+                                  {"--beam-size", "validate.beam_size"},
+                                  {"--length-penalty", "validate.length_penalty"}}) {
+    const auto set = [&arguments, name = key](const std::string& value) {
+      arguments.overrides.push_back(fmt::format("{}={}", name, value));
+    };
+    generate.add_option_function<std::string>(flag, set, fmt::format("As --set {}", key))
+        ->type_name("N");
+  }
+}
+
 void AddProbes(CLI::App& app, Arguments& arguments) {
   const auto add = [&](const char* name, const char* help) -> CLI::App& {
     CLI::App& added = *app.add_subcommand(name, help);
@@ -93,6 +118,9 @@ void AddProbes(CLI::App& app, Arguments& arguments) {
       add("verify", "Compare one batch in the job's recipe with FP32, tensor by tensor");
   verify.add_option("--atol", arguments.atol, "The absolute tolerance")->capture_default_str();
   verify.add_option("--rtol", arguments.rtol, "The relative tolerance")->capture_default_str();
+  CLI::App& generate = add("generate", "Continue prompts, translate them, or fill their masks");
+  generate.get_option("JOB")->description("A model's folder or its name on the hub; or a job file");
+  AddPrompts(generate, arguments);
   CLI::App& bench = add("bench", "Measure a step's time and memory on one worker");
   const auto add_list = [&](const char* name, auto& values, const char* help) {
     bench.add_option(name, values, help)
@@ -200,7 +228,7 @@ Status Dispatch(const std::string& name, Command command, Arguments arguments) {
       return Doctor(arguments);
     command = &ExamineCluster;
   }
-  const auto probe = name == "verify" ? &Verify : &Bench;
+  const auto probe = name == "verify" ? &Verify : name == "bench" ? &Bench : &Generate;
   if (command == nullptr && !cluster_named) return probe(nullptr, arguments);
   if (arguments.device != "auto" || arguments.threads > 0)
     return Invalid("--device and --threads are for this machine, but a cluster is named");

@@ -1,15 +1,11 @@
 // `halfstep verify` and `halfstep bench`.
 
-#include <absl/cleanup/cleanup.h>
-#include <absl/time/clock.h>
-
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "client/commands.h"
 #include "client/display.h"
-#include "client/local_cluster.h"
+#include "client/prober.h"
 #include "common/job/fault_text.h"
 #include "common/job/job_file.h"
 #include "common/job/json.h"
@@ -20,62 +16,6 @@ namespace halfstep::client {
 namespace {
 
 constexpr size_t kMostCases = 256;
-
-// A worker to run probes on: one of a cluster's, or one that it starts when it is first needed.
-class Prober {
- public:
-  Prober(Connection* cluster, const Arguments& arguments)
-      : connection_(cluster), arguments_(arguments) {}
-
-  // The part that is the same for any probe.
-  StatusOr<v1::Probe> Read() const {
-    HS_ASSIGN_OR_RETURN(JobFile file, ReadProbeFile(arguments_.job, arguments_.overrides));
-    for (const std::string& note : file.notes) Remark(note);
-    v1::Probe probe;
-    probe.set_checkpoint(arguments_.checkpoint);
-    if (connection_ == nullptr) HS_RETURN_IF_ERROR(AnchorPaths(arguments_.job, file.spec));
-    if (connection_ == nullptr && !arguments_.checkpoint.empty()) {
-      const StatusOr<Path> path = RealPath(arguments_.checkpoint);
-      if (!path.ok()) return Invalid("--checkpoint: {}", Message(path.status()));
-      probe.set_checkpoint(*path);
-    }
-    if (connection_ != nullptr)
-      HS_RETURN_IF_ERROR(CheckDataIsOnVolume(*connection_, arguments_.job, file.spec));
-    *probe.mutable_spec() = std::move(file.spec);
-    return probe;
-  }
-
-  StatusOr<v1::ProbeResult> Run(const v1::Probe& probe) {
-    if (connection_ == nullptr) HS_RETURN_IF_ERROR(StartLocally());
-    return connection_->RunProbe(probe);
-  }
-
- private:
-  Status StartLocally() {
-    std::error_code error;
-    std::string folder = std::filesystem::temp_directory_path(error) / "halfstep-XXXXXX";
-    if (mkdtemp(folder.data()) == nullptr) return ErrnoError("cannot make a temporary folder");
-    // Probes store nothing. So it can go at once, and is not left behind however this ends.
-    const absl::Cleanup remove = [&] { RemoveTree(folder).IgnoreError(); };
-    HS_ASSIGN_OR_RETURN(local_, LocalCluster::Start(folder));
-    std::vector<std::string> flags = {"--device", arguments_.device};
-    if (arguments_.threads > 0)
-      flags.insert(flags.end(), {"--threads", std::to_string(arguments_.threads)});
-    HS_RETURN_IF_ERROR(local_->AddWorkers(1, flags));
-    connection_ = &own_connection_.emplace(local_->address());
-    for (const absl::Time deadline = absl::Now() + absl::Seconds(60); absl::Now() < deadline;) {
-      const StatusOr<v1::ListWorkersResponse> joined = connection_->ListWorkers();
-      if (joined.ok() && !joined->workers().empty()) return OkStatus();
-      absl::SleepFor(absl::Milliseconds(10));
-    }
-    return absl::UnavailableError("the worker did not join; try `halfstep doctor`");
-  }
-
-  Connection* connection_;
-  const Arguments& arguments_;
-  std::unique_ptr<LocalCluster> local_;
-  std::optional<Connection> own_connection_;
-};
 
 std::string Heading(const v1::ProbeResult& result) {
   return Printable(fmt::format(
@@ -164,7 +104,9 @@ Row BenchRow(const v1::JobSpec& spec, const StatusOr<v1::ProbeResult>& result) {
 
 Status Verify(Connection* cluster, const Arguments& arguments) {
   Prober prober(cluster, arguments);
-  HS_ASSIGN_OR_RETURN(v1::Probe probe, prober.Read());
+  HS_ASSIGN_OR_RETURN(
+      v1::Probe probe,
+      prober.Prepare(arguments.job, ReadProbeFile(arguments.job, arguments.overrides)));
   probe.mutable_verify()->set_atol(arguments.atol);
   probe.mutable_verify()->set_rtol(arguments.rtol);
   HS_ASSIGN_OR_RETURN(const v1::ProbeResult result, prober.Run(probe));
@@ -199,7 +141,9 @@ Status Verify(Connection* cluster, const Arguments& arguments) {
 
 Status Bench(Connection* cluster, const Arguments& arguments) {
   Prober prober(cluster, arguments);
-  HS_ASSIGN_OR_RETURN(v1::Probe probe, prober.Read());
+  HS_ASSIGN_OR_RETURN(
+      v1::Probe probe,
+      prober.Prepare(arguments.job, ReadProbeFile(arguments.job, arguments.overrides)));
   probe.mutable_bench()->set_seconds(arguments.seconds);
   HS_ASSIGN_OR_RETURN(const std::vector<v1::JobSpec> cases, BenchCases(probe.spec(), arguments));
   Json json = Json::array();

@@ -20,7 +20,7 @@ std::string Checksum::Hex() const {
   return fmt::format("{:016x}", XXH3_64bits_digest(state_.get()));
 }
 
-StatusOr<std::string> ChecksumOf(const File& file) {
+StatusOr<std::string> ChecksumOf(const File& file, const std::function<void()>& on_block) {
   HS_ASSIGN_OR_RETURN(const int64_t size, file.Size());
   Checksum checksum;
   std::vector<std::byte> buffer(1 << 20);
@@ -28,6 +28,7 @@ StatusOr<std::string> ChecksumOf(const File& file) {
     const std::span block = std::span(buffer).first(std::min(std::ssize(buffer), size - offset));
     HS_RETURN_IF_ERROR(file.ReadAt(offset, block));
     checksum.Add(block);
+    if (on_block) on_block();
   }
   return checksum.Hex();
 }

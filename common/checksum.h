@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -24,6 +25,7 @@ class Checksum {
   std::unique_ptr<XXH3_state_s, void (*)(XXH3_state_s*)> state_;
 };
 
-StatusOr<std::string> ChecksumOf(const File& file);
+// It calls `on_block`, if that is given, as it goes.
+StatusOr<std::string> ChecksumOf(const File& file, const std::function<void()>& on_block = nullptr);
 
 }  // namespace halfstep

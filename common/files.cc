@@ -93,6 +93,13 @@ Status File::ReadAt(int64_t offset, std::span<std::byte> out) const {
   return OkStatus();
 }
 
+StatusOr<std::string> File::Head(int64_t count) const {
+  HS_ASSIGN_OR_RETURN(const int64_t size, Size());
+  std::string head(std::min(count, size), ' ');
+  HS_RETURN_IF_ERROR(ReadAt(0, std::as_writable_bytes(std::span(head))));
+  return head;
+}
+
 Status File::Write(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
     const ssize_t count = TEMP_FAILURE_RETRY(write(descriptor_, bytes.data(), bytes.size()));

@@ -37,6 +37,8 @@ class File {
   StatusOr<int64_t> Size() const;
   // Fills `out`; kDataLoss if the file ends first.
   Status ReadAt(int64_t offset, std::span<std::byte> out) const;
+  // Its first bytes: `count`, or all if there are fewer.
+  StatusOr<std::string> Head(int64_t count) const;
   Status Write(std::span<const std::byte> bytes);
   Status Write(std::string_view text) { return Write(std::as_bytes(std::span(text))); }
   Status Truncate(int64_t size);

@@ -112,7 +112,7 @@ StatusOr<WrittenFile> WriteSafetensors(const Path& path, std::span<const TensorI
   return WrittenFile{size, checksum.Hex()};
 }
 
-StatusOr<SafetensorsReader> SafetensorsReader::Open(const Path& path) {
+StatusOr<SafetensorsReader> SafetensorsReader::Open(const Path& path, OtherTypes others) {
   HS_ASSIGN_OR_RETURN(File file, File::OpenToRead(path));
   HS_ASSIGN_OR_RETURN(const int64_t size, file.Size());
   int64_t length = 0;
@@ -128,6 +128,11 @@ StatusOr<SafetensorsReader> SafetensorsReader::Open(const Path& path) {
   SafetensorsReader reader(std::move(file));
   for (const auto& [name, value] : header.items()) {
     if (name == "__metadata__") continue;
+    if (others == OtherTypes::kList && value.contains("dtype") && value["dtype"].is_string() &&
+        !DTypeOf(value).ok()) {
+      reader.others_[name] = value["dtype"];
+      continue;
+    }
     StatusOr<Entry> entry = ParseEntry(name, value, {kLengthBytes + length, size});
     if (!entry.ok()) {
       return Annotate(entry.status(), fmt::format("tensor {} of {}", name, path.string()));

@@ -42,11 +42,17 @@ class SafetensorsReader {
   };
   using Sink = std::function<Status(int64_t offset, std::span<const std::byte> bytes)>;
 
+  // What to do about a tensor of a type that is no DType.
+  enum class OtherTypes : uint8_t { kRefuse, kList };
+
   // kDataLoss if the header is malformed or does not fit the file.
-  static StatusOr<SafetensorsReader> Open(const Path& path);
+  static StatusOr<SafetensorsReader> Open(const Path& path,
+                                          OtherTypes others = OtherTypes::kRefuse);
 
   const File& file() const { return file_; }
   const std::map<std::string, Entry>& entries() const { return entries_; }
+  // The names of those tensors, with their types.
+  const std::map<std::string, std::string>& others() const { return others_; }
 
   // Hands the tensor's bytes to `sink` in order, a whole number of elements at a time.
   Status Read(const Entry& entry, const Sink& sink) const;
@@ -56,6 +62,7 @@ class SafetensorsReader {
 
   File file_;
   std::map<std::string, Entry> entries_;
+  std::map<std::string, std::string> others_;
 };
 
 }  // namespace halfstep

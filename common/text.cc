@@ -2,6 +2,7 @@
 
 #include <absl/strings/ascii.h>
 #include <fmt/format.h>
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <array>
@@ -26,10 +27,10 @@ size_t EditDistance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
-// The length of the printable UTF-8 character that `text` starts with, or 0.
-size_t PrintableLength(std::string_view text) {
+// The length of the UTF-8 character that `text` starts with, or 0.
+size_t CharacterLength(std::string_view text) {
   const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
+  if (lead < 0x80) return 1;
   if (lead < 0xc0 || lead >= 0xf8) return 0;
   const size_t length = 2 + (lead >= 0xe0 ? 1 : 0) + (lead >= 0xf0 ? 1 : 0);
   if (text.size() < length) return 0;
@@ -38,10 +39,20 @@ size_t PrintableLength(std::string_view text) {
     if ((next & 0xc0) != 0x80) return 0;
     code = (code << 6) | (next & 0x3f);
   }
-  // Below these lie overlong forms and the C1 controls.
-  constexpr std::array<uint32_t, 3> kLowest = {0xa0, 0x800, 0x10000};
+  // Below these lie overlong forms.
+  constexpr std::array<uint32_t, 3> kLowest = {0x80, 0x800, 0x10000};
   const bool surrogate = code >= 0xd800 && code < 0xe000;
   return code >= kLowest[length - 2] && code <= 0x10ffff && !surrogate ? length : 0;
+}
+
+// Likewise, and 0 for a control character.
+size_t PrintableLength(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  const size_t length = CharacterLength(text);
+  const bool is_control =
+      lead < 0x20 || lead == 0x7f ||
+      (length == 2 && lead == 0xc2 && static_cast<unsigned char>(text[1]) < 0xa0);
+  return is_control ? 0 : length;
 }
 
 }  // namespace
@@ -66,13 +77,44 @@ std::string Suggest(std::string_view word, std::span<const std::string> known) {
   return fmt::format("use one of: {}", fmt::join(known, ", "));
 }
 
-bool IsUtf8(std::string_view text) {
+bool MatchesGlob(const std::string& glob, const std::string& name) {
+  return fnmatch(glob.c_str(), name.c_str(), 0) == 0;
+}
+
+bool MatchesAny(std::span<const std::string> globs, const std::string& name) {
+  return std::ranges::any_of(globs,
+                             [&](const std::string& glob) { return MatchesGlob(glob, name); });
+}
+
+size_t Utf8Prefix(std::string_view text) {
+  size_t at = 0;
+  for (size_t length = 1; at < text.size() && length > 0; at += length)
+    length = CharacterLength(text.substr(at));
+  return at;
+}
+
+std::string RepairUtf8(std::string_view text) {
+  std::string out;
   while (!text.empty()) {
-    const size_t length = (text[0] & 0x80) == 0 ? 1 : PrintableLength(text);
-    if (length == 0) return false;
-    text.remove_prefix(length);
+    const size_t good = Utf8Prefix(text);
+    out += text.substr(0, good);
+    if (good == text.size()) break;
+    out += "\ufffd";
+    text.remove_prefix(good + 1);
+    while (!text.empty() && (text[0] & 0xc0) == 0x80) text.remove_prefix(1);
   }
-  return true;
+  return out;
+}
+
+std::string PrintableLines(std::string_view text) {
+  std::string out;
+  while (!text.empty()) {
+    const size_t end = std::min(text.find_first_of("\n\t"), text.size());
+    out += Printable(text.substr(0, end));
+    out += text.substr(end, 1);
+    text.remove_prefix(std::min(end + 1, text.size()));
+  }
+  return out;
 }
 
 std::string Printable(std::string_view text) {

@@ -15,11 +15,21 @@ std::string Lowercase(std::string_view text);
 // "did you mean X?" if one of `known` is close to `word`, or else a list of them all.
 std::string Suggest(std::string_view word, std::span<const std::string> known);
 
-bool IsUtf8(std::string_view text);
+// As the shell matches a name, but `*` crosses dots and slashes.
+bool MatchesGlob(const std::string& glob, const std::string& name);
+bool MatchesAny(std::span<const std::string> globs, const std::string& name);
+
+// How many of its first bytes are whole UTF-8 characters.
+size_t Utf8Prefix(std::string_view text);
+inline bool IsUtf8(std::string_view text) { return Utf8Prefix(text) == text.size(); }
 
 // `text` with control characters and broken UTF-8 written as \xNN, so that it is valid in a
 // protobuf string and cannot steer a terminal or forge a log line.
 std::string Printable(std::string_view text);
+// Likewise, but newlines and tabs stay.
+std::string PrintableLines(std::string_view text);
+// `text` with U+FFFD for each run of bytes that is not UTF-8.
+std::string RepairUtf8(std::string_view text);
 
 // `text`, with "..." in place of its middle if it is longer than `most_bytes`.
 std::string Abridge(std::string_view text, size_t most_bytes);

@@ -61,6 +61,7 @@ class Backend {
   virtual void Run(const kernels::NormBackward& args) = 0;
   virtual void Run(const kernels::Activation& args) = 0;
   virtual void Run(const kernels::ActivationBackward& args) = 0;
+  virtual void Run(const kernels::Rotary& args) = 0;
   virtual void Run(const kernels::DropoutAdd& args) = 0;
   virtual void Run(const kernels::Attention& args) = 0;
   virtual void Run(const kernels::AttentionBackward& args) = 0;

@@ -33,8 +33,12 @@ class Device {
   int64_t held_bytes() const { return pool_.held_bytes(); }
   // In all the matrix products and attention that it has run.
   double operations() const { return operations_; }
+  // Takes back what has been counted since operations() was `earlier`, as for a recomputation.
+  void UncountOperations(double earlier) { operations_ = earlier; }
   // Counts its kernels and copies, which shows that it is not stuck. Any thread may read it.
   int64_t activity() const { return activity_.load(std::memory_order_relaxed); }
+  // For work that the host does on its behalf.
+  void NoteActivity() { activity_.store(activity() + 1, std::memory_order_relaxed); }
 
   // Uninitialised and dense.
   Array Allocate(DType dtype, int64_t rows, int64_t columns);
@@ -43,6 +47,8 @@ class Device {
 
   // Forgets a failed allocation, and frees the memory that no array holds.
   void Reset();
+  // Only frees it.
+  void Trim() { pool_.Trim(); }
 
   template <typename Kernel>
   void Run(const Kernel& kernel) {
@@ -71,8 +77,6 @@ class Device {
   }
 
  private:
-  void NoteActivity() { activity_.store(activity() + 1, std::memory_order_relaxed); }
-
   std::unique_ptr<Backend> backend_;
   MemoryPool pool_;
   Status status_;

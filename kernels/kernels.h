@@ -76,40 +76,74 @@ struct ScatterAdd {
 struct Norm {
   Tensor in;    // [rows, n]
   Tensor gain;  // [1, n]
-  Tensor bias;  // [1, n]
+  Tensor bias;  // [1, n]; optional.
   float epsilon = 0;
-  Tensor out;         // [rows, n]
-  Tensor statistics;  // [rows, 2], FP32: the mean, and one over the deviation.
+  bool centers = true;  // Otherwise the mean is taken to be 0, which makes it RMS normalisation.
+  Tensor out;           // [rows, n]
+  Tensor statistics;    // [rows, 2], FP32: the mean, and one over the deviation.
 };
 
 struct NormBackward {
   Tensor in;
   Tensor gain;
+  bool centers = true;
   Tensor statistics;
   Tensor out_gradient;
   Tensor addend;  // Added to in_gradient; optional.
   Tensor in_gradient;
-  Tensor gain_gradient;     // [1, n], FP32.
-  Tensor bias_gradient;     // [1, n], FP32.
+  Tensor gain_gradient;     // [1, n], FP32; optional.
+  Tensor bias_gradient;     // Likewise.
   bool accumulate = false;  // Into the last two.
   Gauge gauge;              // On in_gradient.
 };
 
 enum class Nonlinearity : uint8_t { kGeluTanh, kGeluErf, kRelu, kSilu };
 
+// out = function(in) factor
 struct Activation {
   Nonlinearity function = Nonlinearity::kGeluTanh;
   Tensor in;
+  Tensor factor;  // Optional.
   Tensor out;
 };
 
 struct ActivationBackward {
   Nonlinearity function = Nonlinearity::kGeluTanh;
   Tensor in;
+  Tensor factor;  // Optional.
   Tensor out_gradient;
   Tensor addend;  // Added to in_gradient; optional.
   Tensor in_gradient;
   Gauge gauge;
+  Tensor factor_gradient;  // If there is a factor.
+  Gauge factor_gauge;
+};
+
+// Lays heads out as attention reads them: side by side, each `repeats` times, and turned by their
+// positions. In a head, element i and element i + pairs() turn together; those past the pairs are
+// copied. The two tensors do not overlap.
+struct Rotary {
+  Tensor packed;  // Head h is at column h * stride. Nothing between the heads is touched.
+  Tensor spread;  // [rows, heads * repeats * head_size]
+  int64_t head_size = 1;
+  int64_t stride = 1;
+  int64_t repeats = 1;
+  Tensor angles;     // [positions, 2 * pairs], FP32: the cosines, then the sines; optional.
+  Tensor positions;  // [1, rows], I32, if there are angles.
+  // The derivative, from `spread` to `packed`: it sums the repeats and turns them back.
+  bool backward = false;
+  Gauge gauge;
+
+  constexpr int64_t heads() const { return spread.columns / (repeats * head_size); }
+  constexpr int64_t pairs() const { return angles.columns / 2; }
+  // `count` columns of a head from its column `first`.
+  constexpr Tensor Packed(int64_t head, int64_t first, int64_t count) const {
+    return packed.Columns({head * stride + first, head * stride + first + count});
+  }
+  constexpr Tensor Spread(int64_t head, int64_t repeat, int64_t first, int64_t count) const {
+    const int64_t begin = (head * repeats + repeat) * head_size + first;
+    return spread.Columns({begin, begin + count});
+  }
 };
 
 // A dropout mask. It is recomputed wherever it is needed, and is the same on every back end:
@@ -184,6 +218,8 @@ struct CrossEntropy {
   Tensor gradient;  // As `logits`; optional. Gets gradient_scale (softmax - one-hot).
   float gradient_scale = 1;
   Gauge gauge;  // On the gradient.
+  // The share of the one-hot that is spread over all classes, in the loss and in the gradient.
+  float smoothing = 0;
 };
 
 // out = alpha x + beta y. Without y it scales, copies or converts.

@@ -75,7 +75,7 @@ void CheckShapes(const ScatterAdd& args) {
 
 void CheckShapes(const Norm& args) {
   HS_CHECK(Floats(args.in) && ShapedAs(args.out, args.in));
-  HS_CHECK(Floats(args.gain, 1, args.in.columns) && ShapedAs(args.bias, args.gain));
+  HS_CHECK(Floats(args.gain, 1, args.in.columns) && AbsentOrShapedAs(args.bias, args.gain));
   HS_CHECK(Is(args.statistics, DType::kF32, args.in.rows, 2));
 }
 
@@ -84,17 +84,30 @@ void CheckShapes(const NormBackward& args) {
   HS_CHECK(Is(args.statistics, DType::kF32, args.in.rows, 2));
   HS_CHECK(ShapedAs(args.out_gradient, args.in) && ShapedAs(args.in_gradient, args.in));
   HS_CHECK(AbsentOrShapedAs(args.addend, args.in));
-  HS_CHECK(Is(args.gain_gradient, DType::kF32, 1, args.in.columns));
-  HS_CHECK(Matches(args.bias_gradient, args.gain_gradient));
+  for (const Tensor& sums : {args.gain_gradient, args.bias_gradient})
+    HS_CHECK(!sums || Is(sums, DType::kF32, 1, args.in.columns));
 }
 
 void CheckShapes(const Activation& args) {
-  HS_CHECK(Floats(args.in) && ShapedAs(args.out, args.in));
+  HS_CHECK(Floats(args.in) && ShapedAs(args.out, args.in) &&
+           AbsentOrShapedAs(args.factor, args.in));
 }
 
 void CheckShapes(const ActivationBackward& args) {
   HS_CHECK(Floats(args.in) && AbsentOrShapedAs(args.addend, args.in));
   HS_CHECK(ShapedAs(args.out_gradient, args.in) && ShapedAs(args.in_gradient, args.in));
+  HS_CHECK(!args.factor ||
+           (ShapedAs(args.factor, args.in) && ShapedAs(args.factor_gradient, args.in)));
+}
+
+void CheckShapes(const Rotary& args) {
+  HS_CHECK(args.head_size > 0 && args.stride >= args.head_size && args.repeats > 0);
+  HS_CHECK(Floats(args.spread, args.packed.rows, args.heads() * args.repeats * args.head_size));
+  HS_CHECK(Floats(args.packed) &&
+           args.packed.columns >= (args.heads() - 1) * args.stride + args.head_size);
+  HS_CHECK(2 * args.pairs() <= args.head_size);
+  HS_CHECK(!args.angles || (Is(args.angles, DType::kF32, args.angles.rows, 2 * args.pairs()) &&
+                            Is(args.positions, DType::kI32, 1, args.packed.rows)));
 }
 
 void CheckShapes(const DropoutAdd& args) {
@@ -127,6 +140,7 @@ void CheckShapes(const CrossEntropy& args) {
   HS_CHECK(Floats(args.logits) && AbsentOrShapedAs(args.gradient, args.logits));
   HS_CHECK(Is(args.targets, DType::kI32, 1, args.logits.rows));
   HS_CHECK(Is(args.results, DType::kF32, args.logits.rows, 2));
+  HS_CHECK(args.smoothing >= 0 && args.smoothing < 1);
 }
 
 void CheckShapes(const Axpby& args) {

@@ -15,6 +15,7 @@ void CheckShapes(const Norm& args);
 void CheckShapes(const NormBackward& args);
 void CheckShapes(const Activation& args);
 void CheckShapes(const ActivationBackward& args);
+void CheckShapes(const Rotary& args);
 void CheckShapes(const DropoutAdd& args);
 void CheckShapes(const Attention& args);
 void CheckShapes(const AttentionBackward& args);

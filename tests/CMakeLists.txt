@@ -47,9 +47,13 @@ halfstep_test(sim_test
   LIBRARIES halfstep_coordinator_core halfstep_worker_protocol)
 
 halfstep_test(worker_test
-  SOURCES worker/data_test.cc worker/gpt2_test.cc worker/precision_test.cc worker/session_test.cc
-          worker/trainer_test.cc
-  LIBRARIES halfstep_kernels_cpu halfstep_worker_models halfstep_worker_protocol halfstep_worker_train)
+  SOURCES worker/architectures_test.cc worker/gpt2_test.cc worker/precision_test.cc
+          worker/session_test.cc worker/trainer_test.cc worker/tuning_test.cc
+  LIBRARIES halfstep_kernels_cpu halfstep_worker_runtime)
+
+halfstep_test(text_test
+  SOURCES worker/data_test.cc worker/text_test.cc
+  LIBRARIES halfstep_worker_data ZLIB::ZLIB)
 
 halfstep_test(client_test
   SOURCES client/history_reader_test.cc
@@ -57,7 +61,7 @@ halfstep_test(client_test
 
 halfstep_library(halfstep_fuzz_targets
   SOURCES fuzz/targets.cc fuzz/worker_messages.cc
-  PUBLIC halfstep_fake_world)
+  PUBLIC halfstep_fake_world halfstep_worker_text)
 halfstep_test(fuzz_test
   SOURCES fuzz/fuzz_test.cc
   LIBRARIES halfstep_fuzz_targets)
@@ -86,6 +90,10 @@ endif()
 add_executable(kernels_bench bench/kernels_bench.cc)
 target_link_libraries(kernels_bench PRIVATE halfstep_kernels_cpu benchmark::benchmark)
 halfstep_configure(kernels_bench)
+
+add_executable(tokenizer_bench bench/tokenizer_bench.cc)
+target_link_libraries(tokenizer_bench PRIVATE halfstep_worker_text)
+halfstep_configure(tokenizer_bench)
 
 add_executable(load_generator bench/load_generator.cc)
 target_link_libraries(load_generator PRIVATE halfstep_common_process halfstep_proto_grpc)

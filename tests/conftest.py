@@ -23,6 +23,11 @@ def _no_real_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
+@pytest.fixture(autouse=True)
+def _own_token_cache(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("HALFSTEP_CACHE", str(tmp_path_factory.mktemp("tokens")))
+
+
 @pytest.fixture
 def job(tmp_path):
     choose = random.Random(0)

@@ -64,6 +64,11 @@ void ClearDependentKeys(const v1::JobSpec& set, v1::JobSpec& spec) {
     spec.mutable_loss_scale()->clear_initial();
   if (set.batch().has_size() && set.batch().size() != spec.batch().size())
     spec.mutable_batch()->clear_micro_size();
+  if (set.batch().has_size()) spec.mutable_batch()->clear_tokens();
+  if (set.batch().has_tokens() || (spec.batch().has_tokens() && set.data().has_sequence_length())) {
+    spec.mutable_batch()->clear_size();
+    spec.mutable_batch()->clear_micro_size();
+  }
   if (set.has_steps()) spec.clear_epochs();
   if (set.has_epochs()) spec.clear_steps();
 }

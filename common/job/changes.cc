@@ -13,9 +13,8 @@ namespace halfstep {
 namespace {
 
 // These decide which tensors a checkpoint holds, or which samples its cursor has passed. The text
-// is checked by its content when the job starts, so that files may move.
-constexpr std::array kFixedKeys = {"seed:", "model.",
-                                   "data.tokenizer:", "data.sequence_length:", "optimizer.kind:"};
+// is checked by its tokens when the job starts, so that files may move.
+constexpr std::array kFixedKeys = {"seed:", "data.sequence_length:", "optimizer.kind:"};
 
 using Values = std::map<std::string, std::array<std::string, 2>>;
 
@@ -44,6 +43,10 @@ std::vector<std::string> ListChanges(const v1::JobSpec& before, const v1::JobSpe
   return changes;
 }
 
+bool ChangesModel(const std::string& change) {
+  return change.starts_with("model.") && !change.starts_with("model.recompute:");
+}
+
 StatusOr<v1::JobSpec> CarryOn(const v1::JobSpec& before, v1::JobSpec after, int64_t step) {
   if (!after.data().has_sequence_length() && before.data().has_sequence_length()) {
     after.mutable_data()->set_sequence_length(before.data().sequence_length());
@@ -52,6 +55,9 @@ StatusOr<v1::JobSpec> CarryOn(const v1::JobSpec& before, v1::JobSpec after, int6
       after.batch().size() == before.batch().size()) {
     after.mutable_batch()->set_micro_size(before.batch().micro_size());
   }
+  // As when the job turned it on for itself, to fit.
+  if (!after.model().has_recompute() && before.model().recompute())
+    after.mutable_model()->set_recompute(true);
   // With those two known, the rest does not depend on the workers.
   if (after.batch().has_micro_size() && after.data().has_sequence_length())
     FinishSpec(after.data().sequence_length(), /*workers=*/1, /*tokens_per_pass=*/1, after);
@@ -62,6 +68,7 @@ StatusOr<v1::JobSpec> CarryOn(const v1::JobSpec& before, v1::JobSpec after, int6
   std::vector<std::string> allowed;
   for (const std::string& change : ListChanges(before, after)) {
     const bool fixed =
+        ChangesModel(change) ||
         std::ranges::any_of(kFixedKeys, [&](const char* key) { return change.starts_with(key); }) ||
         (change.starts_with("optimizer.momentum:") && gains_momentum) ||
         (change.starts_with("batch.size:") && after.has_epochs()) ||

@@ -17,4 +17,7 @@ std::vector<std::string> ListChanges(const v1::JobSpec& before, const v1::JobSpe
 // cannot carry on through. Both specs are resolved.
 StatusOr<v1::JobSpec> CarryOn(const v1::JobSpec& before, v1::JobSpec after, int64_t step);
 
+// Whether one of ListChanges' lines makes it another model.
+bool ChangesModel(const std::string& change);
+
 }  // namespace halfstep

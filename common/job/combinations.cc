@@ -1,6 +1,7 @@
 #include "common/job/combinations.h"
 
 #include "common/job/policies.h"
+#include "common/job/spec.h"
 #include "common/text.h"
 
 namespace halfstep {
@@ -17,6 +18,25 @@ bool Retries(const v1::JobSpec& spec) { return spec.loss_scale().on_overflow() =
 constexpr std::array kConflicts = {
     Conflict{[](const v1::JobSpec& spec) { return spec.has_steps() && spec.has_epochs(); },
              "steps and epochs both say how long to train; remove one"},
+    Conflict{[](const v1::JobSpec& spec) {
+               return spec.data().has_valid_fraction() && !spec.data().valid().empty();
+             },
+             "data.valid and data.valid_fraction both say what to validate on; remove one"},
+    Conflict{[](const v1::JobSpec& spec) {
+               return !spec.data().valid_targets().empty() && spec.data().valid().empty();
+             },
+             "data.valid_targets needs a data.valid to go with"},
+    Conflict{
+        [](const v1::JobSpec& spec) { return spec.validate().has_patience() && !Validates(spec); },
+        "validate.patience needs data.valid or data.valid_fraction"},
+    Conflict{[](const v1::JobSpec& spec) {
+               return spec.validate().has_metric() && !spec.validate().has_patience();
+             },
+             "validate.metric has no effect without validate.patience; remove it"},
+    Conflict{[](const v1::JobSpec& spec) {
+               return spec.checkpoint().average_last() > spec.checkpoint().keep();
+             },
+             "checkpoint.average_last is more than checkpoint.keep; raise that, or leave it out"},
     Conflict{[](const v1::JobSpec& spec) {
                return RecipeOf(spec).masters != DType::kF32 &&
                       spec.precision().fp32_warmup_steps() > 0;

@@ -64,8 +64,8 @@ std::string SamplesText(const v1::Samples& samples, int most) {
   for (int i = 0; i < std::min(most, involved.size()); ++i) {
     text += i == 0 ? ", among them " : ", ";
     if (i == 0 || involved[i].file() != involved[i - 1].file())
-      text += involved[i].file() + " at byte ";
-    text += std::to_string(involved[i].offset());
+      text += involved[i].file() + (involved[i].has_line() ? " at line " : " at byte ");
+    text += std::to_string(involved[i].has_line() ? involved[i].line() : involved[i].offset());
   }
   return text;
 }

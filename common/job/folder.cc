@@ -34,7 +34,8 @@ bool IsSound(const v1::TrainingState& state) {
   return are_counts({state.step(), state.attempt(), state.cursor(), state.stalled_attempts(),
                      trouble.first_step(), trouble.last_step(), trouble.first_cursor()},
                     kMostCount) &&
-         are_counts({state.underflow_retries(), trouble.fp32_batches(), trouble.lost_batches()},
+         are_counts({state.underflow_retries(), trouble.fp32_batches(), trouble.lost_batches(),
+                     state.stale_validations()},
                     1 << 30) &&
          state.attempt() >= state.step() && state.cursor() >= state.step() &&
          IsSoundScaler(state.scaler()) &&

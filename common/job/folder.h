@@ -17,6 +17,11 @@ struct JobFolder {
   Path history() const { return root / "history.jsonl"; }
   Path model() const { return root / "model"; }
   Path tensorboard() const { return root / "tensorboard"; }
+  Path hypotheses() const { return root / "hypotheses"; }
+  // The translations of the validation data.
+  Path hypotheses(int64_t step, bool averaged) const {
+    return hypotheses() / fmt::format("step-{}{}.txt", step, averaged ? "-averaged" : "");
+  }
   Path checkpoints() const { return root / "checkpoints"; }
   Path checkpoint(int64_t step) const { return checkpoints() / fmt::format("step-{}", step); }
   // Where a checkpoint that cannot be loaded is set aside.
@@ -34,7 +39,7 @@ struct JobFolder {
 
   // All that the job writes. The folder may hold other things too.
   std::vector<Path> entries() const {
-    return {history(), model(), tensorboard(), checkpoints(), staging(), trash()};
+    return {history(), model(), tensorboard(), hypotheses(), checkpoints(), staging(), trash()};
   }
 
   // The step of a folder in checkpoints(), if it is a checkpoint's.

@@ -156,6 +156,14 @@ StatusOr<JobFile> ReadProbeFile(const Path& path, const std::vector<std::string>
               /*for_probe=*/true);
 }
 
+StatusOr<JobFile> JobOfModel(const std::string& pretrained,
+                             const std::vector<std::string>& overrides) {
+  YamlNode root;
+  *Reach(root, {"model", "pretrained"}) = {
+      .kind = Kind::kScalar, .text = pretrained, .key = "pretrained"};
+  return Interpret(std::move(root), overrides, "model", /*for_probe=*/true);
+}
+
 StatusOr<v1::Amendment> ReadAmendment(const std::vector<std::string>& assignments) {
   YamlNode root{.kind = Kind::kMap};
   for (const std::string& assignment : assignments) HS_RETURN_IF_ERROR(Override(root, assignment));
@@ -171,14 +179,16 @@ Status AnchorPaths(const Path& file, v1::JobSpec& spec) {
   const bool in_folder =
       std::filesystem::is_regular_file(file, error) && !file.string().starts_with("/dev/");
   HS_ASSIGN_OR_RETURN(const Path folder, RealPath(in_folder ? file.parent_path() / "." : "."));
-  for (auto* paths : {spec.mutable_data()->mutable_train(), spec.mutable_data()->mutable_valid()}) {
-    for (std::string& path : *paths) {
-      // The folder is resolved, so that the job compares equal from any working directory.
-      const Path whole = folder / path;
-      const Path parent = std::filesystem::weakly_canonical(whole.parent_path(), error);
-      path = error ? whole : parent / whole.filename();
-    }
-  }
+  ForEachPath(spec, [&](const std::string& key, std::string& path) {
+    const Path whole = folder / path;
+    const bool names_model = key == "model.pretrained" || key == "data.tokenizer";
+    if (names_model && IsHubName(path) && !path.ends_with(".json") &&
+        !std::filesystem::exists(whole, error))
+      return;
+    // The folder is resolved, so that the job compares equal from any working directory.
+    const Path parent = std::filesystem::weakly_canonical(whole.parent_path(), error);
+    path = error ? whole : whole.has_filename() ? parent / whole.filename() : parent;
+  });
   return OkStatus();
 }
 

@@ -25,6 +25,10 @@ StatusOr<JobFile> ParseJobText(std::string_view text, const std::vector<std::str
 // config.json, or a folder that has one.
 StatusOr<JobFile> ReadProbeFile(const Path& path, const std::vector<std::string>& overrides);
 
+// A job that has only a model.pretrained, for `generate`.
+StatusOr<JobFile> JobOfModel(const std::string& pretrained,
+                             const std::vector<std::string>& overrides);
+
 // Reads KEY=VALUE assignments on their own. A null or an empty list resets its key.
 StatusOr<v1::Amendment> ReadAmendment(const std::vector<std::string>& assignments);
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "common/job/spec.h"
+#include "common/text.h"
 #include "halfstep/v1/worker_service.pb.h"
 
 namespace halfstep {
@@ -16,8 +17,31 @@ inline constexpr int kProtocolOfRecovery = 3;
 // In a Fault, and in the history.
 inline constexpr int kMostSamplesInvolved = 16;
 
+inline constexpr int kProtocolOfPretrained = 3;
+
+// Whether a job is more than GPT-2 from scratch, on the bytes of plain text.
+inline bool GoesBeyondBytes(const v1::JobSpec& spec) {
+  const v1::ModelSpec& model = spec.model();
+  const v1::DataSpec& data = spec.data();
+  const auto type = model.config().fields().find("model_type");
+  const auto is_plain = [](const std::string& path) {
+    return !MatchesAny(std::vector<std::string>{"*.gz", "*.jsonl", "*.bin"}, Lowercase(path));
+  };
+  return model.has_pretrained() || type == model.config().fields().end() ||
+         Lowercase(type->second.string_value()) != "gpt2" || !model.trainable().empty() ||
+         !model.layers().empty() || model.recompute() || model.has_lora() ||
+         data.tokenizer() != kByteTokenizer || !data.train_targets().empty() ||
+         !data.valid_targets().empty() || data.has_valid_fraction() || data.has_format() ||
+         data.has_text_field() || data.has_target_field() ||
+         !std::ranges::all_of(DataPaths(spec), is_plain) || spec.batch().has_tokens() ||
+         spec.label_smoothing() > 0 || spec.has_sample() || spec.export_().has_dtype() ||
+         spec.checkpoint().average_last() > 1 || spec.validate().has_beam_size() ||
+         spec.validate().has_length_penalty() || spec.validate().has_metric();
+}
+
 // The oldest protocol whose workers give every setting of a resolved job its effect.
 inline int ProtocolNeededBy(const v1::JobSpec& spec) {
+  if (GoesBeyondBytes(spec)) return kProtocolOfPretrained;
   if (spec.workers().compare_every_steps() != kDefaultCompareSteps ||
       spec.workers().stall_seconds() != kDefaultStallSeconds ||
       std::ranges::count(spec.drills(), "corrupt_replica", &v1::Drill::fault) > 0)
@@ -36,6 +60,13 @@ inline int ProtocolNeededBy(const v1::JobSpec& spec) {
 inline void LeaveOutLaterKeys(v1::JobSpec& spec) {
   spec.mutable_workers()->clear_compare_every_steps();
   spec.mutable_workers()->clear_stall_seconds();
+  spec.mutable_model()->clear_recompute();
+  spec.clear_label_smoothing();
+  spec.clear_export_();
+  spec.mutable_validate()->clear_per_epoch();
+  spec.mutable_validate()->clear_patience();
+  spec.mutable_checkpoint()->clear_per_epoch();
+  spec.mutable_checkpoint()->clear_average_last();
 }
 
 inline v1::Fault MakeFault(v1::Cause cause, std::string_view tensor, double magnitude,

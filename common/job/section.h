@@ -2,6 +2,7 @@
 #pragma once
 
 #include <google/protobuf/message.h>
+#include <google/protobuf/reflection.h>
 
 #include <algorithm>
 #include <array>
@@ -15,6 +16,7 @@
 namespace halfstep {
 
 inline constexpr double kMostSteps = 1e12;
+inline constexpr size_t kMostNameBytes = 128;
 
 struct Bounds {
   double least;
@@ -67,6 +69,27 @@ class Section {
     std::ranges::transform(table, names.begin(),
                            [](const Row& row) { return std::string(row.name); });
     Choice(key, names);
+  }
+
+  // A list of globs over names.
+  void Globs(const std::string& key) {
+    constexpr int kMostGlobs = 1000;
+    const auto globs =
+        message_.GetReflection()->GetRepeatedFieldRef<std::string>(message_, Field(key));
+    if (globs.size() > kMostGlobs)
+      Refuse(key, "lists {}; the limit is {}", globs.size(), kMostGlobs);
+    for (const std::string& glob : globs) {
+      if (glob.size() > kMostNameBytes || Printable(glob) != glob)
+        Refuse(key, "holds a glob with a control character or over {} bytes", kMostNameBytes);
+    }
+  }
+
+  // `every_steps` and `per_epoch`.
+  void Interval() {
+    Number("per_epoch", std::nullopt, {0, 1e6, true});
+    Number("every_steps",
+           message_.GetReflection()->HasField(message_, Field("per_epoch")) ? 0 : 500,
+           {0, kMostSteps});
   }
 
   template <typename... Args>

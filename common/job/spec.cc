@@ -11,8 +11,7 @@
 namespace halfstep {
 namespace {
 
-constexpr size_t kMostNameBytes = 128;
-constexpr int kMostFiles = 10'000;
+constexpr int kMostPrompts = 16;
 constexpr int kMostGroups = 100;
 constexpr int kMostDrills = 100;
 constexpr int kMostDrillAttempts = 10'000;
@@ -25,35 +24,26 @@ void ResolveTop(v1::JobSpec& spec, Status& status) {
   }
   if (Printable(spec.name()) != spec.name()) top.Refuse("name", "holds a control character");
   top.Number("seed", 1, {0, 1e19});
-  if (!spec.model().config().fields().contains("model_type")) {
-    top.Refuse("model.config.model_type",
-               "is required, as in `model: {{config: {{model_type: gpt2}}}}`");
-  }
+  ResolveModel(spec, status);
+  top.Number("label_smoothing", std::nullopt, kFraction);
   if (!spec.has_steps() && !spec.has_epochs())
     top.Refuse("steps", "is required: the number of updates to apply; or give epochs");
   top.Number("epochs", std::nullopt, {0, 1e9, true});
   top.Number("steps", std::nullopt, {1, kMostSteps});
 }
 
-void ResolveData(v1::DataSpec& data, Status& status) {
-  Section section(&data, "data.", status);
-  for (const auto& [key, paths] :
-       {std::pair("train", &data.train()), std::pair("valid", &data.valid())}) {
-    if (paths->size() > kMostFiles) {
-      section.Refuse(key, "lists {} files; the limit is {}", paths->size(), kMostFiles);
-    }
-    for (const std::string& path : *paths) {
-      if (path.empty() || path.find('\0') != std::string::npos || !IsUtf8(path)) {
-        section.Refuse(key, "holds \"{}\", which is not a path in UTF-8", Printable(path));
-      }
-    }
-  }
-  section.Choice("tokenizer", {"bytes"});
-  section.Number("sequence_length", std::nullopt, {1, kLongestSequence});
-}
-
-void ResolveBatch(v1::BatchSpec& batch, Status& status) {
+void ResolveBatch(v1::BatchSpec& batch, int32_t sequence_length, Status& status) {
   Section section(&batch, "batch.", status);
+  section.Number("tokens", std::nullopt, {1, 0x1p40});
+  if (batch.has_tokens() && sequence_length <= 0)
+    section.Refuse("tokens", "needs a data.sequence_length");
+  if (batch.has_tokens() && status.ok()) {
+    const int64_t samples =
+        std::clamp<int64_t>(batch.tokens() / (2 * int64_t{sequence_length}), 1, 1 << 30);
+    if (batch.has_size() && batch.size() != samples)
+      section.Refuse("size", "and batch.tokens both say how large a batch is; remove one");
+    batch.set_size(static_cast<int32_t>(samples));
+  }
   section.Number("size", 16, {1, 1 << 20});
   section.Number("micro_size", std::nullopt, {1, 1 << 20});
   if (batch.micro_size() > batch.size()) {
@@ -81,11 +71,7 @@ void ResolveOptimizer(v1::OptimizerSpec& optimizer, Status& status) {
     Section group(optimizer.mutable_groups(i), fmt::format("optimizer.groups[{}].", i), status);
     if (optimizer.groups(i).match().empty())
       group.Refuse("match", "is required: globs over parameter names, as in [\"*.bias\"]");
-    for (const std::string& glob : optimizer.groups(i).match()) {
-      if (glob.size() > kMostNameBytes || Printable(glob) != glob)
-        group.Refuse("match", "holds a glob with a control character or over {} bytes",
-                     kMostNameBytes);
-    }
+    group.Globs("match");
     group.Number("lr_multiplier", 1, {0, 1e6});
     group.Number("weight_decay", std::nullopt, kNotNegative);
   }
@@ -184,13 +170,28 @@ void ResolveRest(v1::JobSpec& spec, Status& status) {
   workers.Number("max", std::max(64.0, least), {least, kMostWorkers});
   workers.Number("compare_every_steps", kDefaultCompareSteps, {0, kMostSteps});
   workers.Number("stall_seconds", kDefaultStallSeconds, {1, 1e6});
-
-  Section(spec.mutable_validate(), "validate.", status).Number("every_steps", 500, {0, kMostSteps});
-  Section checkpoint(spec.mutable_checkpoint(), "checkpoint.", status);
-  checkpoint.Number("every_steps", 500, {0, kMostSteps});
-  checkpoint.Number("keep", 3, {1, 10'000});
   Section(spec.mutable_statistics(), "statistics.", status)
       .Number("every_steps", 50, {0, kMostSteps});
+}
+
+void ResolveOutputs(v1::JobSpec& spec, Status& status) {
+  Section validate(spec.mutable_validate(), "validate.", status);
+  validate.Interval();
+  validate.Number("beam_size", std::nullopt, {1, 64});
+  validate.Number("length_penalty", std::nullopt, {-10, 10});
+  validate.Number("patience", std::nullopt, {1, 1e6});
+  if (spec.validate().has_metric()) validate.Choice("metric", {"loss", "bleu"});
+
+  Section checkpoint(spec.mutable_checkpoint(), "checkpoint.", status);
+  checkpoint.Interval();
+  checkpoint.Number("average_last", std::nullopt, {0, 100});
+  checkpoint.Number("keep", std::max(3, spec.checkpoint().average_last()), {1, 10'000});
+
+  if (spec.export_().has_dtype())
+    Section(spec.mutable_export_(), "export.", status).Choice("dtype", {"fp32", "fp16", "bf16"});
+  if (!spec.has_sample()) return;
+  Section(spec.mutable_sample(), "sample.", status).Interval();
+  ResolveSample(*spec.mutable_sample(), "sample.", kMostPrompts, status);
 }
 
 StatusOr<v1::JobSpec> Resolve(v1::JobSpec spec, bool needs_data) {
@@ -205,13 +206,14 @@ StatusOr<v1::JobSpec> Resolve(v1::JobSpec spec, bool needs_data) {
   ResolveTop(spec, status);
   if (needs_data && spec.data().train().empty())
     status.Update(Invalid("data.train is required: a list of text files"));
-  ResolveData(*spec.mutable_data(), status);
-  ResolveBatch(*spec.mutable_batch(), status);
+  ResolveData(spec, status);
+  ResolveBatch(*spec.mutable_batch(), spec.data().sequence_length(), status);
   ResolveOptimizer(*spec.mutable_optimizer(), status);
   ResolveSchedule(*spec.mutable_schedule(), spec.optimizer().lr(), status);
   ResolvePrecision(*spec.mutable_precision(), status);
   ResolveLossScale(*spec.mutable_loss_scale(), status);
   ResolveRest(spec, status);
+  ResolveOutputs(spec, status);
   ResolveDrills(spec, status);
   HS_RETURN_IF_ERROR(status);
   HS_RETURN_IF_ERROR(CheckCombinations(spec));
@@ -232,13 +234,14 @@ bool SumsExactly(const v1::JobSpec& spec) {
 }
 
 void FinishSpec(int32_t sequence_length, int64_t workers, int64_t tokens_per_pass,
-                v1::JobSpec& spec) {
+                v1::JobSpec& spec, int64_t sample_tokens) {
   spec.mutable_data()->set_sequence_length(sequence_length);
   if (!spec.batch().has_micro_size()) {
     // An exact sum is of micro-batches' gradients, so these must come from the job alone.
     if (SumsExactly(spec)) std::tie(workers, tokens_per_pass) = std::pair(4, 2048);
     const int64_t per_worker = CeilDiv(spec.batch().size(), workers);
-    const int64_t most = std::max<int64_t>(1, tokens_per_pass / sequence_length);
+    const int64_t most = std::max<int64_t>(
+        1, tokens_per_pass / (sample_tokens > 0 ? sample_tokens : sequence_length));
     spec.mutable_batch()->set_micro_size(
         static_cast<int32_t>(CeilDiv(per_worker, CeilDiv(per_worker, most))));
   }

@@ -1,6 +1,7 @@
 // The defaults and limits of a job.
 #pragma once
 
+#include "common/job/inputs.h"
 #include "common/status.h"
 #include "halfstep/v1/job_spec.pb.h"
 
@@ -24,16 +25,14 @@ StatusOr<v1::JobSpec> ResolveProbeSpec(v1::JobSpec spec);
 // Of a resolved job: whether it sums gradients as integers, in which order does not matter.
 bool SumsExactly(const v1::JobSpec& spec);
 
-// Fills in the defaults that depend on the model and the workers: the sequence length, a
-// micro-batch small enough that every worker has work, and fairseq's window.
-void FinishSpec(int32_t sequence_length, int64_t workers, int64_t tokens_per_pass,
-                v1::JobSpec& spec);
-
-// The files and globs that a job reads.
-inline std::vector<std::string> DataPaths(const v1::JobSpec& spec) {
-  std::vector<std::string> paths(spec.data().train().begin(), spec.data().train().end());
-  paths.insert(paths.end(), spec.data().valid().begin(), spec.data().valid().end());
-  return paths;
+inline bool Validates(const v1::JobSpec& spec) {
+  return !spec.data().valid().empty() || spec.data().has_valid_fraction();
 }
+
+// Fills in the defaults that depend on the model, the data and the workers: the sequence length, a
+// micro-batch small enough that every worker has work, and fairseq's window. `sample_tokens` is the
+// size of an average sample, or 0 for the sequence length.
+void FinishSpec(int32_t sequence_length, int64_t workers, int64_t tokens_per_pass,
+                v1::JobSpec& spec, int64_t sample_tokens = 0);
 
 }  // namespace halfstep

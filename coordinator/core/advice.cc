@@ -42,6 +42,7 @@ std::vector<std::string> SettingsAgainst(const v1::JobSpec& spec, v1::Cause caus
     case v1::CAUSE_OUT_OF_MEMORY:
       if (const int32_t size = spec.batch().micro_size(); size > 1)
         return {fmt::format("batch.micro_size={}", size / 2)};
+      if (!spec.model().recompute()) return {"model.recompute=true"};
       if (SumsExactly(spec)) return {"precision.reduce=fp32"};
       if (recipe.masters == DType::kF32) return {"precision.recipe=fp16_lean"};
       return {};
@@ -77,6 +78,10 @@ std::string AboutMemory(const v1::JobSpec& spec) {
   if (FindRecipe(spec.precision().recipe())->masters == DType::kF32)
     advice += SumsExactly(spec) ? ", or give up precision.reduce: exact"
                                 : ", or set precision.recipe to fp16_lean";
+  if (spec.model().has_recompute() && !spec.model().recompute())
+    advice += ", or turn model.recompute on";
+  if (spec.model().has_pretrained() && !spec.model().has_lora())
+    advice += ", or train only a model.lora";
   return advice + " (a new length means starting again, with --from-step 0)";
 }
 

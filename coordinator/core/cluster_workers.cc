@@ -257,6 +257,8 @@ void Cluster::Schedule(Context& context) {
 }
 
 Claim Cluster::ClaimOf(const v1::Probe& probe) const {
+  if (probe.has_generate() || (!probe.has_doctor() && GoesBeyondBytes(probe.spec())))
+    return {.protocol = kProtocolOfPretrained};
   if (!probe.has_doctor()) return {.protocol = kProtocolOfProbes};
   const int64_t asked = probe.doctor().workers();
   return {.least = asked > 0 ? asked : std::clamp<int64_t>(std::ssize(workers_), 1, 2),

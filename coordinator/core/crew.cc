@@ -17,6 +17,8 @@ v1::Report::ResultCase ResultFor(v1::Plan::TaskCase task) {
       return v1::Report::kEvaluated;
     case v1::Plan::kCompare:
       return v1::Report::kCompared;
+    case v1::Plan::kSample:
+      return v1::Report::kGenerated;
     default:
       return v1::Report::kSaved;
   }
@@ -41,7 +43,14 @@ bool HasSoundCounts(const v1::Report& report) {
   };
   const v1::Scores& scores = report.has_trained() ? report.trained().scores() : report.evaluated();
   const v1::Formed& formed = report.formed();
-  return are_counts({scores.tokens(), scores.correct(), formed.parameters(), formed.samples(),
+  const auto has_counts = [&](const v1::NgramCounts& ngrams) {
+    const auto is_count = [&](int64_t count) { return are_counts({count}); };
+    return is_count(ngrams.reference_length()) && std::ranges::all_of(ngrams.matches(), is_count) &&
+           std::ranges::all_of(ngrams.totals(), is_count);
+  };
+  return has_counts(scores.words()) && has_counts(scores.subwords()) &&
+         are_counts({formed.sample_tokens(), formed.frozen_parameters(), scores.tokens(),
+                     scores.correct(), formed.parameters(), formed.samples(),
                      formed.tokens_per_pass(), formed.checkpoint_bytes()}) &&
          std::ranges::all_of(report.trained().segments(), [&](const v1::SegmentReadings& segment) {
            return are_counts({segment.nonzero(), segment.flushed()});

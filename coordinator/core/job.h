@@ -106,6 +106,9 @@ class Job {
   Status ResumeTraining(v1::FormTask& form);
   void StartNextTask(Context& context);
   void StartComparison(Context& context);
+  // The checkpoints whose mean is the job's result; none if that is its weights as they are.
+  std::vector<std::string> CheckpointsToAverage() const;
+  void StartValidation(Context& context, const std::vector<std::string>& average);
 
   // job_commands.cc.
   Status CheckOpenToCommands() const;
@@ -134,6 +137,8 @@ class Job {
   void OnFormed(Context& context, const Crew::Outcome& outcome);
   void FitSpec(const v1::Formed& formed, int64_t workers);
   void OnTrained(Context& context, const Crew::Outcome& outcome);
+  void SaveMemory(Context& context, const Training::Judgement& judgement);
+  void OnSampled(Context& context, const Crew::Outcome& outcome);
   void RollBack(Context& context);
 
   // job_saving.cc.

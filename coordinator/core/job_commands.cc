@@ -15,8 +15,8 @@ namespace halfstep::coordinator {
 namespace {
 
 // These make it another job, or can be refused only by a worker.
-constexpr std::array kKeysForResume = {"name:", "seed:",       "model.",
-                                       "data.", "batch.size:", "optimizer.kind:"};
+constexpr std::array kKeysForResume = {"name:",       "seed:",         "data.",
+                                       "batch.size:", "batch.tokens:", "optimizer.kind:"};
 constexpr size_t kMostChangeBytes = 300;
 constexpr size_t kMostChangesNoted = 50;
 
@@ -100,6 +100,12 @@ Status Job::Export(Context& context) {
   if (saved_step() == 0 && (stopped() || view().progress().step() == 0))
     return Error(StatusCode::kFailedPrecondition, "{} has no trained weights to export",
                  view().id());
+  if (view().state() == v1::JOB_STATE_SUCCEEDED && saved_step() < view().progress().step()) {
+    return Error(
+        StatusCode::kFailedPrecondition,
+        "{}'s last steps are in its model but in no checkpoint, so an export would undo them",
+        view().id());
+  }
   job().mutable_pending()->set_export_(true);
   if (stopped()) {
     record_.mutable_ending()->set_state(view().state());
@@ -116,8 +122,9 @@ StatusOr<Job::Changes> Job::Update(Context& context, const v1::Amendment& amendm
   const v1::JobSpec& before = pending().has_spec() ? pending().spec() : spec();
   HS_ASSIGN_OR_RETURN(v1::JobSpec next, Amend(before, amendment));
   for (const std::string& change : ListChanges(before, next)) {
-    if (std::ranges::any_of(kKeysForResume,
-                            [&](const char* key) { return change.starts_with(key); }))
+    if (ChangesModel(change) || std::ranges::any_of(kKeysForResume, [&](const char* key) {
+          return change.starts_with(key);
+        }))
       return Invalid(
           "`set` cannot make the change {}; pause the job and use `resume --set`, with "
           "`--from-step 0` if its checkpoints cannot carry on",

@@ -85,7 +85,11 @@ v1::Event DescribeDivergence(const Agreement& agreement, Reports reports,
 
 void Job::OnMessage(Context& context, WorkerId from, v1::ConnectRequest message) {
   if (message.has_rendezvous()) return crew_.Relay(context, from, message.rendezvous());
-  if (message.has_heartbeat()) return crew_.OnHeartbeat(from, message.heartbeat());
+  if (message.has_heartbeat()) {
+    if (view().state() == v1::JOB_STATE_STARTING && !message.heartbeat().note().empty())
+      ExplainWait(Abridge(Printable(message.heartbeat().note()), 300));
+    return crew_.OnHeartbeat(from, message.heartbeat());
+  }
   if (message.has_written() && draft_) {
     draft_->OnReport(from, message.written());
     if (draft_->writers().empty()) Advance(context);
@@ -118,10 +122,13 @@ void Job::OnOutcome(Context& context, const Crew::Outcome& outcome) {
     OnTrained(context, outcome);
   } else if (plan.has_evaluate()) {
     v1::Event event;
-    *event.mutable_validation() = training_->Validate(outcome.reports);
+    *event.mutable_validation() =
+        training_->Validate(outcome.reports, plan.evaluate().average_size());
     if (!std::isfinite(Note(context, std::move(event)).validation().loss()))
       Warn(context, "the validation loss is not finite");
     Mark(context, plan.id());
+  } else if (plan.has_sample()) {
+    OnSampled(context, outcome);
   } else {
     CheckReplicas(context, outcome);
   }
@@ -150,7 +157,7 @@ bool Job::CheckData(Context& context, const Crew::Outcome& outcome) {
   for (int rank = 0; rank < std::ssize(outcome.reports); ++rank) {
     const v1::Formed& formed = outcome.reports[rank].formed();
     Status status = formed.sequence_length() > 0 && formed.sequence_length() <= kLongestSequence
-                        ? training_->UseData(formed.data_fingerprint(), formed.samples())
+                        ? training_->UseData(formed)
                         : absl::InternalError("a worker reported no sequence length");
     if (status.ok()) continue;
     if (outcome.plan.form().has_peer_rank() && !crew_.IsCurrent(members()[rank])) {
@@ -207,7 +214,8 @@ void Job::FitSpec(const v1::Formed& formed, int64_t workers) {
   if (record_.chooses_micro_size() && !SumsExactly(spec()) &&
       CeilDiv(batch.size(), before) < workers)
     batch.clear_micro_size();
-  FinishSpec(formed.sequence_length(), workers, formed.tokens_per_pass(), *job().mutable_spec());
+  FinishSpec(formed.sequence_length(), workers, formed.tokens_per_pass(), *job().mutable_spec(),
+             formed.sample_tokens());
   batch.set_micro_size(std::min(batch.micro_size(), before));
 }
 
@@ -217,6 +225,9 @@ void Job::OnFormed(Context& context, const Crew::Outcome& outcome) {
     if (const Status space = CheckSpace(context, formed); !space.ok())
       return End(context, v1::JOB_STATE_FAILED, space);
     record_.mutable_setbacks()->set_earliest_step(step());
+    constexpr int kMostNotes = 10;
+    for (int i = 0; i < std::min(kMostNotes, formed.notes_size()); ++i)
+      Warn(context, formed.notes(i), v1::WARNING_KIND_INPUT);
   }
   FitSpec(formed, std::ssize(outcome.reports));
   training_->ForgetRanks();
@@ -235,6 +246,10 @@ void Job::OnFormed(Context& context, const Crew::Outcome& outcome) {
     Note(context, std::move(event));
   }
   job().mutable_progress()->set_parameters(formed.parameters());
+  job().mutable_progress()->clear_trained_parameters();
+  if (formed.frozen_parameters() > 0)
+    job().mutable_progress()->set_trained_parameters(formed.parameters() -
+                                                     formed.frozen_parameters());
   job().mutable_progress()->set_total_steps(training_->total_steps());
   v1::Event event;
   event.mutable_generation()->set_generation(record_.generation());
@@ -294,12 +309,30 @@ void Job::OnTrained(Context& context, const Crew::Outcome& outcome) {
         SuggestRecovery(spec(), attempt, ledger_.steps(), bookmark_.state().trouble().first_step());
     return End(context, v1::JOB_STATE_FAILED, FailureOf(judgement), &recovery);
   }
-  if (judgement.micro_size) {
-    job().mutable_spec()->mutable_batch()->set_micro_size(*judgement.micro_size);
-    Warn(context,
-         fmt::format("batch.micro_size is {} from here on, to save memory", *judgement.micro_size));
+  if (judgement.micro_size || judgement.recomputes) return SaveMemory(context, judgement);
+  if (judgement.changed_setbacks) Save(context);
+}
+
+void Job::SaveMemory(Context& context, const Training::Judgement& judgement) {
+  v1::JobSpec& own = *job().mutable_spec();
+  if (judgement.micro_size) own.mutable_batch()->set_micro_size(*judgement.micro_size);
+  if (judgement.recomputes) own.mutable_model()->set_recompute(true);
+  Warn(context, fmt::format("{} from here on, to save memory",
+                            judgement.recomputes
+                                ? "model.recompute is on"
+                                : fmt::format("batch.micro_size is {}", *judgement.micro_size)));
+  Save(context);
+}
+
+void Job::OnSampled(Context& context, const Crew::Outcome& outcome) {
+  v1::Event event;
+  *event.mutable_sample() = training_->Sample(outcome.reports);
+  if (const std::string& failure = outcome.reports.front().generated().failure(); failure.empty()) {
+    Note(context, std::move(event));
+  } else {
+    Warn(context, fmt::format("no sample at step {}: {}", step(), failure));
   }
-  if (judgement.changed_setbacks || judgement.micro_size) Save(context);
+  Mark(context, outcome.plan.id());
 }
 
 void Job::RollBack(Context& context) {

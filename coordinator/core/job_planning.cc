@@ -117,6 +117,10 @@ Status Job::ResumeTraining(v1::FormTask& form) {
   } else if (record_.has_ending()) {
     return absl::NotFoundError("it has no checkpoint to export");
   }
+  if (record_.ending().state() == v1::JOB_STATE_SUCCEEDED &&
+      newest->state().step() < view().progress().step())
+    return absl::NotFoundError(
+        "its last checkpoint cannot be read, and an export of an earlier one would undo steps");
   training_ = std::make_unique<Training>(spec(), setbacks, newest ? &*newest : nullptr,
                                          view().progress().attempt());
   return OkStatus();
@@ -126,8 +130,9 @@ void Job::StartNextTask(Context& context) {
   if (export_delay_ > absl::ZeroDuration() && !Halting()) return;
   const bool trains = !Halting() && std::ssize(members()) >= spec().workers().min();
   v1::Plan plan;
-  if (trains && training_->validation_owed()) {
-    *plan.mutable_evaluate() = training_->NextValidation();
+  if (trains && training_->validation_owed()) return StartValidation(context, {});
+  if (trains && training_->sample_owed()) {
+    *plan.mutable_sample() = training_->NextSample();
     return crew_.Start(context, std::move(plan));
   }
   const int64_t last_try =
@@ -137,7 +142,11 @@ void Job::StartNextTask(Context& context) {
   const bool finishes = trains && training_->complete();
   if (snapshots || finishes || pending().export_()) {
     if (draft_) return;  // One at a time, which bounds the memory and the space.
-    return snapshots ? StartSnapshot(context) : StartExport(context, finishes);
+    if (snapshots) return StartSnapshot(context);
+    const std::vector<std::string> average = CheckpointsToAverage();
+    if (finishes && !average.empty() && training_->averaged_validation_owed())
+      return StartValidation(context, average);
+    return StartExport(context, finishes);
   }
   if (!trains) return;
   const int64_t interval = spec().workers().compare_every_steps();
@@ -145,6 +154,27 @@ void Job::StartNextTask(Context& context) {
       CanCompare())
     return StartComparison(context);
   *plan.mutable_train() = training_->NextAttempt();
+  crew_.Start(context, std::move(plan));
+}
+
+std::vector<std::string> Job::CheckpointsToAverage() const {
+  std::vector<std::string> folders;
+  // Without the last step's, the mean would leave out what the job has learnt since.
+  if (!training_->complete() || saved_step() != step()) return folders;
+  for (auto saved = view().checkpoints().rbegin();
+       saved != view().checkpoints().rend() &&
+       std::ssize(folders) < spec().checkpoint().average_last();
+       ++saved)
+    folders.push_back(folder().checkpoint(*saved));
+  if (folders.size() == 1) folders.clear();
+  return folders;
+}
+
+void Job::StartValidation(Context& context, const std::vector<std::string>& average) {
+  v1::Plan plan;
+  v1::EvaluateTask& task = *plan.mutable_evaluate() = training_->NextValidation();
+  task.set_hypotheses(folder().hypotheses(step(), !average.empty()));
+  task.mutable_average()->Assign(average.begin(), average.end());
   crew_.Start(context, std::move(plan));
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/job/spec.h"
 #include "common/text.h"
 #include "coordinator/core/job.h"
 
@@ -65,9 +66,11 @@ Status Job::CheckSpace(Context& context, const v1::Formed& formed) {
                  folder().root.string(), FormatBytes(free), FormatBytes(one), FormatBytes(model));
   }
   // One is written before the oldest goes, and the best may be an older one.
-  const int64_t at_once = spec().checkpoint().keep() + (spec().data().valid().empty() ? 1 : 2);
+  const int64_t at_once = spec().checkpoint().keep() + (Validates(spec()) ? 2 : 1);
   const int64_t interval = spec().checkpoint().every_steps();
-  const int64_t coming = 1 + (interval > 0 ? (total - 1) / interval - step() / interval : 0);
+  const int64_t coming = spec().checkpoint().has_per_epoch()
+                             ? at_once
+                             : 1 + (interval > 0 ? (total - 1) / interval - step() / interval : 0);
   const double needed =
       model + one * static_cast<double>(std::min(coming, at_once - std::ssize(ledger_.steps())));
   if (free < needed) {
@@ -166,6 +169,17 @@ void Job::StartExport(Context& context, bool final) {
   export_staging_ = folder().staging(task.generation(), task.sequence());
   v1::Plan plan;
   plan.mutable_export_()->set_staging(export_staging_);
+  const std::vector<std::string> average = CheckpointsToAverage();
+  plan.mutable_export_()->mutable_average()->Assign(average.begin(), average.end());
+  if (const int wanted = spec().checkpoint().average_last();
+      final && export_retries_ == 0 && wanted > std::max(1, plan.export_().average_size())) {
+    Warn(context,
+         fmt::format(
+             "checkpoint.average_last is {}, but the model is {}; lower checkpoint.every_steps",
+             wanted,
+             average.empty() ? "the last weights alone"
+                             : fmt::format("the mean of the {} that there are", average.size())));
+  }
   crew_.Start(context, std::move(plan));
 }
 

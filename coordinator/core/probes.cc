@@ -18,7 +18,15 @@ StatusOr<v1::Probe> Probes::Resolve(v1::Probe probe) {
   }
   HS_ASSIGN_OR_RETURN(*probe.mutable_spec(), ResolveProbeSpec(probe.spec()));
   if (probe.kind_case() == v1::Probe::KIND_NOT_SET)
-    return Invalid("the probe has none of verify, bench and doctor");
+    return Invalid("the probe has none of verify, bench, generate and doctor");
+  if (probe.has_generate()) {
+    constexpr int kMostPrompts = 10'000;
+    Status status;
+    ResolveSample(*probe.mutable_generate(), "", kMostPrompts, status);
+    HS_RETURN_IF_ERROR(status);
+    if (probe.generate().has_every_steps() || probe.generate().has_per_epoch())
+      return Invalid("every_steps and per_epoch are for jobs");
+  }
   for (const auto& [name, tolerance] :
        {std::pair("atol", probe.verify().atol()), {"rtol", probe.verify().rtol()}}) {
     if (!std::isfinite(tolerance) || tolerance < 0)

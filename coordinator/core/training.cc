@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/job/bleu.h"
 #include "common/job/spec.h"
+#include "common/text.h"
 #include "coordinator/core/advice.h"
 #include "coordinator/core/schedule.h"
 
@@ -17,6 +19,9 @@ void Add(const v1::Scores& scores, v1::Scores& total) {
   total.set_loss_sum(total.loss_sum() + scores.loss_sum());
   total.set_correct(total.correct() + scores.correct());
   total.set_tokens(total.tokens() + scores.tokens());
+  if (!scores.has_words()) return;
+  AddCounts(scores.words(), *total.mutable_words());
+  AddCounts(scores.subwords(), *total.mutable_subwords());
 }
 
 template <typename Event>
@@ -62,34 +67,65 @@ Training::Training(const v1::JobSpec& spec, v1::Setbacks& setbacks, const v1::Ma
   *state_.mutable_scaler() = same_start ? scaler_.Adopt(state_.scaler()) : scaler_.Initial();
   if (!state_.has_wire_scaler()) *state_.mutable_wire_scaler() = wire_scaler_.Initial();
   state_.set_attempt(std::max(state_.attempt(), highest_attempt));
+  if (checkpoint != nullptr && checkpoint->spec().validate().metric() != spec.validate().metric()) {
+    state_.clear_best_score();
+    state_.clear_stale_validations();
+  }
   ladder_.OnBatchDone();
 }
 
+template <typename Section>
+bool Training::Due(const Section& section, int64_t since) const {
+  const auto ticks = [&](int64_t step) {
+    const double in_epochs = static_cast<double>(step) * section.per_epoch() / steps_per_epoch_;
+    return std::pair(section.every_steps() > 0 ? step / section.every_steps() : 0,
+                     std::floor(in_epochs * (1 + 1e-14)));
+  };
+  return state_.step() > since && (complete() || ticks(state_.step()) != ticks(since));
+}
+
+bool Training::out_of_patience() const {
+  return spec_.validate().has_patience() &&
+         state_.stale_validations() >= spec_.validate().patience();
+}
+
 bool Training::validation_owed() const {
-  const int64_t interval = spec_.validate().every_steps();
-  return !spec_.data().valid().empty() && state_.validated_step() != state_.step() &&
-         (complete() || (interval > 0 && state_.step() % interval == 0));
+  return Validates(spec_) &&
+         Due(spec_.validate(), std::max(state_.validated_step(), state_.step() - 1));
 }
 
-bool Training::checkpoint_due(int64_t since) const {
-  const int64_t interval = spec_.checkpoint().every_steps();
-  return state_.step() > since &&
-         (complete() || (interval > 0 && state_.step() / interval > since / interval));
+bool Training::sample_owed() const {
+  return spec_.has_sample() &&
+         Due(spec_.sample(), std::max(state_.sampled_step(), state_.step() - 1));
 }
 
-Status Training::UseData(const std::string& fingerprint, int64_t samples) {
-  if (state_.data_fingerprint().empty()) state_.set_data_fingerprint(fingerprint);
-  if (state_.data_fingerprint() != fingerprint) {
-    return Invalid(
-        "data.train is not the text that the job began with (its checksum is {}, not {}); give "
-        "every "
-        "worker that text, or use a new folder",
-        fingerprint, state_.data_fingerprint());
+bool Training::averaged_validation_owed() const {
+  return Validates(spec_) && state_.averaged_step() != state_.step();
+}
+
+bool Training::checkpoint_due(int64_t since) const { return Due(spec_.checkpoint(), since); }
+
+Status Training::UseData(const v1::Formed& formed) {
+  if (state_.data_fingerprint().empty()) {
+    state_.set_data_fingerprint(formed.data_fingerprint());
+    state_.set_frozen_fingerprint(formed.frozen_fingerprint());
   }
+  if (state_.data_fingerprint() != formed.data_fingerprint()) {
+    return Invalid(
+        "data.train is not the text that the job began with, or its tokenizer is another (the "
+        "checksum is {}, not {}); give every worker that text, or use a new folder",
+        formed.data_fingerprint(), state_.data_fingerprint());
+  }
+  if (state_.frozen_fingerprint() != formed.frozen_fingerprint()) {
+    return Invalid(
+        "model.pretrained does not have the frozen weights that the job began with; give every "
+        "worker that model, or use a new folder");
+  }
+  steps_per_epoch_ =
+      static_cast<double>(std::max<int64_t>(1, formed.samples())) / spec_.batch().size();
   if (!spec_.has_epochs()) return OkStatus();
   // The allowance keeps 1.1 epochs of 10 batches from rounding up to 12.
-  const double steps =
-      spec_.epochs() * static_cast<double>(samples) / spec_.batch().size() * (1 - 1e-14);
+  const double steps = spec_.epochs() * steps_per_epoch_ * (1 - 1e-14);
   total_steps_ = static_cast<int64_t>(std::clamp(std::ceil(steps), 1.0, 0x1p62));
   if (total_steps_ >= state_.step()) return OkStatus();
   return Invalid(
@@ -125,6 +161,7 @@ v1::TrainTask Training::NextAttempt() const {
   task.set_samples(spec_.batch().size());
   task.set_micro_size(spec_.batch().micro_size());
   task.set_rotation(ladder_.remedy() == v1::REMEDY_UNSPECIFIED ? 0 : 1);
+  task.set_recompute(spec_.model().recompute());
   task.set_wants_peak(recipe.scales_loss() && scaler_.follows_peak());
   const int64_t interval = spec_.statistics().every_steps();
   // What FP32 has room for says nothing of the job's own types.
@@ -145,6 +182,12 @@ v1::EvaluateTask Training::NextValidation() const {
   task.set_recipe(
       std::string((state_.stepped_in_fp32() && own.can_fall_back() ? kFp32Recipe : own).name));
   task.set_micro_size(spec_.batch().micro_size());
+  return task;
+}
+
+v1::SampleTask Training::NextSample() const {
+  v1::SampleTask task;
+  task.set_recipe(NextValidation().recipe());
   return task;
 }
 
@@ -266,11 +309,14 @@ v1::Verdict Training::Reject(Reports reports, const Diagnosis& diagnosis, Judgem
 
 v1::Verdict Training::Shrink(Judgement& judgement) const {
   // Smaller micro-batches would regroup an exact sum, and so change its bits.
-  if (spec_.batch().micro_size() == 1 || SumsExactly(spec_)) {
+  if (spec_.batch().micro_size() > 1 && !SumsExactly(spec_)) {
+    judgement.micro_size = (spec_.batch().micro_size() + 1) / 2;
+  } else if (!spec_.model().has_recompute()) {
+    judgement.recomputes = true;
+  } else {
     judgement.gives_up = "does not fit";
     return v1::VERDICT_FAIL;
   }
-  judgement.micro_size = (spec_.batch().micro_size() + 1) / 2;
   return v1::VERDICT_RETRY;
 }
 
@@ -305,17 +351,52 @@ void Training::MoveOn(const v1::TrainTask& task, Judgement& judgement) {
   ladder_.OnBatchDone();
 }
 
-v1::ValidationEvent Training::Validate(Reports reports) {
+v1::ValidationEvent Training::Validate(Reports reports, int averaged) {
   v1::Scores total;
   for (const v1::Report& report : reports) Add(report.evaluated(), total);
   v1::ValidationEvent validation;
   validation.set_step(state_.step());
   SetMeans(total, validation);
   validation.set_perplexity(std::exp(validation.loss()));
+  if (total.has_words()) {
+    validation.set_bleu(Bleu(total.words()));
+    validation.set_subword_bleu(Bleu(total.subwords()));
+  }
+  if (averaged > 0) {
+    validation.set_averaged(averaged);
+    state_.set_averaged_step(state_.step());
+    return validation;
+  }
   state_.set_validated_step(state_.step());
   state_.clear_validation_loss();
   if (std::isfinite(validation.loss())) state_.set_validation_loss(validation.loss());
+  if (spec_.validate().has_patience()) TrackBest(validation);
   return validation;
+}
+
+void Training::TrackBest(v1::ValidationEvent& validation) {
+  const bool by_bleu = spec_.validate().metric() == "bleu";
+  const double score = by_bleu ? validation.bleu() : validation.loss();
+  const bool beats = !state_.has_best_score() ||
+                     (by_bleu ? score > state_.best_score() : score < state_.best_score());
+  const bool is_best = beats && std::isfinite(score);
+  if (is_best) state_.set_best_score(score);
+  state_.set_stale_validations(is_best ? 0 : state_.stale_validations() + 1);
+  if (out_of_patience()) validation.set_stops(true);
+}
+
+v1::SampleEvent Training::Sample(Reports reports) {
+  constexpr size_t kMostBytes = 8 << 10;
+  const v1::Generated& generated = reports.front().generated();
+  v1::SampleEvent sample;
+  sample.set_step(state_.step());
+  for (int i = 0; i < std::min(generated.texts_size(), spec_.sample().prompts_size()); ++i) {
+    v1::Answer& answer = *sample.add_answers();
+    answer.set_prompt(Abridge(spec_.sample().prompts(i), kMostBytes));
+    answer.set_text(Abridge(generated.texts(i), kMostBytes));
+  }
+  state_.set_sampled_step(state_.step());
+  return sample;
 }
 
 }  // namespace halfstep::coordinator

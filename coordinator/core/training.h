@@ -25,6 +25,7 @@ class Training {
     bool scale_helps = false;
     bool blames_worker = false;         // The attempt's rank had the fault again, on other samples.
     std::optional<int32_t> micro_size;  // For the spec, from the next attempt on.
+    bool recomputes = false;            // Likewise.
     std::string gives_up;               // Why, if the verdict is to fail.
   };
 
@@ -40,14 +41,17 @@ class Training {
   const v1::TrainingState& state() const { return state_; }
   // For a job in epochs, known after UseData.
   int64_t total_steps() const { return total_steps_; }
-  bool complete() const { return state_.step() >= total_steps_; }
+  bool complete() const { return state_.step() >= total_steps_ || out_of_patience(); }
   bool validation_owed() const;
+  bool sample_owed() const;
+  // Of the mean of the last checkpoints, once it is complete.
+  bool averaged_validation_owed() const;
   // Whether one has come due after the step `since`, so that one which was cut short is still owed.
   bool checkpoint_due(int64_t since) const;
   bool rollback_owed() const { return state_.trouble().owes_rollback(); }
 
-  // Refuses text other than what the cursor has been moving through.
-  Status UseData(const std::string& fingerprint, int64_t samples);
+  // Refuses text other than what the cursor has been moving through, and other frozen weights.
+  Status UseData(const v1::Formed& formed);
   // Ranks have been dealt anew.
   void ForgetRanks() {
     if (state_.has_trouble()) state_.mutable_trouble()->clear_suspect_rank();
@@ -56,10 +60,13 @@ class Training {
   // These change nothing, so a task that is cut short is planned again just as it was.
   v1::TrainTask NextAttempt() const;
   v1::EvaluateTask NextValidation() const;
+  v1::SampleTask NextSample() const;
 
   // These take one report from each rank, in order.
   Judgement Judge(Reports reports);
-  v1::ValidationEvent Validate(Reports reports);
+  // `averaged` is the number of checkpoints whose mean was scored, or 0.
+  v1::ValidationEvent Validate(Reports reports, int averaged = 0);
+  v1::SampleEvent Sample(Reports reports);
 
   // Records a rollback in the setbacks. This object is of no use afterwards.
   v1::RollbackEvent RollBack(const std::set<int64_t>& checkpoints) {
@@ -69,6 +76,11 @@ class Training {
  private:
   const Recipe& NextRecipe() const;
   bool ScalesWire() const;
+  bool out_of_patience() const;
+  // Whether a section's interval has ended in the steps after `since`.
+  template <typename Section>
+  bool Due(const Section& section, int64_t since) const;
+  void TrackBest(v1::ValidationEvent& validation);
 
   v1::Verdict Accept(Reports reports, Judgement& judgement);
   v1::Verdict Reject(Reports reports, const Diagnosis& diagnosis, Judgement& judgement);
@@ -82,6 +94,7 @@ class Training {
   v1::TrainingState state_;
   Ladder ladder_;
   int64_t total_steps_;
+  double steps_per_epoch_ = 1;
 };
 
 }  // namespace halfstep::coordinator

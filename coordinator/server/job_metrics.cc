@@ -74,7 +74,7 @@ JobMetrics::JobMetrics(prometheus::Registry& registry, const v1::Job& job, Legac
                                          {{"phase", phase}});
   if (!job.checkpoints().empty())
     checkpoint_step_.Set(static_cast<double>(*job.checkpoints().rbegin()));
-  if (job.progress().has_validation()) validation_loss_.Set(job.progress().validation().loss());
+  if (job.progress().has_validation()) ObserveValidation(job.progress().validation());
   checkpoint_time_.Set(static_cast<double>(
       (job.has_checkpoint_time() ? job.checkpoint_time() : job.submit_time()).seconds()));
 }
@@ -85,6 +85,19 @@ void JobMetrics::ObserveScale(absl::Time time, double scale) {
   std::erase_if(recent_scales_, is_old);
   least_scale_.Set(recent_scales_.begin()->first);
   greatest_scale_.Set(recent_scales_.rbegin()->first);
+}
+
+void JobMetrics::ObserveValidation(const v1::ValidationEvent& validation) {
+  validation_loss_.Set(validation.loss());
+  if (!validation.has_bleu()) return;
+  for (const auto& [unit, score] :
+       {std::pair("words", validation.bleu()), {"subwords", validation.subword_bleu()}}) {
+    prometheus::Gauge*& gauge = bleu_[unit];
+    if (gauge == nullptr)
+      gauge = &series_.AddGauge("halfstep_validation_bleu",
+                                "The last validation's BLEU, from 0 to 100.", {{"unit", unit}});
+    gauge->Set(score);
+  }
 }
 
 void JobMetrics::Observe(const v1::Job& job, const v1::Event& event) {
@@ -105,7 +118,7 @@ void JobMetrics::Observe(const v1::Job& job, const v1::Event& event) {
   if (event.has_divergence()) divergences_.Increment();
   if (const auto counter = warnings_.find(event.warning().kind()); counter != warnings_.end())
     counter->second->Increment();
-  if (event.has_validation()) validation_loss_.Set(event.validation().loss());
+  if (event.has_validation()) ObserveValidation(event.validation());
   if (event.has_checkpoint()) {
     checkpoint_step_.Set(static_cast<double>(event.checkpoint().step()));
     checkpoint_time_.Set(seconds);

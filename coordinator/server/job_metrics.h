@@ -29,6 +29,7 @@ class JobMetrics {
 
  private:
   void ObserveScale(absl::Time time, double scale);
+  void ObserveValidation(const v1::ValidationEvent& validation);
 
   SeriesSet series_;
   AttemptMetrics attempts_;
@@ -51,6 +52,7 @@ class JobMetrics {
   std::map<v1::WarningKind, prometheus::Counter*> warnings_;
   std::map<std::string, prometheus::Counter*> phases_;
   std::map<std::string, prometheus::Counter*> stragglers_;
+  std::map<std::string, prometheus::Gauge*> bleu_;
   std::map<double, absl::Time> recent_scales_;  // When each was last used.
 };
 

@@ -69,10 +69,14 @@ std::string Summary(const Scalars& scalars) {
 // With their step.
 std::pair<int64_t, Scalars> ScalarsOf(const v1::Event& event) {
   if (const v1::ValidationEvent& scores = event.validation(); event.has_validation()) {
-    return {scores.step(),
-            {{"validation/loss", scores.loss()},
-             {"validation/perplexity", scores.perplexity()},
-             {"validation/accuracy", scores.accuracy()}}};
+    const std::string group = scores.has_averaged() ? "validation_averaged/" : "validation/";
+    Scalars all = {{group + "loss", scores.loss()},
+                   {group + "perplexity", scores.perplexity()},
+                   {group + "accuracy", scores.accuracy()}};
+    if (scores.has_bleu())
+      all.insert(all.end(), {{group + "bleu", scores.bleu()},
+                             {group + "subword_bleu", scores.subword_bleu()}});
+    return {scores.step(), all};
   }
   Scalars scalars;
   for (const v1::SegmentStatistics& segment : event.statistics().segments()) {

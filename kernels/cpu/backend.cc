@@ -102,6 +102,7 @@ class CpuBackend final : public Backend {
   void Run(const kernels::NormBackward& args) override { cpu::Run(args, pool_); }
   void Run(const kernels::Activation& args) override { cpu::Run(args, pool_); }
   void Run(const kernels::ActivationBackward& args) override { cpu::Run(args, pool_); }
+  void Run(const kernels::Rotary& args) override { cpu::Run(args, pool_); }
   void Run(const kernels::DropoutAdd& args) override { cpu::Run(args, pool_); }
   void Run(const kernels::Attention& args) override { cpu::Run(args, pool_); }
   void Run(const kernels::AttentionBackward& args) override { cpu::Run(args, pool_); }

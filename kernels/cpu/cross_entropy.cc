@@ -46,6 +46,15 @@ float Exponentiate(float* work, int64_t count, float maximum) {
   return SumOf(total);
 }
 
+// The mean of the logits less `origin`.
+float MeanAbove(const float* work, int64_t classes, float origin) {
+  Vector sum = Splat(0);
+  for (int64_t c = 0; c < classes; c += kLanes)
+    sum = hn::Add(
+        sum, hn::IfThenElseZero(FirstLanes(classes - c), hn::Sub(Load(work + c), Splat(origin))));
+  return SumOf(sum) / static_cast<float>(classes);
+}
+
 void ScoreRow(const kernels::CrossEntropy& args, int64_t row, float* work) {
   const int64_t classes = args.logits.columns;
   const int32_t target = args.targets.RowAs<int32_t>()[row];
@@ -61,18 +70,21 @@ void ScoreRow(const kernels::CrossEntropy& args, int64_t row, float* work) {
   const float maximum = LoadLogits(Row(args.logits, row), classes, work);
   const float shortfall = maximum - work[target];
   results[1] = shortfall == 0 && std::find(work, work + target, maximum) == work + target ? 1 : 0;
+  const float relief =
+      args.smoothing > 0 ? args.smoothing * MeanAbove(work, classes, work[target]) : 0;
   // The other classes are summed apart, since 1 - p would cancel when the model is sure and right.
   work[target] = -kInfinity;
   const float others = Exponentiate(work, classes, maximum);
   const float total = others + std::exp(-shortfall);
-  results[0] = std::log(total) + shortfall;
+  results[0] = std::log(total) + shortfall - relief;
   if (!gradient) return;
 
-  work[target] = -others;
+  work[target] = args.smoothing * total - others;
+  const Vector even = Splat(args.gradient_scale * args.smoothing / static_cast<float>(classes));
   const Vector scale = Splat(args.gradient_scale / total);
   Meter meter(args.gauge);
   for (int64_t c = 0; c < classes; c += kLanes)
-    meter.Store(gradient, c, hn::Mul(Load(work + c), scale));
+    meter.Store(gradient, c, hn::MulSub(Load(work + c), scale, even));
 }
 
 void RunCrossEntropy(const kernels::CrossEntropy& args, ThreadPool& pool) {

@@ -20,7 +20,7 @@ struct ValueAndSlope {
   Vector slope;
 };
 
-// The caller uses one of the two, and the compiler drops the other.
+// The compiler drops what the caller does not use.
 template <Nonlinearity kFunction>
 HWY_INLINE ValueAndSlope Evaluate(Vector x) {
   const Vector one = Splat(1);
@@ -49,22 +49,33 @@ HWY_INLINE ValueAndSlope Evaluate(Vector x) {
 template <Nonlinearity kFunction>
 void ActivateRow(const kernels::Activation& args, int64_t row) {
   const Row in(args.in, row);
+  const Row factor(args.factor, row);
   const Row out(args.out, row);
   for (int64_t c = 0, end = args.in.columns; c < end; c += kLanes) {
-    out.Store(c, Evaluate<kFunction>(in.Load(c)).value);
+    const Vector value = Evaluate<kFunction>(in.Load(c)).value;
+    out.Store(c, factor ? hn::Mul(value, factor.Load(c)) : value);
   }
 }
 
 template <Nonlinearity kFunction>
 void ActivateRow(const kernels::ActivationBackward& args, int64_t row) {
   const Row in(args.in, row);
+  const Row factor(args.factor, row);
   const Row incoming(args.out_gradient, row);
   const Row addend(args.addend, row);
   const Row out(args.in_gradient, row);
+  const Row factor_out(args.factor_gradient, row);
   Meter meter(args.gauge);
+  Meter factor_meter(args.factor_gauge);
   for (int64_t c = 0, end = args.in.columns; c < end; c += kLanes) {
-    meter.Store(out, c,
-                addend.AddTo(c, hn::Mul(incoming.Load(c), Evaluate<kFunction>(in.Load(c)).slope)));
+    const auto [value, slope] = Evaluate<kFunction>(in.Load(c));
+    Vector gradient = incoming.Load(c);
+    if (factor) {
+      const Vector of_factor = hn::Mul(gradient, value);
+      gradient = hn::Mul(gradient, factor.Load(c));
+      factor_meter.Store(factor_out, c, of_factor);
+    }
+    meter.Store(out, c, addend.AddTo(c, hn::Mul(gradient, slope)));
   }
 }
 

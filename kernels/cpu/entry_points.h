@@ -30,6 +30,7 @@ void Run(const kernels::Norm& args, ThreadPool& pool);
 void Run(const kernels::NormBackward& args, ThreadPool& pool);
 void Run(const kernels::Activation& args, ThreadPool& pool);
 void Run(const kernels::ActivationBackward& args, ThreadPool& pool);
+void Run(const kernels::Rotary& args, ThreadPool& pool);
 void Run(const kernels::DropoutAdd& args, ThreadPool& pool);
 void Run(const kernels::Attention& args, ThreadPool& pool);
 void Run(const kernels::AttentionBackward& args, ThreadPool& pool);

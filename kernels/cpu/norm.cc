@@ -33,7 +33,7 @@ void SumOverRows(const Tensor& in, const std::array<Tensor, kOuts>& outs, bool a
   });
   for (size_t i = 0; i < kOuts; ++i) {
     const Row out(outs[i], 0);
-    for (int64_t c = 0; c < in.columns; c += kLanes) {
+    for (int64_t c = 0; out && c < in.columns; c += kLanes) {
       Vector sum = Splat(0);
       for (int64_t block = 0; block < blocks; ++block) {
         sum = hn::Add(sum, Load(partials + block * stride + i * width + c));
@@ -59,7 +59,7 @@ void NormaliseRow(const kernels::Norm& args, int64_t row) {
   const int64_t width = args.in.columns;
   const Row in(args.in, row);
   Vector sum = Splat(0);
-  for (int64_t c = 0; c < width; c += kLanes) sum = hn::Add(sum, in.Load(c));
+  for (int64_t c = 0; args.centers && c < width; c += kLanes) sum = hn::Add(sum, in.Load(c));
   const float mean = SumOf(sum) / static_cast<float>(width);
 
   // A second pass, because the mean of squares less the squared mean cancels badly.
@@ -76,7 +76,7 @@ void NormaliseRow(const kernels::Norm& args, int64_t row) {
   const Row out(args.out, row);
   for (int64_t c = 0; c < width; c += kLanes) {
     const Vector unit = hn::Mul(hn::Sub(in.Load(c), Splat(mean)), Splat(inverse));
-    out.Store(c, hn::MulAdd(unit, gain.Load(c), bias.Load(c)));
+    out.Store(c, hn::MulAdd(unit, gain.Load(c), bias ? bias.Load(c) : Splat(0)));
   }
   auto* statistics = args.statistics.RowAs<float>(row);
   statistics[0] = mean;
@@ -107,7 +107,7 @@ void DifferentiateRow(const kernels::NormBackward& args, int64_t row, float* gai
     AddInto(hn::Mul(gradient, unit), gain_sums + c);
     AddInto(gradient, bias_sums + c);
   }
-  const Vector along_mean = Splat(SumOf(sum) / static_cast<float>(width));
+  const Vector along_mean = Splat(args.centers ? SumOf(sum) / static_cast<float>(width) : 0);
   const Vector along_unit = Splat(SumOf(dot) / static_cast<float>(width));
 
   const Row addend(args.addend, row);

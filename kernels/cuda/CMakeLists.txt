@@ -2,7 +2,7 @@
 # worker from starting where they are missing, and cost every CPU worker hundreds of megabytes.
 add_library(halfstep_cuda SHARED
   attention.cu backend.cc cross_entropy.cu digest.cu elementwise.cu embedding.cu fixed_point.cu
-  flash_attention.cu matmul.cc norm.cu optimizer.cu plain_matmul.cu stream.cc)
+  flash_attention.cu matmul.cc norm.cu optimizer.cu plain_matmul.cu rotary.cu stream.cc)
 target_link_libraries(halfstep_cuda PUBLIC halfstep_kernels CUDA::cudart PRIVATE CUDA::cublasLt)
 halfstep_module(halfstep_cuda)
 

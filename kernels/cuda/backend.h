@@ -47,6 +47,7 @@ class CudaBackend final : public Backend {
   void Run(const kernels::NormBackward& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::Activation& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::ActivationBackward& args) override { cuda::Run(args, stream()); }
+  void Run(const kernels::Rotary& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::DropoutAdd& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::Attention& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::AttentionBackward& args) override { cuda::Run(args, stream()); }

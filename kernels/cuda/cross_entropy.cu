@@ -14,6 +14,7 @@ struct Others {
   float maximum;    // Of all classes.
   float sum = 0;    // Of exp(logit - maximum).
   float ahead = 0;  // 1 if any comes before the target in a ranking.
+  float above = 0;  // The sum of the logits less the target's.
 };
 
 __device__ Others ScanOthers(const Row& logits, int classes, int target, float target_logit) {
@@ -23,6 +24,7 @@ __device__ Others ScanOthers(const Row& logits, int classes, int target, float t
     Floats x = logits.Load(column);
     float maximum = mine.maximum;
     HS_FOR_PACK (i) {
+      if (column + i < classes) mine.above += x[i] - target_logit;
       if (column + i >= classes || column + i == target) x[i] = -INFINITY;
       if (x[i] > target_logit || (x[i] == target_logit && column + i < target)) mine.ahead = 1;
       maximum = fmaxf(maximum, x[i]);
@@ -33,8 +35,9 @@ __device__ Others ScanOthers(const Row& logits, int classes, int target, float t
   }
   const float2 largest =
       BlockReduce({mine.maximum, mine.ahead}, Larger{}, Larger{}, {-INFINITY, 0});
-  const float sum = BlockReduce({mine.sum * __expf(mine.maximum - largest.x), 0}, Plus{}, Plus{}).x;
-  return {largest.x, sum, largest.y};
+  const float2 sums =
+      BlockReduce({mine.sum * __expf(mine.maximum - largest.x), mine.above}, Plus{}, Plus{});
+  return {largest.x, sums.x, largest.y, sums.y};
 }
 
 __global__ void __launch_bounds__(kThreads) CrossEntropy(const kernels::CrossEntropy args) {
@@ -48,11 +51,15 @@ __global__ void __launch_bounds__(kThreads) CrossEntropy(const kernels::CrossEnt
   const float total = others.sum + __expf(target_logit - others.maximum);
   if (threadIdx.x == 0) {
     float* results = As<float>(args.results.At(blockIdx.x));
-    results[0] = counts ? logf(total) + (others.maximum - target_logit) : 0;
+    const float relief =
+        args.smoothing > 0 ? args.smoothing * others.above / static_cast<float>(classes) : 0;
+    results[0] = counts ? logf(total) + (others.maximum - target_logit) - relief : 0;
     results[1] = counts ? 1 - others.ahead : 0;
   }
   if (!args.gradient) return;
   const float scale = args.gradient_scale / total;
+  const float even = args.gradient_scale * args.smoothing / static_cast<float>(classes);
+  const float own = args.smoothing * total - others.sum;
   Meter meter(args.gauge);
   for (int column = static_cast<int>(threadIdx.x) * kPack; column < classes;
        column += static_cast<int>(blockDim.x) * kPack) {
@@ -60,7 +67,7 @@ __global__ void __launch_bounds__(kThreads) CrossEntropy(const kernels::CrossEnt
     if (counts) {
       x = logits.Load(column);
       HS_FOR_PACK (i)
-        x[i] = scale * (column + i == target ? -others.sum : __expf(x[i] - others.maximum));
+        x[i] = scale * (column + i == target ? own : __expf(x[i] - others.maximum)) - even;
     }
     meter.Store(Row(args.gradient, blockIdx.x), column, x);
   }

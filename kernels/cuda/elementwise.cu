@@ -9,7 +9,7 @@ namespace {
 
 using kernels::Nonlinearity;
 
-// The value in x and the slope in y. The caller uses one, and the compiler drops the other.
+// The value in x and the slope in y. The compiler drops what the caller does not use.
 template <Nonlinearity kFunction>
 __device__ float2 Evaluate(float x) {
   constexpr float kRootTwo = std::numbers::sqrt2_v<float>;
@@ -34,6 +34,10 @@ __global__ void __launch_bounds__(kPackThreads) Activate(const kernels::Activati
   ForThisThreadsPacks(args.in, [&](int64_t row, int64_t column) {
     Floats x = Row(args.in, row).Load(column);
     HS_FOR_PACK (i) x[i] = Evaluate<kFunction>(x[i]).x;
+    if (args.factor) {
+      const Floats factor = Row(args.factor, row).Load(column);
+      HS_FOR_PACK (i) x[i] *= factor[i];
+    }
     Row(args.out, row).Store(column, x);
   });
 }
@@ -41,16 +45,27 @@ __global__ void __launch_bounds__(kPackThreads) Activate(const kernels::Activati
 template <Nonlinearity kFunction>
 __global__ void __launch_bounds__(kPackThreads) Activate(const kernels::ActivationBackward args) {
   Meter meter(args.gauge);
+  Meter factor_meter(args.factor_gauge);
   ForThisThreadsPacks(args.in, [&](int64_t row, int64_t column) {
     const Row in(args.in, row);
     const Bits in_bits = in.Fetch(column);
-    const Floats incoming = Row(args.out_gradient, row).Load(column);
+    Floats incoming = Row(args.out_gradient, row).Load(column);
     const Floats x = in.Decode(in_bits);
+    if (args.factor) {
+      const Floats factor = Row(args.factor, row).Load(column);
+      Floats of_factor;
+      HS_FOR_PACK (i) {
+        of_factor[i] = incoming[i] * Evaluate<kFunction>(x[i]).x;
+        incoming[i] *= factor[i];
+      }
+      factor_meter.Store(Row(args.factor_gradient, row), column, of_factor);
+    }
     Floats sum = args.addend ? Row(args.addend, row).Load(column) : Floats{};
     HS_FOR_PACK (i) sum[i] += incoming[i] * Evaluate<kFunction>(x[i]).y;
     meter.Store(Row(args.in_gradient, row), column, sum);
   });
   meter.Publish();
+  factor_meter.Publish();
 }
 
 template <typename Args>

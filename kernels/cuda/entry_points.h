@@ -14,6 +14,7 @@ void Run(const kernels::Norm& args, Stream& stream);
 void Run(const kernels::NormBackward& args, Stream& stream);
 void Run(const kernels::Activation& args, Stream& stream);
 void Run(const kernels::ActivationBackward& args, Stream& stream);
+void Run(const kernels::Rotary& args, Stream& stream);
 void Run(const kernels::DropoutAdd& args, Stream& stream);
 void Run(const kernels::Attention& args, Stream& stream);
 void Run(const kernels::AttentionBackward& args, Stream& stream);

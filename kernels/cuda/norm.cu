@@ -80,7 +80,8 @@ __global__ void __launch_bounds__(kRowThreads) Norm(const kernels::Norm args) {
   for_each_pack([&](int64_t /*column*/, const Floats& x) {
     HS_FOR_PACK (i) sum += x[i];
   });
-  const float mean = BlockReduce({sum, 0}, Plus{}, Plus{}).x / static_cast<float>(width);
+  const float mean =
+      args.centers ? BlockReduce({sum, 0}, Plus{}, Plus{}).x / static_cast<float>(width) : 0;
   float squares = 0;
   for_each_pack([&](int64_t column, const Floats& x) {
     HS_FOR_PACK (i) squares += column + i < width ? (x[i] - mean) * (x[i] - mean) : 0;
@@ -156,7 +157,8 @@ __global__ void __launch_bounds__(kRowThreads) NormBackward(const kernels::NormB
       bias_sums.Store(column, biases);
     });
     along = BlockReduce(along, Plus{}, Plus{});
-    along = {along.x / static_cast<float>(width), along.y / static_cast<float>(width)};
+    along = {args.centers ? along.x / static_cast<float>(width) : 0,
+             along.y / static_cast<float>(width)};
 
     const auto finish = [&](int64_t column, const NormTerms& terms, Floats out) {
       HS_FOR_PACK (i)
@@ -200,8 +202,10 @@ void Run(const kernels::NormBackward& args, Stream& stream) {
   stream.Launch(&NormBackward,
                 {static_cast<unsigned>(blocks), ThreadsForRow(args.in.columns, kRowThreads)},
                 first);
-  LaunchSum({first.gain_gradient, args.gain_gradient, args.accumulate}, stream);
-  LaunchSum({first.bias_gradient, args.bias_gradient, args.accumulate}, stream);
+  if (args.gain_gradient)
+    LaunchSum({first.gain_gradient, args.gain_gradient, args.accumulate}, stream);
+  if (args.bias_gradient)
+    LaunchSum({first.bias_gradient, args.bias_gradient, args.accumulate}, stream);
 }
 
 }  // namespace halfstep::cuda

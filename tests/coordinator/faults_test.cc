@@ -168,7 +168,9 @@ TEST_F(Faults, AnExactSumIsNotRegroupedToSaveMemory) {
   const std::string id = Start("precision {reduce: 'exact'}", v1::CAUSE_OUT_OF_MEMORY,
                                [](const v1::TrainTask&) { return true; });
   RunAll();
-  EXPECT_EQ(tasks.size(), 1);
+  ASSERT_EQ(tasks.size(), 2);
+  EXPECT_EQ(std::tuple(tasks[0].recompute(), tasks[1].recompute(), tasks[1].micro_size()),
+            std::tuple(false, true, tasks[0].micro_size()));
   EXPECT_THAT(job(id).reason(), HasSubstr("lower batch.micro_size"));
 }
 

@@ -252,7 +252,9 @@ TEST(Training, EpochsRoundUpToWholeSteps) {
     Course course("");
     course.spec.clear_steps();
     course.spec.set_epochs(epochs);
-    testing::Must(course.training->UseData("text", samples));
+    v1::Formed formed;
+    formed.set_samples(samples);
+    testing::Must(course.training->UseData(formed));
     EXPECT_EQ(course.training->total_steps(), steps);
   }
 }

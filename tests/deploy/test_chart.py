@@ -110,7 +110,9 @@ def test_it_installs_and_upgrades_under_strict_validation_and_pod_security(kube,
     for pod, needs_none in ((coordinator, True), (worker, gpus is None)):
         container = pod["containers"][0]
         assert "--group-writable" in container["args"]
-        assert ({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in container["env"]) == needs_none
+        assert (
+            {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in container["env"]
+        ) == needs_none
     if name == "rdma":
         kube.add_namespace("strict", "restricted")
         assert "IPC_LOCK" in try_pod(kube, "strict", worker).stderr

@@ -18,6 +18,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("HALFSTEP_BIN", ROOT / "build/bin"))
 FOR_EVER = 10**9
+FIXTURES = ROOT / "tests/fixtures"
 
 
 def start(program, *arguments, **options):
@@ -132,6 +133,26 @@ def tensor_shapes(path):
     header = json.loads(content[8 : 8 + struct.unpack_from("<Q", content)[0]])
     header.pop("__metadata__", None)
     return {name: (entry["dtype"], entry["shape"]) for name, entry in header.items()}
+
+
+def read_tensors(*paths):
+    """Of FP32 files: lists of floats, by name."""
+    tensors = {}
+    for path in paths:
+        content = path.read_bytes()
+        start = 8 + struct.unpack_from("<Q", content)[0]
+        for name, entry in json.loads(content[8:start]).items():
+            if name != "__metadata__":
+                begin, end = entry["data_offsets"]
+                tensors[name] = list(
+                    struct.unpack_from(f"<{(end - begin) // 4}f", content, start + begin)
+                )
+    return tensors
+
+
+def write_lines(path, objects):
+    path.write_text("".join(json.dumps(one) + "\n" for one in objects))
+    return path
 
 
 def need(*programs):

@@ -67,8 +67,16 @@ def test_running_out_of_memory_redoes_the_step_in_smaller_micro_batches(job, fol
     assert [a["loss"] for a in attempts] == pytest.approx(expected, abs=1e-3)
 
 
+def test_an_exact_job_that_runs_out_of_memory_recomputes_and_keeps_its_bits(job, folder, tmp_path):
+    exact = sets(precision__reduce="exact")
+    drill = sets(drills="[{fault: out_of_memory, attempts: [3]}]")
+    assert "model.recompute is on" in halfstep("run", job, "--dir", folder, *exact, *drill).stdout
+    halfstep("run", job, "--dir", tmp_path / "calm", *exact)
+    assert model_bytes(folder) == model_bytes(tmp_path / "calm")
+
+
 def test_with_nothing_left_to_try_it_says_what_was_needed_and_what_saves_memory(job, folder):
-    drill = sets(drills="[{fault: out_of_memory, attempts: [1, 2, 3, 4]}]")
+    drill = sets(drills="[{fault: out_of_memory, attempts: [1, 2, 3, 4, 5]}]")
     error = halfstep("run", job, "--dir", folder, *drill, status=1).stderr
     assert "cannot allocate 1024.0 TiB beside" in error
     assert "lower data.sequence_length, or set precision.recipe to fp16_lean" in error

@@ -110,7 +110,11 @@ def test_a_running_jobs_data_can_be_neither_removed_nor_replaced(guarded, job):
     for name in ("train.txt", "valid.txt"):
         guarded.call("cp", job.parent / name, "volume:texts/")
     guarded.submit_endless(job, *sets(data="{train: 'volume:texts/t*', valid: texts/valid.txt}"))
-    for command in (("rm", "-r", "texts"), ("rm", "texts/train.txt"), ("cp", job, "volume:texts/valid.txt")):
+    for command in (
+        ("rm", "-r", "texts"),
+        ("rm", "texts/train.txt"),
+        ("cp", job, "volume:texts/valid.txt"),
+    ):
         assert "job-1 reads" in guarded.call(*command, status=1).stderr
     guarded.call("cp", job, "volume:texts/notes")
     guarded.call("rm", "texts/notes")

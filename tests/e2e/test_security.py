@@ -202,7 +202,13 @@ def test_no_path_takes_a_job_or_a_copy_out_of_the_roots(guarded, job, tmp_path):
     (volume / ".ssh").mkdir()
     shutil.copy(outside / "secret.txt", volume / ".ssh/key")
     (volume / "key").symlink_to(".ssh/key")
-    for path, why in ((".ssh/key", "a dot"), ("key", "a dot"), ("k?y", "no file"), ("state/coordinator.db", "own"), ("st*/*.db", "no file")):
+    for path, why in (
+        (".ssh/key", "a dot"),
+        ("key", "a dot"),
+        ("k?y", "no file"),
+        ("state/coordinator.db", "own"),
+        ("st*/*.db", "no file"),
+    ):
         data = sets(data__train=json.dumps(path))
         assert why in guarded.call("submit", moved, "--watch", *data, status=2).stderr
 

@@ -1,5 +1,7 @@
 #include "tests/fuzz/targets.h"
 
+#include <nlohmann/json.hpp>
+
 #include <array>
 #include <stdexcept>
 
@@ -9,6 +11,8 @@
 #include "common/safetensors.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
+#include "worker/text/template.h"
+#include "worker/text/tokenizer.h"
 
 namespace halfstep::fuzz {
 namespace {
@@ -46,6 +50,10 @@ std::vector<std::string> Jobs() {
   return {
       Stored("job.yaml"),
       R"({"model": {"config": {"model_type": "gpt2"}}, "data": {"train": ["a"]}, "epochs": 1.5})",
+      "model: {pretrained: a/b, lora: {rank: 2}, layers: [0, 1]}\ndata: {train: 'volume:a', "
+      "valid_fraction: 0.1, sequence_length: 8}\n"
+      "batch: {tokens: 99}\nepochs: 2\nsample: {prompts: [a], top_k: 3, per_epoch: 2}\ncheckpoint: "
+      "{average_last: 4}\n",
       "name: &n x\nmodel: {config: {model_type: gpt2}}\ndata:\n  train: [*n]\nsteps: 9\n"
       "batch: {size: 8, micro_size: 2}\nschedule: {kind: cosine, warmup_steps: 2, min_lr: 1e-5}\n"
       "loss_scale: {policy: megatron, min: 2, hysteresis: 3}\nworkers: {min: 2, stall_seconds: 9}\n"
@@ -77,12 +85,49 @@ bool ReadTensors(std::string_view input) {
   return true;
 }
 
+bool ReadTokenizer(std::string_view input) {
+  const StatusOr<text::Tokenizer> tokenizer = text::Tokenizer::Parse(input);
+  if (!Accepted(tokenizer.status(), {StatusCode::kInvalidArgument})) return false;
+  std::vector<int32_t> ids;
+  const Status encoded =
+      text::Encoder(*tokenizer).Encode("The  Gr\u00f6\u00dfe, 16\n<s>\U0001f680", ids);
+  if (!ids.empty() && (std::ranges::min(ids) < 0 || std::ranges::max(ids) >= tokenizer->size()))
+    throw std::runtime_error("an id is out of range");
+  tokenizer->Decode(ids);
+  return Accepted(encoded, {StatusCode::kInvalidArgument});
+}
+
+std::string StoredText(const char* name) {
+  return Must(ReadFile(testing::Fixtures() / "text" / name, 1 << 20));
+}
+
+bool RenderTemplate(std::string_view input) {
+  const StatusOr<text::Template> parsed = text::Template::Parse(input);
+  if (!Accepted(parsed.status(), {StatusCode::kInvalidArgument})) return false;
+  const auto chat = nlohmann::ordered_json::parse(
+      R"({"messages": [{"role": "user", "content": "a"}], "tools": null})");
+  return Accepted(parsed->Render(chat).status(), {StatusCode::kInvalidArgument});
+}
+
+std::vector<std::string> Templates() {
+  const auto of = [](const char* name) -> std::string {
+    return nlohmann::json::parse(StoredText(name))["chat_template"];
+  };
+  return {of("chatml/tokenizer_config.json"), of("llama_3/tokenizer_config.json")};
+}
+
 constexpr std::array kTargets = {
     Target{"job_file", ReadJob, Jobs},
     Target{"manifest", ReadCheckpoint,
            [] { return std::vector{Stored("checkpoints/step-3/manifest.json")}; }},
     Target{"safetensors", ReadTensors,
            [] { return std::vector{Stored("checkpoints/step-3/shard-00000.safetensors")}; }},
+    Target{"tokenizer", ReadTokenizer,
+           [] {
+             return std::vector{StoredText("bert/tokenizer.json"),
+                                StoredText("others/tokenizer.json")};
+           }},
+    Target{"chat_template", RenderTemplate, Templates},
     Target{"worker_messages", PlayWorkers, [] { return std::vector{std::string(150, '\0')}; }}};
 
 }  // namespace

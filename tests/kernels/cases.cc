@@ -11,8 +11,7 @@ namespace halfstep::testing {
 namespace {
 
 // Shapes sit on, just under and just over the back ends' vector widths, tiles and blocks.
-std::vector<KernelCase> MakeCases() {
-  std::vector<KernelCase> cases;
+void AddShapedCases(std::vector<KernelCase>& cases) {
   for (const std::array<int64_t, 3> size : std::vector<std::array<int64_t, 3>>{{1, 1, 1},
                                                                                {7, 5, 3},
                                                                                {6, 64, 16},
@@ -28,10 +27,14 @@ std::vector<KernelCase> MakeCases() {
   const std::vector<std::pair<std::string, void (*)(Rig&, int64_t, int64_t)>> row_wise = {
       {"ColumnSum", &CheckColumnSum},
       {"Embedding", &CheckEmbedding},
-      {"Norm", &CheckNorm},
+      {"Norm", [](Rig& rig, int64_t r, int64_t c) { CheckNorm(rig, r, c, true); }},
+      {"RmsNorm", [](Rig& rig, int64_t r, int64_t c) { CheckNorm(rig, r, c, false); }},
+      {"GatedActivation", &CheckGatedActivation},
       {"Activation", &CheckActivations},
       {"DropoutAdd", &CheckDropoutAdd},
-      {"CrossEntropy", &CheckCrossEntropy},
+      {"CrossEntropy", [](Rig& rig, int64_t r, int64_t c) { CheckCrossEntropy(rig, r, c, 0); }},
+      {"LabelSmoothing",
+       [](Rig& rig, int64_t r, int64_t c) { CheckCrossEntropy(rig, r, c, 0.1F); }},
       {"Axpby", &CheckAxpby}};
   for (const auto& entry : row_wise) {
     for (const std::array<int64_t, 2> size : std::vector<std::array<int64_t, 2>>{
@@ -63,6 +66,20 @@ std::vector<KernelCase> MakeCases() {
                      fmt::format("[{}] x {} x {}", fmt::join(shape.query_lengths, " "), shape.heads,
                                  shape.head_size),
                      [=](Rig& rig) { CheckAttention(rig, shape); }});
+  }
+}
+
+std::vector<KernelCase> MakeCases() {
+  std::vector<KernelCase> cases;
+  AddShapedCases(cases);
+  for (const RotaryShape& shape : std::vector<RotaryShape>{{1, 2, 1, 2, 1},
+                                                           {3, 7, 0, 7, 2},
+                                                           {2, 64, 32, 64, 3},
+                                                           {3, 64, 8, 192, 1},
+                                                           {2, 41, 19, 43, 2}}) {
+    cases.push_back({"Rotary",
+                     fmt::format("{} x {}, {} pairs", shape.heads, shape.head_size, shape.pairs),
+                     [=](Rig& rig) { CheckRotary(rig, shape); }});
   }
   cases.push_back({"FixedPoint", "", &CheckFixedPoint});
   cases.push_back({"Digest", "", &CheckDigest});

@@ -74,11 +74,12 @@ void CheckEmbedding(Rig& rig, int64_t rows, int64_t columns) {
   rig.Expect(sums, expected);
 }
 
-void CheckNorm(Rig& rig, int64_t rows, int64_t columns) {
+void CheckNorm(Rig& rig, int64_t rows, int64_t columns, bool centers) {
   const kernels::Norm forward{.in = rig.Normal(rows, columns, 2, 5),
                               .gain = rig.Normal(1, columns),
-                              .bias = rig.Normal(1, columns),
+                              .bias = centers ? rig.Normal(1, columns) : Tensor{},
                               .epsilon = 0.01F,
+                              .centers = centers,
                               .out = rig.Output(rows, columns),
                               .statistics = rig.Output(kF32, rows, 2)};
   rig.device().Run(forward);
@@ -88,12 +89,13 @@ void CheckNorm(Rig& rig, int64_t rows, int64_t columns) {
     return Matrix(rows, columns, [&](int64_t r, int64_t c) { return a(r, c) * b.OrZero(r, c); });
   };
   Matrix statistics;
-  const Matrix unit = oracle::Standardized(in, forward.epsilon, statistics);
+  const Matrix unit = oracle::Standardized(in, forward.epsilon, centers, statistics);
   rig.Expect(forward.out, oracle::Sum(times(unit, gain), rig.Get(forward.bias)));
   rig.Expect(forward.statistics, statistics);
 
   kernels::NormBackward backward{.in = forward.in,
                                  .gain = forward.gain,
+                                 .centers = centers,
                                  .statistics = forward.statistics,
                                  .out_gradient = rig.Normal(rows, columns),
                                  .in_gradient = rig.Output(rows, columns),
@@ -101,7 +103,7 @@ void CheckNorm(Rig& rig, int64_t rows, int64_t columns) {
                                  .bias_gradient = rig.Output(kF32, 1, columns)};
   const Matrix incoming = rig.Get(backward.out_gradient);
   const Matrix in_gradient =
-      oracle::StandardizedBackward(in, forward.epsilon, times(incoming, gain));
+      oracle::StandardizedBackward(in, forward.epsilon, centers, times(incoming, gain));
   Matrix gain_gradient;
   Matrix bias_gradient;
   for (const Tensor& addend : {Tensor{}, rig.Normal(rows, columns)}) {
@@ -117,6 +119,14 @@ void CheckNorm(Rig& rig, int64_t rows, int64_t columns) {
                bias_gradient = oracle::Sum(oracle::ColumnSums(incoming), bias_gradient));
     backward.accumulate = true;
   }
+  // As for frozen parameters.
+  backward.gain_gradient = {};
+  if (!centers) backward.bias_gradient = {};
+  backward.addend = {};
+  rig.device().Run(backward);
+  rig.Expect(backward.in_gradient, in_gradient);
+  if (centers)
+    rig.Expect(backward.bias_gradient, oracle::Sum(oracle::ColumnSums(incoming), bias_gradient));
 }
 
 void CheckActivations(Rig& rig, int64_t rows, int64_t columns) {
@@ -147,6 +157,87 @@ void CheckActivations(Rig& rig, int64_t rows, int64_t columns) {
   }
 }
 
+void CheckGatedActivation(Rig& rig, int64_t rows, int64_t columns) {
+  constexpr Nonlinearity kFunction = Nonlinearity::kSilu;
+  const kernels::ActivationBackward args{.function = kFunction,
+                                         .in = rig.Normal(rows, columns, 3),
+                                         .factor = rig.Normal(rows, columns),
+                                         .out_gradient = rig.Normal(rows, columns),
+                                         .in_gradient = rig.Output(rows, columns),
+                                         .gauge = rig.NewGauge(),
+                                         .factor_gradient = rig.Output(rows, columns),
+                                         .factor_gauge = rig.NewGauge()};
+  const Tensor out = rig.Output(rows, columns);
+  rig.device().Run(kernels::Activation{kFunction, args.in, args.factor, out});
+  rig.device().Run(args);
+  const Matrix x = rig.Get(args.in);
+  const Matrix factor = rig.Get(args.factor);
+  const Matrix dy = rig.Get(args.out_gradient);
+  const auto activated_times = [&](const Matrix& other) {
+    return Matrix(rows, columns, [&](int64_t r, int64_t c) {
+      return oracle::Activate(kFunction, x(r, c)) * other(r, c);
+    });
+  };
+  rig.Expect(out, activated_times(factor));
+  rig.Expect(args.factor_gradient, activated_times(dy));
+  rig.ExpectPeak(args.factor_gauge, activated_times(dy));
+  rig.Expect(args.in_gradient, {rows, columns, [&](int64_t r, int64_t c) {
+                                  return dy(r, c) * factor(r, c) *
+                                         oracle::Slope(kFunction, x(r, c));
+                                }});
+}
+
+void CheckRotary(Rig& rig, const RotaryShape& shape) {
+  constexpr int64_t kRows = 7;
+  constexpr int64_t kPositions = 5;
+  const int64_t size = shape.head_size;
+  const int64_t pairs = shape.pairs;
+  const std::vector<int32_t> positions = rig.Draw<int32_t>(kRows, kPositions);
+  kernels::Rotary args{.packed = rig.Normal(kRows, shape.heads * shape.stride),
+                       .spread = rig.Output(kRows, shape.heads * shape.repeats * size),
+                       .head_size = size,
+                       .stride = shape.stride,
+                       .repeats = shape.repeats};
+  if (pairs > 0) args.angles = rig.Normal(kF32, kPositions, 2 * pairs);
+  if (pairs > 0) args.positions = rig.Row(DType::kI32, positions);
+  const Matrix angles = rig.Get(args.angles);
+  // The map is linear. This is its matrix for one row, from `packed` to `spread`.
+  const auto map_of = [&](int64_t row) {
+    return Matrix(args.packed.columns, args.spread.columns,
+                  [&](int64_t from, int64_t to) -> double {
+                    const int64_t i = from % shape.stride;
+                    const int64_t j = to % size;
+                    if (from / shape.stride != to / size / shape.repeats || i >= size) return 0;
+                    if (i >= 2 * pairs || j >= 2 * pairs) return i == j ? 1 : 0;
+                    if (i == j) return angles(positions[row], i % pairs);
+                    return std::abs(i - j) != pairs
+                               ? 0
+                               : angles(positions[row], pairs + i % pairs) * (i < j ? 1 : -1);
+                  });
+  };
+  rig.device().Run(args);
+  for (int64_t row = 0; row < kRows; ++row) {
+    rig.Expect(args.spread.Rows({row, row + 1}),
+               oracle::Product(rig.Get(args.packed.Rows({row, row + 1})), map_of(row)));
+  }
+
+  args.backward = true;
+  args.spread = rig.Normal(kRows, args.spread.columns);
+  args.gauge = rig.NewGauge();
+  Matrix expected = rig.Get(args.packed);
+  Matrix written;
+  rig.device().Run(args);
+  for (int64_t row = 0; row < kRows; ++row) {
+    const Matrix gradient =
+        oracle::Product(rig.Get(args.spread.Rows({row, row + 1})), oracle::Transposed(map_of(row)));
+    for (int64_t c = 0; c < expected.columns; ++c) {
+      if (c % shape.stride < size) written.values.push_back(expected(row, c) = gradient(0, c));
+    }
+  }
+  rig.Expect(args.packed, expected);
+  rig.ExpectPeak(args.gauge, written);
+}
+
 void CheckDropoutAdd(Rig& rig, int64_t rows, int64_t columns) {
   const std::vector<uint64_t> keys = rig.Draw<uint64_t>(rows, UINT64_MAX);
   const Tensor in = rig.Normal(rows, columns);
@@ -167,7 +258,7 @@ void CheckDropoutAdd(Rig& rig, int64_t rows, int64_t columns) {
   }
 }
 
-void CheckCrossEntropy(Rig& rig, int64_t rows, int64_t columns) {
+void CheckCrossEntropy(Rig& rig, int64_t rows, int64_t columns, float smoothing) {
   std::vector<int32_t> targets = rig.Draw<int32_t>(rows, columns);
   Matrix scores = rig.Get(rig.Normal(rows, columns, 3, 100));
   // Rows take turns: any target, the largest logit, ignored, and the second of two largest.
@@ -175,16 +266,22 @@ void CheckCrossEntropy(Rig& rig, int64_t rows, int64_t columns) {
   for (int64_t r = 3; r < rows; r += 4) scores(r, 0) = 120;
   for (int64_t r = 2; r < rows; r += 4) targets[r] = kernels::kIgnoredTarget;
   const Matrix probabilities = oracle::Softmax(scores);
+  const Matrix wanted(rows, columns, [&](int64_t r, int64_t c) {
+    return (c == targets[r] ? 1.0 - smoothing : 0) + smoothing / static_cast<double>(columns);
+  });
   const Matrix results(rows, 2, [&](int64_t r, int64_t c) -> double {
     const auto row = std::span(scores.values).subspan(r * columns, columns);
     if (targets[r] < 0) return 0;
-    if (c == 0) return -std::log(probabilities(r, targets[r]));
-    return std::ranges::max_element(row) - row.begin() == targets[r] ? 1 : 0;
+    if (c == 1) return std::ranges::max_element(row) - row.begin() == targets[r] ? 1 : 0;
+    double loss = 0;
+    for (int64_t i = 0; i < columns; ++i) loss -= wanted(r, i) * std::log(probabilities(r, i));
+    return loss;
   });
   kernels::CrossEntropy args{.logits = rig.Put(rig.dtype(), scores),
                              .targets = rig.Row(DType::kI32, targets),
                              .gradient_scale = 64,
-                             .gauge = rig.NewGauge()};
+                             .gauge = rig.NewGauge(),
+                             .smoothing = smoothing};
   for (const Tensor& gradient : {Tensor{}, args.logits}) {
     args.results = rig.Output(kF32, rows, 2);
     args.gradient = gradient;
@@ -192,7 +289,7 @@ void CheckCrossEntropy(Rig& rig, int64_t rows, int64_t columns) {
     rig.Expect(args.results, results);
   }
   const Matrix gradient(rows, columns, [&](int64_t r, int64_t c) {
-    return targets[r] < 0 ? 0 : 64 * (probabilities(r, c) - (c == targets[r] ? 1 : 0));
+    return targets[r] < 0 ? 0 : 64 * (probabilities(r, c) - wanted(r, c));
   });
   rig.Expect(args.gradient, gradient);
   rig.ExpectPeak(args.gauge, gradient);

@@ -18,13 +18,23 @@ struct AttentionShape {
   std::vector<int32_t> key_lengths;  // If they are not the queries'.
 };
 
+struct RotaryShape {
+  int64_t heads = 1;
+  int64_t head_size = 1;
+  int64_t pairs = 0;
+  int64_t stride = 1;
+  int64_t repeats = 1;
+};
+
 void CheckMatmul(Rig& rig, int64_t m, int64_t n, int64_t k);
 void CheckColumnSum(Rig& rig, int64_t rows, int64_t columns);
 void CheckEmbedding(Rig& rig, int64_t rows, int64_t columns);
-void CheckNorm(Rig& rig, int64_t rows, int64_t columns);
+void CheckNorm(Rig& rig, int64_t rows, int64_t columns, bool centers);
 void CheckActivations(Rig& rig, int64_t rows, int64_t columns);
+void CheckGatedActivation(Rig& rig, int64_t rows, int64_t columns);
+void CheckRotary(Rig& rig, const RotaryShape& shape);
 void CheckDropoutAdd(Rig& rig, int64_t rows, int64_t columns);
-void CheckCrossEntropy(Rig& rig, int64_t rows, int64_t columns);
+void CheckCrossEntropy(Rig& rig, int64_t rows, int64_t columns, float smoothing);
 void CheckAxpby(Rig& rig, int64_t rows, int64_t columns);
 void CheckAttention(Rig& rig, const AttentionShape& shape);
 void CheckGradientStatistics(Rig& rig);

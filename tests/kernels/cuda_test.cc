@@ -5,7 +5,7 @@
 #include "tests/kernels/gpu.h"
 #include "tests/kernels/oracle.h"
 #include "tests/support/files.h"
-#include "tests/worker/rank.h"
+#include "tests/worker/model_fixture.h"
 #include "worker/runtime/replica.h"
 #include "worker/runtime/self_test.h"
 
@@ -33,6 +33,20 @@ const nlohmann::json kConfig = {{"model_type", "gpt2"}, {"n_layer", 2},     {"n_
 const ListedSequences kData({{1, 2, 3, 4, 5}, {6, 7}, {8, 9, 1}, {2, 2, 2, 2}});
 
 TEST_F(Cuda, TrainsAsTheCpuDoes) { Must(CompareWithCpu(*OpenGpu(1))); }
+
+class CudaModels : public GpuTest, public ::testing::WithParamInterface<std::string> {};
+
+TEST_P(CudaModels, MatchTransformers) {
+  const ModelFixture fixture(GetParam());
+  Rank narrow(fixture.Spec(""), OpenGpu());
+  fixture.ExpectLossAndGradients(narrow, 2e-2);
+  if (!fixture.Has("generated")) return;
+  Rank wide(fixture.Spec(WithRecipe("fp32")), OpenGpu());
+  fixture.ExpectGenerated(wide);
+}
+
+INSTANTIATE_TEST_SUITE_P(All, CudaModels, ::testing::Values("gpt_neox", "llama", "bart", "albert"),
+                         [](const auto& entry) { return entry.param; });
 
 TEST_F(Cuda, FindsTheFaultsAndTheStatisticsThatTheCpuDoes) {
   const auto attempt = [](Rank& rank, double scale, const std::string& drill) {

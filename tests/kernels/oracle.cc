@@ -63,12 +63,12 @@ double Slope(kernels::Nonlinearity function, double x) {
   return (Activate(function, x + kStep) - Activate(function, x - kStep)) / (2 * kStep);
 }
 
-Matrix Standardized(const Matrix& in, double epsilon, Matrix& statistics) {
+Matrix Standardized(const Matrix& in, double epsilon, bool centers, Matrix& statistics) {
   statistics = {in.rows, 2};
   const auto width = static_cast<double>(in.columns);
   for (int64_t r = 0; r < in.rows; ++r) {
     double variance = 0;
-    for (int64_t c = 0; c < in.columns; ++c) statistics(r, 0) += in(r, c) / width;
+    for (int64_t c = 0; centers && c < in.columns; ++c) statistics(r, 0) += in(r, c) / width;
     for (int64_t c = 0; c < in.columns; ++c)
       variance += std::pow(in(r, c) - statistics(r, 0), 2) / width;
     statistics(r, 1) = 1 / std::sqrt(variance + epsilon);
@@ -77,14 +77,16 @@ Matrix Standardized(const Matrix& in, double epsilon, Matrix& statistics) {
           [&](int64_t r, int64_t c) { return (in(r, c) - statistics(r, 0)) * statistics(r, 1); }};
 }
 
-Matrix StandardizedBackward(const Matrix& in, double epsilon, const Matrix& gradient) {
+Matrix StandardizedBackward(const Matrix& in, double epsilon, bool centers,
+                            const Matrix& gradient) {
   Matrix statistics;
-  const Matrix unit = Standardized(in, epsilon, statistics);
+  const Matrix unit = Standardized(in, epsilon, centers, statistics);
   return {in.rows, in.columns, [&](int64_t r, int64_t i) {
             double total = 0;
             for (int64_t j = 0; j < in.columns; ++j) {
-              const double jacobian = (i == j ? 1 : 0) - (1 + unit(r, i) * unit(r, j)) /
-                                                             static_cast<double>(in.columns);
+              const double jacobian =
+                  (i == j ? 1 : 0) -
+                  ((centers ? 1 : 0) + unit(r, i) * unit(r, j)) / static_cast<double>(in.columns);
               total += gradient(r, j) * jacobian * statistics(r, 1);
             }
             return total;

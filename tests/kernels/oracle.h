@@ -20,9 +20,10 @@ double Activate(kernels::Nonlinearity function, double x);
 double Slope(kernels::Nonlinearity function, double x);
 
 // Each row with mean 0 and variance 1; `statistics` gets the mean and one over the deviation.
-Matrix Standardized(const Matrix& in, double epsilon, Matrix& statistics);
+// Unless it `centers`, the mean is taken to be 0.
+Matrix Standardized(const Matrix& in, double epsilon, bool centers, Matrix& statistics);
 // The gradient of `in`, given that of Standardized(in).
-Matrix StandardizedBackward(const Matrix& in, double epsilon, const Matrix& gradient);
+Matrix StandardizedBackward(const Matrix& in, double epsilon, bool centers, const Matrix& gradient);
 
 Matrix Softmax(const Matrix& scores);
 

@@ -5,7 +5,6 @@
 #include "common/safetensors.h"
 #include "tests/support/files.h"
 #include "tests/worker/rank.h"
-#include "worker/autograd/ops.h"
 
 namespace halfstep::testing {
 namespace {
@@ -67,26 +66,12 @@ class Gpt2 : public ::testing::TestWithParam<std::tuple<std::string, std::string
 TEST_P(Gpt2, LogitsMatch) {
   Fixture fixture(name(), WithRecipe(recipe()));
   Rank& rank = fixture.rank;
-  HostBatch host;
-  for (int sample = 0; sample < 4; ++sample) Must(fixture.BatchOf(1).Append(sample, 0, host));
-  const auto upload = [&](const std::vector<int32_t>& values) {
-    return rank.device.UploadRow(DType::kI32, std::span(values));
-  };
-  const std::array rows = {upload(host.tokens), upload(host.positions), upload(host.targets),
-                           upload(host.offsets)};
-  const Batch batch{
-      .tokens = rows[0], .positions = rows[1], .targets = rows[2], .sequences = {rows[3], 16}};
-
-  rank.store->UseWeights(FindRecipe(recipe())->activations);
-  Tape tape(rank.device);
-  tape.Begin(*FindRecipe(recipe()), /*training=*/false);
-  Bundle bundle;
-  for (const Segment& segment : rank.model->segments())
-    bundle = segment.forward(tape, batch, bundle);
-  Parameter* head =
-      rank.Parameters().at(name() == "gpt2" ? "transformer.wte.weight" : "lm_head.weight");
+  Passes passes(rank.device, *rank.model);
+  for (int sample = 0; sample < 4; ++sample)
+    Must(fixture.BatchOf(1).Append(sample, 0, passes.batch()));
+  passes.batch().targets.clear();
   const Matrix logits =
-      Download(rank.device, ops::Linear(tape, bundle.hidden, {.weight = head}).value);
+      Download(rank.device, passes.Forward({.recipe = Must(rank.trainer.UseRecipe(recipe()))}));
   EXPECT_LT(RelativeError(logits.values, fixture.Expected("logits")), tolerance());
 }
 

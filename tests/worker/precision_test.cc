@@ -4,6 +4,7 @@
 
 #include "tests/support/files.h"
 #include "tests/worker/small_job.h"
+#include "worker/train/export.h"
 
 namespace halfstep::testing {
 namespace {
@@ -195,7 +196,8 @@ TEST(Groups, TheFirstMatchSetsTheRateAndTheDecay) {
         << name;
   }
   EXPECT_THAT(ParameterStore::Create(rank.device, *rank.model,
-                                     ResolvedSpecWith("optimizer {groups {match: ['*.bais']}}")),
+                                     ResolvedSpecWith("optimizer {groups {match: ['*.bais']}}"),
+                                     WeightSource(0)),
               IsRefusedWith("\"*.bais\", which matches no parameter"));
 }
 
@@ -285,11 +287,13 @@ TEST(Checkpoints, AWeightTooLargeForTheLeanRecipeIsRefusedByName) {
   const TemporaryFolder folder;
   Rank wide(kConfig);
   Multiply(wide, "transformer.ln_f.weight", 1e5);
-  Must(WriteModel(wide.device, wide.store->Masters(), "{}", folder.path()));
+  Must(ExportModel(wide.device, *wide.model, *wide.store, DType::kF32, {}, folder.path()));
   Rank lean(kConfig, WithRecipe("fp16_lean"));
   EXPECT_THAT(
       LoadTensors(lean.device, lean.store->Masters(), folder.path() / "model.safetensors"),
       IsRefusedWith("transformer.ln_f.weight: it holds 100000, which is too large for FP16"));
+  EXPECT_THAT(ExportModel(wide.device, *wide.model, *wide.store, DType::kF16, {}, folder.path()),
+              FailsWith(StatusCode::kOutOfRange, "change export.dtype"));
 }
 
 }  // namespace

@@ -5,11 +5,13 @@
 #include <map>
 #include <memory>
 
+#include "common/job/spec.h"
 #include "kernels/cpu/backend.h"
 #include "tests/support/matrix.h"
 #include "tests/support/specs.h"
 #include "tests/support/status.h"
 #include "worker/models/architectures.h"
+#include "worker/runtime/model_source.h"
 #include "worker/train/trainer.h"
 
 namespace halfstep::testing {
@@ -32,24 +34,44 @@ class ListedSequences final : public Dataset {
   std::vector<std::vector<int32_t>> sequences_;
 };
 
+inline StatusOr<ModelSource> OpenModel(const v1::JobSpec& spec) {
+  std::vector<std::string> notes;
+  StatusOr<ModelSource> source = ModelSource::Open(spec, {}, notes);
+  return notes.empty() ? std::move(source) : Invalid("note: {}", notes[0]);
+}
+
+inline v1::JobSpec PretrainedSpec(const Path& folder, const std::string& changes = "") {
+  v1::JobSpec spec = SpecWith("");
+  spec.clear_model();
+  spec.mutable_model()->set_pretrained(folder);
+  MergeText(changes, spec);
+  return Must(ResolveSpec(spec));
+}
+
 // All that one worker holds for a job, with freshly initialised weights.
 struct Rank {
   explicit Rank(const nlohmann::json& config, const std::string& spec_changes = "",
                 std::unique_ptr<Device> chosen = std::make_unique<Device>(cpu::MakeBackend(1)))
+      : Rank(ModelSource{.model = Must(BuildModel(config)),
+                         .weights = WeightSource(ResolvedSpecWith(spec_changes).seed())},
+             ResolvedSpecWith(spec_changes), std::move(chosen)) {}
+  // With the spec's model.pretrained.
+  explicit Rank(const v1::JobSpec& resolved,
+                std::unique_ptr<Device> chosen = std::make_unique<Device>(cpu::MakeBackend(1)))
+      : Rank(Must(OpenModel(resolved)), resolved, std::move(chosen)) {}
+  Rank(ModelSource source, v1::JobSpec resolved, std::unique_ptr<Device> chosen)
       : owned(std::move(chosen)),
         device(*owned),
-        model(Must(BuildModel(config))),
-        spec(ResolvedSpecWith(spec_changes)),
-        store(Must(ParameterStore::Create(device, *model, spec))),
+        model(std::move(source.model)),
+        spec(std::move(resolved)),
+        store(Must(ParameterStore::Create(device, *model, spec, std::move(source.weights)))),
         trainer(device, *model, *store, spec) {
-    store->Initialize();
+    Must(store->Initialize());
   }
 
   std::map<std::string, Parameter*> Parameters() const {
     std::map<std::string, Parameter*> named;
-    for (const Segment& segment : model->segments()) {
-      for (Parameter* parameter : segment.parameters) named[parameter->name] = parameter;
-    }
+    for (Parameter* parameter : model->parameters()) named[parameter->name] = parameter;
     return named;
   }
 

@@ -1,3 +1,3 @@
 halfstep_library(halfstep_worker_autograd
-  SOURCES gauges.cc ops.cc tape.cc
+  SOURCES attention.cc gauges.cc key_value_cache.cc ops.cc tape.cc
   PUBLIC halfstep_kernels)

@@ -28,7 +28,7 @@ class Gauges {
   static constexpr int64_t kWeightGradients = 1;
   static constexpr int64_t ValueAt(int64_t site) { return 2 + 2 * site; }
   static constexpr int64_t GradientAt(int64_t site) { return 3 + 2 * site; }
-  static constexpr int64_t ReadingsFor(int64_t segments) { return ValueAt(32 * segments); }
+  static constexpr int64_t ReadingsFor(int64_t segments) { return ValueAt(64 * segments); }
 
   // `table` is `size` zeroed readings on the device.
   void Begin(Watch watch = Watch::kNothing, kernels::Reading* table = nullptr, int64_t size = 0);

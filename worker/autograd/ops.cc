@@ -14,6 +14,12 @@ std::optional<Slot> SlotOf(const Variable* variable) {
   return variable == nullptr ? std::nullopt : std::optional(variable->slot);
 }
 
+bool IsTrained(const Parameter* parameter) { return parameter != nullptr && !parameter->frozen; }
+bool IsTrained(const Tape& tape, const Variable* variable) {
+  return variable != nullptr && tape.Wants(variable->slot);
+}
+bool IsTrained(const Affine& affine) { return IsTrained(affine.weight) || IsTrained(affine.bias); }
+
 int64_t OutputsOf(const Affine& affine) {
   return affine.layout == WeightLayout::kInputMajor ? affine.weight->columns()
                                                     : affine.weight->rows();
@@ -40,11 +46,13 @@ class WideGradient {
  public:
   WideGradient(Tape& tape, const Tensor& gradient, bool written)
       : tape_(tape), gradient_(gradient), written_(written) {
-    if (gradient.dtype != DType::kF32)
+    if (gradient && gradient.dtype != DType::kF32)
       wide_ = tape.device().Allocate(DType::kF32, gradient.rows, gradient.columns);
   }
-  WideGradient(Tape& tape, Parameter& parameter)
-      : WideGradient(tape, parameter.gradient, parameter.BeginGradientWrite()) {}
+  // `out` is empty for a parameter that is frozen or null.
+  WideGradient(Tape& tape, Parameter* parameter)
+      : WideGradient(tape, IsTrained(parameter) ? parameter->gradient : Tensor{},
+                     IsTrained(parameter) && parameter->BeginGradientWrite()) {}
   WideGradient(const WideGradient&) = delete;
   WideGradient& operator=(const WideGradient&) = delete;
 
@@ -67,23 +75,26 @@ class WideGradient {
   Array wide_;
 };
 
-// Writes dx = dy W^T + addend, and the parameters' gradients.
+// Writes dx = dy W^T + addend if that is given, and the trained parameters' gradients.
 void AffineBackward(Tape& tape, const Affine& affine, const Tensor& x, const Tensor& dy,
                     const Tape::GradientWrite& dx, Range rows) {
   Device& device = tape.device();
   const bool input_major = affine.layout == WeightLayout::kInputMajor;
   Parameter& weight = *affine.weight;
-  if (affine.bias != nullptr) {
-    const WideGradient bias(tape, *affine.bias);
+  if (IsTrained(affine.bias)) {
+    const WideGradient bias(tape, affine.bias);
     device.Run(kernels::ColumnSum{.in = dy, .out = bias.out(), .accumulate = bias.accumulate()});
   }
-  const Tensor gradient = Fitted(affine, weight.gradient, dy);
-  device.Run(kernels::Matmul{.a = input_major ? x : dy,
-                             .b = input_major ? dy : x,
-                             .transpose_a = true,
-                             .addend = weight.BeginGradientWrite() ? gradient : Tensor{},
-                             .out = gradient,
-                             .gauge = tape.gauges().OnWeightGradient(gradient.dtype)});
+  if (IsTrained(&weight)) {
+    const Tensor gradient = Fitted(affine, weight.gradient, dy);
+    device.Run(kernels::Matmul{.a = input_major ? x : dy,
+                               .b = input_major ? dy : x,
+                               .transpose_a = true,
+                               .addend = weight.BeginGradientWrite() ? gradient : Tensor{},
+                               .out = gradient,
+                               .gauge = tape.gauges().OnWeightGradient(gradient.dtype)});
+  }
+  if (!dx.out) return;
   device.Run(kernels::Matmul{.a = dy,
                              .b = Fitted(affine, weight.weights, dy),
                              .transpose_b = input_major,
@@ -92,7 +103,8 @@ void AffineBackward(Tape& tape, const Affine& affine, const Tensor& x, const Ten
                              .gauge = dx.gauge});
 }
 
-void EmbedBackward(Tape& tape, Parameter& table, const Tensor& indices, const Tensor& dy) {
+void EmbedBackward(Tape& tape, Parameter& table, int64_t first_row, const Tensor& indices,
+                   const Tensor& dy) {
   // A whole FP32 copy of a narrow table's gradient would undo much of what it saves.
   const int64_t width = table.gradient.dtype == DType::kF32
                             ? dy.columns
@@ -103,8 +115,9 @@ void EmbedBackward(Tape& tape, Parameter& table, const Tensor& indices, const Te
     const WideGradient sums(tape, table.gradient.Columns(columns), written);
     if (!tape.device().status().ok()) return;
     if (!sums.accumulate()) tape.device().Zero(sums.out());
-    tape.device().Run(
-        kernels::ScatterAdd{.in = dy.Columns(columns), .indices = indices, .table = sums.out()});
+    tape.device().Run(kernels::ScatterAdd{.in = dy.Columns(columns),
+                                          .indices = indices,
+                                          .table = sums.out().Rows({first_row, table.rows()})});
   }
 }
 
@@ -112,7 +125,7 @@ void EmbedBackward(Tape& tape, Parameter& table, const Tensor& indices, const Te
 Array ForProducts(Tape& tape, Slot slot, const Array& gradient) {
   const DType dtype = tape.recipe().activations;
   if (gradient.dtype == dtype) return gradient;
-  Array cast = tape.device().AllocatePadded(dtype, gradient.rows, gradient.columns);
+  Array cast = tape.NewArray(dtype, gradient.rows, gradient.columns);
   tape.device().Run(
       kernels::Axpby{.x = gradient, .out = cast, .gauge = tape.gauges().OnGradient(slot, dtype)});
   return cast;
@@ -122,83 +135,135 @@ DType TypeOfSum(const Variable& x, const Variable* residual) {
   return (residual == nullptr ? x : *residual).value.dtype;
 }
 
-Tensor Third(const Tensor& qkv, int64_t part) { return qkv.Columns(Share(qkv.columns, 3, part)); }
+Tape::GradientWrite WriteIfWanted(Tape& tape, Slot slot) {
+  return tape.Wants(slot) ? tape.WriteGradient(slot) : Tape::GradientWrite{};
+}
 
 }  // namespace
 
 Variable Embed(Tape& tape, std::string_view name, Parameter& table, const Tensor& indices,
-               const Variable* addend) {
-  Variable y = tape.NewVariable(name, tape.recipe().stream, indices.columns, table.columns());
-  tape.device().Run(kernels::Gather{.table = table.In(y.value.dtype),
-                                    .indices = indices,
-                                    .addend = ValueOf(addend),
-                                    .out = y.value});
-  tape.Record(y, [&tape, &table, indices, addend = SlotOf(addend)](const Array& dy) {
-    EmbedBackward(tape, table, indices, dy);
+               const Variable* addend, int64_t first_row) {
+  Variable y = tape.NewVariable(name, tape.recipe().stream, indices.columns, table.columns(),
+                                IsTrained(&table) || IsTrained(tape, addend));
+  tape.device().Run(
+      kernels::Gather{.table = table.In(y.value.dtype).Rows({first_row, table.rows()}),
+                      .indices = indices,
+                      .addend = ValueOf(addend),
+                      .out = y.value});
+  tape.Record(y, [&tape, &table, first_row, indices, addend = SlotOf(addend)](const Array& dy) {
+    if (IsTrained(&table)) EmbedBackward(tape, table, first_row, indices, dy);
     if (addend) tape.AddGradient(*addend, dy);
   });
   return y;
 }
 
-Variable Linear(Tape& tape, const Variable& x, const Affine& affine, const Variable* residual) {
+Variable Pick(Tape& tape, std::string_view name, const Variable& x, const Tensor& rows) {
+  if (!rows) return x;
   Variable y =
-      tape.NewVariable(affine.name, TypeOfSum(x, residual), x.value.rows, OutputsOf(affine));
+      tape.NewVariable(name, x.value.dtype, rows.columns, x.value.columns, tape.Wants(x.slot));
+  tape.device().Run(kernels::Gather{.table = x.value, .indices = rows, .out = y.value});
+  tape.Record(y, [&tape, x = x.slot, rows](const Array& dy) {
+    const auto [addend, dx, gauge] = tape.WriteGradient(x);
+    const Array spread = tape.NewArray(DType::kF32, dx.rows, dx.columns);
+    tape.device().Zero(Tensor::Dense(spread.data, spread.dtype, spread.rows, spread.stride));
+    tape.device().Run(kernels::ScatterAdd{.in = dy, .indices = rows, .table = spread});
+    tape.device().Run(kernels::Axpby{.x = spread, .y = addend, .out = dx, .gauge = gauge});
+  });
+  return y;
+}
+
+Variable Convert(Tape& tape, std::string_view name, const Variable& x, DType dtype, float factor) {
+  if (dtype == x.value.dtype && factor == 1) return x;
+  Variable y = tape.NewVariable(name, dtype, x.value.rows, x.value.columns, tape.Wants(x.slot));
+  tape.device().Run(kernels::Axpby{.alpha = factor, .x = x.value, .out = y.value});
+  tape.Record(y, [&tape, x = x.slot, factor](const Array& dy) {
+    const auto [addend, dx, gauge] = tape.WriteGradient(x);
+    tape.device().Run(
+        kernels::Axpby{.alpha = factor, .x = dy, .y = addend, .out = dx, .gauge = gauge});
+  });
+  return y;
+}
+
+Variable Linear(Tape& tape, const Variable& x, const Affine& affine, const Variable* residual) {
+  const bool differentiates = IsTrained(affine) || tape.Wants(x.slot);
+  Variable y = tape.NewVariable(affine.name, TypeOfSum(x, residual), x.value.rows,
+                                OutputsOf(affine), differentiates || IsTrained(tape, residual));
   AffineForward(tape.device(), affine, x.value, ValueOf(residual), y.value);
-  tape.Record(y, [&tape, x, y = y.slot, affine, residual = SlotOf(residual)](const Array& dy) {
+  // Only the weight's gradient reads the input.
+  Variable kept{IsTrained(affine.weight) ? x.value : Array{}, x.slot};
+  tape.Record(y, [&tape, x = std::move(kept), y = y.slot, affine, differentiates,
+                  residual = SlotOf(residual)](const Array& dy) {
     if (residual) tape.AddGradient(*residual, dy);
-    AffineBackward(tape, affine, x.value, ForProducts(tape, y, dy), tape.WriteGradient(x.slot),
+    if (!differentiates) return;
+    AffineBackward(tape, affine, x.value, ForProducts(tape, y, dy), WriteIfWanted(tape, x.slot),
                    {0, dy.rows});
   });
   return y;
 }
 
-Variable LayerNorm(Tape& tape, std::string_view name, const Variable& x, Parameter& gain,
-                   Parameter& bias, float epsilon) {
-  Variable y = tape.NewVariable(name, tape.recipe().activations, x.value.rows, x.value.columns);
+Variable Normalize(Tape& tape, const Variable& x, const Normalizer& normalizer, DType dtype) {
+  const auto& [name, gain, bias, epsilon] = normalizer;
+  Variable y = tape.NewVariable(name, dtype, x.value.rows, x.value.columns,
+                                tape.Wants(x.slot) || IsTrained(gain) || IsTrained(bias));
   const Array statistics = tape.device().Allocate(DType::kF32, x.value.rows, 2);
-  tape.device().Run(kernels::Norm{.in = x.value,
-                                  .gain = gain.In(tape.recipe().stream),
-                                  .bias = bias.In(tape.recipe().stream),
-                                  .epsilon = epsilon,
-                                  .out = y.value,
-                                  .statistics = statistics});
-  tape.Record(y, [&tape, x, &gain, &bias, statistics](const Array& dy) {
-    const WideGradient gains(tape, gain);
-    const WideGradient biases(tape, bias);
+  tape.device().Run(
+      kernels::Norm{.in = x.value,
+                    .gain = gain->In(tape.recipe().stream),
+                    .bias = bias == nullptr ? Tensor{} : bias->In(tape.recipe().stream),
+                    .epsilon = epsilon,
+                    .centers = bias != nullptr,
+                    .out = y.value,
+                    .statistics = statistics});
+  tape.Record(y, [&tape, x, normalizer, statistics](const Array& dy) {
+    const WideGradient gains(tape, normalizer.gain);
+    const WideGradient biases(tape, normalizer.bias);
     const auto [addend, dx, gauge] = tape.WriteGradient(x.slot);
     tape.device().Run(kernels::NormBackward{.in = x.value,
-                                            .gain = gain.In(tape.recipe().stream),
+                                            .gain = normalizer.gain->In(tape.recipe().stream),
+                                            .centers = normalizer.bias != nullptr,
                                             .statistics = statistics,
                                             .out_gradient = dy,
                                             .addend = addend,
                                             .in_gradient = dx,
                                             .gain_gradient = gains.out(),
                                             .bias_gradient = biases.out(),
-                                            .accumulate = gains.accumulate(),
+                                            .accumulate = gains.accumulate() || biases.accumulate(),
                                             .gauge = gauge});
   });
   return y;
 }
 
 Variable Activate(Tape& tape, std::string_view name, const Variable& x,
-                  kernels::Nonlinearity function) {
-  Variable y = tape.NewVariable(name, x.value.dtype, x.value.rows, x.value.columns);
-  tape.device().Run(kernels::Activation{.function = function, .in = x.value, .out = y.value});
-  tape.Record(y, [&tape, x, function](const Array& dy) {
-    const auto [addend, dx, gauge] = tape.WriteGradient(x.slot);
-    tape.device().Run(kernels::ActivationBackward{.function = function,
-                                                  .in = x.value,
-                                                  .out_gradient = dy,
-                                                  .addend = addend,
-                                                  .in_gradient = dx,
-                                                  .gauge = gauge});
-  });
+                  kernels::Nonlinearity function, const Variable* factor) {
+  Variable y = tape.NewVariable(name, x.value.dtype, x.value.rows, x.value.columns,
+                                tape.Wants(x.slot) || IsTrained(tape, factor));
+  tape.device().Run(kernels::Activation{
+      .function = function, .in = x.value, .factor = ValueOf(factor), .out = y.value});
+  tape.Record(
+      y, [&tape, x, function, factor = factor == nullptr ? Variable{} : *factor](const Array& dy) {
+        const auto [addend, dx, gauge] = tape.WriteGradient(x.slot);
+        kernels::ActivationBackward args{.function = function,
+                                         .in = x.value,
+                                         .factor = factor.value,
+                                         .out_gradient = dy,
+                                         .addend = addend,
+                                         .in_gradient = dx,
+                                         .gauge = gauge};
+        if (!factor.value) return tape.device().Run(args);
+        const Array of_factor = tape.NewArray(factor.value.dtype, dy.rows, dy.columns);
+        args.factor_gradient = of_factor;
+        if (tape.Wants(factor.slot))
+          args.factor_gauge = tape.gauges().OnGradient(factor.slot, of_factor.dtype);
+        tape.device().Run(args);
+        tape.AddGradient(factor.slot, of_factor);
+      });
   return y;
 }
 
 Variable DropoutAdd(Tape& tape, std::string_view name, const Variable& x,
                     const kernels::Dropout& dropout, const Variable* residual) {
-  Variable y = tape.NewVariable(name, TypeOfSum(x, residual), x.value.rows, x.value.columns);
+  Variable y = tape.NewVariable(name, TypeOfSum(x, residual), x.value.rows, x.value.columns,
+                                tape.Wants(x.slot) || IsTrained(tape, residual));
   tape.device().Run(kernels::DropoutAdd{
       .in = x.value, .dropout = dropout, .addend = ValueOf(residual), .out = y.value});
   tape.Record(y, [&tape, x = x.slot, dropout, residual = SlotOf(residual)](const Array& dy) {
@@ -210,53 +275,20 @@ Variable DropoutAdd(Tape& tape, std::string_view name, const Variable& x,
   return y;
 }
 
-Variable SelfAttention(Tape& tape, std::string_view name, const Variable& qkv,
-                       const SelfAttentionOptions& options) {
-  Variable y = tape.NewVariable(name, qkv.value.dtype, qkv.value.rows, qkv.value.columns / 3);
-  const Array log_sum_exp = tape.device().Allocate(DType::kF32, qkv.value.rows, options.heads);
-  const kernels::Attention forward{.query = Third(qkv.value, 0),
-                                   .key = Third(qkv.value, 1),
-                                   .value = Third(qkv.value, 2),
-                                   .query_sequences = options.sequences,
-                                   .key_sequences = options.sequences,
-                                   .heads = options.heads,
-                                   .scale = options.scale,
-                                   .causal = options.causal,
-                                   .dropout = options.dropout,
-                                   .out = y.value,
-                                   .log_sum_exp = log_sum_exp};
-  tape.device().Run(forward);
-  // `forward` only views the arrays, so the closure holds them too.
-  tape.Record(y, [&tape, qkv, forward,
-                  held = std::pair(y.value.memory, log_sum_exp.memory)](const Array& dy) {
-    const Array dqkv =
-        tape.device().AllocatePadded(qkv.value.dtype, qkv.value.rows, qkv.value.columns);
-    tape.device().Run(
-        kernels::AttentionBackward{.forward = forward,
-                                   .out_gradient = dy,
-                                   .query_gradient = Third(dqkv, 0),
-                                   .key_gradient = Third(dqkv, 1),
-                                   .value_gradient = Third(dqkv, 2),
-                                   .gauge = tape.gauges().OnGradient(qkv.slot, dqkv.dtype)});
-    tape.AddGradient(qkv.slot, dqkv);
-  });
-  return y;
-}
-
 Array LinearCrossEntropy(Tape& tape, const Variable& x, const Affine& affine, const Tensor& targets,
-                         float loss_weight) {
+                         float loss_weight, float smoothing) {
   Device& device = tape.device();
   const int64_t rows = x.value.rows;
   const int64_t classes = OutputsOf(affine);
   // The padding's logits are zeros. Nothing scores them, and they serve as their own gradient.
   const bool pads = affine.layout == WeightLayout::kOutputMajor && affine.bias == nullptr;
-  const int64_t chunks =
-      CeilDiv(rows, std::max<int64_t>(1, device.traits().logits_at_once / classes));
-  const Variable buffer = tape.NewVariable(affine.name, x.value.dtype, CeilDiv(rows, chunks),
-                                           pads ? affine.weight->padded_rows() : classes);
+  const int64_t most_rows = std::max<int64_t>(1, device.traits().logits_at_once / classes);
+  const int64_t chunks = CeilDiv(rows, most_rows);
+  const Variable buffer =
+      tape.NewVariable(affine.name, x.value.dtype, std::min(rows, most_rows),
+                       pads ? affine.weight->padded_rows() : classes, /*trained=*/true);
   Array results = device.Allocate(DType::kF32, rows, 2);
-  const Tape::GradientWrite dx =
-      tape.training() ? tape.WriteGradient(x.slot) : Tape::GradientWrite{};
+  const Tape::GradientWrite dx = WriteIfWanted(tape, x.slot);
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
     const Range part = Share(rows, chunks, chunk);
     const Tensor logits = buffer.value.Rows({0, part.size()});
@@ -268,7 +300,8 @@ Array LinearCrossEntropy(Tape& tape, const Variable& x, const Affine& affine, co
                                      .results = results.Rows(part),
                                      .gradient = tape.training() ? scored : Tensor{},
                                      .gradient_scale = loss_weight,
-                                     .gauge = tape.gauges().OnGradient(buffer.slot, logits.dtype)});
+                                     .gauge = tape.gauges().OnGradient(buffer.slot, logits.dtype),
+                                     .smoothing = smoothing});
     if (tape.training()) AffineBackward(tape, affine, x.value.Rows(part), logits, dx, part);
   }
   return results;

@@ -21,41 +21,42 @@ struct Affine {
   WeightLayout layout = WeightLayout::kOutputMajor;
 };
 
-// table[indices] + addend, in the type of the recipe's stream.
+// table[first_row + indices] + addend, in the type of the recipe's stream.
 Variable Embed(Tape& tape, std::string_view name, Parameter& table, const Tensor& indices,
-               const Variable* addend = nullptr);
+               const Variable* addend = nullptr, int64_t first_row = 0);
+
+// x[rows], for distinct rows; or x itself if they are left out.
+Variable Pick(Tape& tape, std::string_view name, const Variable& x, const Tensor& rows);
+
+// factor x as `dtype`; or x itself if that changes nothing.
+Variable Convert(Tape& tape, std::string_view name, const Variable& x, DType dtype,
+                 float factor = 1);
 
 // affine(x) + residual, in the residual's type if there is one.
 Variable Linear(Tape& tape, const Variable& x, const Affine& affine,
                 const Variable* residual = nullptr);
 
-// In the type that matrix products read.
-Variable LayerNorm(Tape& tape, std::string_view name, const Variable& x, Parameter& gain,
-                   Parameter& bias, float epsilon);
+struct Normalizer {
+  std::string_view name;
+  Parameter* gain = nullptr;
+  Parameter* bias = nullptr;  // Without one, it is RMS normalisation.
+  float epsilon = 0;
+};
 
+Variable Normalize(Tape& tape, const Variable& x, const Normalizer& normalizer, DType dtype);
+
+// function(x) factor
 Variable Activate(Tape& tape, std::string_view name, const Variable& x,
-                  kernels::Nonlinearity function);
+                  kernels::Nonlinearity function, const Variable* factor = nullptr);
 
 // dropout(x) + residual, in the residual's type if there is one.
 Variable DropoutAdd(Tape& tape, std::string_view name, const Variable& x,
                     const kernels::Dropout& dropout, const Variable* residual = nullptr);
 
-struct SelfAttentionOptions {
-  kernels::Sequences sequences;
-  int64_t heads = 1;
-  float scale = 1;
-  bool causal = false;
-  kernels::Dropout dropout;
-};
-
-// The columns of `qkv` are the queries, then the keys, then the values.
-Variable SelfAttention(Tape& tape, std::string_view name, const Variable& qkv,
-                       const SelfAttentionOptions& options);
-
 // Scores the logits affine(x) against `targets`, and returns kernels::CrossEntropy's results. It
 // holds the logits of only a few rows at a time. So in training it differentiates at once, and
 // starts the backward pass with the gradient of `loss_weight` times the summed loss.
 Array LinearCrossEntropy(Tape& tape, const Variable& x, const Affine& affine, const Tensor& targets,
-                         float loss_weight);
+                         float loss_weight, float smoothing);
 
 }  // namespace halfstep::ops

@@ -1,24 +1,52 @@
 #include "worker/autograd/tape.h"
 
+#include <algorithm>
+
 namespace halfstep {
 
-void Tape::Begin(const Recipe& recipe, bool training) {
+void Tape::Begin(const Recipe& recipe, bool training, const RowCounts& rows) {
   Clear();
   recipe_ = recipe;
-  training_ = training;
+  recording_ = training_ = training;
+  rows_ = rows;
+  for (size_t kind = 0; kind < rows.size(); ++kind) {
+    if (rows[kind] <= most_rows_[kind]) continue;
+    if (most_rows_[kind] > 0) device_.Trim();  // What is idle has become too small.
+    most_rows_[kind] = rows[kind];
+  }
+}
+
+void Tape::Release() {
+  Clear();
+  most_rows_ = {};
 }
 
 void Tape::Clear() {
   for (const Entry& entry : entries_) entry.destroy(entry.closure, closures_);
   entries_.clear();
   gradients_.clear();
+  next_slot_ = {};
 }
 
-Variable Tape::NewVariable(std::string_view name, DType dtype, int64_t rows, int64_t columns) {
-  const auto slot = static_cast<Slot>(gradients_.size());
-  gradients_.push_back({dtype, rows, columns});
-  gauges_.Declare(slot, name, dtype);
-  return {device_.AllocatePadded(dtype, rows, columns), slot};
+Array Tape::NewArray(DType dtype, int64_t rows, int64_t columns) {
+  const auto kind = static_cast<size_t>(std::ranges::find(rows_, rows) - rows_.begin());
+  Array array =
+      device_.AllocatePadded(dtype, kind < rows_.size() ? most_rows_[kind] : rows, columns);
+  array.rows = rows;
+  return array;
+}
+
+Slot Tape::Declare(std::string_view name, Gradient gradient) {
+  const Slot slot = next_slot_;
+  next_slot_ = static_cast<Slot>(static_cast<int32_t>(slot) + 1);
+  gauges_.Declare(slot, name, gradient.dtype);
+  if (static_cast<size_t>(slot) == gradients_.size()) gradients_.push_back(std::move(gradient));
+  return slot;
+}
+
+Variable Tape::NewVariable(std::string_view name, DType dtype, int64_t rows, int64_t columns,
+                           bool trained) {
+  return {NewArray(dtype, rows, columns), Declare(name, {dtype, rows, columns, trained})};
 }
 
 void Tape::Measure(Slot slot, const Tensor& value) {
@@ -28,11 +56,13 @@ void Tape::Measure(Slot slot, const Tensor& value) {
 
 Tape::GradientWrite Tape::WriteGradient(Slot slot) {
   Gradient& gradient = At(slot);
-  Array out = device_.AllocatePadded(gradient.dtype, gradient.rows, gradient.columns);
+  Array out = NewArray(gradient.dtype, gradient.rows, gradient.columns);
+  if (!gradient.wanted) return {.out = out};
   return {std::exchange(gradient.sum, out), out, gauges_.OnGradient(slot, gradient.dtype)};
 }
 
 void Tape::AddGradient(Slot slot, const Array& gradient) {
+  if (!Wants(slot)) return;
   if (!At(slot).sum) {
     At(slot).sum = gradient;
     return;

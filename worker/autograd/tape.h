@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory_resource>
 #include <utility>
 #include <vector>
@@ -31,16 +32,29 @@ class Tape {
   Tape& operator=(const Tape&) = delete;
   ~Tape() { Clear(); }
 
+  // The numbers of rows that a pass's arrays come in: of tokens, of source tokens and of targets.
+  using RowCounts = std::array<int64_t, 3>;
+
   // Drops the last pass. Ops record nothing unless `training`.
-  void Begin(const Recipe& recipe, bool training);
+  void Begin(const Recipe& recipe, bool training, const RowCounts& rows = {});
+  // Drops it too, and forgets how many rows passes have had.
+  void Release();
 
   Device& device() const { return device_; }
   Gauges& gauges() { return gauges_; }
   const Recipe& recipe() const { return recipe_; }
   bool training() const { return training_; }
 
-  // Uninitialised. `name` is that of the module whose output it is, and must outlive the tape.
-  Variable NewVariable(std::string_view name, DType dtype, int64_t rows, int64_t columns);
+  // Uninitialised. It takes room for the most rows of its kind that a pass has had, so that passes
+  // of every length share the same memory.
+  Array NewArray(DType dtype, int64_t rows, int64_t columns);
+  // Likewise. `name` is that of the module whose output it is, and must outlive the tape. It is
+  // `trained` if it depends on a parameter that is not frozen.
+  Variable NewVariable(std::string_view name, DType dtype, int64_t rows, int64_t columns,
+                       bool trained);
+  // A place among the gauges, with no variable.
+  Slot NewSlot(std::string_view name, DType dtype) { return Declare(name, {dtype}); }
+  bool Wants(Slot slot) const { return training_ && gradients_[static_cast<size_t>(slot)].wanted; }
   // Shows `value`, which is all or part of a variable, to the gauges.
   void Measure(Slot slot, const Tensor& value);
 
@@ -49,7 +63,7 @@ class Tape {
   template <typename Backward>
   void Record(const Variable& output, Backward backward) {
     Measure(output.slot, output.value);
-    if (!training_) return;
+    if (!recording_ || !Wants(output.slot)) return;
     void* memory = closures_.allocate(sizeof(Backward), alignof(Backward));
     entries_.push_back(
         {output.slot, new (memory) Backward(std::move(backward)),
@@ -61,6 +75,7 @@ class Tape {
   }
 
   // A gradient is never changed in place, so one array may serve several variables.
+  // One that is not wanted is dropped.
   GradientWrite WriteGradient(Slot slot);
   void AddGradient(Slot slot, const Array& gradient);
   const Array& GradientOf(Slot slot) { return At(slot).sum; }
@@ -68,6 +83,12 @@ class Tape {
   // Runs, newest first, what was recorded since size() was `mark`.
   size_t size() const { return entries_.size(); }
   void BackwardTo(size_t mark);
+
+  // For recomputation. Ops run first with no recording, and later again from the same slot, which
+  // gives their variables the same slots and so the gradients that have come since.
+  void set_recording(bool recording) { recording_ = recording && training_; }
+  Slot next_slot() const { return next_slot_; }
+  void Rewind(Slot slot) { next_slot_ = slot; }
 
  private:
   struct Entry {
@@ -78,18 +99,24 @@ class Tape {
   };
   struct Gradient {
     DType dtype;
-    int64_t rows;
-    int64_t columns;
+    int64_t rows = 0;
+    int64_t columns = 0;
+    bool wanted = false;
     Array sum;
   };
 
   Gradient& At(Slot slot) { return gradients_[static_cast<size_t>(slot)]; }
+  Slot Declare(std::string_view name, Gradient gradient);
   void Clear();
 
   Device& device_;
   Gauges gauges_;
   Recipe recipe_ = kFp32Recipe;
   bool training_ = false;
+  bool recording_ = false;
+  Slot next_slot_{};
+  RowCounts rows_{};
+  RowCounts most_rows_{};
   std::pmr::unsynchronized_pool_resource closures_;
   std::vector<Entry> entries_;
   std::vector<Gradient> gradients_;

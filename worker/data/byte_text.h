@@ -1,41 +1,33 @@
 #pragma once
 
-#include <sys/types.h>
-
-#include <memory>
-#include <span>
 #include <vector>
 
 #include "common/checksum.h"
-#include "common/files.h"
+#include "common/mapped_file.h"
+#include "worker/data/examples.h"
+#include "worker/data/progress.h"
 
 namespace halfstep {
 
-// A memory-mapped text file whose bytes are its tokens. A byte order mark and the CR of each CRLF
+// A text file whose bytes are its tokens, read in place. A byte order mark and the CR of each CRLF
 // are left out, so the text is the same whichever system saved it.
-class ByteText {
+class ByteText final : public TokenStream {
  public:
-  // Reads the file once, to index it and to add its tokens to `checksum`. Refuses one that is empty
-  // or not plain text, or that has a byte which is not below `vocabulary`.
-  static StatusOr<ByteText> Open(const Path& path, int64_t vocabulary, Checksum& checksum);
+  // Reads the file once, to index it and to add its tokens to `checksum`. Refuses one that has a
+  // byte which is not below `vocabulary`.
+  static StatusOr<std::unique_ptr<TokenStream>> Open(const File& file, int64_t vocabulary,
+                                                     Checksum& checksum, LoadProgress& progress);
 
-  int64_t size() const { return size_; }
-  const Path& path() const { return path_; }
-  // Where a token is in the file.
-  int64_t OffsetOf(int64_t token) const;
-
-  // Fills `out` with the tokens from `first` on, which must exist.
-  Status Read(int64_t first, std::span<int32_t> out) const;
+  int64_t size() const override { return size_; }
+  Status Read(int64_t first, std::span<int32_t> out) const override;
+  SampleLocation Locate(int64_t token) const override { return {file_.path(), OffsetOf(token)}; }
 
  private:
-  ByteText() = default;
-  Status Index(const File& file, Checksum& checksum);
+  Status Index(const File& file, Checksum& checksum, LoadProgress& progress);
   bool IsDropped(int64_t offset) const;
+  int64_t OffsetOf(int64_t token) const;
 
-  Path path_;
-  std::shared_ptr<const unsigned char> bytes_;
-  int64_t file_bytes_ = 0;
-  ino_t inode_ = 0;
+  MappedFile file_;
   int64_t start_ = 0;  // After the byte order mark.
   int64_t size_ = 0;
   int64_t vocabulary_ = 0;

@@ -11,33 +11,54 @@
 
 namespace halfstep {
 
-// A micro-batch on the host: sequences packed end to end, with one entry for each token.
-struct HostBatch {
-  std::vector<int32_t> tokens;
+// Sequences packed end to end, with one entry for each token.
+struct HostTokens {
+  std::vector<int32_t> ids;
   std::vector<int32_t> positions;
-  std::vector<int32_t> targets;
-  std::vector<uint64_t> token_keys;
+  std::vector<uint64_t> keys;
   std::vector<int32_t> offsets = {0};  // Where each sequence starts, then the end.
-  std::vector<int32_t> scratch;        // For a dataset to read a sample into.
 
-  // Adds a sequence that predicts each of `window`'s tokens from those before it.
-  void AppendShifted(std::span<const int32_t> window, uint64_t key) {
-    tokens.insert(tokens.end(), window.begin(), window.end() - 1);
-    targets.insert(targets.end(), window.begin() + 1, window.end());
-    for (int32_t position = 0; position + 1 < std::ssize(window); ++position) {
-      positions.push_back(position);
-      token_keys.push_back(ChildKey(key, position));
+  void Append(std::span<const int32_t> sequence, uint64_t key, int32_t first_position = 0) {
+    ids.insert(ids.end(), sequence.begin(), sequence.end());
+    for (int32_t position = 0; position < std::ssize(sequence); ++position) {
+      positions.push_back(first_position + position);
+      keys.push_back(ChildKey(key, position));
     }
-    offsets.push_back(static_cast<int32_t>(tokens.size()));
+    offsets.push_back(static_cast<int32_t>(ids.size()));
   }
 
   // Keeps the memory.
   void Clear() {
-    tokens.clear();
+    ids.clear();
     positions.clear();
-    targets.clear();
-    token_keys.clear();
+    keys.clear();
     offsets.resize(1);
+  }
+};
+
+// A micro-batch on the host.
+struct HostBatch {
+  HostTokens tokens;
+  std::vector<int32_t> types;  // For a masked language model: one for each token.
+  HostTokens source;           // For translation: a sequence for each of `tokens`.
+  // The places of the tokens that have a target, or none if all do. A dataset keeps to one way.
+  std::vector<int32_t> scored;
+  std::vector<int32_t> targets;
+  std::vector<int32_t> scratch;  // For a dataset to read a sample into.
+
+  // Adds a sequence that predicts each of `window`'s tokens from those before it.
+  void AppendShifted(std::span<const int32_t> window, uint64_t key) {
+    tokens.Append(window.first(window.size() - 1), key);
+    targets.insert(targets.end(), window.begin() + 1, window.end());
+  }
+
+  // Keeps the memory.
+  void Clear() {
+    tokens.Clear();
+    types.clear();
+    source.Clear();
+    scored.clear();
+    targets.clear();
   }
 };
 
@@ -45,6 +66,7 @@ struct HostBatch {
 struct SampleLocation {
   std::string file;
   int64_t offset_bytes = 0;
+  int64_t line = 0;  // From 1, in a file that has a sample to a line.
 };
 
 // Samples that can be read in any order. Reading changes nothing.
@@ -57,7 +79,7 @@ class Dataset {
   // Equal for equal samples, wherever their files are.
   virtual std::string fingerprint() const = 0;
 
-  // The targets of a sample that count towards the loss.
+  // The targets of a sample that count towards the loss. At least 1.
   virtual int64_t CountTargets(int64_t sample) const = 0;
   // Adds a sample to `batch`. All that is random about it comes from `key`.
   virtual Status Append(int64_t sample, uint64_t key, HostBatch& batch) const = 0;

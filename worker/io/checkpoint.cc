@@ -19,13 +19,6 @@ Tensor PartOf(const Tensor& row, int64_t offset, size_t bytes) {
   return row.Columns({offset / 4, (offset + static_cast<int64_t>(bytes)) / 4});
 }
 
-Status DownloadAsFloats(Device& device, const Tensor& from, std::span<std::byte> to) {
-  if (from.dtype == DType::kF32) return device.Download(from, to);
-  const Array wide = device.Allocate(DType::kF32, 1, from.columns);
-  device.Run(kernels::Axpby{.x = from, .out = wide});
-  return device.Download(wide, to);
-}
-
 Status UploadFloats(Device& device, std::span<const std::byte> from, const Tensor& to) {
   if (to.dtype == DType::kF32) {
     device.Upload(from, to);
@@ -42,24 +35,6 @@ Status UploadFloats(Device& device, std::span<const std::byte> from, const Tenso
   }
   device.Run(kernels::Axpby{.x = device.UploadRow(DType::kF32, from), .out = to});
   return device.status();
-}
-
-// It does not begin a file that would fill the disk, which others need too.
-StatusOr<WrittenFile> WriteTensors(std::span<const NamedTensor> tensors, const Path& path,
-                                   const TensorSource& source) {
-  constexpr int64_t kSpareBytes = 1 << 20;
-  std::vector<TensorInfo> infos;
-  int64_t bytes = 0;
-  for (const NamedTensor& tensor : tensors)
-    bytes += infos.emplace_back(TensorInfo{tensor.name, DType::kF32, tensor.shape}).bytes();
-  HS_RETURN_IF_ERROR(MakeFolders(path.parent_path()));
-  if (const int64_t free = FreeBytes(path.parent_path()).value_or(INT64_MAX);
-      free < bytes + kSpareBytes) {
-    return Error(StatusCode::kResourceExhausted, "the disk is full: {} takes {}, and {} is free",
-                 path.string(), FormatBytes(static_cast<double>(bytes)),
-                 FormatBytes(static_cast<double>(free)));
-  }
-  return WriteSafetensors(path, infos, source);
 }
 
 Status Verify(const Path& path, const v1::Shard& shard) {
@@ -79,6 +54,28 @@ Status Verify(const Path& path, const v1::Shard& shard) {
 }
 
 }  // namespace
+
+Status DownloadAsFloats(Device& device, const Tensor& from, std::span<std::byte> to) {
+  if (from.dtype == DType::kF32 && from.dense()) return device.Download(from, to);
+  const Array wide = device.Allocate(DType::kF32, from.rows, from.columns);
+  device.Run(kernels::Axpby{.x = from, .out = wide});
+  return device.Download(wide, to);
+}
+
+StatusOr<WrittenFile> WriteIfThereIsRoom(const Path& path, std::span<const TensorInfo> tensors,
+                                         const TensorSource& source) {
+  constexpr int64_t kSpareBytes = 1 << 20;
+  int64_t bytes = 0;
+  for (const TensorInfo& tensor : tensors) bytes += tensor.bytes();
+  HS_RETURN_IF_ERROR(MakeFolders(path.parent_path()));
+  if (const int64_t free = FreeBytes(path.parent_path()).value_or(INT64_MAX);
+      free < bytes + kSpareBytes) {
+    return Error(StatusCode::kResourceExhausted, "the disk is full: {} takes {}, and {} is free",
+                 path.string(), FormatBytes(static_cast<double>(bytes)),
+                 FormatBytes(static_cast<double>(free)));
+  }
+  return WriteSafetensors(path, tensors, source);
+}
 
 CheckpointShare::CheckpointShare(Device& device, std::span<const NamedTensor> tensors, int rank,
                                  int ranks)
@@ -129,8 +126,12 @@ StatusOr<std::vector<v1::Shard>> CheckpointShare::Write(const Path& folder,
   };
   v1::Shard shard;
   shard.set_file(fmt::format("shard-{:05}.safetensors", rank_));
+  std::vector<TensorInfo> infos;
+  infos.reserve(tensors_.size());
+  for (const NamedTensor& tensor : tensors_)
+    infos.push_back({tensor.name, DType::kF32, tensor.shape});
   HS_ASSIGN_OR_RETURN(const WrittenFile written,
-                      WriteTensors(tensors_, folder / shard.file(), source));
+                      WriteIfThereIsRoom(folder / shard.file(), infos, source));
   shard.set_size_bytes(written.size_bytes);
   shard.set_xxh3(written.checksum);
   return std::vector{shard};
@@ -159,26 +160,24 @@ StatusOr<int64_t> LoadTensors(Device& device, std::span<const NamedTensor> tenso
   return loaded;
 }
 
-Status LoadCheckpoint(Device& device, std::span<const NamedTensor> tensors, const Path& folder) {
+StatusOr<std::vector<Path>> VerifyCheckpoint(const Path& folder) {
   HS_ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(folder));
+  std::vector<Path> files;
+  for (const v1::Shard& shard : manifest.shards())
+    HS_RETURN_IF_ERROR(Verify(files.emplace_back(folder / shard.file()), shard));
+  return files;
+}
+
+Status LoadCheckpoint(Device& device, std::span<const NamedTensor> tensors, const Path& folder) {
+  HS_ASSIGN_OR_RETURN(const std::vector<Path> files, VerifyCheckpoint(folder));
   int64_t loaded = 0;
-  for (const v1::Shard& shard : manifest.shards()) {
-    HS_RETURN_IF_ERROR(Verify(folder / shard.file(), shard));
-    HS_ASSIGN_OR_RETURN(const int64_t count, LoadTensors(device, tensors, folder / shard.file()));
+  for (const Path& file : files) {
+    HS_ASSIGN_OR_RETURN(const int64_t count, LoadTensors(device, tensors, file));
     loaded += count;
   }
   if (loaded == std::ssize(tensors)) return OkStatus();
   return Error(StatusCode::kDataLoss, "{} holds {} of the job's {} tensors", folder.string(),
                loaded, tensors.size());
-}
-
-Status WriteModel(Device& device, std::span<const NamedTensor> tensors,
-                  const std::string& config_json, const Path& folder) {
-  const auto source = [&](size_t index, int64_t offset, std::span<std::byte> out) {
-    return DownloadAsFloats(device, PartOf(tensors[index].data, offset, out.size()), out);
-  };
-  HS_RETURN_IF_ERROR(WriteTensors(tensors, folder / "model.safetensors", source).status());
-  return WriteFileAtomically(folder / "config.json", config_json);
 }
 
 }  // namespace halfstep

@@ -9,6 +9,7 @@
 
 #include "common/files.h"
 #include "common/host.h"
+#include "common/safetensors.h"
 #include "halfstep/v1/checkpoint.pb.h"
 #include "kernels/device.h"
 
@@ -43,9 +44,16 @@ class CheckpointShare {
 // Verifies a checkpoint and fills every one of `tensors` from it. kDataLoss if it is damaged.
 Status LoadCheckpoint(Device& device, std::span<const NamedTensor> tensors, const Path& folder);
 
-// Writes config.json and model.safetensors into `folder`.
-Status WriteModel(Device& device, std::span<const NamedTensor> tensors,
-                  const std::string& config_json, const Path& folder);
+// Verifies one, and returns its tensors' files.
+StatusOr<std::vector<Path>> VerifyCheckpoint(const Path& folder);
+
+// As WriteSafetensors, but it does not begin a file that would fill the disk, which others need
+// too.
+StatusOr<WrittenFile> WriteIfThereIsRoom(const Path& path, std::span<const TensorInfo> tensors,
+                                         const TensorSource& source);
+
+// The elements fill `to` as FP32. It waits for the device.
+Status DownloadAsFloats(Device& device, const Tensor& from, std::span<std::byte> to);
 
 // Fills the ones of `tensors` that a safetensors file has, and returns how many those were.
 StatusOr<int64_t> LoadTensors(Device& device, std::span<const NamedTensor> tensors,

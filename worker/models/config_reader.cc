@@ -11,22 +11,117 @@ using Json = nlohmann::json;
 
 ConfigReader::ConfigReader(Json config) : config_(std::move(config)) {
   // What any config.json may hold: bookkeeping, and settings for inference.
-  PassThrough({"_attn_implementation_autoset", "_name_or_path", "_num_labels", "architectures",
-               "do_sample", "dtype", "id2label", "label2id", "max_length", "output_past",
-               "pad_token_id", "sep_token_id", "task_specific_params", "tokenizer_class",
-               "torch_dtype", "transformers_version", "use_cache"});
+  PassThrough({"architectures",
+               "auto_map",
+               "chunk_size_feed_forward",
+               "classifier_dropout",
+               "dtype",
+               "finetuning_task",
+               "gradient_checkpointing",
+               "id2label",
+               "label2id",
+               "num_labels",
+               "output_attentions",
+               "output_hidden_states",
+               "output_past",
+               "pad_token_id",
+               "prefix",
+               "problem_type",
+               "return_dict",
+               "sep_token_id",
+               "task_specific_params",
+               "tf_legacy_loss",
+               "tokenizer_class",
+               "torch_dtype",
+               "torchscript",
+               "transformers.js_config",
+               "transformers_version",
+               "unsloth_fixed",
+               "unsloth_version",
+               "use_bfloat16",
+               "use_cache"});
+  PassThrough({"bad_words_ids",
+               "begin_suppress_tokens",
+               "diversity_penalty",
+               "do_sample",
+               "early_stopping",
+               "encoder_no_repeat_ngram_size",
+               "exponential_decay_length_penalty",
+               "forced_bos_token_id",
+               "forced_eos_token_id",
+               "length_penalty",
+               "max_length",
+               "min_length",
+               "no_repeat_ngram_size",
+               "num_beam_groups",
+               "num_beams",
+               "num_return_sequences",
+               "output_scores",
+               "remove_invalid_values",
+               "repetition_penalty",
+               "return_dict_in_generate",
+               "suppress_tokens",
+               "temperature",
+               "top_k",
+               "top_p",
+               "typical_p"});
+  Require("add_cross_attention", false);
+  Require("cross_attention_hidden_size", nullptr);
+  Require("pruned_heads", Json::object());
+  Require("quantization_config", nullptr);
+  Require("tie_encoder_decoder", false);
 }
 
 void ConfigReader::Alias(const std::string& alias, const std::string& key) {
   known_.push_back(alias);
-  if (!config_.contains(alias)) return;
-  if (config_.contains(key) && config_[key] != config_[alias]) {
+  if (!Has(alias)) {
+    config_.erase(alias);
+    return;
+  }
+  if (Has(key) && config_[key] != config_[alias]) {
     Refuse(
         alias,
         fmt::format("is another name for {}, which has a different value; keep one of them", key));
   }
   config_[key] = Json(config_[alias]);
   config_.erase(alias);
+}
+
+void ConfigReader::Flatten(const std::string& key) {
+  if (Has(key) && !config_[key].is_object()) RefuseValue(key, "a mapping");
+  const Json entries = Remove(key);
+  if (!entries.is_object()) return;
+  for (const auto& [name, value] : entries.items())
+    config_[fmt::format("{}.{}", key, name)] = value;
+}
+
+Json ConfigReader::Remove(const std::string& key) {
+  known_.push_back(key);
+  Json value = config_.value(key, Json());
+  config_.erase(key);
+  return value;
+}
+
+void ConfigReader::Set(const std::string& key, Json value) {
+  known_.push_back(key);
+  config_[key] = std::move(value);
+}
+
+void ConfigReader::Require(const std::string& key, const Json& value) {
+  known_.push_back(key);
+  if (Has(key) && config_[key] != value)
+    Refuse(key, value.is_null() ? "is not supported"
+                                : fmt::format("is not supported, other than as {}", value.dump()));
+}
+
+int64_t ConfigReader::DivideAmong(const std::string& heads_key, const std::string& width_key) {
+  if (!status_.ok()) return 1;
+  const int64_t heads = config_[heads_key];
+  const int64_t width = config_[width_key];
+  if (width % heads == 0) return width / heads;
+  Refuse(heads_key, fmt::format("is {}, which does not divide {}, {}; change one of them", heads,
+                                width_key, width));
+  return 1;
 }
 
 const Json& ConfigReader::Take(const std::string& key, Json fallback) {
@@ -111,7 +206,7 @@ void ConfigReader::RefuseValue(const std::string& key, const std::string& wanted
 Status ConfigReader::Finish() const {
   // A misspelt key first: other faults may only follow from the default that took its place.
   for (const auto& [key, value] : config_.items()) {
-    if (std::ranges::find(known_, key) != known_.end()) continue;
+    if (std::ranges::find(known_, key) != known_.end() || key.starts_with('_')) continue;
     return Invalid("model.config.{} is not a key of this model; {}", key, Suggest(key, known_));
   }
   return status_;
@@ -120,8 +215,8 @@ Status ConfigReader::Finish() const {
 std::string ConfigReader::Export(const std::string& architecture) const {
   Json config = config_;
   config["architectures"] = {architecture};
-  config["dtype"] = config["torch_dtype"] = "float32";  // Its names in transformers 5 and 4.
-  return config.dump(2) + "\n";
+  config.erase("auto_map");  // It names code that is not exported.
+  return config.dump();
 }
 
 }  // namespace halfstep

@@ -19,6 +19,14 @@ class ConfigReader {
 
   // Lets `alias` stand for `key`, as a config class's attribute_map does.
   void Alias(const std::string& alias, const std::string& key);
+  // Moves the entries of the mapping under `key`, if there is one, to the top as "key.entry".
+  void Flatten(const std::string& key);
+  bool Has(const std::string& key) const {
+    return config_.contains(key) && !config_[key].is_null();
+  }
+  // Takes a key out of the config and so out of the export, and returns it or null.
+  nlohmann::json Remove(const std::string& key);
+  void Set(const std::string& key, nlohmann::json value);
 
   // A key that is missing or null takes its default.
   int64_t Size(const std::string& key, int64_t fallback, int64_t most);
@@ -29,7 +37,11 @@ class ConfigReader {
   std::string Choice(const std::string& key, const std::string& fallback,
                      const std::vector<std::string>& choices);
   kernels::Nonlinearity Activation(const std::string& key, const std::string& fallback);
-  // Training does not read it. A default that lies outside the vocabulary is exported as null.
+  // A key of which only this value is supported. It is not added to the export.
+  void Require(const std::string& key, const nlohmann::json& value);
+  // The size of a head, when `heads_key` has been read.
+  int64_t DivideAmong(const std::string& heads_key, const std::string& width_key);
+  // A default that lies outside the vocabulary is exported as null.
   void TokenId(const std::string& key, int64_t fallback, int64_t vocabulary);
   // Keys that have no bearing on training, and go to the export as they are.
   void PassThrough(std::initializer_list<const char*> keys);
@@ -39,7 +51,7 @@ class ConfigReader {
 
   // The first fault, or the first key that nothing has asked for.
   Status Finish() const;
-  // config.json for an FP32 export, with the defaults filled in.
+  // config.json, with the defaults filled in.
   std::string Export(const std::string& architecture) const;
 
  private:

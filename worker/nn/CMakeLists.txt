@@ -1,3 +1,3 @@
 halfstep_library(halfstep_worker_nn
-  SOURCES layers.cc
+  SOURCES attention.cc layers.cc
   PUBLIC halfstep_worker_autograd)

@@ -18,8 +18,8 @@ class Dropout {
         site_(ChildKey(0, name)) {}
 
   // Inactive outside training.
-  kernels::Dropout Mask(const Tape& tape, const Batch& batch) const;
-  Variable operator()(Tape& tape, const Batch& batch, const Variable& x) const;
+  kernels::Dropout Mask(const Tape& tape, const Tokens& tokens) const;
+  Variable operator()(Tape& tape, const Tokens& tokens, const Variable& x) const;
 
  private:
   std::string_view name_;
@@ -36,52 +36,89 @@ class Linear {
     bool bias = true;
   };
 
+  // With an adapter, if the model's LoRA options name it.
   Linear(Model& model, const std::string& name, const Shape& shape, double deviation);
 
-  const ops::Affine& affine() const { return affine_; }
-  Variable operator()(Tape& tape, const Variable& x) const { return ops::Linear(tape, x, affine_); }
+  Variable operator()(Tape& tape, const Variable& x, const Variable* residual = nullptr) const;
   // residual + dropout(this(x)), in one kernel if the mask is inactive.
   Variable AddTo(Tape& tape, const Variable& residual, const Variable& x,
                  const kernels::Dropout& mask) const;
 
  private:
   ops::Affine affine_;
+  ops::Affine down_;  // These two have no weights unless there is an adapter.
+  ops::Affine up_;
+  float scale_ = 1;
 };
+
+// Whether one of LoraOptions' targets names a layer.
+bool IsLoraTarget(const std::string& target, const std::string& layer);
 
 class Embedding {
  public:
-  Embedding(Model& model, const std::string& name, int64_t entries, int64_t width, double deviation)
+  // Index 0 is at `first_row` of the table.
+  Embedding(Model& model, const std::string& name, int64_t entries, int64_t width, double deviation,
+            int64_t first_row = 0)
       : name_(model.Name(name)),
-        table_(&model.Declare(name + ".weight", {entries, width}, {.deviation = deviation})) {}
+        table_(&model.Declare(name + ".weight", {first_row + entries, width},
+                              {.deviation = deviation})),
+        first_row_(first_row) {}
 
-  // The table as an output layer.
-  ops::Affine Tied(std::string_view name) const { return {.name = name, .weight = table_}; }
+  Parameter* table() const { return table_; }
   Variable operator()(Tape& tape, const Tensor& indices, const Variable* addend = nullptr) const {
-    return ops::Embed(tape, name_, *table_, indices, addend);
+    return ops::Embed(tape, name_, *table_, indices, addend, first_row_);
   }
 
  private:
   std::string_view name_;
   Parameter* table_;
+  int64_t first_row_;
 };
 
-class LayerNorm {
+class Norm {
  public:
-  LayerNorm(Model& model, const std::string& name, int64_t width, double epsilon)
-      : name_(model.Name(name)),
-        gain_(&model.Declare(name + ".weight", {width}, {.mean = 1})),
-        bias_(&model.Declare(name + ".bias", {width}, {})),
-        epsilon_(static_cast<float>(epsilon)) {}
+  enum class Kind : uint8_t { kLayer, kRms };
 
+  Norm(Model& model, const std::string& name, int64_t width, double epsilon,
+       Kind kind = Kind::kLayer);
+
+  // In the type that matrix products read.
   Variable operator()(Tape& tape, const Variable& x) const {
-    return ops::LayerNorm(tape, name_, x, *gain_, *bias_, epsilon_);
+    return ops::Normalize(tape, x, normalizer_, tape.recipe().activations);
+  }
+  // For a result that is the residual stream.
+  Variable Stream(Tape& tape, const Variable& x) const {
+    return ops::Normalize(tape, x, normalizer_, tape.recipe().stream);
   }
 
  private:
-  std::string_view name_;
-  Parameter* gain_;
-  Parameter* bias_;
-  float epsilon_;
+  ops::Normalizer normalizer_;
 };
+
+// `x` in the type that matrix products read.
+inline Variable Narrow(Tape& tape, std::string_view name, const Variable& x) {
+  return ops::Convert(tape, name, x, tape.recipe().activations);
+}
+
+// The layer that gives logits.
+class Head {
+ public:
+  // With the embedding's table if it is `tied`, and otherwise one of that shape.
+  Head(Model& model, const std::string& name, const Embedding& words, bool tied, double deviation,
+       Parameter* bias = nullptr);
+
+  // The rows of the last hidden state that have targets.
+  Variable Pick(Tape& tape, const Batch& batch, const Variable& hidden) const {
+    return ops::Pick(tape, affine_.name, hidden, batch.scored);
+  }
+  // The model's output, from those rows.
+  Bundle operator()(Tape& tape, const Batch& batch, const Variable& x) const;
+
+ private:
+  ops::Affine affine_;
+};
+
+// Adds the last segment of a model that ends in a norm and a head.
+void AddHeadSegment(Model& model, const std::string& name, const Norm& norm, const Head& head);
 
 }  // namespace halfstep::nn

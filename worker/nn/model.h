@@ -3,29 +3,48 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
+#include "common/objective.h"
+#include "worker/autograd/key_value_cache.h"
 #include "worker/autograd/parameter.h"
 #include "worker/autograd/tape.h"
 
 namespace halfstep {
 
-// A micro-batch on the device. Its sequences are packed end to end, with no padding.
-struct Batch {
-  Tensor tokens;      // [1, n], I32.
-  Tensor positions;   // [1, n], I32: each token's place in its sequence.
-  Tensor targets;     // [1, n], I32.
-  Tensor token_keys;  // [1, n], I64: each token's random key.
+// Sequences on the device, packed end to end with no padding.
+struct Tokens {
+  Tensor ids;        // [1, n], I32.
+  Tensor positions;  // [1, n], I32: each token's place in its sequence.
+  Tensor keys;       // [1, n], I64: each token's random key.
   kernels::Sequences sequences;
+  int64_t extent = 0;  // All positions are below this.
+};
+
+// A micro-batch.
+struct Batch {
+  Tokens tokens;
+  Tensor types;  // [1, n], I32, for a masked language model.
+  // For translation: the encoder's input, and the runs of `tokens` that read each of its sequences.
+  Tokens source;
+  kernels::Sequences readers;
+
+  Tensor scored;   // [1, m], I32: the rows that the head runs on; optional.
+  Tensor targets;  // [1, m], I32. Without them the head gives logits.
   // Multiplies each token's loss: the loss scale over the targets in the whole batch.
   float loss_weight = 0;
+  float label_smoothing = 0;
+  KeyValueCache* cache = nullptr;  // In generation.
 };
 
 // What one segment hands to the next.
 struct Bundle {
   Variable hidden;
-  Array scores;  // From the last segment: kernels::CrossEntropy's results.
+  Variable memory;  // An encoder's output.
+  // From the last segment: kernels::CrossEntropy's results, or else the logits.
+  Array scores;
 };
 
 // The unit of gradient exchange: the embedding, a block, or the head.
@@ -34,6 +53,39 @@ struct Segment {
   // Those that it is the first to use. Their gradients are complete when its backward pass ends.
   std::vector<Parameter*> parameters;
   std::function<Bundle(Tape&, const Batch&, const Bundle&)> forward;
+};
+
+// Low-rank adapters beside the linear layers.
+struct LoraOptions {
+  int64_t rank = 0;  // 0 for none.
+  double alpha = 0;
+  std::vector<std::string> targets;  // Globs over a layer's name, or over its end; none for all.
+};
+
+// It adds scale * up * down to a weight.
+struct Adapter {
+  Parameter* down = nullptr;  // [rank, in]
+  Parameter* up = nullptr;    // [out, rank]
+  float scale = 1;
+  bool transposed = false;  // The weight is [in, out].
+};
+
+// How Hugging Face files hold a model.
+struct FileLayout {
+  // A list of blocks: `prefix` and a number start their parameters' names.
+  struct Stack {
+    std::string prefix;
+    std::string key;              // The config's, for their number.
+    std::vector<int64_t> stored;  // Each one's number in the pretrained model, if that differs.
+  };
+
+  std::string base_prefix;  // Files of the model without its head leave this out.
+  std::vector<Stack> stacks;
+  std::map<std::string, std::vector<std::string>> aliases;  // By parameter.
+  // Globs. These parameters start afresh if a file lacks them.
+  std::vector<std::string> optional;
+  // Globs. These tensors take no part in training, and go to the export as they are.
+  std::vector<std::string> carried;
 };
 
 class Model {
@@ -57,18 +109,35 @@ class Model {
     segments_.push_back({std::move(name), std::exchange(unclaimed_, {}), std::move(forward)});
   }
 
-  const std::vector<Segment>& segments() const { return segments_; }
+  // The segments so far are the encoder.
+  void EndEncoder() { encoder_segments_ = segments_.size(); }
 
+  const std::vector<Segment>& segments() const { return segments_; }
+  size_t encoder_segments() const { return encoder_segments_; }
+  // In the order that they were declared.
+  std::vector<Parameter*> parameters() const {
+    std::vector<Parameter*> all;
+    for (const Segment& segment : segments_)
+      all.insert(all.end(), segment.parameters.begin(), segment.parameters.end());
+    return all;
+  }
+
+  Objective objective = Objective::kNextToken;
   int64_t vocabulary = 0;
+  int64_t token_types = 0;
   int64_t positions = 0;      // The longest sequence that it takes.
   std::string positions_key;  // The config key that sets that.
-  std::string config_json;    // For the export.
+  std::string config_json;    // With the defaults filled in.
+  FileLayout layout;
+  LoraOptions lora;                              // Set before any layer is made.
+  std::map<const Parameter*, Adapter> adapters;  // By the weight that each adds to.
 
  private:
   std::deque<Parameter> parameters_;
   std::deque<std::string> names_;
   std::vector<Parameter*> unclaimed_;
   std::vector<Segment> segments_;
+  size_t encoder_segments_ = 0;
 };
 
 }  // namespace halfstep

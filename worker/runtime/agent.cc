@@ -82,7 +82,8 @@ absl::Duration Agent::Beat() {
   const std::lock_guard lock(mutex_);
   v1::ConnectRequest message;
   v1::Heartbeat& heartbeat = *message.mutable_heartbeat();
-  heartbeat.set_activity(device_.activity() + written_blocks_);
+  heartbeat.set_activity(device_.activity() + written_blocks_ + loading_->activity());
+  heartbeat.set_note(Abridge(Printable(loading_->note()), 200));
   heartbeat.set_waiting(rendezvous_ && rendezvous_->waiting() && !rendezvous_->cancelled());
   heartbeat.set_draining(draining_);
   send_(message);
@@ -236,7 +237,7 @@ Status Agent::Form(const v1::Plan& plan, const std::shared_ptr<Rendezvous>& rend
   Log(Severity::kInfo, "forming generation {}, of {}", plan.id().generation(),
       Count(form.size(), "worker"));
   if (!form.keep_replica()) {
-    HS_ASSIGN_OR_RETURN(replica_, Replica::Create(device_, form));
+    HS_ASSIGN_OR_RETURN(replica_, Replica::Create(device_, form, loading_));
     metrics_.emplace(registry_, plan.id().job_id(), form.spec().name());
   }
   if (replica_ == nullptr)

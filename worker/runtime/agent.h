@@ -82,6 +82,7 @@ class Agent {
   bool draining_ = false;
 
   std::atomic<int64_t> written_blocks_ = 0;
+  const std::shared_ptr<LoadProgress> loading_ = std::make_shared<LoadProgress>();
 
   Executor writer_thread_;
 

@@ -36,6 +36,7 @@ StatusOr<std::vector<Captured>> Capture(Trial& trial) {
   HS_RETURN_IF_ERROR(status);
   for (const Segment& segment : std::views::reverse(segments)) {
     for (const Parameter* parameter : std::views::reverse(segment.parameters)) {
+      if (parameter->frozen) continue;
       HS_ASSIGN_OR_RETURN(std::vector<float> values, trial.UnscaledGradient(*parameter));
       tensors.push_back({parameter->name, "gradient", std::move(values)});
     }
@@ -91,8 +92,9 @@ Status Verify(Device& device, const v1::ProbeTask& task, v1::ProbeResult& result
   return OkStatus();
 }
 
-// The rate is zero, which costs the same and keeps every step as sound as the first.
-Status TakeStep(Device& device, Trial& trial) {
+// The rate is zero, which costs the same and keeps every step as sound as the first. Returns
+// its targets.
+StatusOr<int64_t> TakeStep(Device& device, Trial& trial) {
   HS_ASSIGN_OR_RETURN(const v1::Trained trained, trial.Attempt());
   if (!std::isfinite(trained.grad_norm()) || trained.has_fault()) {
     return Error(StatusCode::kAborted,
@@ -101,7 +103,8 @@ Status TakeStep(Device& device, Trial& trial) {
                  trial.task().recipe());
   }
   trial.Apply(0);
-  return device.Synchronize();
+  HS_RETURN_IF_ERROR(device.Synchronize());
+  return trained.scores().tokens();
 }
 
 Status Bench(Device& device, const v1::ProbeTask& task, const std::function<bool()>& wanted,
@@ -112,14 +115,14 @@ Status Bench(Device& device, const v1::ProbeTask& task, const std::function<bool
   HS_ASSIGN_OR_RETURN(Trial trial,
                       Trial::Start(device, probe.spec(), Sandbox::Of(task), probe.checkpoint()));
   HS_RETURN_IF_ERROR(trial.FindScale());
-  HS_RETURN_IF_ERROR(TakeStep(device, trial));
+  HS_ASSIGN_OR_RETURN(const int64_t targets, TakeStep(device, trial));
   const double operations_before = device.operations();
   std::vector<double> seconds;
   const absl::Time end = absl::Now() + absl::Seconds(probe.bench().seconds());
   while (seconds.size() < kLeastSteps || (absl::Now() < end && seconds.size() < kMostSteps)) {
     if (!wanted()) return absl::CancelledError("its client has gone");
     const absl::Time start = absl::Now();
-    HS_RETURN_IF_ERROR(TakeStep(device, trial));
+    HS_RETURN_IF_ERROR(TakeStep(device, trial).status());
     seconds.push_back(absl::ToDoubleSeconds(absl::Now() - start));
   }
   std::ranges::sort(seconds);
@@ -129,8 +132,7 @@ Status Bench(Device& device, const v1::ProbeTask& task, const std::function<bool
   v1::Benchmark& out = *result.mutable_benchmark();
   out.set_steps(std::ssize(seconds));
   out.set_step_seconds(median);
-  out.set_tokens_per_second(1.0 * trial.spec().batch().size() *
-                            trial.spec().data().sequence_length() / median);
+  out.set_tokens_per_second(static_cast<double>(targets) / median);
   out.set_flops((device.operations() - operations_before) / static_cast<double>(seconds.size()) /
                 median);
   if (const double peak =
@@ -139,8 +141,39 @@ Status Bench(Device& device, const v1::ProbeTask& task, const std::function<bool
     out.set_peak_flops(peak);
   out.set_peak_memory_bytes(device.held_bytes());
   out.set_state_bytes(trial.workload().store->bytes());
-  out.set_parameters(trial.workload().store->parameter_count());
+  out.set_parameters(trial.workload().store->parameter_count() +
+                     trial.workload().store->frozen().parameter_count());
   return OkStatus();
+}
+
+// It needs no masters and no moments, so all of the model is frozen.
+Status Generate(Device& device, const v1::ProbeTask& task, const std::function<bool()>& wanted,
+                v1::ProbeResult& result) {
+  constexpr size_t kMostAnswerBytes = 3 << 20;
+  const v1::Probe& probe = task.probe();
+  const v1::JobSpec& spec = probe.spec();
+  const Recipe& recipe = *FindRecipe(spec.precision().recipe());
+  HS_RETURN_IF_ERROR(
+      Annotate(device.backend().AllowTf32(spec.precision().tf32()), "precision.tf32"));
+  std::vector<std::string> notes;
+  HS_ASSIGN_OR_RETURN(ModelSource source, ModelSource::Open(spec, Sandbox::Of(task), notes));
+  if (!probe.checkpoint().empty())
+    HS_RETURN_IF_ERROR(source.UseCheckpoint(spec, Sandbox::Of(task), probe.checkpoint()));
+  HS_RETURN_IF_ERROR(source.codec.status());
+  HS_RETURN_IF_ERROR(CheckSettingsFit(spec, *source.model));
+  HS_ASSIGN_OR_RETURN(const Prompts prompts,
+                      Prompts::Prepare(probe.generate(), spec, *source.model, **source.codec));
+  for (Parameter* parameter : source.model->parameters()) parameter->frozen = true;
+  FrozenWeights weights(device, *source.model);
+  HS_RETURN_IF_ERROR(weights.Use(recipe.activations, source.weights));
+  Decoder decoder(device, *source.model, recipe);
+  HS_ASSIGN_OR_RETURN(const std::vector<std::string> texts, prompts.Answer(decoder, wanted));
+  result.mutable_generated()->mutable_texts()->Assign(texts.begin(), texts.end());
+  result.mutable_generated()->set_continues(source.model->objective == Objective::kNextToken &&
+                                            !probe.generate().chat());
+  return result.ByteSizeLong() < kMostAnswerBytes
+             ? OkStatus()
+             : Invalid("the answers come to over 3 MiB; give fewer prompts at a time");
 }
 
 }  // namespace
@@ -149,6 +182,7 @@ Status RunProbe(Device& device, const v1::ProbeTask& task, const std::function<b
                 v1::ProbeResult& result) {
   if (task.probe().has_verify()) return Verify(device, task, result);
   if (task.probe().has_bench()) return Bench(device, task, wanted, result);
+  if (task.probe().has_generate()) return Generate(device, task, wanted, result);
   return absl::UnimplementedError("this worker does not know the probe");
 }
 

@@ -3,7 +3,11 @@
 #include <cmath>
 
 #include "common/job/spec.h"
+#include "common/process/log.h"
+#include "common/text.h"
+#include "worker/generate/translation_score.h"
 #include "worker/runtime/back_ends.h"
+#include "worker/train/export.h"
 
 namespace halfstep {
 namespace {
@@ -12,13 +16,23 @@ constexpr int kMostWorkersOnAMachine = 8;
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Replica>> Replica::Create(Device& device, const v1::FormTask& form) {
+StatusOr<std::unique_ptr<Replica>> Replica::Create(Device& device, const v1::FormTask& form,
+                                                   std::shared_ptr<LoadProgress> progress) {
   HS_ASSIGN_OR_RETURN(const v1::JobSpec spec, ResolveSpec(form.spec()));
-  HS_ASSIGN_OR_RETURN(Workload workload, Workload::Load(device, spec, Sandbox::Of(form)));
-  const double peak =
-      device.backend().PeakFlops(FindRecipe(spec.precision().recipe())->activations);
-  return std::unique_ptr<Replica>(new Replica(device, std::move(workload), peak));
+  HS_ASSIGN_OR_RETURN(Workload workload, Workload::Load(device, spec,
+                                                        {.sandbox = Sandbox::Of(form),
+                                                         .progress = std::move(progress)}));
+  return std::unique_ptr<Replica>(
+      new Replica(device, std::move(workload), spec, Sandbox::Of(form)));
 }
+
+Replica::Replica(Device& device, Workload workload, const v1::JobSpec& spec, Sandbox sandbox)
+    : device_(device),
+      workload_(std::move(workload)),
+      peak_flops_(device.backend().PeakFlops(FindRecipe(spec.precision().recipe())->activations)),
+      export_type_(spec.export_().has_dtype() ? FindRow(kWireFormats, spec.export_().dtype())->dtype
+                                              : DType::kF32),
+      sandbox_(std::move(sandbox)) {}
 
 Status Replica::Join(const v1::FormTask& form, const std::shared_ptr<Rendezvous>& rendezvous,
                      const std::string& host, v1::Formed& result) {
@@ -28,7 +42,7 @@ Status Replica::Join(const v1::FormTask& form, const std::shared_ptr<Rendezvous>
     HS_ASSIGN_OR_RETURN(const Path checkpoint, Sandbox::Of(form).LocateFolder(form.checkpoint()));
     HS_RETURN_IF_ERROR(LoadCheckpoint(device_, store.StateTensors(), checkpoint));
   } else if (!form.keep_replica() && !form.has_peer_rank()) {
-    store.Initialize();
+    HS_RETURN_IF_ERROR(store.Initialize());
   }
   HS_ASSIGN_OR_RETURN(communicator_, Connect(device_, rendezvous, form.rank(), form.size(), host));
   if (form.has_peer_rank()) TransferState(form);
@@ -37,7 +51,11 @@ Status Replica::Join(const v1::FormTask& form, const std::shared_ptr<Rendezvous>
   HS_RETURN_IF_ERROR(device_.Synchronize());
   HS_RETURN_IF_ERROR(communicator_->status());
   result.set_sequence_length(workload_.sequence_length);
-  result.set_parameters(store.parameter_count());
+  result.set_sample_tokens(workload_.sample_tokens);
+  result.set_parameters(store.parameter_count() + store.frozen().parameter_count());
+  result.set_frozen_parameters(store.frozen().parameter_count());
+  result.set_frozen_fingerprint(store.frozen().fingerprint());
+  for (const std::string& note : workload_.notes) result.add_notes(Abridge(Printable(note), 500));
   result.set_checkpoint_bytes(4 * store.parameter_count() * std::ssize(store.StateBuffers()));
   result.set_data_fingerprint(workload_.train->fingerprint());
   result.set_samples(workload_.train->size());
@@ -68,8 +86,10 @@ Status Replica::Run(const v1::Plan& plan, v1::Report& report) {
     return absl::InternalError("a task came before its generation had formed");
   if (plan.has_train()) return Train(plan.train(), *report.mutable_trained());
   if (plan.has_evaluate() && workload_.valid != nullptr)
-    return workload_.trainer->Evaluate(plan.evaluate(), *workload_.valid, *communicator_,
-                                       *report.mutable_evaluated());
+    return OnAverage(plan.evaluate().average(),
+                     [&] { return Evaluate(plan.evaluate(), *report.mutable_evaluated()); });
+  if (plan.has_sample() && workload_.prompts)
+    return Sample(plan.sample(), *report.mutable_generated());
   if (plan.has_snapshot() || plan.has_export_()) return Save(plan, *report.mutable_saved());
   if (!plan.has_compare()) return absl::UnimplementedError("this worker does not know the task");
   report.mutable_compared();
@@ -89,13 +109,59 @@ Status Replica::Train(const v1::TrainTask& task, v1::Trained& result) {
   return OkStatus();
 }
 
+Status Replica::OnAverage(const google::protobuf::RepeatedPtrField<std::string>& checkpoints,
+                          absl::FunctionRef<Status()> body) {
+  if (checkpoints.empty()) return body();
+  std::vector<Path> folders;
+  for (const std::string& checkpoint : checkpoints) {
+    HS_ASSIGN_OR_RETURN(folders.emplace_back(), sandbox_.LocateFolder(checkpoint));
+  }
+  WeightSource mean = workload_.store->source();
+  HS_RETURN_IF_ERROR(
+      Annotate(mean.UseCheckpoints(*workload_.model, folders), "checkpoint.average_last"));
+  return workload_.store->WithMasters(mean, body);
+}
+
+Status Replica::Evaluate(const v1::EvaluateTask& task, v1::Scores& result) {
+  HS_RETURN_IF_ERROR(workload_.trainer->Evaluate(task, *workload_.valid, *communicator_, result));
+  if (!workload_.beams) return OkStatus();
+  const StatusOr<std::string> lines = [&] {
+    Decoder decoder(device_, *workload_.model, *FindRecipe(task.recipe()));
+    return ScoreTranslations(device_, decoder, *workload_.beams, *workload_.codec,
+                             *workload_.valid_examples, *communicator_, result);
+  }();
+  device_.Trim();
+  if (!lines.ok() || communicator_->rank() != 0 || task.hypotheses().empty()) return lines.status();
+  // The scores stand without them, and a full disk must not stop the job.
+  Status saved = sandbox_.Locate(task.hypotheses()).status();
+  if (saved.ok()) saved = MakeFolders(Path(task.hypotheses()).parent_path());
+  if (saved.ok()) saved = WriteFileAtomically(task.hypotheses(), *lines);
+  if (!saved.ok()) Log(Severity::kWarning, "the hypotheses were not saved: {}", Message(saved));
+  return OkStatus();
+}
+
+Status Replica::Sample(const v1::SampleTask& task, v1::Generated& result) {
+  if (communicator_->rank() != 0) return OkStatus();
+  HS_ASSIGN_OR_RETURN(const Recipe* recipe, workload_.trainer->UseRecipe(task.recipe()));
+  const StatusOr<std::vector<std::string>> texts = [&] {
+    Decoder decoder(device_, *workload_.model, *recipe);
+    return workload_.prompts->Answer(decoder, [] { return true; });
+  }();
+  workload_.trainer->Release();
+  if (texts.ok()) result.mutable_texts()->Assign(texts->begin(), texts->end());
+  result.set_failure(Message(texts.status()));
+  return OkStatus();
+}
+
 Status Replica::Save(const v1::Plan& plan, v1::Saved& saved) {
   ParameterStore& store = *workload_.store;
   HS_RETURN_IF_ERROR(store.CheckFinite());
   if (plan.has_export_()) {
     if (communicator_->rank() != 0) return OkStatus();
-    return WriteModel(device_, store.Masters(), workload_.model->config_json,
-                      plan.export_().staging());
+    return OnAverage(plan.export_().average(), [&] {
+      return ExportModel(device_, *workload_.model, store, export_type_, workload_.files,
+                         plan.export_().staging());
+    });
   }
   CheckpointShare share(device_, store.StateTensors(), communicator_->rank(),
                         communicator_->size());

@@ -12,7 +12,9 @@ namespace halfstep {
 class Replica {
  public:
   // Checks the model and the data, and allocates. The weights come with Join.
-  static StatusOr<std::unique_ptr<Replica>> Create(Device& device, const v1::FormTask& form);
+  static StatusOr<std::unique_ptr<Replica>> Create(
+      Device& device, const v1::FormTask& form,
+      std::shared_ptr<LoadProgress> progress = std::make_shared<LoadProgress>());
 
   // Leaves the last generation, connects to the new one, and gets the state from where `form` says.
   Status Join(const v1::FormTask& form, const std::shared_ptr<Rendezvous>& rendezvous,
@@ -25,15 +27,21 @@ class Replica {
   std::shared_ptr<const CheckpointShare> TakeSnapshot() { return std::move(snapshot_); }
 
  private:
-  Replica(Device& device, Workload workload, double peak_flops)
-      : device_(device), workload_(std::move(workload)), peak_flops_(peak_flops) {}
+  Replica(Device& device, Workload workload, const v1::JobSpec& spec, Sandbox sandbox);
   void TransferState(const v1::FormTask& form);
   Status Train(const v1::TrainTask& task, v1::Trained& result);
   Status Save(const v1::Plan& plan, v1::Saved& saved);
+  // Runs `body` on the mean of these checkpoints, or on the weights as they are if there are none.
+  Status OnAverage(const google::protobuf::RepeatedPtrField<std::string>& checkpoints,
+                   absl::FunctionRef<Status()> body);
+  Status Evaluate(const v1::EvaluateTask& task, v1::Scores& result);
+  Status Sample(const v1::SampleTask& task, v1::Generated& result);
 
   Device& device_;
   Workload workload_;
   const double peak_flops_;
+  const DType export_type_;
+  const Sandbox sandbox_;
   std::shared_ptr<const CheckpointShare> snapshot_;
   std::unique_ptr<Communicator> communicator_;  // Last, as it may still be using the buffers.
 };

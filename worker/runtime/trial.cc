@@ -3,42 +3,17 @@
 #include <algorithm>
 #include <cmath>
 
-#include "common/job/changes.h"
-#include "common/job/folder.h"
 #include "common/job/policies.h"
 #include "common/job/spec.h"
 
 namespace halfstep {
 
-namespace {
-
-Status LoadWeights(Device& device, const v1::JobSpec& spec, const Path& checkpoint,
-                   ParameterStore& store) {
-  HS_ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(checkpoint));
-  for (const std::string& change : ListChanges(manifest.spec(), spec)) {
-    if (change.starts_with("model.")) return Invalid("this one is of another model ({})", change);
-  }
-  std::vector<NamedTensor> masters = store.StateTensors();
-  masters.resize(store.Masters().size());
-  HS_RETURN_IF_ERROR(LoadCheckpoint(device, masters, checkpoint));
-  store.MastersChanged();
-  return OkStatus();
-}
-
-}  // namespace
-
 StatusOr<Trial> Trial::Start(Device& device, v1::JobSpec spec, const Sandbox& sandbox,
                              const Path& checkpoint) {
-  HS_ASSIGN_OR_RETURN(Workload workload, Workload::Load(device, spec, sandbox));
-  if (checkpoint.empty()) {
-    workload.store->Initialize();
-  } else {
-    HS_ASSIGN_OR_RETURN(const Path folder, sandbox.LocateFolder(checkpoint));
-    if (const Status loaded = LoadWeights(device, spec, folder, *workload.store); !loaded.ok())
-      return Invalid("--checkpoint takes one of the job's checkpoints/step-N folders: {}",
-                     Message(loaded));
-  }
-  FinishSpec(workload.sequence_length, /*workers=*/1, device.traits().tokens_per_pass, spec);
+  HS_ASSIGN_OR_RETURN(Workload workload, Workload::Load(device, spec, {sandbox, checkpoint}));
+  HS_RETURN_IF_ERROR(workload.store->Initialize());
+  FinishSpec(workload.sequence_length, /*workers=*/1, device.traits().tokens_per_pass, spec,
+             workload.sample_tokens);
   return Trial(device, std::move(spec), std::move(workload));
 }
 
@@ -52,6 +27,7 @@ Trial::Trial(Device& device, v1::JobSpec spec, Workload workload)
   task_.set_wire_scale(1);
   task_.set_samples(spec_.batch().size());
   task_.set_micro_size(spec_.batch().micro_size());
+  task_.set_recompute(spec_.model().recompute());
 }
 
 StatusOr<v1::Trained> Trial::Attempt() {
@@ -59,7 +35,8 @@ StatusOr<v1::Trained> Trial::Attempt() {
   v1::Trained trained;
   const Status status = workload_.trainer->Train(task_, *workload_.train, alone, trained);
   if (absl::IsResourceExhausted(status))
-    return Error(status.code(), "{}; lower batch.micro_size or data.sequence_length",
+    return Error(status.code(),
+                 "{}; lower batch.micro_size or data.sequence_length, or set model.recompute",
                  Message(status));
   HS_RETURN_IF_ERROR(status);
   return trained;
@@ -99,10 +76,9 @@ Status Trial::FindScale() {
 }
 
 StatusOr<std::vector<float>> Trial::Download(const Tensor& tensor, double factor) const {
-  const Array wide = device_->Allocate(DType::kF32, tensor.rows, tensor.columns);
-  device_->Run(kernels::Axpby{.alpha = static_cast<float>(factor), .x = tensor, .out = wide});
   std::vector<float> values(tensor.elements());
-  HS_RETURN_IF_ERROR(device_->Download(wide, std::as_writable_bytes(std::span(values))));
+  HS_RETURN_IF_ERROR(DownloadAsFloats(*device_, tensor, std::as_writable_bytes(std::span(values))));
+  for (float& value : values) value *= static_cast<float>(factor);
   return values;
 }
 

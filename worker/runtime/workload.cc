@@ -1,9 +1,10 @@
 #include "worker/runtime/workload.h"
 
-#include "common/job/json.h"
-#include "worker/data/random_tokens.h"
-#include "worker/data/text_windows.h"
-#include "worker/models/architectures.h"
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "worker/data/objectives.h"
 
 namespace halfstep {
 namespace {
@@ -30,37 +31,114 @@ StatusOr<int32_t> ChooseSequenceLength(const v1::JobSpec& spec, const Model& mod
   return length;
 }
 
-Status OpenData(const v1::JobSpec& spec, const Sandbox& sandbox, Workload& workload) {
-  const auto open = [&](const char* key, const auto& patterns) {
-    return OpenTextWindows({key,
-                            sandbox,
-                            {patterns.begin(), patterns.end()},
-                            workload.sequence_length,
-                            workload.model->vocabulary});
-  };
-  if (spec.data().train().empty()) {
-    workload.train = std::make_unique<RandomTokens>(
-        std::vector<int64_t>(spec.batch().size(), workload.sequence_length),
-        workload.model->vocabulary);
-  } else {
-    HS_ASSIGN_OR_RETURN(workload.train, open("data.train", spec.data().train()));
+// A cluster's workers share one on the volume. Elsewhere it is the user's own, for all of their
+// jobs.
+Path TokenCacheFolder(const Sandbox& sandbox) {
+  if (const char* chosen = std::getenv("HALFSTEP_CACHE"); chosen != nullptr && *chosen != '\0')
+    return chosen;
+  for (const auto& [variable, below] :
+       {std::pair("XDG_CACHE_HOME", "halfstep"), {"HOME", ".cache/halfstep"}}) {
+    const char* value = std::getenv(variable);
+    if (!sandbox.confines() && value != nullptr && access(value, W_OK) == 0)
+      return Path(value) / below;
   }
-  if (spec.data().valid().empty()) return OkStatus();
-  HS_ASSIGN_OR_RETURN(workload.valid, open("data.valid", spec.data().valid()));
+  return sandbox.volume / "token-cache";
+}
+
+CorpusFiles FilesOf(const char* key, const auto& patterns, const auto& translations) {
+  return {key, {patterns.begin(), patterns.end()}, {translations.begin(), translations.end()}};
+}
+
+Status OpenData(const v1::JobSpec& spec, DataOptions options, Workload& workload) {
+  const v1::DataSpec& data = spec.data();
+  const bool translates = options.objective == Objective::kTranslation;
+  options.keeps_references = translates && data.has_valid_fraction();
+  // Enough for a batch of packs too.
+  SharedExamples train =
+      RandomExamples(options, spec.batch().size() * (spec.batch().has_tokens() ? 2 : 1));
+  SharedExamples& valid = workload.valid_examples;
+  if (!data.train().empty()) {
+    HS_ASSIGN_OR_RETURN(
+        train, OpenCorpus(options, FilesOf("data.train", data.train(), data.train_targets()),
+                          workload.notes));
+  }
+  if (data.has_valid_fraction()) {
+    HS_ASSIGN_OR_RETURN(std::tie(train, valid), HoldOut(train, data.valid_fraction()));
+  } else if (!data.valid().empty()) {
+    // BLEU is of all the pairs, and against all of each reference.
+    options.keeps_references = options.cuts_pairs = translates;
+    HS_ASSIGN_OR_RETURN(
+        valid, OpenCorpus(options, FilesOf("data.valid", data.valid(), data.valid_targets()),
+                          workload.notes));
+  }
+
+  // Two windows, or a pair of the longest sentences.
+  const int64_t pack_tokens =
+      2 * (options.sequence_length + (options.objective == Objective::kNextToken ? 1 : 0));
+  for (const auto& [examples, dataset] :
+       {std::pair(train, &workload.train), {valid, &workload.valid}}) {
+    if (examples == nullptr) continue;
+    HS_ASSIGN_OR_RETURN(*dataset, ApplyObjective(options, examples));
+    if (spec.batch().has_tokens())
+      *dataset = PackSamples(std::move(*dataset), *examples, pack_tokens);
+  }
+  workload.sample_tokens = spec.batch().has_tokens() ? pack_tokens
+                           : train->uniform()        ? 0
+                                                     : MeanTokens(*train);
   return OkStatus();
 }
 
 }  // namespace
 
-StatusOr<Workload> Workload::Load(Device& device, const v1::JobSpec& spec, const Sandbox& sandbox) {
+Status CheckSettingsFit(const v1::JobSpec& spec, const Model& model) {
+  const v1::ValidateSpec& validate = spec.validate();
+  const char* key = validate.has_beam_size()        ? "beam_size"
+                    : validate.has_length_penalty() ? "length_penalty"
+                    : validate.metric() == "bleu"   ? "metric: bleu"
+                                                    : nullptr;
+  if (key == nullptr || model.objective == Objective::kTranslation) return OkStatus();
+  return Invalid("validate.{} is for translation, which this model does not do; remove it", key);
+}
+
+StatusOr<Workload> Workload::Load(Device& device, const v1::JobSpec& spec, const Options& options) {
   HS_RETURN_IF_ERROR(
       Annotate(device.backend().AllowTf32(spec.precision().tf32()), "precision.tf32"));
   Workload workload;
-  HS_ASSIGN_OR_RETURN(workload.model, BuildModel(nlohmann::json(ToJson(spec.model().config()))));
-  HS_ASSIGN_OR_RETURN(workload.sequence_length, ChooseSequenceLength(spec, *workload.model));
-  HS_RETURN_IF_ERROR(OpenData(spec, sandbox, workload));
-  HS_ASSIGN_OR_RETURN(workload.store, ParameterStore::Create(device, *workload.model, spec));
-  workload.trainer = std::make_unique<Trainer>(device, *workload.model, *workload.store, spec);
+  HS_ASSIGN_OR_RETURN(ModelSource source, ModelSource::Open(spec, options.sandbox, workload.notes));
+  if (!options.checkpoint.empty())
+    HS_RETURN_IF_ERROR(source.UseCheckpoint(spec, options.sandbox, options.checkpoint));
+  workload.model = std::move(source.model);
+  workload.files = std::move(source.files);
+  workload.codec = source.codec.value_or(nullptr);
+  const Model& model = *workload.model;
+  HS_RETURN_IF_ERROR(CheckSettingsFit(spec, model));
+  HS_ASSIGN_OR_RETURN(workload.sequence_length, ChooseSequenceLength(spec, model));
+  if (spec.has_sample() || model.objective == Objective::kTranslation)
+    HS_RETURN_IF_ERROR(source.codec.status());
+  if (spec.has_sample()) {
+    StatusOr<Prompts> prompts = Prompts::Prepare(spec.sample(), spec, model, *workload.codec);
+    HS_RETURN_IF_ERROR(Annotate(prompts.status(), "sample"));
+    workload.prompts = *std::move(prompts);
+  }
+  if (model.objective == Objective::kTranslation) {
+    HS_ASSIGN_OR_RETURN(workload.beams, BeamOptionsFor(spec, model, *workload.codec));
+  }
+  HS_RETURN_IF_ERROR(OpenData(spec,
+                              {.sandbox = options.sandbox,
+                               .codec = source.codec,
+                               .objective = model.objective,
+                               .sequence_length = workload.sequence_length,
+                               .vocabulary = model.vocabulary,
+                               .token_types = model.token_types,
+                               .format = spec.data().format(),
+                               .text_field = spec.data().text_field(),
+                               .target_field = spec.data().target_field(),
+                               .cache = TokenCacheFolder(options.sandbox),
+                               .progress = options.progress},
+                              workload));
+  HS_ASSIGN_OR_RETURN(workload.store,
+                      ParameterStore::Create(device, model, spec, std::move(source.weights)));
+  workload.trainer = std::make_unique<Trainer>(device, model, *workload.store, spec);
   HS_RETURN_IF_ERROR(
       Annotate(device.status(), "no room for what precision.reduce and reduce_check need"));
   return workload;

@@ -2,23 +2,41 @@
 
 #include <memory>
 
-#include "common/sandbox.h"
+#include "worker/data/corpus.h"
+#include "worker/generate/answers.h"
+#include "worker/runtime/model_source.h"
 #include "worker/train/trainer.h"
 
 namespace halfstep {
 
 // A job's model, data and optimizer state on one device. For the device's thread.
 struct Workload {
-  // Checks the model and the data, and allocates; the weights are left to fill. `spec` is resolved.
+  struct Options {
+    Sandbox sandbox;
+    Path checkpoint;  // If it is set, the first weights are its.
+    std::shared_ptr<LoadProgress> progress = std::make_shared<LoadProgress>();
+  };
+
+  // Checks the model and the data, and allocates; the masters are left to fill. `spec` is resolved.
   // Without data.train, the tokens are random.
-  static StatusOr<Workload> Load(Device& device, const v1::JobSpec& spec, const Sandbox& sandbox);
+  static StatusOr<Workload> Load(Device& device, const v1::JobSpec& spec, const Options& options);
 
   int32_t sequence_length = 0;
+  int64_t sample_tokens = 0;  // As in Formed.
+  std::vector<std::string> notes;
   std::unique_ptr<Model> model;
+  std::shared_ptr<const text::Codec> codec;  // Null if the job needs none.
+  SmallFiles files;
   std::unique_ptr<Dataset> train;
-  std::unique_ptr<Dataset> valid;  // Optional.
+  std::unique_ptr<Dataset> valid;    // Optional.
+  SharedExamples valid_examples;     // What that is made of.
+  std::optional<BeamOptions> beams;  // For a model that translates.
+  std::optional<Prompts> prompts;
   std::unique_ptr<ParameterStore> store;
   std::unique_ptr<Trainer> trainer;
 };
+
+// Refuses the settings of translation for a model that does not translate.
+Status CheckSettingsFit(const v1::JobSpec& spec, const Model& model);
 
 }  // namespace halfstep

@@ -23,7 +23,7 @@ void Accumulator::Complete(size_t segment) {
     --open_segments_;
     for (Parameter* parameter : model_.segments()[open_segments_].parameters) {
       // With its spare rows, which may hold a NaN from an earlier attempt's sum.
-      if (!parameter->BeginGradientWrite())
+      if (!parameter->frozen && !parameter->BeginGradientWrite())
         device_.Zero(parameter->gradient.Rows({0, parameter->padded_rows()}));
     }
     const Range ready{done_, store_.ReadyAfter(open_segments_)};

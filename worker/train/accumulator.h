@@ -21,6 +21,8 @@ class Accumulator {
     kernels::Gauge gauge;
 
     bool exact() const { return buffer.dtype == DType::kI64; }
+    // Integers have no infinity, so only the rank that left a term out of an exact sum knows.
+    bool LeftOut(double peak) const { return exact() && !(peak <= limit); }
   };
 
   Accumulator(Device& device, const Model& model, ParameterStore& store, Communicator& communicator,

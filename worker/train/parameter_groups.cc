@@ -1,6 +1,6 @@
 #include "worker/train/parameter_groups.h"
 
-#include <fnmatch.h>
+#include "common/text.h"
 
 namespace halfstep {
 
@@ -10,7 +10,7 @@ ParameterGroups::Settings ParameterGroups::Assign(const Parameter& parameter) {
   for (const v1::ParameterGroup& group : optimizer_.groups()) {
     bool member = false;
     for (const std::string& glob : group.match()) {
-      if (fnmatch(glob.c_str(), parameter.name.c_str(), 0) != 0) continue;
+      if (!MatchesGlob(glob, parameter.name)) continue;
       matched_.insert(&glob);
       member = true;
     }

@@ -9,15 +9,8 @@
 namespace halfstep {
 namespace {
 
-// Every parameter starts on a 256-byte boundary, in 16 bits too.
-constexpr int64_t kAlignment = 128;
 // The gradient norm is summed over these, so a change of size would change its bits.
 constexpr int64_t kChunkElements = 32768;
-
-Tensor Shaped(const Tensor& buffer, Range range, const Parameter& parameter) {
-  return Tensor::Dense(buffer.At(0, range.begin), buffer.dtype, parameter.rows(),
-                       parameter.columns());
-}
 
 kernels::UpdateRule RuleOf(const v1::OptimizerSpec& optimizer) {
   if (optimizer.kind() == "sgd") return kernels::UpdateRule::kSgd;
@@ -27,19 +20,28 @@ kernels::UpdateRule RuleOf(const v1::OptimizerSpec& optimizer) {
 }  // namespace
 
 StatusOr<std::unique_ptr<ParameterStore>> ParameterStore::Create(Device& device, const Model& model,
-                                                                 const v1::JobSpec& spec) {
-  std::unique_ptr<ParameterStore> store(new ParameterStore(device, spec));
-  store->Allocate(FindRecipe(spec.precision().recipe())->masters, store->Place(model));
-  HS_RETURN_IF_ERROR(
-      Annotate(device.status(),
-               fmt::format("a model of {} parameters does not fit; make model.config smaller",
-                           store->parameter_count())));
-  for (const auto& [parameter, range] : store->placements_) {
-    parameter->master = Shaped(store->masters_, range, *parameter);
-    parameter->gradient = Shaped(store->gradients_, range, *parameter);
-  }
+                                                                 const v1::JobSpec& spec,
+                                                                 WeightSource source) {
+  std::unique_ptr<ParameterStore> store(new ParameterStore(device, model, spec, std::move(source)));
+  const Recipe& recipe = *FindRecipe(spec.precision().recipe());
+  store->Allocate(recipe.masters, store->Place(model));
+  HS_RETURN_IF_ERROR(store->frozen_.Use(recipe.activations, store->source_));
+  HS_RETURN_IF_ERROR(Annotate(
+      device.status(), fmt::format("a model of {} parameters does not fit; {}",
+                                   store->parameter_count() + store->frozen_.parameter_count(),
+                                   spec.model().has_pretrained() && !spec.model().has_lora()
+                                       ? "train only a model.lora"
+                                       : "make model.config smaller")));
+  store->Bind();
   HS_RETURN_IF_ERROR(store->CutChunks());
   return store;
+}
+
+void ParameterStore::Bind() {
+  for (const auto& [parameter, range] : placements_) {
+    parameter->master = parameter->ViewIn(masters_, range.begin);
+    parameter->gradient = parameter->ViewIn(gradients_, range.begin);
+  }
 }
 
 void ParameterStore::Allocate(DType masters, int64_t size) {
@@ -66,8 +68,9 @@ int64_t ParameterStore::Place(const Model& model) {
   ready_after_.resize(model.segments().size());
   for (size_t segment = model.segments().size(); segment-- > 0;) {
     for (Parameter* parameter : std::views::reverse(model.segments()[segment].parameters)) {
+      if (parameter->frozen) continue;
       placements_.push_back({parameter, {size, size + parameter->elements()}});
-      size += RoundUp(parameter->padded_rows() * parameter->columns(), kAlignment);
+      size += parameter->footprint();
     }
     ready_after_[segment] = size;
   }
@@ -93,8 +96,8 @@ Status ParameterStore::CutChunks() {
 }
 
 int64_t ParameterStore::bytes() const {
-  return masters_.bytes() + gradients_.bytes() + first_moments_.bytes() + second_moments_.bytes() +
-         (weights_.data == masters_.data ? 0 : weights_.bytes());
+  return frozen_.bytes() + masters_.bytes() + gradients_.bytes() + first_moments_.bytes() +
+         second_moments_.bytes() + (weights_.data == masters_.data ? 0 : weights_.bytes());
 }
 
 int64_t ParameterStore::parameter_count() const {
@@ -103,24 +106,29 @@ int64_t ParameterStore::parameter_count() const {
   return count;
 }
 
-void ParameterStore::Initialize() {
-  std::vector<float> buffer(kChunkElements);
-  const Array staging = device_.Allocate(DType::kF32, 1, kChunkElements);
-  for (const auto& [parameter, range] : placements_) {
-    const uint64_t key = ChildKey(ChildKey(seed_, "weights"), parameter->name);
-    for (int64_t first = 0; first < range.size(); first += kChunkElements) {
-      const std::span values =
-          std::span(buffer).first(std::min(kChunkElements, range.size() - first));
-      FillNormal(key, first, parameter->initializer.deviation, values);
-      for (float& value : values) value += static_cast<float>(parameter->initializer.mean);
-      device_.Upload(std::as_bytes(values), staging.Columns({0, std::ssize(values)}));
-      device_.Run(kernels::Axpby{
-          .x = staging.Columns({0, std::ssize(values)}),
-          .out =
-              masters_.Columns({range.begin + first, range.begin + first + std::ssize(values)})});
-    }
-  }
+Status ParameterStore::Fill(const WeightSource& source) {
+  for (const Placement& placement : placements_)
+    HS_RETURN_IF_ERROR(source.Upload(device_, *placement.parameter, placement.parameter->master));
   MastersChanged();
+  return device_.status();
+}
+
+Status ParameterStore::WithMasters(const WeightSource& source, absl::FunctionRef<Status()> body) {
+  // They know of a weight that the last update held back.
+  Array statistics = device_.Allocate(DType::kF32, chunks_.rows, 2);
+  HS_RETURN_IF_ERROR(device_.status());
+  const auto exchange = [&] {
+    std::swap(masters_, gradients_);
+    std::swap(weight_statistics_, statistics);
+    weights_ = {};
+    Bind();
+  };
+  device_.Zero(gradients_);  // For the rows that pad a matrix.
+  exchange();
+  Status status = Fill(source);
+  if (status.ok()) status = body();
+  exchange();
+  return status;
 }
 
 std::vector<Tensor> ParameterStore::StateBuffers() const {
@@ -153,15 +161,17 @@ void ParameterStore::MastersChanged() {
   Measure(masters_, 1, weight_statistics_);
 }
 
-void ParameterStore::UseWeights(DType dtype) {
-  if (weights_ && weights_.dtype == dtype) return;
+Status ParameterStore::UseWeights(DType dtype) {
+  HS_RETURN_IF_ERROR(frozen_.Use(dtype, source_));
+  if (weights_ && weights_.dtype == dtype) return OkStatus();
   weights_ = masters_;
   if (dtype != masters_.dtype) {
     weights_ = device_.Allocate(dtype, 1, masters_.columns);
     device_.Run(kernels::Axpby{.x = masters_, .out = weights_});
   }
   for (const auto& [parameter, range] : placements_)
-    parameter->weights = Shaped(weights_, range, *parameter);
+    parameter->weights = parameter->ViewIn(weights_, range.begin);
+  return OkStatus();
 }
 
 void ParameterStore::BeginGradients() {
@@ -222,17 +232,9 @@ Status ParameterStore::CheckFinite() {
 }
 
 StatusOr<uint64_t> ParameterStore::Digest() {
-  const Array sum = device_.Allocate(DType::kI64, 1, 1);
-  device_.Zero(sum);
-  uint64_t key = 0;
-  for (const Tensor& buffer : StateBuffers()) {
-    key = ChildKey(key, "buffer");
-    device_.Run(
-        kernels::Digest{Tensor::Dense(buffer.data, DType::kI64, 1, buffer.bytes() / 8), key, sum});
-  }
-  uint64_t digest = 0;
-  HS_RETURN_IF_ERROR(device_.Download(sum, std::as_writable_bytes(std::span(&digest, 1))));
-  return digest;
+  HS_ASSIGN_OR_RETURN(const uint64_t digest, DigestOf(device_, StateBuffers()));
+  HS_ASSIGN_OR_RETURN(const uint64_t drift, frozen_.Drift());
+  return digest + drift;
 }
 
 void ParameterStore::Corrupt() {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <memory>
 #include <optional>
 #include <span>
@@ -8,13 +10,13 @@
 #include "common/recipe.h"
 #include "halfstep/v1/job_spec.pb.h"
 #include "worker/io/checkpoint.h"
-#include "worker/nn/model.h"
+#include "worker/train/frozen_weights.h"
 
 namespace halfstep {
 
-// The flat buffers behind a model's parameters: masters, moments, gradients and the working copy.
-// They share one layout, in the order that the backward pass completes the gradients, so what is
-// ready to exchange is always a prefix.
+// The flat buffers behind a model's trained parameters: masters, moments, gradients and the working
+// copy. They share one layout, in the order that the backward pass completes the gradients, so what
+// is ready to exchange is always a prefix.
 class ParameterStore {
  public:
   struct Update {
@@ -37,17 +39,24 @@ class ParameterStore {
 
   // The masters are uninitialised, and the moments zero. `spec` is resolved.
   static StatusOr<std::unique_ptr<ParameterStore>> Create(Device& device, const Model& model,
-                                                          const v1::JobSpec& spec);
+                                                          const v1::JobSpec& spec,
+                                                          WeightSource source);
 
+  const WeightSource& source() const { return source_; }
+  const FrozenWeights& frozen() const { return frozen_; }
+  // Of those that are trained.
   int64_t parameter_count() const;
-  // Of all the buffers above.
+  // Of all the buffers above, and the frozen weights.
   int64_t bytes() const;
   const Tensor& gradients() const { return gradients_; }
   // The gradients up to here are complete once this segment's backward pass has run.
   int64_t ReadyAfter(size_t segment) const { return ready_after_[segment]; }
 
-  // A value depends only on the seed, its parameter's name and its index.
-  void Initialize();
+  // Fills the masters.
+  Status Initialize() { return Fill(source_); }
+  Status Fill(const WeightSource& source);
+  // Runs `body` with other masters, which take the place of the gradients meanwhile.
+  Status WithMasters(const WeightSource& source, absl::FunctionRef<Status()> body);
 
   // What a checkpoint or a new worker needs, whole or by name. After writing to either, call
   // MastersChanged.
@@ -58,7 +67,7 @@ class ParameterStore {
   void MastersChanged();
 
   // Gives each parameter current weights of this type.
-  void UseWeights(DType dtype);
+  Status UseWeights(DType dtype);
 
   // From here on, the first write to each gradient overwrites it.
   void BeginGradients();
@@ -78,7 +87,7 @@ class ParameterStore {
   std::optional<LargeWeight> FindLargeWeight(std::span<const float> statistics, DType dtype) const;
   // Waits for the device. An error if the state is not fit to be stored.
   Status CheckFinite();
-  // Waits for the device. A hash of the masters and the moments.
+  // Waits for the device. A hash of the masters and the moments, and of any harm to frozen weights.
   StatusOr<uint64_t> Digest();
   // For a drill: changes one weight in the middle of the model, as a failing memory cell might.
   void Corrupt();
@@ -91,8 +100,13 @@ class ParameterStore {
     Range range;
   };
 
-  ParameterStore(Device& device, const v1::JobSpec& spec)
-      : device_(device), optimizer_(spec.optimizer()), seed_(spec.seed()) {}
+  ParameterStore(Device& device, const Model& model, const v1::JobSpec& spec, WeightSource source)
+      : device_(device),
+        optimizer_(spec.optimizer()),
+        seed_(spec.seed()),
+        source_(std::move(source)),
+        frozen_(device, model) {}
+  void Bind();
   int64_t Place(const Model& model);
   void Allocate(DType masters, int64_t size);
   Status CutChunks();
@@ -101,6 +115,8 @@ class ParameterStore {
   Device& device_;
   const v1::OptimizerSpec optimizer_;
   const uint64_t seed_;
+  const WeightSource source_;
+  FrozenWeights frozen_;
   std::vector<Placement> placements_;
   std::vector<int64_t> ready_after_;
   Array chunks_;

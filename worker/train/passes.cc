@@ -1,24 +1,8 @@
 #include "worker/train/passes.h"
 
-#include <algorithm>
 #include <limits>
 
 namespace halfstep {
-
-Batch Passes::Stage(float loss_weight) {
-  const HostBatch& host = host_batch_;
-  staged_ = {};
-  staged_ = {.tokens = device_.UploadRow(DType::kI32, std::span(host.tokens)),
-             .positions = device_.UploadRow(DType::kI32, std::span(host.positions)),
-             .targets = device_.UploadRow(DType::kI32, std::span(host.targets)),
-             .token_keys = device_.UploadRow(DType::kI64, std::span(host.token_keys)),
-             .offsets = device_.UploadRow(DType::kI32, std::span(host.offsets))};
-  int32_t longest = 0;
-  for (size_t i = 1; i < host.offsets.size(); ++i)
-    longest = std::max(longest, host.offsets[i] - host.offsets[i - 1]);
-  return {staged_.tokens,     staged_.positions,          staged_.targets,
-          staged_.token_keys, {staged_.offsets, longest}, loss_weight};
-}
 
 // Multiplies one element.
 void Passes::Spoil(const Tensor& tensor, float factor, const kernels::Gauge& gauge) {
@@ -28,15 +12,22 @@ void Passes::Spoil(const Tensor& tensor, float factor, const kernels::Gauge& gau
 
 Array Passes::Forward(const Options& options) {
   options_ = options;
-  tape_.Begin(*options.recipe, options.training);
-  const Batch batch = Stage(options.loss_weight);
-  marks_.clear();
+  starts_.clear();
+  batch_ = staged_.Upload(host_batch_);
+  batch_.loss_weight = options.loss_weight;
+  batch_.label_smoothing = options.label_smoothing;
+  tape_.Begin(*options.recipe, options.training, RowCountsOf(batch_));
   Bundle bundle;
   for (const Segment& segment : model_.segments()) {
-    const size_t index = marks_.size();
-    marks_.push_back(tape_.size());
+    const size_t index = starts_.size();
+    Start& start = starts_.emplace_back(Start{tape_.size()});
+    // The last segment differentiates as it goes.
+    if (options.recomputes && &segment != &model_.segments().back())
+      start.rerun = {tape_.next_slot(), bundle};
+    tape_.set_recording(!start.rerun);
     gauges().EnterSegment(index);
-    bundle = segment.forward(tape_, batch, bundle);
+    bundle = segment.forward(tape_, batch_, bundle);
+    if (!tape_.Wants(bundle.hidden.slot)) start.rerun.reset();
     if (index == middle()) middle_output_ = bundle.hidden.slot;
     if (index == middle() && options.plant_nan)
       Spoil(bundle.hidden.value, std::numeric_limits<float>::quiet_NaN(),
@@ -49,18 +40,31 @@ Array Passes::Forward(const Options& options) {
 }
 
 void Passes::Release() {
-  tape_.Begin(kFp32Recipe, /*training=*/false);
-  staged_ = {};
+  tape_.Release();
+  starts_.clear();
+  staged_.Release();
+}
+
+void Passes::RunAgain(const Segment& segment, const Rerun& rerun) {
+  const double operations = device_.operations();
+  tape_.set_recording(true);
+  tape_.Rewind(rerun.slot);
+  segment.forward(tape_, batch_, rerun.input);
+  device_.UncountOperations(operations);
 }
 
 void Passes::Backward(Accumulator* accumulator) {
-  for (size_t segment = marks_.size(); segment-- > 0;) {
+  for (size_t segment = starts_.size(); segment-- > 0;) {
     if (segment == middle() && options_.plant_overflow) {
-      const Array& gradient = tape_.GradientOf(middle_output_);
-      Spoil(gradient, std::numeric_limits<float>::infinity(),
-            gauges().OnGradient(middle_output_, gradient.dtype));
+      // Where all up to the middle is frozen, there is no gradient to spoil.
+      if (const Array& gradient = tape_.GradientOf(middle_output_))
+        Spoil(gradient, std::numeric_limits<float>::infinity(),
+              gauges().OnGradient(middle_output_, gradient.dtype));
     }
-    tape_.BackwardTo(marks_[segment]);
+    Start& start = starts_[segment];
+    if (start.rerun)
+      RunAgain(model_.segments()[segment], *std::exchange(start.rerun, std::nullopt));
+    tape_.BackwardTo(start.tape_size);
     if (accumulator != nullptr) accumulator->Complete(segment);
   }
 }

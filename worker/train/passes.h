@@ -1,10 +1,11 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
-#include "worker/data/dataset.h"
 #include "worker/train/accumulator.h"
+#include "worker/train/staged_batch.h"
 
 namespace halfstep {
 
@@ -15,6 +16,9 @@ class Passes {
     const Recipe* recipe = nullptr;
     bool training = false;
     float loss_weight = 0;
+    float label_smoothing = 0;
+    // Keeps only each segment's input, and runs it again just before its backward pass.
+    bool recomputes = false;
     // Drills, on the output of the middle segment.
     bool plant_nan = false;
     bool plant_overflow = false;
@@ -22,7 +26,8 @@ class Passes {
   };
   using Observer = std::function<void(const Segment& segment, const Bundle& output)>;
 
-  Passes(Device& device, const Model& model) : device_(device), model_(model), tape_(device) {}
+  Passes(Device& device, const Model& model)
+      : device_(device), model_(model), tape_(device), staged_(device) {}
 
   // Fill it before Forward.
   HostBatch& batch() { return host_batch_; }
@@ -38,16 +43,17 @@ class Passes {
   void Release();
 
  private:
-  // The device's copy of host_batch_.
-  struct Staged {
-    Array tokens;
-    Array positions;
-    Array targets;
-    Array token_keys;
-    Array offsets;
+  // What a segment needs to run again.
+  struct Rerun {
+    Slot slot{};
+    Bundle input;
+  };
+  struct Start {
+    size_t tape_size = 0;
+    std::optional<Rerun> rerun;
   };
 
-  Batch Stage(float loss_weight);
+  void RunAgain(const Segment& segment, const Rerun& rerun);
   size_t middle() const { return (model_.segments().size() - 1) / 2; }
   void Spoil(const Tensor& tensor, float factor, const kernels::Gauge& gauge);
 
@@ -57,8 +63,9 @@ class Passes {
   Observer observer_;
   Options options_;
   HostBatch host_batch_;
-  Staged staged_;
-  std::vector<size_t> marks_;  // The tape's size before each segment.
+  StagedBatch staged_;
+  Batch batch_;
+  std::vector<Start> starts_;
   Slot middle_output_{};
 };
 

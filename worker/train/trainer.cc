@@ -42,6 +42,7 @@ Trainer::Trainer(Device& device, const Model& model, ParameterStore& store, cons
       store_(store),
       seed_(spec.seed()),
       bucket_bytes_(spec.precision().reduce_bucket_bytes()),
+      label_smoothing_(static_cast<float>(spec.label_smoothing())),
       passes_(device, model),
       readout_(device) {
   const DType wire_type = FindRow(kWireFormats, spec.precision().reduce())->dtype;
@@ -54,7 +55,7 @@ StatusOr<const Recipe*> Trainer::UseRecipe(const std::string& name) {
   const Recipe* recipe = FindRecipe(name);
   if (recipe == nullptr || recipe->masters != store_.gradients().dtype)
     return Error(StatusCode::kUnimplemented, "this replica cannot run the recipe {}", name);
-  store_.UseWeights(recipe->activations);
+  HS_RETURN_IF_ERROR(store_.UseWeights(recipe->activations));
   return recipe;
 }
 
@@ -73,6 +74,8 @@ StatusOr<Work> Trainer::Prepare(const v1::TrainTask& task, const Dataset& data,
   work.options = {.recipe = recipe,
                   .training = true,
                   .loss_weight = static_cast<float>(gradient_scale_ / targets),
+                  .label_smoothing = label_smoothing_,
+                  .recomputes = task.recompute(),
                   .plant_nan = HasDrill(task, "forward_nan", communicator.rank()),
                   .plant_overflow = HasDrill(task, "gradient_overflow", communicator.rank()),
                   .plant_out_of_memory = HasDrill(task, "out_of_memory", communicator.rank())};
@@ -137,12 +140,14 @@ Status Trainer::Train(const v1::TrainTask& task, const Dataset& data, Communicat
   clock_.BeginAttempt();
   Status status = Attempt(work, communicator, result);
   *result.mutable_effort() = clock_.Take();
-  if (absl::IsResourceExhausted(status)) {
-    passes_.Release();
-    readout_.Release();
-    device_.Reset();
-  }
+  if (absl::IsResourceExhausted(status)) Release();
   return status;
+}
+
+void Trainer::Release() {
+  passes_.Release();
+  readout_.Release();
+  device_.Reset();
 }
 
 Status Trainer::Attempt(const Work& work, Communicator& communicator, v1::Trained& result) {
@@ -174,9 +179,7 @@ Status Trainer::Attempt(const Work& work, Communicator& communicator, v1::Traine
   const Findings findings(passes_.gauges(), readout_.Readings(readings));
   const double wire_peak = findings.wire_peak();
   if (wire.buffer && !wire.exact()) result.set_wire_peak(wire_peak);
-  // Integers have no infinity, so only the rank that left a term out of an exact sum knows.
-  const bool left_out = wire.exact() && !(wire_peak <= wire.limit);
-  if (left_out) result.set_grad_norm(NAN);
+  if (wire.LeftOut(wire_peak)) result.set_grad_norm(NAN);
   ReportReadings(work, findings, result);
 
   if (const auto large =
@@ -186,6 +189,12 @@ Status Trainer::Attempt(const Work& work, Communicator& communicator, v1::Traine
         large->parameter->name, large->magnitude);
     return OkStatus();
   }
+  return Examine(work, wire, communicator.size(), wire_peak, result);
+}
+
+Status Trainer::Examine(const Work& work, const Accumulator::Wire& wire, int ranks,
+                        double wire_peak, v1::Trained& result) {
+  const bool left_out = wire.LeftOut(wire_peak);
   // A bad norm may be another rank's doing. Gauges that were on tell; otherwise all ranks must
   // look.
   const bool watched = work.task.wants_peak() && work.options.recipe->stream == DType::kF16;
@@ -196,7 +205,7 @@ Status Trainer::Attempt(const Work& work, Communicator& communicator, v1::Traine
   if (left_out && !result.has_fault()) return BlameLargestGradient(wire_peak, result);
   if (!check_ || bad_norm || result.has_fault()) return OkStatus();
   HS_ASSIGN_OR_RETURN(const std::optional<v1::Fault> mismatch,
-                      check_->Compare(wire.exact() ? work.slices.count() : communicator.size(),
+                      check_->Compare(wire.exact() ? work.slices.count() : ranks,
                                       (wire.buffer ? wire.buffer : store_.gradients()).dtype,
                                       gradient_scale_ * wire.factor, gradient_scale_));
   if (mismatch) *result.mutable_fault() = *mismatch;
@@ -243,9 +252,9 @@ Status Trainer::Autopsy(const Work& work, v1::Trained& result) {
   store_.BeginGradients();
   for (int64_t slice = work.mine.begin; slice < work.mine.end; ++slice) {
     HS_RETURN_IF_ERROR(Load(work, slice));
-    const std::vector<int32_t>& offsets = passes_.batch().offsets;
-    const Range readings = BeginReadout(Gauges::Watch::kEverything, offsets.back());
-    const Range scores = readout_.Take(offsets.back());
+    const int64_t targets = std::ssize(passes_.batch().targets);
+    const Range readings = BeginReadout(Gauges::Watch::kEverything, targets);
+    const Range scores = readout_.Take(targets);
     device_.Run(
         kernels::Axpby{.x = passes_.Forward(work.options), .out = readout_.OnDevice(scores)});
     passes_.Backward(nullptr);
@@ -254,16 +263,17 @@ Status Trainer::Autopsy(const Work& work, v1::Trained& result) {
         FirstFault({passes_.gauges(), readout_.Readings(readings)}, result);
     if (!fault) continue;
 
+    const Range positions = work.Positions({slice, slice + 1});
     std::vector<int64_t> spoilt;
-    for (int64_t i = 0; i + 1 < std::ssize(offsets); ++i) {
-      const std::span own =
-          readout_.Floats({scores.begin + offsets[i], scores.begin + offsets[i + 1]});
-      if (!std::ranges::all_of(own, [](float score) { return std::isfinite(score); }))
+    for (int64_t i = 0, row = scores.begin; i < positions.size(); ++i) {
+      const int64_t first = std::exchange(
+          row, row + work.CountTargets({positions.begin + i, positions.begin + i + 1}));
+      if (!std::ranges::all_of(readout_.Floats({first, row}),
+                               [](float score) { return std::isfinite(score); }))
         spoilt.push_back(i);
     }
     // A later micro-batch's bad loss outranks this one's bad gradient.
     if (spoilt.empty() && !std::isfinite(result.scores().loss_sum())) continue;
-    const Range positions = work.Positions({slice, slice + 1});
     for (int64_t i = 0; i < positions.size(); ++i) {
       if (spoilt.empty() || std::ranges::binary_search(spoilt, i))
         work.Involve(positions.begin + i, *fault);

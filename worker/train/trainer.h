@@ -33,13 +33,17 @@ class Trainer {
   Status Evaluate(const v1::EvaluateTask& task, const Dataset& data,
                   const Communicator& communicator, v1::Scores& result);
 
+  // Gives the model its weights for a recipe.
+  StatusOr<const Recipe*> UseRecipe(const std::string& name);
+  // Lets go of what the last pass holds, as after running out of memory.
+  void Release();
+
   void Observe(Passes::Observer observer) { passes_.Observe(std::move(observer)); }
 
  private:
   bool exact() const { return wire_.dtype == DType::kI64; }
   double loss_quantum() const { return exact() ? 0x1p-16 : 0; }
 
-  StatusOr<const Recipe*> UseRecipe(const std::string& name);
   StatusOr<Work> Prepare(const v1::TrainTask& task, const Dataset& data,
                          const Communicator& communicator);
   // Returns the rows of the readout that the gauges have, after `other_rows` are made room for.
@@ -52,6 +56,9 @@ class Trainer {
   Accumulator::Wire WireFor(const Work& work, const Communicator& communicator);
   Status Attempt(const Work& work, Communicator& communicator, v1::Trained& result);
 
+  // Finds the cause of whatever is wrong with an attempt whose numbers are in `result`.
+  Status Examine(const Work& work, const Accumulator::Wire& wire, int ranks, double wire_peak,
+                 v1::Trained& result);
   void ReportReadings(const Work& work, const Findings& findings, v1::Trained& result) const;
   // Runs the rank's micro-batches again with every gauge on, to find what the first time only
   // showed the signs of. It spoils the gradient.
@@ -64,6 +71,7 @@ class Trainer {
   ParameterStore& store_;
   const uint64_t seed_;
   const int64_t bucket_bytes_;
+  const float label_smoothing_;
   Passes passes_;
   Readout readout_;
   Array wire_;  // If the sum over the ranks has a type of its own.

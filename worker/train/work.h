@@ -51,6 +51,7 @@ struct Work {
       v1::SampleLocation& out = *fault.add_involved();
       out.set_file(Abridge(Printable(location->file), 300));
       out.set_offset(location->offset_bytes);
+      if (location->line > 0) out.set_line(location->line);
     }
   }
 };

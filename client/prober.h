@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+
+#include "client/commands.h"
+#include "client/local_cluster.h"
+#include "common/job/job_file.h"
+
+namespace halfstep::client {
+
+// A worker to run probes on: one of a cluster's, or one that it starts when it is first needed.
+class Prober {
+ public:
+  Prober(Connection* cluster, const Arguments& arguments)
+      : connection_(cluster), arguments_(arguments) {}
+
+  // The part that is the same for any probe. The job's paths start beside `file`.
+  StatusOr<v1::Probe> Prepare(const Path& file, StatusOr<JobFile> job) const;
+  StatusOr<v1::ProbeResult> Run(const v1::Probe& probe);
+
+ private:
+  Status StartLocally();
+
+  Connection* connection_;
+  const Arguments& arguments_;
+  std::unique_ptr<LocalCluster> local_;
+  std::optional<Connection> own_connection_;
+};
+
+}  // namespace halfstep::client

@@ -1,0 +1,35 @@
+"""Real models from the Hugging Face hub, beside `transformers`. scripts/test --with-pytorch runs it.
+
+HALFSTEP_PEER_TEXT may name a folder with train.txt and valid.txt. The default is the manual.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+from harness import ROOT
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+
+@pytest.fixture(scope="session")
+def texts(tmp_path_factory):
+    if given := os.environ.get("HALFSTEP_PEER_TEXT"):
+        return Path(given).resolve()
+    folder = tmp_path_factory.mktemp("texts")
+    first, *others = sorted(ROOT.glob("docs/*.md"))
+    (folder / "valid.txt").write_text(first.read_text())
+    (folder / "train.txt").write_text("".join(page.read_text() for page in others))
+    return folder
+
+
+@pytest.fixture
+def name(request):
+    """A model's, once it is in the cache."""
+    try:
+        snapshot_download(
+            request.param, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*"
+        )
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        pytest.skip(f"{request.param} cannot be had: {error}")
+    return request.param

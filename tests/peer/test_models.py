@@ -1,0 +1,203 @@
+"""Losses, training and generation on real weights."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from harness import halfstep, history, sets, write_lines
+from stream import child_key, masked, sample_at
+
+DECODERS = [
+    "distilbert/distilgpt2",
+    "openai-community/gpt2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "EleutherAI/pythia-70m",
+]
+NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+LENGTH = 64
+TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2}
+
+
+def load(kind, name, **config):
+    return getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
+        name, dtype=torch.float32, **config
+    )
+
+
+def ids_of(name, path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    return torch.tensor(tokenizer(path.read_text(), add_special_tokens=False).input_ids)
+
+
+def loss_of(model, windows):
+    return torch.nn.functional.cross_entropy(
+        model(windows[:, :-1]).logits.flatten(0, 1), windows[:, 1:].flatten()
+    )
+
+
+def expect_validation_loss(expected, name, data, tmp_path):
+    """Of the model as it is: the one step has a rate of zero, and changes only a few weights."""
+    job = {
+        "model": {"pretrained": name, "lora": {"rank": 1}},
+        "data": data,
+        "steps": 1,
+        "optimizer": {"lr": 0},
+        "batch": {"size": 8},
+    }
+    (tmp_path / "job.json").write_text(json.dumps(job, default=str))
+    losses = {}
+    for recipe in TOLERANCES:
+        halfstep(
+            "run",
+            tmp_path / "job.json",
+            "--dir",
+            tmp_path / recipe,
+            *sets(precision__recipe=recipe),
+        )
+        losses[recipe] = history(tmp_path / recipe, "validation")[-1]["loss"]
+    print(
+        f"{name}: transformers {expected:.6f}",
+        *(f"{r} {loss - expected:+.1e}" for r, loss in losses.items()),
+    )
+    assert losses == {r: pytest.approx(expected, abs=most) for r, most in TOLERANCES.items()}
+
+
+@pytest.mark.parametrize("name", DECODERS, indirect=True)
+def test_the_validation_loss_matches(name, texts, tmp_path):
+    model, windows = (
+        load("CausalLM", name),
+        ids_of(name, texts / "valid.txt").unfold(0, LENGTH + 1, LENGTH),
+    )
+    with torch.no_grad():
+        expected = sum(loss_of(model, part).item() * len(part) for part in windows.split(8)) / len(
+            windows
+        )
+    data = {"train": texts / "valid.txt", "valid": texts / "valid.txt", "sequence_length": LENGTH}
+    expect_validation_loss(expected, name, data, tmp_path)
+
+
+@pytest.mark.parametrize("name", DECODERS, indirect=True)
+def test_fifty_steps_track_pytorch_and_transformers_generates_the_same_from_the_export(
+    name, texts, tmp_path
+):
+    config = NO_DROPOUT if "gpt2" in name else {}
+    job = {
+        "model": {"pretrained": name, "config": config},
+        "data": {"train": texts / "train.txt", "sequence_length": LENGTH},
+        "steps": 50,
+        "batch": {"size": 2},
+        "optimizer": {"lr": 2e-5, "weight_decay": 0},
+    }
+    (tmp_path / "job.json").write_text(json.dumps(job, default=str))
+    model, windows = (
+        load("CausalLM", name, **config),
+        ids_of(name, texts / "train.txt").unfold(0, LENGTH + 1, LENGTH),
+    )
+    optimizer, expected = (
+        torch.optim.AdamW(model.parameters(), 2e-5, weight_decay=0, fused=True),
+        [],
+    )
+    for step in range(50):
+        loss = loss_of(model, windows[[sample_at(2 * step + i, len(windows)) for i in (0, 1)]])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+    worst = {}
+    for recipe in TOLERANCES:
+        halfstep(
+            "run",
+            tmp_path / "job.json",
+            "--dir",
+            tmp_path / recipe,
+            *sets(precision__recipe=recipe),
+        )
+        losses = [
+            a["loss"] for a in history(tmp_path / recipe, "attempt") if a["verdict"] == "apply"
+        ]
+        worst[recipe] = max(abs(a - b) for a, b in zip(losses, expected, strict=True))
+    print(
+        f"{name}: the largest difference in a step's loss is",
+        *(f"{r} {most:.1e}" for r, most in worst.items()),
+    )
+
+    exported = tmp_path / "fp16/model"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(exported)
+    ids = load("CausalLM", exported).generate(
+        **tokenizer("The king", return_tensors="pt"), max_new_tokens=20, do_sample=False
+    )
+    ours = halfstep(
+        "generate", exported, "The king", "--tokens", 20, *sets(precision__recipe="fp32")
+    )
+    assert ours.stdout == tokenizer.decode(ids[0], skip_special_tokens=True) + "\n"
+    assert worst["fp32"] < 1e-2
+    assert worst["fp16"] < 1e-1
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct"], indirect=True)
+def test_a_chats_loss_is_that_of_the_assistants_turn(name, tmp_path):
+    chat = [
+        {"role": "user", "content": "What is 2^16?"},
+        {"role": "assistant", "content": "It is 65,536."},
+    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids = tokenizer.apply_chat_template(chat, return_tensors="pt").input_ids[:, :-1]
+    labels = ids.clone()
+    labels[
+        :, : len(tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True).input_ids)
+    ] = -100
+    path = write_lines(tmp_path / "chat.jsonl", [{"messages": chat}])
+    expect_validation_loss(
+        load("CausalLM", name)(ids, labels=labels).loss.item(),
+        name,
+        {"train": path, "valid": path},
+        tmp_path,
+    )
+
+
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased"], indirect=True)
+def test_bert_has_the_same_loss_on_the_same_masks(name, texts, tmp_path):
+    (tmp_path / "text.txt").write_text((texts / "valid.txt").read_text()[:10_000])
+    windows = ids_of(name, tmp_path / "text.txt").unfold(0, LENGTH - 2, LENGTH - 2).tolist()
+    rows = [
+        masked([101, *row, 102], child_key(1, i), mask=103, vocabulary=30522)
+        for i, row in enumerate(windows)
+    ]
+    inputs, labels = (torch.tensor(part) for part in zip(*rows, strict=True))
+    with torch.no_grad():
+        expected = load("MaskedLM", name)(inputs, labels=labels).loss.item()
+    data = {"train": "text.txt", "valid": "text.txt", "sequence_length": LENGTH}
+    expect_validation_loss(expected, name, data, tmp_path)
+    _, report = transformers.BertForPreTraining.from_pretrained(
+        tmp_path / "fp32/model", output_loading_info=True
+    )
+    assert not any(report.values())
+
+
+@pytest.mark.parametrize("name", ["facebook/bart-large-cnn"], indirect=True)
+def test_bart_has_the_same_loss_and_the_same_best_beam(name, tmp_path):
+    source = "The loss scale was halved twice on Monday after gradients overflowed. No batch was lost, engineers said."
+    target = "Gradients overflowed, but no batch was lost."
+    model, tokenizer = load("Seq2SeqLM", name), transformers.AutoTokenizer.from_pretrained(name)
+    batch = tokenizer(source, text_target=target, return_tensors="pt")
+    path = write_lines(tmp_path / "pair.jsonl", [{"source": source, "target": target}])
+    with torch.no_grad():
+        expect_validation_loss(
+            model(**batch).loss.item(), name, {"train": path, "valid": path}, tmp_path
+        )
+    plain = {
+        "min_length": 0,
+        "no_repeat_ngram_size": 0,
+        "length_penalty": 1.0,
+        "early_stopping": False,
+        "forced_eos_token_id": None,
+    }
+    most = 2 * batch.input_ids.numel() + 11
+    best = load("Seq2SeqLM", tmp_path / "fp32/model").generate(
+        batch.input_ids, num_beams=5, max_new_tokens=most, **plain
+    )
+    assert (tmp_path / "fp32/hypotheses/step-1.txt").read_text() == tokenizer.decode(
+        best[0], skip_special_tokens=True
+    ).strip() + "\n"

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "worker/data/data_options.h"
+#include "worker/data/text_pieces.h"
+#include "worker/data/token_cache.h"
+
+namespace halfstep {
+
+enum class TextForm : uint8_t {
+  kStream,     // Plain text, whose pieces are joined again.
+  kJsonLines,  // An example to a line.
+  kParallel,   // Likewise, in two files.
+};
+
+// Turns pieces of a file into marked tokens. For one thread.
+class ExampleMaker {
+ public:
+  // `options` has a codec, and must outlive this.
+  ExampleMaker(const DataOptions& options, TextForm form)
+      : options_(options), codec_(**options.codec), form_(form), encoder_(codec_.tokenizer) {}
+
+  // Adds the piece's record to `block`, or else counts why not. An error reads on from the file's
+  // name, as in "line 3 is not JSON".
+  Status Add(const Piece& piece, TokenBlock& block);
+
+ private:
+  using Json = nlohmann::ordered_json;
+
+  Status FromStream(const Piece& piece);
+  Status FromJson(std::string_view line);
+  Status FromDocument(const Json& object);
+  Status FromChat(const Json& object);
+  Status FromPair(std::string_view source, std::string_view target);
+  Status FromMaskable(std::string_view first, std::string_view second);
+
+  // Appends the text's tokens, with these marks.
+  Status Encode(std::string_view text, int32_t marks, text::Place place = text::Place::kFirst);
+  void Append(std::span<const int32_t> ids, int32_t marks);
+  // Cuts a sequence whose tokens each predict the next.
+  void FinishShifted();
+  void NoteCut(int64_t tokens);
+
+  const DataOptions& options_;
+  const text::Codec& codec_;
+  const TextForm form_;
+  text::Encoder encoder_;
+  // Of the example in hand. With no tokens, it is left out.
+  std::vector<int32_t> tokens_;
+  std::string reference_;
+  Tally tally_;
+};
+
+}  // namespace halfstep

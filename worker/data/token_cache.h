@@ -1,0 +1,87 @@
+// Tokenised text on disk, so that it is made once and read in place. docs/formats.md has the
+// layout.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <array>
+
+#include "common/checksum.h"
+#include "common/mapped_file.h"
+#include "worker/data/examples.h"
+#include "worker/data/progress.h"
+
+namespace halfstep {
+
+// What became of the examples that did not go in whole.
+struct Tally {
+  int64_t cut = 0;
+  int64_t cut_tokens = 0;
+  int64_t empty = 0;     // Left out.
+  int64_t too_long = 0;  // Likewise.
+
+  void Add(const Tally& more) {
+    *this = {cut + more.cut, cut_tokens + more.cut_tokens, empty + more.empty,
+             too_long + more.too_long};
+  }
+};
+
+// An example, or a piece of a stream of text.
+struct Record {
+  int64_t begin = 0;  // Among the cache's words.
+  int64_t offset_bytes = 0;
+  int64_t line = 0;
+  int32_t tokens = 0;
+  int32_t predicted = 0;
+  int64_t reference_bytes = 0;  // These follow the tokens, filled up to a whole word.
+};
+
+// A run of records. Their `begin` counts from its own first word.
+struct TokenBlock {
+  std::vector<int32_t> words;
+  std::vector<Record> records;
+  Tally tally;
+};
+
+class TokenCache {
+ public:
+  using Sink = absl::FunctionRef<Status(const TokenBlock& block)>;
+
+  // Opens the cache that `key` names, after it has had `make` fill it if there is none. Of the
+  // processes that want one at once, one makes it and the others wait.
+  static StatusOr<TokenCache> Open(const Path& folder, const std::string& key, int64_t vocabulary,
+                                   LoadProgress& progress, absl::FunctionRef<Status(Sink)> make);
+
+  int64_t words() const { return footer_.words; }
+  int64_t records() const { return footer_.records; }
+  const Tally& tally() const { return footer_.tally; }
+  // Of the words.
+  std::string fingerprint() const {
+    return {footer_.fingerprint.begin(), footer_.fingerprint.end()};
+  }
+
+  Record RecordAt(int64_t index) const;
+  // These refuse a range or an id that a sound cache would not have.
+  Status Read(int64_t first_word, std::span<int32_t> out) const;
+  std::string ReferenceOf(const Record& record) const;
+  Status Damaged() const;
+
+ private:
+  struct Footer {
+    int64_t words = 0;
+    int64_t records = 0;
+    Tally tally;
+    std::array<char, 16> fingerprint{};
+    int64_t version = 1;
+    std::array<char, 8> magic = {'H', 'S', 'T', 'O', 'K', 'E', 'N', 'S'};
+  };
+
+  static StatusOr<TokenCache> Map(const Path& path, int64_t vocabulary);
+  static Status Write(const Path& path, absl::FunctionRef<Status(Sink)> make);
+
+  MappedFile file_;
+  Footer footer_;
+  int64_t vocabulary_ = 0;
+};
+
+}  // namespace halfstep

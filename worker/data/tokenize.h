@@ -1,0 +1,12 @@
+#pragma once
+
+#include "worker/data/example_maker.h"
+
+namespace halfstep {
+
+// A file's tokens, from the cache if it has them for this content and these options, and otherwise
+// made on all cores. `translations` is for TextForm::kParallel.
+StatusOr<TokenCache> Tokenize(const DataOptions& options, TextForm form, const Path& path,
+                              const Path& translations = {});
+
+}  // namespace halfstep

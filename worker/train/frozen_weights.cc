@@ -1,0 +1,93 @@
+#include "worker/train/frozen_weights.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/checksum.h"
+
+namespace halfstep {
+
+StatusOr<uint64_t> DigestOf(Device& device, std::span<const Tensor> buffers) {
+  const Array sum = device.Allocate(DType::kI64, 1, 1);
+  device.Zero(sum);
+  uint64_t key = 0;
+  for (const Tensor& buffer : buffers) {
+    key = ChildKey(key, "buffer");
+    if (buffer.bytes() > 0)
+      device.Run(kernels::Digest{Tensor::Dense(buffer.data, DType::kI64, 1, buffer.bytes() / 8),
+                                 key, sum});
+  }
+  uint64_t digest = 0;
+  HS_RETURN_IF_ERROR(device.Download(sum, std::as_writable_bytes(std::span(&digest, 1))));
+  return digest;
+}
+
+FrozenWeights::FrozenWeights(Device& device, const Model& model)
+    : device_(device), parameters_(model.parameters()) {
+  std::erase_if(parameters_, [](const Parameter* parameter) { return !parameter->frozen; });
+}
+
+int64_t FrozenWeights::parameter_count() const {
+  int64_t count = 0;
+  for (const Parameter* parameter : parameters_) count += parameter->elements();
+  return count;
+}
+
+Status FrozenWeights::Use(DType dtype, const WeightSource& source) {
+  if (parameters_.empty() || (loaded_ && weights_.dtype == dtype)) return OkStatus();
+  loaded_ = false;
+  weights_ = vectors_ = {};
+  device_.Trim();
+  int64_t size = 0;
+  int64_t vector_size = 0;
+  for (const Parameter* parameter : parameters_) {
+    size += parameter->footprint();
+    vector_size += parameter->is_matrix() ? 0 : parameter->footprint();
+  }
+  weights_ = device_.Allocate(dtype, 1, size);
+  vectors_ = device_.Allocate(DType::kF32, 1, vector_size);
+  device_.Zero(weights_);
+  device_.Zero(vectors_);
+
+  Checksum checksum;
+  size = vector_size = 0;
+  for (Parameter* parameter : parameters_) {
+    parameter->weights =
+        parameter->ViewIn(weights_, std::exchange(size, size + parameter->footprint()));
+    HS_RETURN_IF_ERROR(
+        source.Upload(device_, *parameter, parameter->weights, [&](std::span<const float> values) {
+          checksum.Add(std::as_bytes(values));
+          const auto large = std::ranges::find_if(
+              values, [&](float value) { return !FitsIn(dtype, std::abs(value)); });
+          if (large == values.end()) return OkStatus();
+          return Invalid(
+              "the frozen {} holds {:g}, which is too large for {}; set precision.recipe to bf16 "
+              "or fp32",
+              parameter->name, *large, NameOf(dtype));
+        }));
+    if (parameter->is_matrix()) continue;
+    parameter->master = parameter->ViewIn(
+        vectors_, std::exchange(vector_size, vector_size + parameter->footprint()));
+    HS_RETURN_IF_ERROR(source.Upload(device_, *parameter, parameter->master));
+  }
+  const StatusOr<uint64_t> digest = Digest();
+  if (!device_.status().ok()) return OkStatus();
+  if (!fingerprint_.empty() && fingerprint_ != checksum.Hex())
+    return Invalid("model.pretrained was changed while the job was reading it");
+  fingerprint_ = checksum.Hex();
+  HS_ASSIGN_OR_RETURN(digest_, StatusOr(digest));
+  loaded_ = true;
+  return OkStatus();
+}
+
+StatusOr<uint64_t> FrozenWeights::Digest() {
+  return DigestOf(device_, std::array<Tensor, 2>{weights_, vectors_});
+}
+
+StatusOr<uint64_t> FrozenWeights::Drift() {
+  if (!loaded_) return 0;
+  HS_ASSIGN_OR_RETURN(const uint64_t digest, Digest());
+  return digest - digest_;
+}
+
+}  // namespace halfstep

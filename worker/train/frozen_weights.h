@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "worker/train/weight_source.h"
+
+namespace halfstep {
+
+// The parameters that are not trained. The device holds one copy, in the type that matrix products
+// read; only vectors have an FP32 one too. Their source keeps the exact values.
+class FrozenWeights {
+ public:
+  FrozenWeights(Device& device, const Model& model);
+
+  int64_t parameter_count() const;
+  int64_t bytes() const { return weights_.bytes() + vectors_.bytes(); }
+  // A checksum of the exact values, after Use; empty if there are none.
+  const std::string& fingerprint() const { return fingerprint_; }
+
+  // Reads them again if they are not in this type. Running out of memory is left to the device's
+  // status.
+  Status Use(DType dtype, const WeightSource& source);
+  // Waits for the device. 0 unless a bit has changed since they were read.
+  StatusOr<uint64_t> Drift();
+
+ private:
+  StatusOr<uint64_t> Digest();
+
+  Device& device_;
+  std::vector<Parameter*> parameters_;
+  Array weights_;
+  Array vectors_;
+  bool loaded_ = false;
+  std::string fingerprint_;
+  uint64_t digest_ = 0;
+};
+
+// Waits for the device. A hash of buffers whose sizes are multiples of 8 bytes.
+StatusOr<uint64_t> DigestOf(Device& device, std::span<const Tensor> buffers);
+
+}  // namespace halfstep
