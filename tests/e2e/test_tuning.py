@@ -135,7 +135,8 @@ def test_a_hub_name_resolves_through_the_cache_also_for_a_confined_job(
     guarded.call("cp", tmp_path / "chats.jsonl", "volume:")
     guarded.call("submit", tune, "--watch", *sets(model__pretrained="owner/tiny"))
     assert list(guarded.volume.glob("token-cache/*.tokens"))
-    assert guarded.call("generate", "jobs/job-1/model", "--chat", "three").stdout == "step\n"
+    model = guarded.json("status", "job-1")["folder"] + "/model"
+    assert guarded.call("generate", model, "--chat", "three").stdout == "step\n"
     assert "hf download owner/other" in guarded.call("generate", "owner/other", status=2).stderr
 
 

@@ -4,9 +4,10 @@
 
 namespace halfstep {
 
-// Multiplies one element.
+// Multiplies one element, of a row that the loss depends on.
 void Passes::Spoil(const Tensor& tensor, float factor, const kernels::Gauge& gauge) {
-  const Tensor element = tensor.Rows({0, 1}).Columns({0, 1});
+  const int64_t row = host_batch_.scored.empty() ? 0 : host_batch_.scored.front();
+  const Tensor element = tensor.Rows({row, row + 1}).Columns({0, 1});
   device_.Run(kernels::Axpby{.alpha = factor, .x = element, .out = element, .gauge = gauge});
 }
 
