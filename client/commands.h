@@ -40,6 +40,7 @@ struct Arguments {
   std::vector<int> batch_sizes;
   std::vector<int> lengths;
   double seconds = 2;
+  bool profile = false;
 
   std::vector<std::string> prompts;
   std::string input;
@@ -47,6 +48,11 @@ struct Arguments {
   std::optional<double> temperature;
   std::optional<int> top_k;
   bool chat = false;
+
+  bool dry_run = false;
+  int plan_workers = 0;
+  int64_t gpu_bytes = 0;
+  int64_t cpu_bytes = 0;
 };
 
 Status Submit(Connection& connection, const Arguments& arguments);
@@ -87,6 +93,7 @@ Status ExplainFolder(const Arguments& arguments);
 Status Verify(Connection* cluster, const Arguments& arguments);
 Status Bench(Connection* cluster, const Arguments& arguments);
 Status Generate(Connection* cluster, const Arguments& arguments);
+Status ShowPlan(Connection* cluster, const Arguments& arguments);
 
 // Becomes `halfstep-worker --doctor`, and so returns only an error.
 Status Doctor(const Arguments& arguments);

@@ -131,8 +131,32 @@ void AddProbes(CLI::App& app, Arguments& arguments) {
   add_list("--recipes", arguments.recipes, "Default the job's");
   add_list("--batch-sizes", arguments.batch_sizes, "Default the job's");
   add_list("--lengths", arguments.lengths, "Sequence lengths; default the job's");
+  bench.add_flag("--profile", arguments.profile, "Break each step down by phase and kernel");
   bench.add_option("--seconds", arguments.seconds, "How long to time each case")
       ->capture_default_str();
+}
+
+void AddDryRun(CLI::App& submit, Arguments& arguments) {
+  CLI::Option* dry_run =
+      submit
+          .add_flag("--dry-run", arguments.dry_run,
+                    "Only print what memory each worker would need; this needs no cluster")
+          ->excludes("--watch");
+  submit
+      .add_option("--workers", arguments.plan_workers,
+                  "Plan for this many; default those that are connected")
+      ->check(CLI::Range(1, 4096))
+      ->needs(dry_run);
+  const auto add_memory = [&](const char* name, int64_t& bytes, const char* help) {
+    return submit.add_option(name, bytes, help)
+        ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+        ->check(CLI::PositiveNumber.description(""))
+        ->type_name("SIZE")
+        ->needs(dry_run);
+  };
+  add_memory("--gpu-memory", arguments.gpu_bytes, "Plan for GPUs of this size, as in 80GB");
+  add_memory("--cpu-memory", arguments.cpu_bytes, "Plan for CPU workers with this much each")
+      ->excludes("--gpu-memory");
 }
 
 // Sets `chosen` to the command that is given.
@@ -153,6 +177,7 @@ void AddClusterCommands(CLI::App& app, Arguments& arguments, Command& chosen) {
   submit.add_option("--idempotency-key", arguments.idempotency_key,
                     "A repeat with this key returns the same job");
   submit.add_flag("--watch", arguments.watch, "Then follow it to its end");
+  AddDryRun(submit, arguments);
   add("list", &List, "List the jobs, newest first");
   add_for_job("status", &ShowStatus, "Show a job's state, progress and resolved settings");
   add_for_job("watch", &Watch, "Follow a job to its end");
@@ -228,7 +253,11 @@ Status Dispatch(const std::string& name, Command command, Arguments arguments) {
       return Doctor(arguments);
     command = &ExamineCluster;
   }
-  const auto probe = name == "verify" ? &Verify : name == "bench" ? &Bench : &Generate;
+  if (arguments.dry_run) command = nullptr;
+  const auto probe = arguments.dry_run  ? &ShowPlan
+                     : name == "verify" ? &Verify
+                     : name == "bench"  ? &Bench
+                                        : &Generate;
   if (command == nullptr && !cluster_named) return probe(nullptr, arguments);
   if (arguments.device != "auto" || arguments.threads > 0)
     return Invalid("--device and --threads are for this machine, but a cluster is named");

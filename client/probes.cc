@@ -100,6 +100,27 @@ Row BenchRow(const v1::JobSpec& spec, const StatusOr<v1::ProbeResult>& result) {
   return row;
 }
 
+std::string ProfileTable(const v1::ProbeResult& result) {
+  const v1::Benchmark& benchmark = result.benchmark();
+  double whole = 0;
+  for (const v1::StepPart& phase : benchmark.phases()) whole += phase.seconds();
+  std::vector<Row> rows = {{"PART", "TIME", "SHARE", "CALLS", "OF PEAK"}};
+  for (const auto* parts : {&benchmark.phases(), &benchmark.kernels()}) {
+    for (const v1::StepPart& part : *parts) {
+      rows.push_back({Printable(part.name()), fmt::format("{:.2f} ms", 1000 * part.seconds()),
+                      fmt::format("{:.1f}%", 100 * part.seconds() / whole),
+                      part.has_calls() ? fmt::format("{:.0f}", part.calls()) : "",
+                      part.has_operations() && benchmark.has_peak_flops()
+                          ? fmt::format("{:.0f}%", 100 * part.operations() / part.seconds() /
+                                                       benchmark.peak_flops())
+                          : ""});
+    }
+  }
+  return fmt::format("\n{}, batch {}, length {}\n{}", Printable(result.spec().precision().recipe()),
+                     result.spec().batch().size(), result.spec().data().sequence_length(),
+                     Table(std::move(rows)));
+}
+
 }  // namespace
 
 Status Verify(Connection* cluster, const Arguments& arguments) {
@@ -145,12 +166,14 @@ Status Bench(Connection* cluster, const Arguments& arguments) {
       v1::Probe probe,
       prober.Prepare(arguments.job, ReadProbeFile(arguments.job, arguments.overrides)));
   probe.mutable_bench()->set_seconds(arguments.seconds);
+  probe.mutable_bench()->set_profile(arguments.profile);
   HS_ASSIGN_OR_RETURN(const std::vector<v1::JobSpec> cases, BenchCases(probe.spec(), arguments));
   Json json = Json::array();
   std::vector<Row> rows = {
       {"RECIPE", "BATCH", "LENGTH", "STEP", "TOKENS/S", "OF PEAK", "MEMORY", "BYTES/PARAMETER"}};
   Status status;
   std::string heading;
+  std::string profiles;
   for (const v1::JobSpec& one : cases) {
     *probe.mutable_spec() = one;
     const StatusOr<v1::ProbeResult> result = prober.Run(probe);
@@ -161,9 +184,10 @@ Status Bench(Connection* cluster, const Arguments& arguments) {
       Print((heading = Heading(*result)) + "\n");
     json.push_back(BenchJson(result.ok() ? result->spec() : one, result));
     rows.push_back(BenchRow(result.ok() ? result->spec() : one, result));
+    if (result.ok() && arguments.profile) profiles += ProfileTable(*result);
     if (!result.ok() && !absl::IsAborted(result.status())) break;
   }
-  Print(arguments.json ? Dump(json) + "\n" : Table(std::move(rows)));
+  Print(arguments.json ? Dump(json) + "\n" : Table(std::move(rows)) + profiles);
   return status;
 }
 

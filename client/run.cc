@@ -26,10 +26,11 @@ StatusOr<v1::JobSpec> LoadSpec(const Arguments& arguments) {
   HS_ASSIGN_OR_RETURN(JobFile file, ReadJobFile(arguments.job, arguments.overrides));
   for (const std::string& note : file.notes) Remark(note);
   HS_RETURN_IF_ERROR(AnchorPaths(arguments.job, file.spec));
-  HS_RETURN_IF_ERROR(ResolveSpec(file.spec).status());
-  if (file.spec.workers().min() > arguments.workers) {
-    return Invalid("workers.min is {}, so the job would wait for ever with --workers {}",
-                   file.spec.workers().min(), arguments.workers);
+  HS_ASSIGN_OR_RETURN(const v1::JobSpec resolved, ResolveSpec(file.spec));
+  if (resolved.workers().min() > arguments.workers) {
+    return Invalid("workers.min is {}{}, so the job would wait for ever with --workers {}",
+                   resolved.workers().min(),
+                   StagesOf(resolved) > 1 ? ", by workers.pipeline_stages" : "", arguments.workers);
   }
   return file.spec;
 }

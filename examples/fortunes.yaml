@@ -27,3 +27,4 @@ batch: {size: 12}
 steps: 2000
 optimizer: {lr: 2e-3, beta2: 0.99, weight_decay: 0.1}
 schedule: {kind: cosine, warmup_steps: 100, min_lr: 1e-4}
+sample: {prompts: ["The best way to"], every_steps: 0, tokens: 48, temperature: 0.7, top_k: 10}

@@ -1,5 +1,5 @@
 halfstep_library(halfstep_kernels
-  SOURCES device.cc memory_pool.cc shapes.cc
+  SOURCES device.cc kernel_clock.cc memory_pool.cc shapes.cc
   PUBLIC halfstep_common)
 
 add_subdirectory(cpu)

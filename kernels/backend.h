@@ -16,13 +16,19 @@ namespace halfstep {
 // error in one of them shows at the next Download.
 class Backend {
  public:
+  // Enough for matrix products to run at full speed. More would only cost memory.
+  struct Appetite {
+    int64_t tokens_per_pass = 0;
+    int64_t logits_at_once = 0;
+  };
+  static constexpr Appetite kCpuAppetite = {2048, 32 << 20};
+  static constexpr Appetite kGpuAppetite = {8192, 512 << 20};
+
   struct Traits {
     std::string kind;         // "cpu" or "cuda". A job's workers are all of one kind.
     std::string description;  // For people.
     std::string identity;     // Of a GPU: the same in every process that uses it.
-    // Enough for matrix products to run at full speed. More would only cost memory.
-    int64_t tokens_per_pass = 0;
-    int64_t logits_at_once = 0;
+    Appetite appetite;
     int64_t memory_bytes = 0;  // Of a GPU.
   };
 
@@ -41,6 +47,9 @@ class Backend {
   virtual void MarkTime(size_t mark) = 0;
   // Once the device has been waited for; 0 if it cannot tell.
   virtual double SecondsBetween(size_t earlier, size_t later) = 0;
+
+  // Names the work from here on for the vendor's profiler, if there is one. Null for none.
+  virtual void Label(const char* /*phase*/) {}
 
   // Uninitialised and aligned to 256 bytes. kResourceExhausted leaves the back end usable.
   virtual StatusOr<std::byte*> Allocate(int64_t bytes) = 0;

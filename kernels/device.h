@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels/backend.h"
+#include "kernels/kernel_clock.h"
 #include "kernels/memory_pool.h"
 #include "kernels/operations.h"
 #include "kernels/shapes.h"
@@ -31,6 +32,8 @@ class Device {
   const Backend::Traits& traits() const { return backend_->traits(); }
   const Status& status() const { return status_; }
   int64_t held_bytes() const { return pool_.held_bytes(); }
+  int64_t limit_bytes() const { return pool_.limit_bytes(); }
+  void set_limit_bytes(int64_t bytes) { pool_.set_limit_bytes(bytes); }
   // In all the matrix products and attention that it has run.
   double operations() const { return operations_; }
   // Takes back what has been counted since operations() was `earlier`, as for a recomputation.
@@ -39,6 +42,9 @@ class Device {
   int64_t activity() const { return activity_.load(std::memory_order_relaxed); }
   // For work that the host does on its behalf.
   void NoteActivity() { activity_.store(activity() + 1, std::memory_order_relaxed); }
+
+  // It is told of every kernel from now on. Null for none.
+  void set_clock(KernelClock* clock) { clock_ = clock; }
 
   // Uninitialised and dense.
   Array Allocate(DType dtype, int64_t rows, int64_t columns);
@@ -54,9 +60,12 @@ class Device {
   void Run(const Kernel& kernel) {
     if (!status_.ok()) return;
     kernels::CheckShapes(kernel);
-    operations_ += kernels::CountOperations(kernel);
+    const double operations = kernels::CountOperations(kernel);
+    operations_ += operations;
     NoteActivity();
+    if (clock_ != nullptr) clock_->Begin(typeid(Kernel), operations);
     backend_->Run(kernel);
+    if (clock_ != nullptr) clock_->End();
   }
 
   // These take dense tensors, and host memory of the same size.
@@ -80,6 +89,7 @@ class Device {
   std::unique_ptr<Backend> backend_;
   MemoryPool pool_;
   Status status_;
+  KernelClock* clock_ = nullptr;
   double operations_ = 0;
   std::atomic<int64_t> activity_ = 0;
 };

@@ -265,13 +265,18 @@ struct Digest {
   }
 };
 
+inline constexpr int64_t kChunkShift = 128;
+
 // A run of a flat buffer that lies within one parameter.
 struct Chunk {
   int64_t begin = 0;
   int32_t size = 0;
   float weight_decay = 0;
   float rate_factor = 1;  // Multiplies the learning rate.
-  int32_t padding = 0;
+  int32_t shift = 0;      // In units of kChunkShift, for a buffer that has only part of a model.
+
+  // Where it would begin in a buffer that has all.
+  constexpr int64_t place() const { return begin + shift * kChunkShift; }
 };
 // A table of chunks is an I64 tensor of this many columns, with one row for each.
 inline constexpr int64_t kChunkColumns = sizeof(Chunk) / sizeof(int64_t);
@@ -308,7 +313,8 @@ struct OptimizerUpdate {
   Tensor first_moment;   // FP32; optional for SGD, which then has no momentum.
   Tensor second_moment;  // FP32; Adam and AdamW only.
   Tensor weights;        // The working copy; optional.
-  // An FP16 master's element i of a chunk draws ColumnBits(ChildKey(rounding_key, chunk.begin), i).
+  // An FP16 master's element i of a chunk draws ColumnBits(ChildKey(rounding_key, chunk.place()),
+  // i).
   uint64_t rounding_key = 0;
   Tensor peaks;  // [chunks, 1], FP32: the largest magnitude among the new values, as in a Reading.
 };

@@ -19,10 +19,15 @@ StatusOr<std::shared_ptr<std::byte>> MemoryPool::Take(int64_t bytes) {
   const int64_t size = SizeClass(bytes);
   std::vector<std::byte*>& idle = idle_[size];
   if (idle.empty()) {
-    StatusOr<std::byte*> fresh = backend_.Allocate(size);
+    const auto allocate = [&]() -> StatusOr<std::byte*> {
+      if (size > limit_bytes_ - held_bytes_)
+        return absl::ResourceExhaustedError("that is over the worker's --memory-limit");
+      return backend_.Allocate(size);
+    };
+    StatusOr<std::byte*> fresh = allocate();
     if (!fresh.ok()) {
       Trim();
-      fresh = backend_.Allocate(size);
+      fresh = allocate();
     }
     HS_RETURN_IF_ERROR(fresh.status());
     idle.push_back(*fresh);

@@ -28,12 +28,16 @@ class MemoryPool {
 
   // In use or idle.
   int64_t held_bytes() const { return held_bytes_; }
+  // It never holds more than this.
+  int64_t limit_bytes() const { return limit_bytes_; }
+  void set_limit_bytes(int64_t bytes) { limit_bytes_ = bytes; }
 
  private:
   Backend& backend_;
   std::map<int64_t, std::vector<std::byte*>> idle_;  // By size. The last is the warmest in cache.
   std::pmr::unsynchronized_pool_resource owners_;
   int64_t held_bytes_ = 0;
+  int64_t limit_bytes_ = INT64_MAX;
 };
 
 }  // namespace halfstep

@@ -48,7 +48,7 @@ halfstep_test(sim_test
 
 halfstep_test(worker_test
   SOURCES worker/architectures_test.cc worker/gpt2_test.cc worker/precision_test.cc
-          worker/session_test.cc worker/trainer_test.cc worker/tuning_test.cc
+          worker/session_test.cc worker/stages_test.cc worker/trainer_test.cc worker/tuning_test.cc
   LIBRARIES halfstep_kernels_cpu halfstep_worker_runtime)
 
 halfstep_test(text_test

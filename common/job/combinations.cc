@@ -37,6 +37,16 @@ constexpr std::array kConflicts = {
                return spec.checkpoint().average_last() > spec.checkpoint().keep();
              },
              "checkpoint.average_last is more than checkpoint.keep; raise that, or leave it out"},
+    Conflict{
+        [](const v1::JobSpec& spec) { return spec.precision().reduce_check() && IsSplit(spec); },
+        "precision.reduce_check needs the whole gradient on each worker; remove it, or "
+        "workers.pipeline_stages and workers.shard_optimizer"},
+    Conflict{[](const v1::JobSpec& spec) {
+               return spec.workers().shard_optimizer() &&
+                      std::ranges::count(spec.drills(), "corrupt_replica", &v1::Drill::fault) > 0;
+             },
+             "a corrupt_replica drill could not be found, since under workers.shard_optimizer no "
+             "state has a copy to differ from; remove one"},
     Conflict{[](const v1::JobSpec& spec) {
                return RecipeOf(spec).masters != DType::kF32 &&
                       spec.precision().fp32_warmup_steps() > 0;

@@ -46,7 +46,7 @@ struct JobFolder {
   static std::optional<int64_t> StepOf(std::string_view name);
 };
 
-inline constexpr int kCheckpointFormatVersion = 1;
+inline constexpr int kCheckpointFormatVersion = 2;
 
 // Whether a job could have come to this state.
 bool IsSound(const v1::TrainingState& state);

@@ -19,7 +19,7 @@ inline constexpr int kMostSamplesInvolved = 16;
 
 inline constexpr int kProtocolOfPretrained = 3;
 
-// Whether a job is more than GPT-2 from scratch, on the bytes of plain text.
+// Whether a job is more than GPT-2 from scratch, on the bytes of plain text, whole on each worker.
 inline bool GoesBeyondBytes(const v1::JobSpec& spec) {
   const v1::ModelSpec& model = spec.model();
   const v1::DataSpec& data = spec.data();
@@ -27,7 +27,7 @@ inline bool GoesBeyondBytes(const v1::JobSpec& spec) {
   const auto is_plain = [](const std::string& path) {
     return !MatchesAny(std::vector<std::string>{"*.gz", "*.jsonl", "*.bin"}, Lowercase(path));
   };
-  return model.has_pretrained() || type == model.config().fields().end() ||
+  return IsSplit(spec) || model.has_pretrained() || type == model.config().fields().end() ||
          Lowercase(type->second.string_value()) != "gpt2" || !model.trainable().empty() ||
          !model.layers().empty() || model.recompute() || model.has_lora() ||
          data.tokenizer() != kByteTokenizer || !data.train_targets().empty() ||
@@ -60,6 +60,8 @@ inline int ProtocolNeededBy(const v1::JobSpec& spec) {
 inline void LeaveOutLaterKeys(v1::JobSpec& spec) {
   spec.mutable_workers()->clear_compare_every_steps();
   spec.mutable_workers()->clear_stall_seconds();
+  spec.mutable_workers()->clear_pipeline_stages();
+  spec.mutable_workers()->clear_shard_optimizer();
   spec.mutable_model()->clear_recompute();
   spec.clear_label_smoothing();
   spec.clear_export_();

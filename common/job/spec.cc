@@ -166,6 +166,10 @@ void ResolveDrills(v1::JobSpec& spec, Status& status) {
 void ResolveRest(v1::JobSpec& spec, Status& status) {
   Section workers(spec.mutable_workers(), "workers.", status);
   workers.Number("min", 1, {1, kMostWorkers});
+  workers.Number("pipeline_stages", std::nullopt, {1, 256});
+  if (status.ok())
+    spec.mutable_workers()->set_min(
+        static_cast<int32_t>(RoundUp(spec.workers().min(), StagesOf(spec))));
   const double least = spec.workers().min();
   workers.Number("max", std::max(64.0, least), {least, kMostWorkers});
   workers.Number("compare_every_steps", kDefaultCompareSteps, {0, kMostSteps});
@@ -233,10 +237,16 @@ bool SumsExactly(const v1::JobSpec& spec) {
   return FindRow(kWireFormats, spec.precision().reduce())->dtype == DType::kI64;
 }
 
+int64_t SharesOfBatch(const v1::JobSpec& spec, int64_t workers) {
+  // A stage idles while the pipeline fills and drains, which is then under a fifth of the time.
+  return StagesOf(spec) > 1 ? 4 * workers : workers;
+}
+
 void FinishSpec(int32_t sequence_length, int64_t workers, int64_t tokens_per_pass,
                 v1::JobSpec& spec, int64_t sample_tokens) {
   spec.mutable_data()->set_sequence_length(sequence_length);
   if (!spec.batch().has_micro_size()) {
+    workers = SharesOfBatch(spec, workers);
     // An exact sum is of micro-batches' gradients, so these must come from the job alone.
     if (SumsExactly(spec)) std::tie(workers, tokens_per_pass) = std::pair(4, 2048);
     const int64_t per_worker = CeilDiv(spec.batch().size(), workers);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/job/inputs.h"
+#include "common/job/role.h"
 #include "common/status.h"
 #include "halfstep/v1/job_spec.pb.h"
 
@@ -28,6 +29,9 @@ bool SumsExactly(const v1::JobSpec& spec);
 inline bool Validates(const v1::JobSpec& spec) {
   return !spec.data().valid().empty() || spec.data().has_valid_fraction();
 }
+
+// How many micro-batches keep this many workers busy.
+int64_t SharesOfBatch(const v1::JobSpec& spec, int64_t workers);
 
 // Fills in the defaults that depend on the model, the data and the workers: the sequence length, a
 // micro-batch small enough that every worker has work, and fairseq's window. `sample_tokens` is the

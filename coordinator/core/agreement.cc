@@ -31,4 +31,24 @@ Agreement CompareDigests(Reports reports, const std::vector<bool>& originals,
   return agreement;
 }
 
+Agreement CompareParts(Reports reports, const std::vector<bool>& originals, int parts,
+                       const v1::Bookmark& bookmark, std::vector<uint64_t>& later) {
+  const int copies = static_cast<int>(reports.size()) / parts;
+  const bool agreed = bookmark.has_digest() && bookmark.later_digests_size() == parts - 1;
+  Agreement whole;
+  for (int part = 0, first = 0; part < parts; ++part, first += copies) {
+    const Agreement one = CompareDigests(
+        reports.subspan(first, copies),
+        {originals.begin() + first, originals.begin() + first + copies},
+        agreed ? std::optional(part == 0 ? bookmark.digest() : bookmark.later_digests(part - 1))
+               : std::nullopt);
+    for (const int rank : one.odd) whole.odd.push_back(first + rank);
+    for (const int rank : one.stale) whole.stale.push_back(first + rank);
+    whole.repairable = one.repairable && (part == 0 || whole.repairable);
+    if (part == 0 || !one.digest) whole.digest = one.digest;
+    if (part > 0) later.push_back(one.digest.value_or(0));
+  }
+  return whole;
+}
+
 }  // namespace halfstep::coordinator

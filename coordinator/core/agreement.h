@@ -22,4 +22,9 @@ struct Agreement {
 Agreement CompareDigests(Reports reports, const std::vector<bool>& originals,
                          std::optional<uint64_t> agreed);
 
+// Likewise for a state in `parts`, each held by an equal run of the ranks. `digest` is the first
+// part's, and `later` gets the others'; `bookmark` has those that were agreed.
+Agreement CompareParts(Reports reports, const std::vector<bool>& originals, int parts,
+                       const v1::Bookmark& bookmark, std::vector<uint64_t>& later);
+
 }  // namespace halfstep::coordinator

@@ -257,7 +257,8 @@ void Cluster::Schedule(Context& context) {
 }
 
 Claim Cluster::ClaimOf(const v1::Probe& probe) const {
-  if (probe.has_generate() || (!probe.has_doctor() && GoesBeyondBytes(probe.spec())))
+  if (probe.has_generate() || probe.has_plan() ||
+      (!probe.has_doctor() && GoesBeyondBytes(probe.spec())))
     return {.protocol = kProtocolOfPretrained};
   if (!probe.has_doctor()) return {.protocol = kProtocolOfProbes};
   const int64_t asked = probe.doctor().workers();

@@ -1,6 +1,7 @@
 #include "coordinator/core/crew.h"
 
 #include <algorithm>
+#include <set>
 
 #include "common/job/protocol.h"
 
@@ -76,8 +77,24 @@ bool Crew::MissedUpdate(const Member& member) const {
          member.gradient == Stamp::Of(bookmark_.update().task());
 }
 
-bool Crew::holds_state() const {
-  return std::ranges::any_of(members_, [this](const Member& member) { return IsCurrent(member); });
+bool Crew::Covers(bool with_leavers) const {
+  std::set<int> parts;
+  for (const Member& member : members_) {
+    if (!IsCurrent(member) || (member.leaving && !with_leavers)) continue;
+    if (member.role.parts() == 1) return true;
+    parts.insert(member.role.part());
+    if (std::ssize(parts) == member.role.parts()) return true;
+  }
+  return false;
+}
+
+int64_t Crew::seats() const {
+  const auto holder =
+      std::ranges::find_if(members_, [this](const Member& member) { return IsCurrent(member); });
+  // Shards are cut anew only from a checkpoint.
+  if (holder != members_.end() && holder->role.sharded && holds_state()) return holder->role.size();
+  const int stages = StagesOf(job_.spec());
+  return std::ssize(members_) / stages * stages;
 }
 
 bool Crew::AllSpeak(int protocol) const {
@@ -99,8 +116,12 @@ v1::TaskId Crew::next_task() const {
 }
 
 std::vector<WorkerId> Crew::Ids() const {
-  std::vector<WorkerId> ids(members_.size());
-  std::ranges::transform(members_, ids.begin(), &Member::id);
+  std::vector<WorkerId> ids;
+  ids.reserve(ranks_.size());
+  for (const Member& member : members_) {
+    if (!changed_ && ids.size() == ranks_.size()) break;
+    if (!changed_ || ranks_.contains(member.id)) ids.push_back(member.id);
+  }
   return ids;
 }
 
@@ -108,7 +129,7 @@ std::vector<WorkerId> Crew::Ids() const {
 
 void Crew::Add(Member member) {
   members_.push_back(std::move(member));
-  changed_ = true;
+  changed_ = changed_ || seats() != generation_size();
 }
 
 void Crew::MarkLeaving(WorkerId id) {
@@ -139,31 +160,75 @@ void Crew::Disband() {
 
 // Tasks.
 
+void Crew::Arrange(int size) {
+  const int lanes = size / StagesOf(job_.spec());
+  GroupByNode(members_);
+  if (!IsSplit(job_.spec())) return;
+  std::vector<std::optional<Member>> seated(size);
+  std::vector<Member> others;
+  for (Member& member : members_) {
+    const Role& role = member.role;
+    std::span<std::optional<Member>> places;
+    if (IsCurrent(member))
+      places =
+          std::span(seated).subspan(role.stage * lanes + role.shard(), role.sharded ? 1 : lanes);
+    const auto free = std::ranges::find(places, false, &std::optional<Member>::has_value);
+    if (free != places.end()) {
+      *free = std::move(member);
+      continue;
+    }
+    member.weights = {};
+    others.push_back(std::move(member));
+  }
+  members_.clear();
+  auto other = others.begin();
+  for (std::optional<Member>& seat : seated)
+    members_.push_back(seat ? *std::move(seat) : std::move(*other++));
+  std::move(other, others.end(), std::back_inserter(members_));
+}
+
 void Crew::Form(Context& context, int64_t generation, v1::FormTask form) {
   FlushDecision(context);
+  const auto size = static_cast<int>(seats());
+  Arrange(size);
   changed_ = false;
   task_.set_generation(generation);
   task_.set_sequence(0);
-  GroupByNode(members_);
   ranks_.clear();
-  for (int rank = 0; rank < std::ssize(members_); ++rank) ranks_[members_[rank].id] = rank;
-
-  form.set_size(static_cast<int32_t>(members_.size()));
-  const auto is_current = [this](const Member& member) { return IsCurrent(member); };
-  if (holds_state() && !std::ranges::all_of(members_, is_current))
-    form.set_peer_rank(ranks_[std::ranges::find_if(members_, is_current)->id]);
+  // For each stage: a rank that is current, and whether any is not.
+  std::vector<std::pair<int, bool>> stages(StagesOf(job_.spec()), {-1, false});
+  for (int rank = size; rank-- > 0;) {
+    Member& member = members_[rank];
+    ranks_[member.id] = rank;
+    member.role = Role::Of(job_.spec(), rank, size);
+    auto& [holder, needs_copy] = stages[member.role.stage];
+    IsCurrent(member) ? void(holder = rank) : void(needs_copy = true);
+  }
+  form.set_size(size);
   v1::Plan plan;
-  *plan.mutable_form() = std::move(form);
+  *plan.mutable_form() = form;
+  for (const auto& [holder, needs_copy] : stages) {
+    if (holder >= 0 && needs_copy) plan.mutable_form()->set_peer_rank(holder);
+  }
   OpenBarrier(context.now, plan);
-  for (Member& member : members_) {
+  for (Member& member : std::span(members_).first(size)) {
     *outgoing_.mutable_bookmark() = bookmark_;
-    v1::FormTask& own = *(*outgoing_.mutable_plan() = plan).mutable_form();
-    own.set_rank(ranks_[member.id]);
+    v1::FormTask& own = *(*outgoing_.mutable_plan() = plan).mutable_form() = form;
+    own.set_rank(member.role.rank());
     own.set_keep_replica(IsCurrent(member));
+    if (const auto [holder, needs_copy] = stages[member.role.stage]; holder >= 0 && needs_copy)
+      own.set_peer_rank(holder);
     if (member.protocol < kProtocolOfRecovery) LeaveOutLaterKeys(*own.mutable_spec());
     if (!own.keep_replica()) member.weights = {};
     member.gradient = {};
     Direct(context, {member.id});
+  }
+  // The others may still be waiting for the generation before, and hold memory for it.
+  for (Member& spare : std::span(members_).subspan(size)) {
+    spare.gradient = {};
+    outgoing_.set_release(task_.job_id());
+    outgoing_.set_released_generation(generation);
+    Direct(context, {spare.id});
   }
 }
 
@@ -188,10 +253,9 @@ void Crew::OpenBarrier(absl::Time now, v1::Plan& plan) {
   // State leaves a replica in these, and is not to spread unless it is good.
   const bool copies = plan.has_form() || plan.has_snapshot() || plan.has_export_();
   plan.set_wants_digest(plan.has_compare() ||
-                        (copies && (members_.size() > 1 || bookmark_.has_digest())));
-  barrier_ = {{.plan = plan, .reports = std::vector<v1::Report>(members_.size())},
-              now,
-              std::ssize(members_)};
+                        (copies && (generation_size() > 1 || bookmark_.has_digest())));
+  barrier_ = {
+      {.plan = plan, .reports = std::vector<v1::Report>(ranks_.size())}, now, generation_size()};
   idle_ = {};
 }
 

@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "common/job/role.h"
 #include "coordinator/core/effects.h"
 
 namespace halfstep::coordinator {
@@ -33,6 +34,7 @@ class Crew {
     Stamp weights;         // The task that made its replica's.
     Stamp gradient;        // The attempt that it came back with, undecided.
     bool leaving = false;  // At the first barrier at which that loses nothing.
+    Role role;             // In which it got its replica.
   };
 
   // A task that every rank has reported on, or that one of them has failed.
@@ -44,17 +46,22 @@ class Crew {
     int error_rank = 0;
   };
 
-  // `bookmark` is the job's, and must outlive this. It says which weights are current.
-  Crew(std::string job_id, const v1::Bookmark& bookmark) : bookmark_(bookmark) {
-    task_.set_job_id(std::move(job_id));
+  // `job` and its `bookmark` must outlive this. The bookmark says which weights are current.
+  Crew(const v1::Job& job, const v1::Bookmark& bookmark) : job_(job), bookmark_(bookmark) {
+    task_.set_job_id(job.id());
   }
 
-  // By rank, followed by those who joined since the generation formed.
+  // By rank, followed by those who have none: they joined since the generation formed, or are too
+  // few for a lane, or wait for the shards to be cut anew.
   const std::vector<Member>& members() const { return members_; }
   bool IsCurrent(const Member& member) const;
   // Whether the last update, if it were sent again, would make it current.
   bool MissedUpdate(const Member& member) const;
-  bool holds_state() const;
+  // Whether each part of the state is with a current member; or with one that is not leaving.
+  bool holds_state() const { return Covers(/*with_leavers=*/true); }
+  bool stayers_hold_state() const { return Covers(/*with_leavers=*/false); }
+  // How many ranks a generation would have now.
+  int64_t seats() const;
   bool AllSpeak(int protocol) const;
   bool busy() const { return barrier_.has_value(); }
   // Whether a new generation must form before any other task.
@@ -107,10 +114,15 @@ class Crew {
     bool waiting = false;
   };
 
+  bool Covers(bool with_leavers) const;
+  // Puts the members in the order of their ranks, each current one in its own stage and shard.
+  void Arrange(int size);
+  // Of the generation.
   std::vector<WorkerId> Ids() const;
   void Direct(Context& context, std::vector<WorkerId> to);
   void OpenBarrier(absl::Time now, v1::Plan& plan);
 
+  const v1::Job& job_;
   const v1::Bookmark& bookmark_;
   std::vector<Member> members_;
   std::unordered_map<WorkerId, int> ranks_;  // Of the generation.

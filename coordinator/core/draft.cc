@@ -9,7 +9,7 @@ namespace halfstep::coordinator {
 Draft::Draft(v1::TaskId task, Path staging, const v1::JobSpec& spec, const v1::TrainingState& state,
              std::map<WorkerId, std::string> writers)
     : task_(std::move(task)), staging_(std::move(staging)), writers_(std::move(writers)) {
-  manifest_.set_format_version(kCheckpointFormatVersion);
+  manifest_.set_format_version(GoesBeyondBytes(spec) ? kCheckpointFormatVersion : 1);
   *manifest_.mutable_spec() = spec;
   *manifest_.mutable_state() = state;
 }

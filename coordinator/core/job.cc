@@ -26,7 +26,7 @@ Job::Job(v1::JobRecord record, v1::Bookmark bookmark, const Sandbox& sandbox)
     : record_(std::move(record)),
       bookmark_(std::move(bookmark)),
       sandbox_(sandbox),
-      crew_(view().id(), bookmark_) {
+      crew_(view(), bookmark_) {
   // An earlier release's job lacks the defaults of the keys that came later.
   if (StatusOr<v1::JobSpec> resolved = ResolveSpec(spec()); resolved.ok())
     *job().mutable_spec() = *std::move(resolved);

@@ -98,6 +98,9 @@ class Job {
   void Proceed(Context& context);
   // Whether it trains no more until a command is carried out, or its last workers have gone.
   bool Halting() const;
+  // Whether a state that is split must go through a checkpoint, to get to the workers that it is to
+  // be on.
+  bool Rearranging() const;
   bool OwesSnapshot() const;
   bool OwesFiles() const;
   bool CanCompare() const;
@@ -135,7 +138,7 @@ class Job {
   // Whether the replicas are equal. If not, it has seen to the cure.
   bool CheckReplicas(Context& context, const Crew::Outcome& outcome);
   void OnFormed(Context& context, const Crew::Outcome& outcome);
-  void FitSpec(const v1::Formed& formed, int64_t workers);
+  void FitSpec(Reports reports);
   void OnTrained(Context& context, const Crew::Outcome& outcome);
   void SaveMemory(Context& context, const Training::Judgement& judgement);
   void OnSampled(Context& context, const Crew::Outcome& outcome);

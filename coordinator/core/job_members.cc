@@ -41,6 +41,12 @@ bool Job::IsGenuine(const v1::Bookmark& bookmark) const {
 bool Job::Readmit(Context& context, Crew::Member member, const v1::Standing& standing) {
   const v1::Bookmark& theirs = standing.bookmark();
   if (stopped() || !IsGenuine(theirs)) return false;
+  if (IsSplit(spec())) {
+    if (standing.rank() < 0 || standing.rank() >= standing.size() ||
+        standing.size() > kMostWorkers || standing.size() % StagesOf(spec()) != 0)
+      return false;
+    member.role = Role::Of(spec(), standing.rank(), standing.size());
+  }
   // Only an earlier coordinator can have written one that we have not seen.
   const bool ahead =
       !crew_.has_formed() && Stamp::Of(theirs.written()).After(Stamp::Of(bookmark_.written()));
@@ -95,14 +101,10 @@ void Job::LetGo(Context& context, const std::vector<WorkerId>& workers) {
 }
 
 bool Job::ReleaseLeavers(Context& context) {
-  bool handed_over = false;
-  bool any_stay = false;
-  for (const Crew::Member& member : members()) {
-    any_stay |= !member.leaving;
-    handed_over |= !member.leaving && crew_.IsCurrent(member);
-  }
+  const bool handed_over = crew_.stayers_hold_state();
+  const bool any_stay = !std::ranges::all_of(members(), &Crew::Member::leaving);
   // The last holders pass the weights on to those who stay, or else to a checkpoint.
-  const bool holders_may_go = handed_over || (!any_stay && !OwesFiles());
+  const bool holders_may_go = handed_over || !crew_.holds_state() || (!any_stay && !OwesFiles());
   std::vector<WorkerId> leavers;
   for (const Crew::Member& member : members()) {
     if (member.leaving && (holders_may_go || !crew_.IsCurrent(member)) &&
@@ -144,6 +146,8 @@ void Job::OnWorkerLost(Context& context, WorkerId worker, const std::string& nam
   if (draft_ && draft_->writers().contains(worker)) AbandonDraft(context);
   // It may have lost no more than its stream.
   if (held_state && !crew_.holds_state() && step() > saved_step()) {
+    if (IsSplit(spec()))
+      rollback_reason_ = fmt::format("worker {} had the only copy of its part of the state", name);
     absent_.insert(name);
     grace_left_ = std::max(grace_left_, kRedialGrace);
   }

@@ -14,7 +14,7 @@ namespace halfstep::coordinator {
 namespace {
 
 bool HadSamples(const v1::Trained& trained) {
-  return trained.scores().tokens() > 0 || trained.has_fault();
+  return trained.scores().tokens() > 0 || trained.worked() || trained.has_fault();
 }
 
 Status FailureOf(const Training::Judgement& judgement) {
@@ -26,7 +26,7 @@ Status FailureOf(const Training::Judgement& judgement) {
 }
 
 // Why a drill that was due had no effect that can be found, if it had none.
-std::optional<std::string> WhyIdle(const v1::Drill& drill, Reports reports) {
+std::optional<std::string> WhyIdle(const v1::Drill& drill, Reports reports, int lanes) {
   if (drill.fault() != "corrupt_replica") {
     if (drill.rank() < std::ssize(reports) && HadSamples(reports[drill.rank()].trained()))
       return std::nullopt;
@@ -34,7 +34,7 @@ std::optional<std::string> WhyIdle(const v1::Drill& drill, Reports reports) {
   }
   if (drill.rank() >= std::ssize(reports))
     return fmt::format("did not fire, since there was no rank {}", drill.rank());
-  if (reports.size() == 1) return "did not fire, since one replica has no other to differ from";
+  if (lanes == 1) return "did not fire, since one replica has no other to differ from";
   return std::nullopt;
 }
 
@@ -70,7 +70,8 @@ v1::Event DescribeDivergence(const Agreement& agreement, Reports reports,
   v1::DivergenceEvent& divergence = *event.mutable_divergence();
   divergence.set_step(step);
   divergence.set_repaired(agreement.repairable);
-  if (agreement.digest) divergence.set_digest(fmt::format("{:016x}", *agreement.digest));
+  if (agreement.digest && members.front().role.parts() == 1)
+    divergence.set_digest(fmt::format("{:016x}", *agreement.digest));
   for (const int rank :
        std::span(agreement.odd).first(std::min(agreement.odd.size(), kMostListed))) {
     v1::OddReplica& replica = *divergence.add_replicas();
@@ -174,9 +175,9 @@ bool Job::CheckReplicas(Context& context, const Crew::Outcome& outcome) {
   std::vector<bool> originals(outcome.reports.size());
   for (size_t rank = 0; rank < originals.size(); ++rank)
     originals[rank] = crew_.IsCurrent(members()[rank]);
-  const Agreement agreement =
-      CompareDigests(outcome.reports, originals,
-                     bookmark_.has_digest() ? std::optional(bookmark_.digest()) : std::nullopt);
+  std::vector<uint64_t> later_digests;
+  const Agreement agreement = CompareParts(
+      outcome.reports, originals, members().front().role.parts(), bookmark_, later_digests);
   suspects_replicas_ = false;
   const bool equal = agreement.odd.empty();
   const std::string text =
@@ -186,6 +187,7 @@ bool Job::CheckReplicas(Context& context, const Crew::Outcome& outcome) {
                       .divergence());
   if (equal || agreement.repairable) {
     if (agreement.digest) bookmark_.set_digest(*agreement.digest);
+    bookmark_.mutable_later_digests()->Assign(later_digests.begin(), later_digests.end());
     crew_.SetCurrent(agreement.stale);
     Mark(context, outcome.plan.id());
     return equal;
@@ -207,16 +209,23 @@ bool Job::CheckReplicas(Context& context, const Crew::Outcome& outcome) {
   return false;
 }
 
-void Job::FitSpec(const v1::Formed& formed, int64_t workers) {
+void Job::FitSpec(Reports reports) {
+  const v1::Formed& formed = reports.front().formed();
+  const int64_t workers = std::ssize(reports);
   v1::BatchSpec& batch = *job().mutable_spec()->mutable_batch();
   const int32_t before = batch.has_micro_size() ? batch.micro_size() : batch.size();
   if (!batch.has_micro_size()) record_.set_chooses_micro_size(true);
   if (record_.chooses_micro_size() && !SumsExactly(spec()) &&
-      CeilDiv(batch.size(), before) < workers)
+      CeilDiv(batch.size(), before) < SharesOfBatch(spec(), workers))
     batch.clear_micro_size();
   FinishSpec(formed.sequence_length(), workers, formed.tokens_per_pass(), *job().mutable_spec(),
              formed.sample_tokens());
   batch.set_micro_size(std::min(batch.micro_size(), before));
+  for (const v1::Report& report : reports) {
+    const int32_t fitting = report.formed().fitting_micro_size();
+    if (fitting > 0 && record_.chooses_micro_size() && !SumsExactly(spec()))
+      batch.set_micro_size(std::min(batch.micro_size(), fitting));
+  }
 }
 
 void Job::OnFormed(Context& context, const Crew::Outcome& outcome) {
@@ -229,7 +238,7 @@ void Job::OnFormed(Context& context, const Crew::Outcome& outcome) {
     for (int i = 0; i < std::min(kMostNotes, formed.notes_size()); ++i)
       Warn(context, formed.notes(i), v1::WARNING_KIND_INPUT);
   }
-  FitSpec(formed, std::ssize(outcome.reports));
+  FitSpec(outcome.reports);
   training_->ForgetRanks();
   // Only now is it certain that there is something good to go on from.
   for (const auto& [damaged, why] : ledger_.TakeDamaged()) {
@@ -286,7 +295,8 @@ void Job::OnTrained(Context& context, const Crew::Outcome& outcome) {
     *bookmark_.add_events() = Note(context, line);
   }
   for (const v1::Drill& drill : outcome.plan.train().drills()) {
-    if (const std::optional<std::string> why = WhyIdle(drill, outcome.reports))
+    if (const std::optional<std::string> why =
+            WhyIdle(drill, outcome.reports, members().front().role.lanes))
       Warn(context, fmt::format("the drill at attempt {} {}", attempt.attempt(), *why));
   }
   if (attempt.verdict() == v1::VERDICT_APPLY) {

@@ -28,6 +28,7 @@ void Job::Proceed(Context& context) {
   if (Halting()) {
     if (draft_) return;
     if (!OwesFiles()) CarryOutCommands(context);
+    if (!OwesFiles() && Rearranging()) ForgetReplicas(context);
   }
   if (stopped() || ReleaseLeavers(context)) return;
   if (std::ssize(members()) < least_workers()) return Wait(context);
@@ -36,7 +37,17 @@ void Job::Proceed(Context& context) {
 
 bool Job::Halting() const {
   return record_.has_ending() || view().cancelling() || pending().pause() || pending().has_spec() ||
+         Rearranging() ||
          (crew_.holds_state() && std::ranges::all_of(members(), &Crew::Member::leaving));
+}
+
+bool Job::Rearranging() const {
+  if (!IsSplit(spec()) || !crew_.holds_state()) return false;
+  if (!crew_.stayers_hold_state()) return true;
+  // More shards are not worth the steps since a checkpoint, if those cannot be saved.
+  const int64_t stayers = std::ranges::count(members(), false, &Crew::Member::leaving);
+  return spec().workers().shard_optimizer() && stayers >= crew_.seats() + StagesOf(spec()) &&
+         failed_step_ <= saved_step() && !(training_ && training_->complete());
 }
 
 bool Job::OwesSnapshot() const {
@@ -50,16 +61,19 @@ bool Job::OwesFiles() const {
 int64_t Job::least_workers() const {
   const bool only_writes =
       (Halting() || pending().checkpoint() || pending().export_()) && OwesFiles();
-  return only_writes ? 1 : spec().workers().min();
+  // Fewer workers may have no room for the shards.
+  const bool must_load_shards = spec().workers().shard_optimizer() && !crew_.holds_state();
+  return only_writes && !must_load_shards ? StagesOf(spec()) : spec().workers().min();
 }
 
 int64_t Job::most_workers() const {
-  if (record_.has_ending()) return pending().export_() ? 1 : 0;
+  if (record_.has_ending()) return pending().export_() ? least_workers() : 0;
   return view().cancelling() || pending().pause() ? 0 : spec().workers().max();
 }
 
 bool Job::CanCompare() const {
-  return members().size() > 1 && !crew_.changed() && crew_.AllSpeak(kProtocolOfRecovery);
+  return !crew_.changed() && crew_.generation_size() > members().front().role.parts() &&
+         crew_.AllSpeak(kProtocolOfRecovery);
 }
 
 void Job::Wait(Context& context) {
@@ -128,7 +142,7 @@ Status Job::ResumeTraining(v1::FormTask& form) {
 
 void Job::StartNextTask(Context& context) {
   if (export_delay_ > absl::ZeroDuration() && !Halting()) return;
-  const bool trains = !Halting() && std::ssize(members()) >= spec().workers().min();
+  const bool trains = !Halting() && crew_.generation_size() >= spec().workers().min();
   v1::Plan plan;
   if (trains && training_->validation_owed()) return StartValidation(context, {});
   if (trains && training_->sample_owed()) {
@@ -138,7 +152,10 @@ void Job::StartNextTask(Context& context) {
   const int64_t last_try =
       std::max({saved_step(), failed_step_, draft_ ? draft_->state().step() : 0});
   const bool asked = Halting() || (pending().checkpoint() && !(draft_ && draft_->answers_command));
-  const bool snapshots = OwesSnapshot() && (asked || training_->checkpoint_due(last_try));
+  // No worker has all of a model that is split, so it is exported from a checkpoint.
+  const bool feeds_export = IsSplit(spec()) && (pending().export_() || training_->complete());
+  const bool snapshots =
+      OwesSnapshot() && (asked || feeds_export || training_->checkpoint_due(last_try));
   const bool finishes = trains && training_->complete();
   if (snapshots || finishes || pending().export_()) {
     if (draft_) return;  // One at a time, which bounds the memory and the space.

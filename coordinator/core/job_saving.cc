@@ -88,7 +88,8 @@ Status Job::CheckSpace(Context& context, const v1::Formed& formed) {
 void Job::StartSnapshot(Context& context) {
   const v1::TaskId task = crew_.next_task();
   std::map<WorkerId, std::string> writers;
-  for (const Crew::Member& member : members()) writers[member.id] = member.name;
+  for (const Crew::Member& member : std::span(members()).first(crew_.generation_size()))
+    writers[member.id] = member.name;
   draft_.emplace(task, folder().staging(task.generation(), task.sequence()), spec(),
                  training_->state(), std::move(writers));
   draft_->answers_command = pending().checkpoint();
@@ -179,6 +180,16 @@ void Job::StartExport(Context& context, bool final) {
              wanted,
              average.empty() ? "the last weights alone"
                              : fmt::format("the mean of the {} that there are", average.size())));
+  }
+  if (IsSplit(spec()) && average.empty()) {
+    if (saved_step() != step()) {
+      OnExportEnded(
+          context,
+          absl::ResourceExhaustedError(
+              "a model that is split is exported from a checkpoint, and none could be written"));
+      return Proceed(context);
+    }
+    if (step() > 0) plan.mutable_export_()->add_average(folder().checkpoint(step()));
   }
   crew_.Start(context, std::move(plan));
 }

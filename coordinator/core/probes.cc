@@ -18,7 +18,10 @@ StatusOr<v1::Probe> Probes::Resolve(v1::Probe probe) {
   }
   HS_ASSIGN_OR_RETURN(*probe.mutable_spec(), ResolveProbeSpec(probe.spec()));
   if (probe.kind_case() == v1::Probe::KIND_NOT_SET)
-    return Invalid("the probe has none of verify, bench, generate and doctor");
+    return Invalid("the probe has none of verify, bench, generate, plan and doctor");
+  if (probe.plan().memory_case() != v1::PlanProbe::MEMORY_NOT_SET &&
+      probe.plan().gpu_bytes() <= 0 && probe.plan().cpu_bytes() <= 0)
+    return Invalid("the memory to plan for must be above 0");
   if (probe.has_generate()) {
     constexpr int kMostPrompts = 10'000;
     Status status;

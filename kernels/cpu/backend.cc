@@ -35,8 +35,7 @@ class CpuBackend final : public Backend {
       : pool_(threads),
         traits_{.kind = "cpu",
                 .description = fmt::format("{}, {}", InstructionSet(), Count(threads, "thread")),
-                .tokens_per_pass = 2048,
-                .logits_at_once = 32 << 20} {}
+                .appetite = kCpuAppetite} {}
 
   const Traits& traits() const override { return traits_; }
   Status AllowTf32(bool allow) override {

@@ -71,7 +71,7 @@ HWY_INLINE float UpdateChunk(const kernels::OptimizerUpdate& args, const Chunk& 
   const Row masters = ChunkOf(args.master, chunk);
   const Row weights = ChunkOf(args.weights, chunk);
   const Vector largest = Splat(LargestOf(masters.dtype()));
-  const uint64_t key = ChildKey(args.rounding_key, chunk.begin);
+  const uint64_t key = ChildKey(args.rounding_key, chunk.place());
   const Words low = hn::Set(kWords, static_cast<uint32_t>(key));
   const Words high = hn::Set(kWords, static_cast<uint32_t>(key >> 32));
   const Words lanes = hn::Iota(kWords, 0);

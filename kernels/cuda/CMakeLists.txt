@@ -3,7 +3,7 @@
 add_library(halfstep_cuda SHARED
   attention.cu backend.cc cross_entropy.cu digest.cu elementwise.cu embedding.cu fixed_point.cu
   flash_attention.cu matmul.cc norm.cu optimizer.cu plain_matmul.cu rotary.cu stream.cc)
-target_link_libraries(halfstep_cuda PUBLIC halfstep_kernels CUDA::cudart PRIVATE CUDA::cublasLt)
+target_link_libraries(halfstep_cuda PUBLIC halfstep_kernels CUDA::cudart PRIVATE CUDA::cublasLt ${CMAKE_DL_LIBS})
 halfstep_module(halfstep_cuda)
 
 # Every card from sm_80 on gets code from one PTX, which is the one that the virtual GPU runs. It

@@ -1,9 +1,11 @@
 #include "kernels/cuda/backend.h"
 
 #include <fmt/format.h>
+#include <nvtx3/nvToolsExt.h>
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "common/text.h"
 #include "kernels/cuda/module.h"
@@ -55,8 +57,7 @@ Backend::Traits TraitsOf(int ordinal, const cudaDeviceProp& properties) {
                                      FormatBytes(static_cast<double>(properties.totalGlobalMem)),
                                      VersionText(driver)),
           .identity = identity,
-          .tokens_per_pass = 8192,
-          .logits_at_once = 512 << 20,
+          .appetite = Backend::kGpuAppetite,
           .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem)};
 }
 
@@ -103,6 +104,11 @@ void CudaBackend::MarkTime(size_t mark) {
   }
   if (stream_.ok())
     stream_.Check(cudaEventRecord(marks_[mark], stream_.handle()), "cudaEventRecord");
+}
+
+void CudaBackend::Label(const char* phase) {
+  if (std::exchange(labelled_, phase != nullptr)) nvtxRangePop();
+  if (phase != nullptr) nvtxRangePushA(phase);
 }
 
 double CudaBackend::SecondsBetween(size_t earlier, size_t later) {

@@ -27,6 +27,7 @@ class CudaBackend final : public Backend {
   double PeakFlops(DType dtype) override;
   void MarkTime(size_t mark) override;
   double SecondsBetween(size_t earlier, size_t later) override;
+  void Label(const char* phase) override;
 
   StatusOr<std::byte*> Allocate(int64_t bytes) override;
   void Free(std::byte* memory, int64_t bytes) override;
@@ -72,6 +73,7 @@ class CudaBackend final : public Backend {
   Stream stream_;
   Multiplier multiplier_;
   std::vector<cudaEvent_t> marks_;
+  bool labelled_ = false;
   void* staging_ = nullptr;
   size_t staging_used_ = 0;  // Since the stream was last idle.
 };

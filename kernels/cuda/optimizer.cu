@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads) OptimizerUpdate(const Update update)
   const bool decoupled = args.rule == UpdateRule::kAdamW;
   const float shrink = decoupled ? args.learning_rate * chunk.rate_factor * chunk.weight_decay : 0;
   const float rate = update.rate * chunk.rate_factor;
-  const uint64_t key = ChildKey(args.rounding_key, chunk.begin);
+  const uint64_t key = ChildKey(args.rounding_key, chunk.place());
   const float penalty = decoupled ? 0 : chunk.weight_decay;
   const Row masters = ChunkOf(args.master, chunk, kMaster);
   const Row firsts = ChunkOf(args.first_moment, chunk);

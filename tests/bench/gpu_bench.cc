@@ -1,12 +1,13 @@
 // Times each kernel on a GPU, on the shapes of GPT-2 124M at 8 sequences of 1,024 tokens, and
 // prints a line of JSON with the least bytes and arithmetic that it needs. With --rehearse they are
-// tiny.
+// tiny. With --count they are just larger than a cache, and the virtual GPU adds what it counted.
 
 #include <chrono>
 
 #include "common/job/json.h"
 #include "common/process/command_line.h"
 #include "tests/bench/random_array.h"
+#include "tests/virtual_gpu/machine/read_counters.h"
 #include "worker/runtime/back_ends.h"
 
 namespace halfstep {
@@ -19,6 +20,7 @@ struct Sizes {
   int64_t vocabulary = 50304;
   int64_t parameters = 3800 * int64_t{32768};
   int repeats = 50;
+  int64_t head_size = 64;
 };
 
 class Bench {
@@ -27,7 +29,15 @@ class Bench {
 
   Status Run() {
     Products();
+    Status status = RunAttention();
+    status.Update(RunMemoryBound());
+    return status;
+  }
+  Status RunAttention() {
     Attention();
+    return status_;
+  }
+  Status RunMemoryBound() {
     RowWise();
     Vocabulary();
     Optimizer();
@@ -44,19 +54,24 @@ class Bench {
 
   template <typename Kernel>
   void Time(const std::string& name, const Kernel& kernel, int64_t bytes, int64_t flops = 0) {
+    status_.Update(device_.Synchronize());
+    const std::optional<virtual_gpu::Counters> before = virtual_gpu::ReadCounters();
     device_.Run(kernel);
     status_.Update(device_.Synchronize());
+    Json line = {{"kernel", name}, {"bytes", bytes}, {"flops", flops}};
+    if (const auto after = virtual_gpu::ReadCounters(); before && after) {
+      line["accessed"] =
+          after->bytes_read + after->bytes_written - before->bytes_read - before->bytes_written;
+      line["moved"] = after->bytes_moved - before->bytes_moved;
+      line["coalesced"] = after->bytes_coalesced - before->bytes_coalesced;
+      line["bank_conflicts"] = after->bank_conflicts - before->bank_conflicts;
+    }
     const auto start = std::chrono::steady_clock::now();
     for (int i = 0; i < sizes_.repeats; ++i) device_.Run(kernel);
     status_.Update(device_.Synchronize());
-    const double seconds =
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    if (status_.ok())
-      std::puts(Dump({{"kernel", name},
-                      {"seconds", seconds / sizes_.repeats},
-                      {"bytes", bytes},
-                      {"flops", flops}})
-                    .c_str());
+    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+    if (sizes_.repeats > 0) line["seconds"] = time.count() / sizes_.repeats;
+    if (status_.ok()) std::puts(Dump(line).c_str());
   }
 
   void Products() {
@@ -161,18 +176,22 @@ class Bench {
   Device& device_;
   const Sizes sizes_;
   const int64_t tokens_ = int64_t{sizes_.sequences} * sizes_.length;
-  const int64_t width_ = 64 * sizes_.heads;
+  const int64_t width_ = sizes_.head_size * sizes_.heads;
   Status status_;
 };
+
+Status RunBench(std::string_view mode) {
+  HS_ASSIGN_OR_RETURN(const auto gpu, OpenDevice({.name = "cuda"}));
+  if (mode != "--count")
+    return Bench(*gpu.device, mode == "--rehearse" ? Sizes{1, 8, 1, 64, 32768, 1} : Sizes{}).Run();
+  for (const int64_t head_size : {32, 64, 128})
+    HS_RETURN_IF_ERROR(Bench(*gpu.device, {1, 128, 1, 0, 0, 0, head_size}).RunAttention());
+  return Bench(*gpu.device, {1, 256, 12, 2048, 4 * int64_t{32768}, 0}).RunMemoryBound();
+}
 
 }  // namespace
 }  // namespace halfstep
 
 int main(int argc, char** argv) {
-  const bool rehearse = argc > 1 && std::string_view(argv[1]) == "--rehearse";
-  const auto gpu = halfstep::OpenDevice({.name = "cuda"});
-  const halfstep::Sizes sizes =
-      rehearse ? halfstep::Sizes{1, 8, 1, 64, 32768, 1} : halfstep::Sizes{};
-  return halfstep::Conclude("gpu_bench",
-                            gpu.ok() ? halfstep::Bench(*gpu->device, sizes).Run() : gpu.status());
+  return halfstep::Conclude("gpu_bench", halfstep::RunBench(argc > 1 ? argv[1] : ""));
 }

@@ -45,7 +45,8 @@ def main() -> None:
         own, peer = (min(side) for side in zip(*rounds, strict=True))
         short, long = (ours(tokenizer, line[:size]) for size in (10**6, 10**7))
         print(
-            f"{tokenizer}: {len(text.encode()) / own / 1e6:.1f} MB/s, {peer / own:.1f} times theirs;",
+            f"{tokenizer}: {len(text.encode()) / own / 1e6:.1f} MB/s,",
+            f"{peer / own:.1f} times theirs;",
             f"a line of 1 MB takes {short:.2f} s, and of 10 MB {long:.2f} s",
         )
 

@@ -31,7 +31,7 @@ def halfstep(*arguments, status=0, **options):
         [BIN / "halfstep", *map(str, arguments)],
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=float(os.environ.get("HALFSTEP_TEST_TIMEOUT", "300")),
         check=False,
         **options,
     )

@@ -287,6 +287,16 @@ def test_following_the_advice_gives_the_bits_of_a_fresh_run_and_ends_the_advice(
     assert "What to change" not in story
 
 
+def test_a_profile_accounts_for_every_kernel_and_operation(job):
+    (row,) = json.loads(halfstep("bench", job, "--profile", "--seconds", 0, "--json").stdout)
+    assert [phase["name"] for phase in row["phases"]] == ["forward", "backward", "update"]
+    calls = {kernel["name"]: kernel["calls"] for kernel in row["kernels"]}
+    assert (calls["Attention"], calls["Norm"], calls["OptimizerUpdate"]) == (2, 5, 1)
+    operations = sum(kernel.get("operations", 0) for kernel in row["kernels"])
+    assert operations == pytest.approx(row["flops"] * row["step_seconds"])
+    assert "AttentionBackward" in halfstep("bench", job, "--profile", "--seconds", 0).stdout
+
+
 def test_a_bench_whose_client_goes_frees_its_worker(cluster, job, background):
     cluster.add_worker()
     bench = background("bench", job, "--seconds", 600, "--coordinator", cluster.address)

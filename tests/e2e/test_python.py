@@ -38,7 +38,7 @@ def test_a_file_is_submitted_followed_and_downloaded_and_reads_as_the_commands_j
     folder = guarded.volume / status.folder
     assert watched == running.history() == history(folder)
     assert running.history("attempt")[1]["grad_norm"] is None
-    with pytest.raises(halfstep.Invalid, match="choose from .*attempt"):
+    with pytest.raises(halfstep.Invalid, match=r"choose from .*attempt"):
         running.history("attempts")
     with pytest.raises(halfstep.Invalid, match="no certificate"):
         halfstep.Client(guarded.address, ca_file=job)

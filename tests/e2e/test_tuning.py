@@ -19,8 +19,9 @@ from harness import (
 FACTS = {"one": "loss", "two": "scale", "three": "step", "four": "half"}
 BASE = f"""\
 model:
-  config: {{model_type: llama, vocab_size: 384, hidden_size: 48, intermediate_size: 64, num_hidden_layers: 2,
-            num_attention_heads: 4, num_key_value_heads: 2, max_position_embeddings: 96, initializer_range: 0.1}}
+  config: {{model_type: llama, vocab_size: 384, hidden_size: 48, intermediate_size: 64,
+            num_hidden_layers: 2, num_attention_heads: 4, num_key_value_heads: 2,
+            max_position_embeddings: 96, initializer_range: 0.1}}
 data: {{train: train.txt, tokenizer: {FIXTURES}/text/chatml, sequence_length: 16}}
 steps: 5
 """

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <dlfcn.h>
 #include <gtest/gtest.h>
 
 #include <optional>
 
 #include "tests/support/status.h"
-#include "tests/virtual_gpu/machine/counters.h"
+#include "tests/virtual_gpu/machine/read_counters.h"
 #include "worker/runtime/back_ends.h"
 
 namespace halfstep::testing {
@@ -29,14 +28,7 @@ class GpuTest : public ::testing::Test {
   }
 
   // None on a real GPU.
-  static std::optional<virtual_gpu::Counters> Counters() {
-    void* module = dlopen("libhalfstep_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    void* symbol = module == nullptr ? nullptr : dlsym(module, "ReadVirtualGpuCounters");
-    if (symbol == nullptr) return std::nullopt;
-    virtual_gpu::Counters counters;
-    reinterpret_cast<decltype(&ReadVirtualGpuCounters)>(symbol)(&counters);
-    return counters;
-  }
+  static std::optional<virtual_gpu::Counters> Counters() { return virtual_gpu::ReadCounters(); }
 };
 
 }  // namespace halfstep::testing

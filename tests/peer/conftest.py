@@ -1,4 +1,4 @@
-"""Real models from the Hugging Face hub, beside `transformers`. scripts/test --with-pytorch runs it.
+"""Real models from the Hugging Face hub, beside `transformers`: scripts/test --with-pytorch.
 
 HALFSTEP_PEER_TEXT may name a folder with train.txt and valid.txt. The default is the manual.
 """
@@ -10,6 +10,11 @@ import pytest
 from harness import ROOT
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+
+@pytest.fixture(autouse=True)
+def _patience(monkeypatch):
+    monkeypatch.setenv("HALFSTEP_TEST_TIMEOUT", "3600")
 
 
 @pytest.fixture(scope="session")

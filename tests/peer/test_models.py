@@ -178,7 +178,10 @@ def test_bert_has_the_same_loss_on_the_same_masks(name, texts, tmp_path):
 
 @pytest.mark.parametrize("name", ["facebook/bart-large-cnn"], indirect=True)
 def test_bart_has_the_same_loss_and_the_same_best_beam(name, tmp_path):
-    source = "The loss scale was halved twice on Monday after gradients overflowed. No batch was lost, engineers said."
+    source = (
+        "The loss scale was halved twice on Monday after gradients overflowed."
+        " No batch was lost, engineers said."
+    )
     target = "Gradients overflowed, but no batch was lost."
     model, tokenizer = load("Seq2SeqLM", name), transformers.AutoTokenizer.from_pretrained(name)
     batch = tokenizer(source, text_target=target, return_tensors="pt")

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "common/job/role.h"
 #include "halfstep/v1/worker_service.pb.h"
 
 namespace halfstep::sim {
@@ -16,11 +17,26 @@ inline uint64_t Mix(uint64_t a, uint64_t b) {
   return x ^ (x >> 32);
 }
 
+// Some of a state of kUnits, which any number of workers here divides.
+struct Part {
+  static constexpr int kUnits = 5040;
+  static Part Of(const Role& role) {
+    return {kUnits * role.part() / role.parts(), kUnits * (role.part() + 1) / role.parts()};
+  }
+
+  int begin = 0;
+  int end = kUnits;
+
+  auto operator<=>(const Part&) const = default;
+};
+
+// Every part of a state has the bits of the whole.
 struct Weights {
   uint64_t bits = 0;
   int64_t step = 0;
   int64_t next_sample = 0;  // After the last that went into them.
   bool corrupt = false;     // Known only to the referee.
+  Part part;
 
   bool operator==(const Weights&) const = default;
 };
@@ -41,11 +57,11 @@ struct Gradient {
   }
 };
 
-// One rank's share. One sample in forty has a gradient that overflows at the usual scale.
-inline Gradient Backward(const Weights& weights, const v1::TrainTask& task, int rank, int size) {
+// One lane's share. One sample in forty has a gradient that overflows at the usual scale.
+inline Gradient Backward(const Weights& weights, const v1::TrainTask& task, const Role& role) {
   Gradient gradient{.first_sample = task.first_sample()};
   for (int i = 0; i < task.samples(); ++i) {
-    if ((i / task.micro_size() + task.rotation()) % size != rank) continue;
+    if ((i / task.micro_size() + task.rotation()) % role.lanes != role.lane) continue;
     const auto sample = static_cast<uint64_t>(task.first_sample() + i);
     const uint64_t bits =
         Mix(Mix(weights.bits, sample), std::bit_cast<uint64_t>(task.loss_scale()));
@@ -59,7 +75,7 @@ inline Weights Updated(const Weights& weights, const Gradient& gradient,
                        const v1::Decision& decision) {
   return {Mix(Mix(weights.bits, gradient.bits), std::bit_cast<uint64_t>(decision.lr())),
           weights.step + 1, gradient.first_sample + gradient.samples,
-          weights.corrupt || gradient.corrupt};
+          weights.corrupt || gradient.corrupt, weights.part};
 }
 
 }  // namespace halfstep::sim

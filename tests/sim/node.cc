@@ -59,9 +59,9 @@ void Node::Partition(absl::Duration time) {
 }
 
 void Node::Corrupt() {
-  if (weights_)
-    weights_ = {Mix(weights_->bits, world_.Below(1 << 30)), weights_->step, weights_->next_sample,
-                true};
+  if (!weights_) return;
+  weights_->bits = Mix(weights_->bits, world_.Below(1 << 30));
+  weights_->corrupt = true;
 }
 
 // The stream.
@@ -157,7 +157,8 @@ void Node::Pump() {
       work.waited += pause;
       return Later(pause, [this] { Pump(); });
     }
-    if (PlanOf(work.effect).wants_digest() && weights_) report.set_digest(weights_->bits);
+    if (PlanOf(work.effect).wants_digest() && weights_)
+      report.set_digest(weights_->bits + weights_->part.begin + weights_->part.end);
     SetResult(*status, report);
     if (work.connection == connection_) effects = session_.OnFinished(std::move(report));
   }
@@ -188,7 +189,7 @@ std::optional<Status> Node::Run(Work& work, v1::Report& report) {
     report.mutable_evaluated()->set_loss_sum(static_cast<double>(weights_->bits % 100));
   } else if (plan.has_export_()) {
     report.mutable_saved();
-    if (form_.rank() == 0) return world_.volume.Write(plan.export_().staging(), "model", *weights_);
+    if (form_.rank() == 0) return Export(plan.export_());
   } else {
     report.mutable_compared();
   }
@@ -209,17 +210,20 @@ std::optional<Status> Node::Form(Work& work, v1::Report& report) {
   const v1::Plan& plan = PlanOf(work.effect);
   form_ = plan.form();
   job_ = plan.id().job_id();
-  if (!form_.keep_replica()) weights_ = {.bits = static_cast<uint64_t>(form_.spec().seed())};
+  role_ = Role::Of(form_.spec(), form_.rank(), form_.size());
+  if (!form_.keep_replica()) weights_ = Initial(Part::Of(role_));
   Referee::Require(weights_.has_value(), "a worker was told to keep a replica that it lacks");
   if (form_.has_checkpoint()) {
     const Volume::Folder* folder = world_.volume.Find(form_.checkpoint());
     if (folder == nullptr) return absl::DataLossError("the checkpoint is missing");
     weights_ = folder->files.begin()->second;
+    weights_->part = Part::Of(role_);
   }
   std::optional<Status> status = Meet(work, {});
   if (status != OkStatus()) return status;
   if (form_.has_peer_rank() && !form_.keep_replica())
     weights_ = collectives_[KeyOf(plan.id())].at(form_.peer_rank()).first;
+  Referee::Require(weights_->part == Part::Of(role_), "a rank has another's part of the state");
   world_.referee.OnReplica(job_, *weights_);
   report.mutable_formed()->set_sequence_length(8);
   report.mutable_formed()->set_tokens_per_pass(8);
@@ -232,19 +236,41 @@ std::optional<Status> Node::Train(Work& work, v1::Report& report) {
   Referee::Require(plan.train().step() == weights_->step + 1,
                    "step {} was planned for a replica at step {}", plan.train().step(),
                    weights_->step);
-  const Gradient own = gradient_ = Backward(*weights_, plan.train(), form_.rank(), form_.size());
+  const Gradient own = gradient_ = Backward(*weights_, plan.train(), role_);
   std::optional<Status> status = Meet(work, own);
   if (status != OkStatus()) return status;
-  for (const auto& [rank, share] : collectives_[KeyOf(plan.id())]) {
-    if (rank != form_.rank()) gradient_.Add(share.second);
+  gradient_ = {.first_sample = own.first_sample};
+  const auto& ranks = collectives_[KeyOf(plan.id())];
+  for (const auto& [rank, share] : ranks) {
+    // A later stage adds only what is wrong with it.
+    gradient_.Add(rank < role_.lanes ? share.second
+                                     : Gradient{.bits = share.first.bits - ranks.at(0).first.bits,
+                                                .corrupt = share.first.corrupt});
   }
   v1::Trained& trained = *report.mutable_trained();
-  trained.mutable_scores()->set_tokens(own.samples);
+  trained.set_worked(own.samples > 0);
+  if (role_.is_last_stage()) trained.mutable_scores()->set_tokens(own.samples);
   trained.set_grad_norm(gradient_.overflowed() ? INFINITY : 1);
   trained.set_stored_peak(own.peak);
   if (own.overflowed())
     *trained.mutable_fault() = MakeFault(v1::CAUSE_GRADIENT_OVERFLOW, "h.0", own.peak);
   return status;
+}
+
+Weights Node::Initial(Part part) const {
+  return {.bits = static_cast<uint64_t>(form_.spec().seed()), .part = part};
+}
+
+Status Node::Export(const v1::SaveTask& task) {
+  Weights whole = role_.parts() == 1 ? *weights_ : Initial({});
+  if (!task.average().empty()) {
+    const Volume::Folder* folder = world_.volume.Find(task.average(0));
+    if (folder == nullptr) return absl::DataLossError("the checkpoint is missing");
+    whole = folder->files.begin()->second;
+    whole.part = {};
+  }
+  Referee::Require(whole.step == weights_->step, "an export has the weights of another step");
+  return world_.volume.Write(task.staging(), "model", whole);
 }
 
 Status Node::Snapshot(const Work& work, v1::Report& report) {

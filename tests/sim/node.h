@@ -60,6 +60,8 @@ class Node {
   std::optional<Status> Form(Work& work, v1::Report& report);
   std::optional<Status> Train(Work& work, v1::Report& report);
   std::optional<Status> Meet(Work& work, const Gradient& own);
+  Weights Initial(Part part) const;
+  Status Export(const v1::SaveTask& task);
   Status Snapshot(const Work& work, v1::Report& report);
 
   World& world_;
@@ -81,6 +83,7 @@ class Node {
   int64_t activity_ = 0;
   std::string job_;
   v1::FormTask form_;
+  Role role_;
   std::optional<Weights> weights_;
   Gradient gradient_;
 };

@@ -17,7 +17,8 @@ void Referee::OnSent(const v1::Directive& directive) {
           task.sequence());
 }
 
-void Referee::OnReplica(const std::string& job, const Weights& weights) {
+void Referee::OnReplica(const std::string& job, Weights weights) {
+  weights.part = {};
   Require(
       weights.corrupt || course_.try_emplace({job, weights.step}, weights).first->second == weights,
       "a replica of {} differs at step {}", job, weights.step);
@@ -38,12 +39,17 @@ void Referee::OnUpdate(const v1::JobSpec& spec, const Weights& before, const Gra
 void Referee::OnCommitted(const std::string& job, const Volume::Folder& folder) {
   const size_t files = folder.manifest ? folder.manifest->shards_size() : 1;
   Require(folder.files.size() == files, "a committed folder lacks a file");
+  std::set<Part> parts;
   for (const auto& [name, weights] : folder.files) {
+    parts.insert(weights.part);
     Require(!weights.corrupt, "corrupt weights were saved");
     Require(!folder.manifest || weights.step == folder.manifest->state().step(),
             "a checkpoint holds the weights of another step");
     OnReplica(job, weights);
   }
+  int covered = 0;
+  for (const Part& part : parts) covered = part.begin == covered ? part.end : -1;
+  Require(covered == Part::kUnits, "a committed folder lacks a part of the state");
   if (folder.manifest) newest_checkpoints_[job] = folder.manifest->state().step();
 }
 

@@ -26,7 +26,7 @@ class Referee {
   void Expect(Course course) { course_ = std::move(course); }
 
   void OnSent(const v1::Directive& directive);
-  void OnReplica(const std::string& job, const Weights& weights);
+  void OnReplica(const std::string& job, Weights weights);
   void OnUpdate(const v1::JobSpec& spec, const Weights& before, const Gradient& gradient,
                 const v1::Decision& decision);
   void OnCommitted(const std::string& job, const Volume::Folder& folder);

@@ -23,7 +23,7 @@ TEST_P(Storms, BreakNoRuleAndChangeNoBit) {
     for (const auto& [what, count] : summary.counts) counts[what] += count;
   }
   for (const char* what :
-       {"retry", "skip", "lost_worker", "stall", "rollback", "divergence", "repair",
+       {"retry", "skip", "lost_worker", "stall", "rollback", "lost part", "divergence", "repair",
         "checkpoint_failed", "export_failed", "command_failed", "pause", "set", "cordon"})
     EXPECT_GT(counts[what], 0) << "no storm brought a " << what;
 }

@@ -22,6 +22,7 @@ enum class Weather : uint8_t {
   kCalm,
   kCoordinatorDies,  // No step is redone.
   kOneSurvives,      // Likewise: all but one worker come and go.
+  kDrains,           // Likewise: any worker goes, but with notice.
   kCorruption,       // No worker goes, since it could take the evidence with it.
   kAnything,
 };
@@ -32,14 +33,19 @@ std::vector<std::string> ChooseJobs(World& world, Weather weather) {
     // One at a time, since the order of a call's arguments is open.
     std::array<int64_t, 7> rolls = {1000, 2, 3, 8, 8, 6, 2};
     for (int64_t& roll : rolls) roll = world.Below(roll);
+    // A split state may not outlive one worker, and a shard has no copy to be compared with.
+    const int64_t stages = weather != Weather::kOneSurvives && world.Chance(35) ? 2 : 1;
+    const bool shards =
+        weather != Weather::kOneSurvives && weather != Weather::kCorruption && world.Chance(35);
     job = fmt::format(
         "seed: {} steps: {} batch {{size: 6 micro_size: 1}} data {{valid: 'v'}} schedule {{kind: "
         "'cosine'}} "
         "loss_scale {{policy: '{}' window: 3}} checkpoint {{keep: {} every_steps: {}}} validate "
         "{{every_steps: {}}} "
-        "workers {{compare_every_steps: {} min: {} stall_seconds: 12}}",
+        "workers {{compare_every_steps: {} min: {} stall_seconds: 12 pipeline_stages: {} "
+        "shard_optimizer: {}}}",
         rolls[0], kSteps, rolls[1] == 0 ? "torch" : "adaptive", rolls[2] + 1, rolls[3], rolls[4],
-        rolls[5], weather == Weather::kCorruption ? 3 : rolls[6] + 1);
+        rolls[5], stages * (weather == Weather::kCorruption ? 3 : rolls[6] + 1), stages, shards);
   }
   return jobs;
 }
@@ -48,10 +54,12 @@ class Simulation {
  public:
   Simulation(World& world, Weather weather, const std::vector<std::string>& jobs)
       : world_(world), weather_(weather), daemon_(world) {
-    for (int i = 0; i < 3; ++i) Spawn();
     for (const std::string& job : jobs) {
       v1::SubmitJobRequest request;
       *request.mutable_spec() = testing::SpecWith(job);
+      fleet_ =
+          std::max<size_t>(fleet_, request.spec().workers().min() + StagesOf(request.spec()) - 1);
+      while (nodes_.size() < fleet_) Spawn();
       request.set_folder(jobs_.emplace_back(fmt::format("job-{}", jobs_.size() + 1)));
       daemon_.Handle([&](Cluster& cluster, Context& context) {
         HS_CHECK(cluster.Submit(context, request).ok());
@@ -101,7 +109,7 @@ class Simulation {
 
   void Strike() {
     const std::vector<Node*> living = Living();
-    if (living.empty() || (world_.Chance(10) && living.size() < 5)) return Spawn();
+    if (living.empty() || (world_.Chance(10) && living.size() < fleet_ + 2)) return Spawn();
     Node& node = *living[world_.Below(std::ssize(living))];
     if (world_.Chance(weather_ == Weather::kCoordinatorDies ? 70 : 15) &&
         weather_ != Weather::kOneSurvives) {
@@ -112,14 +120,14 @@ class Simulation {
       if (corruptions_++ < coordinator::kMostDivergences) node.Corrupt();
     } else if (world_.Chance(weather_ == Weather::kCoordinatorDies ? 100 : 25)) {
       Command(node);
-    } else if (weather_ == Weather::kAnything || &node != &nodes_.front()) {
+    } else if (weather_ != Weather::kOneSurvives || &node != &nodes_.front()) {
       Harm(node);
     }
   }
 
   void Harm(Node& node) {
     const absl::Duration spell = world_.UpTo(absl::Seconds(20));
-    const int64_t harm = world_.Below(7);
+    const int64_t harm = weather_ == Weather::kDrains ? 1 : world_.Below(7);
     world_.Trace([&] {
       return fmt::format("harm {} to {} for {}", harm, node.name(), absl::FormatDuration(spell));
     });
@@ -149,7 +157,7 @@ class Simulation {
     if (command == 3) Order(&Cluster::Cancel, job);
     if (command == 4)
       Order(&Cluster::Update,
-            fmt::format("{} amendment {{set {{workers {{max: {}}}}}}}", job, 2 + world_.Below(3)));
+            fmt::format("{} amendment {{set {{workers {{max: {}}}}}}}", job, 2 + world_.Below(4)));
     if (command == 5) Order(&Cluster::Cancel, job + "skip_checkpoint: true");
     if (command == 6) Order(&Cluster::Cordon, fmt::format("worker: '{}'", node.name()));
     if (command >= 2) world_.After(world_.UpTo(absl::Seconds(3)), [this] { ResumeStopped(); });
@@ -185,7 +193,7 @@ class Simulation {
           Order(&Cluster::Cordon, fmt::format("worker: '{}' lift: true", worker.name()));
       }
     }
-    if (Living().size() < 3) Spawn();
+    if (Living().size() < fleet_) Spawn();
     done_ = ResumeStopped();
     world_.After(absl::Seconds(1), [this] { Heal(); });
   }
@@ -199,6 +207,8 @@ class Simulation {
     Referee::Require(redone == 0 || weather_ >= Weather::kCorruption, "{} steps were lost", redone);
     for (const v1::Event* event : history) {
       if (event->has_rollback()) ++(*counts_)["rollback"];
+      if (event->rollback().reason().find("only copy") != std::string::npos)
+        ++(*counts_)["lost part"];
       if (event->has_divergence())
         ++(*counts_)[event->divergence().repaired() ? "repair" : "divergence"];
       if (event->attempt().has_cause()) ++(*counts_)[WordFor(event->attempt().verdict())];
@@ -214,6 +224,7 @@ class Simulation {
   std::list<Node> nodes_;
   std::vector<std::string> jobs_;
   std::map<std::string, int64_t>* counts_ = nullptr;
+  size_t fleet_ = 3;
   int corruptions_ = 0;
   bool done_ = false;
 };
@@ -222,7 +233,7 @@ class Simulation {
 
 Summary Simulate(uint64_t seed, Bug bug, bool traces) {
   World world(seed, bug, traces);
-  const auto weather = static_cast<Weather>(std::min<int64_t>(4, 1 + world.Below(7)));
+  const auto weather = static_cast<Weather>(std::min<int64_t>(5, 1 + world.Below(8)));
   const std::vector<std::string> jobs = ChooseJobs(world, weather);
   world.Trace([&] {
     return fmt::format("weather {}: {}", static_cast<int>(weather), fmt::join(jobs, " and "));

@@ -20,8 +20,10 @@ endfunction()
 stand_in(cuda 1 libraries/driver.cc)
 stand_in(cudart ${major}
   libraries/launch.cc libraries/runtime.cc machine/machine.cc machine/memory.cc machine/shadow.cc
+  machine/traffic.cc
   ptx/arithmetic.cc ptx/memory_access.cc ptx/parser.cc ptx/warp.cc ptx/warp_wide.cc)
 stand_in(cublasLt ${major} libraries/cublas_lt.cc)
+stand_in(nvtx_tool 1 libraries/nvtx_tool.cc)
 stand_in(nccl 2 libraries/nccl.cc)
 target_link_libraries(virtual_cublasLt PRIVATE virtual_cudart)
 target_link_libraries(virtual_nccl PRIVATE virtual_cudart)

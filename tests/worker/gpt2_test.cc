@@ -18,7 +18,7 @@ class Fixture {
         expected_(Must(SafetensorsReader::Open(Fixtures() / name / "expected.safetensors"))) {
     const Path weights = Fixtures() / name / "model.safetensors";
     const std::vector<NamedTensor> masters = rank.store->Masters();
-    EXPECT_EQ(Must(LoadTensors(rank.device, masters, weights)), std::ssize(masters));
+    Must(LoadTensors(rank.device, masters, Must(StoredTensors::Open(std::array{weights}))));
     EXPECT_EQ(Must(SafetensorsReader::Open(weights)).entries().size(), masters.size());
   }
 
@@ -70,8 +70,7 @@ TEST_P(Gpt2, LogitsMatch) {
   for (int sample = 0; sample < 4; ++sample)
     Must(fixture.BatchOf(1).Append(sample, 0, passes.batch()));
   passes.batch().targets.clear();
-  const Matrix logits =
-      Download(rank.device, passes.Forward({.recipe = Must(rank.trainer.UseRecipe(recipe()))}));
+  const Matrix logits = Download(rank.device, passes.Forward({.recipe = rank.UseRecipe(recipe())}));
   EXPECT_LT(RelativeError(logits.values, fixture.Expected("logits")), tolerance());
 }
 

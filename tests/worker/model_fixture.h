@@ -72,8 +72,7 @@ class ModelFixture final : public Dataset {
     for (int64_t sample = 0; sample < size(); ++sample) Must(Append(sample, 0, passes.batch()));
     passes.batch().targets.clear();
     return Download(rank.device,
-                    passes.Forward(
-                        {.recipe = Must(rank.trainer.UseRecipe(rank.spec.precision().recipe()))}))
+                    passes.Forward({.recipe = rank.UseRecipe(rank.spec.precision().recipe())}))
         .values;
   }
 
@@ -96,7 +95,7 @@ class ModelFixture final : public Dataset {
 
   // Through the cache, in FP32.
   void ExpectGenerated(Rank& rank) const {
-    Decoder decoder(rank.device, *rank.model, *Must(rank.trainer.UseRecipe("fp32")));
+    Decoder decoder(rank.device, *rank.model, *rank.UseRecipe("fp32"));
     std::vector<Ids> found;
     if (Has("source")) {
       const std::array sources = {Row("source", 0), Row("source", 1), Row("source", 2),

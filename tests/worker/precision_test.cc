@@ -257,6 +257,8 @@ TEST(Wire, TheCheckNamesABucketThatWasSummedWrongly) {
       if (++calls == 3) device.Run(kernels::Axpby{.alpha = 2, .x = tensor, .out = tensor});
     }
     void Broadcast(const Tensor& /*tensor*/, int /*root*/) override {}
+    void Reduce(const Tensor& /*tensor*/, int /*root*/) override {}
+    void Exchange(const Tensor& /*out*/, const Tensor& /*in*/, int /*peer*/) override {}
     void Join() override {}
     Status status() override { return OkStatus(); }
 
@@ -287,12 +289,13 @@ TEST(Checkpoints, AWeightTooLargeForTheLeanRecipeIsRefusedByName) {
   const TemporaryFolder folder;
   Rank wide(kConfig);
   Multiply(wide, "transformer.ln_f.weight", 1e5);
-  Must(ExportModel(wide.device, *wide.model, *wide.store, DType::kF32, {}, folder.path()));
+  Must(wide.Export(DType::kF32, folder.path()));
   Rank lean(kConfig, WithRecipe("fp16_lean"));
   EXPECT_THAT(
-      LoadTensors(lean.device, lean.store->Masters(), folder.path() / "model.safetensors"),
+      LoadTensors(lean.device, lean.store->Masters(),
+                  Must(StoredTensors::Open(std::array{folder.path() / "model.safetensors"}))),
       IsRefusedWith("transformer.ln_f.weight: it holds 100000, which is too large for FP16"));
-  EXPECT_THAT(ExportModel(wide.device, *wide.model, *wide.store, DType::kF16, {}, folder.path()),
+  EXPECT_THAT(wide.Export(DType::kF16, folder.path()),
               FailsWith(StatusCode::kOutOfRange, "change export.dtype"));
 }
 

@@ -12,6 +12,7 @@
 #include "tests/support/status.h"
 #include "worker/models/architectures.h"
 #include "worker/runtime/model_source.h"
+#include "worker/train/export.h"
 #include "worker/train/trainer.h"
 
 namespace halfstep::testing {
@@ -73,6 +74,14 @@ struct Rank {
     std::map<std::string, Parameter*> named;
     for (Parameter* parameter : model->parameters()) named[parameter->name] = parameter;
     return named;
+  }
+
+  const Recipe* UseRecipe(const std::string& name) {
+    SoloCommunicator alone;
+    return Must(trainer.UseRecipe(name, Team(alone)));
+  }
+  Status Export(DType dtype, const Path& folder) {
+    return ExportModel(device, *model, store->source(), Trained::kOnDevice, dtype, {}, folder);
   }
 
   std::unique_ptr<Device> owned;

@@ -80,7 +80,7 @@ TEST(Trainer, EachKindOfDropoutChangesTrainingAndNoneChangesValidation) {
     task.set_recipe("fp32");
     task.set_micro_size(3);
     v1::Scores scores;
-    Must(rank.trainer.Evaluate(task, SevenSequences(), alone, scores));
+    Must(rank.trainer.Evaluate(task, SevenSequences(), Team(alone), scores));
     return std::pair(trained.scores().loss_sum(), scores.loss_sum());
   };
   const auto plain = losses("");

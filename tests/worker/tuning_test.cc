@@ -14,7 +14,7 @@ class Tuning : public ::testing::Test {
  protected:
   Path Export(Rank& rank, DType dtype = DType::kF32) {
     Path path = folder_.path() / std::to_string(exports_++);
-    Must(ExportModel(rank.device, *rank.model, *rank.store, dtype, {}, path));
+    Must(rank.Export(dtype, path));
     return path;
   }
   static StoredTensors WeightsIn(const Path& folder) {
@@ -170,7 +170,7 @@ TEST_F(Tuning, EachFaultOfAFolderHasItsOwnMessage) {
 TEST(Sampling, DrawsFromTheTemperedTopOfTheDistribution) {
   const ModelFixture fixture("qwen2");
   Rank rank(fixture.Spec(WithRecipe("fp32")));
-  Decoder decoder(rank.device, *rank.model, *Must(rank.trainer.UseRecipe("fp32")));
+  Decoder decoder(rank.device, *rank.model, *rank.UseRecipe("fp32"));
   constexpr int kDraws = 3000;
   std::map<int32_t, double> shares;
   for (uint64_t key = 0; key < kDraws; ++key)

@@ -23,12 +23,16 @@ class Gauges {
     DType gradient_type = DType::kF32;  // The narrowest that it was stored in.
   };
 
+  static constexpr int64_t kSitesPerSegment = 64;  // At most, on average.
+
   // Places in the table of readings.
   static constexpr int64_t kWire = 0;
   static constexpr int64_t kWeightGradients = 1;
   static constexpr int64_t ValueAt(int64_t site) { return 2 + 2 * site; }
   static constexpr int64_t GradientAt(int64_t site) { return 3 + 2 * site; }
-  static constexpr int64_t ReadingsFor(int64_t segments) { return ValueAt(64 * segments); }
+  static constexpr int64_t ReadingsFor(int64_t segments) {
+    return ValueAt(kSitesPerSegment * segments);
+  }
 
   // `table` is `size` zeroed readings on the device.
   void Begin(Watch watch = Watch::kNothing, kernels::Reading* table = nullptr, int64_t size = 0);

@@ -17,6 +17,7 @@ class KeyValueCache {
   KeyValueCache(Device& device, std::vector<int32_t> offsets, int64_t most_rows)
       : device_(device), offsets_(std::move(offsets)), most_rows_(most_rows) {}
 
+  bool is_first_step() const { return old_rows_ == 0; }
   // Before each later step: sequence i goes on from what sequence parents[i] was.
   void Advance(std::span<const int32_t> parents);
 

@@ -282,7 +282,7 @@ Array LinearCrossEntropy(Tape& tape, const Variable& x, const Affine& affine, co
   const int64_t classes = OutputsOf(affine);
   // The padding's logits are zeros. Nothing scores them, and they serve as their own gradient.
   const bool pads = affine.layout == WeightLayout::kOutputMajor && affine.bias == nullptr;
-  const int64_t most_rows = std::max<int64_t>(1, device.traits().logits_at_once / classes);
+  const int64_t most_rows = std::max<int64_t>(1, device.traits().appetite.logits_at_once / classes);
   const int64_t chunks = CeilDiv(rows, most_rows);
   const Variable buffer =
       tape.NewVariable(affine.name, x.value.dtype, std::min(rows, most_rows),

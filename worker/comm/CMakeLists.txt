@@ -1,6 +1,6 @@
 halfstep_library(halfstep_worker_comm
-  SOURCES gloo_abort.cc gloo_communicator.cc host_staging.cc rendezvous.cc
-  PUBLIC halfstep_kernels
+  SOURCES gloo_abort.cc gloo_communicator.cc host_staging.cc rendezvous.cc team.cc
+  PUBLIC halfstep_common_job halfstep_kernels
   PRIVATE gloo)
 
 # Apart from the CUDA module, so that a machine without NCCL can still use its GPUs.

@@ -21,6 +21,11 @@ class Communicator {
   // Sums a tensor in place, rounding each partial sum to its type. Every rank gets the same bits.
   virtual void AllReduce(const Tensor& tensor) = 0;
   virtual void Broadcast(const Tensor& tensor, int root) = 0;
+  // As AllReduce, but only `root` gets the sum. The others may be left with partial ones.
+  virtual void Reduce(const Tensor& tensor, int root) = 0;
+  // Sends one tensor and receives another, either of which may be left out. Only this rank and
+  // `peer` make the call, and neither ends before the other has begun.
+  virtual void Exchange(const Tensor& out, const Tensor& in, int peer) = 0;
 
   // Puts all that the device is given from now on after the collectives. The host need not wait.
   virtual void Join() = 0;
@@ -30,15 +35,24 @@ class Communicator {
   virtual Status status() = 0;
 };
 
-// For a generation of one, where there is nothing to exchange.
+// For a generation of one, where there is nothing to exchange; or for a dry run of any rank.
 class SoloCommunicator final : public Communicator {
  public:
-  int rank() const override { return 0; }
-  int size() const override { return 1; }
+  SoloCommunicator() = default;
+  SoloCommunicator(int rank, int size) : rank_(rank), size_(size) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
   void AllReduce(const Tensor& /*tensor*/) override {}
   void Broadcast(const Tensor& /*tensor*/, int /*root*/) override {}
+  void Reduce(const Tensor& /*tensor*/, int /*root*/) override {}
+  void Exchange(const Tensor& /*out*/, const Tensor& /*in*/, int /*peer*/) override {}
   void Join() override {}
   Status status() override { return OkStatus(); }
+
+ private:
+  int rank_ = 0;
+  int size_ = 1;
 };
 
 }  // namespace halfstep

@@ -2,6 +2,7 @@
 
 #include <gloo/allreduce.h>
 #include <gloo/broadcast.h>
+#include <gloo/reduce.h>
 #include <gloo/rendezvous/context.h>
 #include <gloo/transport/tcp/device.h>
 
@@ -22,6 +23,8 @@ constexpr std::chrono::minutes kCollectiveTimeout(30);
 constexpr std::chrono::milliseconds kAbortInterval(10);
 // Gloo moves less than 2 GiB in one call.
 constexpr int64_t kMostBytesPerBroadcast = 256 << 20;
+// Its top byte is that of none of Gloo's own collectives. Messages in one slot keep their order.
+constexpr uint64_t kExchangeSlot = uint64_t{0x7f} << 56;
 
 // Gloo reports by exception, so its store must too. None leaves this file.
 class Store final : public gloo::rendezvous::Store {
@@ -74,22 +77,31 @@ class GlooCommunicator final : public Communicator {
   int size() const override { return size_; }
 
   void AllReduce(const Tensor& tensor) override {
-    HS_CHECK(tensor.dtype != DType::kI32 && tensor.dense());
     Enqueue([this, tensor] {
       gloo::AllreduceOptions options(context_);
-      if (tensor.dtype == DType::kI64) {
-        options.setOutput(tensor.RowAs<int64_t>(), tensor.elements());
-      } else if (tensor.dtype == DType::kF32) {
-        options.setOutput(tensor.RowAs<float>(), tensor.elements());
-      } else {
-        options.setOutput(tensor.RowAs<uint16_t>(), tensor.elements());
-      }
-      options.setReduceFunction([&](void* out, const void* left, const void* right, size_t count) {
-        if (count > 0) Add(tensor.dtype, left, right, out, static_cast<int64_t>(count));
-      });
-      options.setTag(++tag_);
-      options.setTimeout(kCollectiveTimeout);
+      SetUpSum(tensor, options);
       gloo::allreduce(options);
+    });
+  }
+
+  void Reduce(const Tensor& tensor, int root) override {
+    Enqueue([this, tensor, root] {
+      gloo::ReduceOptions options(context_);
+      SetUpSum(tensor, options);
+      options.setRoot(root);
+      gloo::reduce(options);
+    });
+  }
+
+  void Exchange(const Tensor& out, const Tensor& in, int peer) override {
+    HS_CHECK(out.dense() && in.dense());
+    Enqueue([this, out, in, peer] {
+      const auto sent = out ? context_->createUnboundBuffer(out.data, out.bytes()) : nullptr;
+      const auto received = in ? context_->createUnboundBuffer(in.data, in.bytes()) : nullptr;
+      if (in) received->recv(peer, kExchangeSlot);
+      if (out) sent->send(peer, kExchangeSlot);
+      if (in) received->waitRecv(kCollectiveTimeout);
+      if (out) sent->waitSend(kCollectiveTimeout);
     });
   }
 
@@ -121,6 +133,24 @@ class GlooCommunicator final : public Communicator {
   Status status() override { return joined_status_; }
 
  private:
+  template <typename Options>
+  void SetUpSum(const Tensor& tensor, Options& options) {
+    HS_CHECK(tensor.dtype != DType::kI32 && tensor.dense());
+    if (tensor.dtype == DType::kI64) {
+      options.setOutput(tensor.RowAs<int64_t>(), tensor.elements());
+    } else if (tensor.dtype == DType::kF32) {
+      options.setOutput(tensor.RowAs<float>(), tensor.elements());
+    } else {
+      options.setOutput(tensor.RowAs<uint16_t>(), tensor.elements());
+    }
+    options.setReduceFunction(
+        [this, dtype = tensor.dtype](void* out, const void* left, const void* right, size_t count) {
+          if (count > 0) Add(dtype, left, right, out, static_cast<int64_t>(count));
+        });
+    options.setTag(++tag_);
+    options.setTimeout(kCollectiveTimeout);
+  }
+
   void Add(DType dtype, const void* left, const void* right, void* out, int64_t count) {
     const auto row = [&](const void* data) {
       return Tensor::Dense(static_cast<std::byte*>(const_cast<void*>(data)), dtype, 1, count);
@@ -145,7 +175,7 @@ class GlooCommunicator final : public Communicator {
 
   const int rank_;
   const int size_;
-  const Rendezvous& rendezvous_;
+  const Rendezvous rendezvous_;
   GlooAbort abort_;
   Status joined_status_;
   std::shared_ptr<gloo::Context> context_;

@@ -1,5 +1,6 @@
 #include "worker/comm/host_staging.h"
 
+#include <algorithm>
 #include <deque>
 #include <utility>
 #include <vector>
@@ -18,14 +19,20 @@ class HostStaging final : public Communicator {
   void Broadcast(const Tensor& tensor, int root) override {
     host_->Broadcast(CopyOut(tensor), root);
   }
+  void Reduce(const Tensor& tensor, int root) override { host_->Reduce(CopyOut(tensor), root); }
+  void Exchange(const Tensor& out, const Tensor& in, int peer) override {
+    const Tensor sent = out ? CopyOut(out, /*comes_back=*/false) : Tensor{};
+    host_->Exchange(sent, in ? MakeRoom(in) : Tensor{}, peer);
+  }
 
   void Join() override {
     host_->Join();
     // The device may recover, as from running out of memory, so its error is for this round only.
     status_ = host_->status();
     status_.Update(std::exchange(device_status_, OkStatus()));
-    for (size_t i = 0; i < pending_ && status_.ok(); ++i)
-      device_.Upload(copies_[i].bytes, copies_[i].tensor);
+    for (size_t i = 0; i < pending_ && status_.ok(); ++i) {
+      if (copies_[i].tensor) device_.Upload(copies_[i].bytes, copies_[i].tensor);
+    }
     pending_ = 0;
   }
 
@@ -37,14 +44,22 @@ class HostStaging final : public Communicator {
     std::vector<std::byte> bytes;
   };
 
-  // If the device has failed, the collective still runs, so that the peers do not hang.
-  Tensor CopyOut(const Tensor& tensor) {
+  Tensor MakeRoom(const Tensor& tensor, bool comes_back = true) {
     if (pending_ == copies_.size()) copies_.emplace_back();
     Copy& copy = copies_[pending_++];
-    copy.tensor = tensor;
+    copy.tensor = comes_back ? tensor : Tensor{};
     copy.bytes.resize(tensor.bytes());
-    device_status_.Update(device_.Download(tensor, copy.bytes));
     return Tensor::Dense(copy.bytes.data(), tensor.dtype, tensor.rows, tensor.columns);
+  }
+
+  // If the device has failed, the collective still runs, on zeros, so that the peers do not hang.
+  Tensor CopyOut(const Tensor& tensor, bool comes_back = true) {
+    const Tensor copy = MakeRoom(tensor, comes_back);
+    const std::span bytes(copy.data, copy.bytes());
+    const Status status = device_.Download(tensor, bytes);
+    if (!status.ok()) std::ranges::fill(bytes, std::byte{0});
+    device_status_.Update(status);
+    return copy;
   }
 
   Device& device_;

@@ -95,6 +95,29 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
+  void Reduce(const Tensor& tensor, int root) override {
+    HS_CHECK(tensor.dtype != DType::kI32 && tensor.dense());
+    Issue([&] {
+      return ncclReduce(tensor.data, tensor.data, tensor.elements(), TypeOf(tensor), ncclSum, root,
+                        communicator_, stream_);
+    });
+  }
+
+  // In a group, or each rank's send would wait for the other's receive.
+  void Exchange(const Tensor& out, const Tensor& in, int peer) override {
+    HS_CHECK(out.dense() && in.dense());
+    Issue([&] {
+      ncclResult_t result = ncclGroupStart();
+      const auto sound = [&] { return result == ncclSuccess || result == ncclInProgress; };
+      if (!sound()) return result;
+      if (out) result = ncclSend(out.data, out.bytes(), ncclUint8, peer, communicator_, stream_);
+      if (in && sound())
+        result = ncclRecv(in.data, in.bytes(), ncclUint8, peer, communicator_, stream_);
+      const ncclResult_t ended = ncclGroupEnd();
+      return sound() ? ended : result;
+    });
+  }
+
   void Join() override {
     cuda::Stream& compute = backend_.stream();
     compute.Check(cudaStreamWaitEvent(compute.handle(), done_, 0), "cudaStreamWaitEvent");

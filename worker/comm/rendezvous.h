@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 
@@ -14,12 +15,16 @@
 namespace halfstep {
 
 // The key-value store through which one generation's members find each other. Each member has a
-// copy, and the coordinator relays what is set in one to the others. Any thread may call.
+// copy, and the coordinator relays what is set in one to the others. Any thread may call, and
+// copies are one store.
 class Rendezvous {
  public:
   using Publisher = std::function<void(const std::string& key, const std::string& value)>;
 
-  explicit Rendezvous(Publisher publish) : publish_(std::move(publish)) {}
+  explicit Rendezvous(Publisher publish) : store_(std::make_shared<Store>(std::move(publish))) {}
+  // The same store, for a group within the generation whose keys are its own.
+  Rendezvous(const Rendezvous& whole, const std::string& group)
+      : store_(whole.store_), prefix_(whole.prefix_ + group + "/") {}
 
   void Set(const std::string& key, const std::string& value);
   // Takes in what another member has set.
@@ -31,22 +36,29 @@ class Rendezvous {
   // Ends every wait, now and later, with kUnavailable.
   void Cancel();
   // Whether the generation is over.
-  bool cancelled() const { return cancelled_; }
+  bool cancelled() const { return store_->cancelled; }
 
   // Whether this member is waiting for others: in Get, or while the result of Waiting lives.
-  bool waiting() const { return waiters_ > 0; }
+  bool waiting() const { return store_->waiters > 0; }
   auto Waiting() const {
-    ++waiters_;
-    return absl::Cleanup([this] { --waiters_; });
+    ++store_->waiters;
+    return absl::Cleanup([this] { --store_->waiters; });
   }
 
  private:
-  const Publisher publish_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::map<std::string, std::string> values_;
-  std::atomic<bool> cancelled_ = false;
-  mutable std::atomic<int> waiters_ = 0;
+  struct Store {
+    explicit Store(Publisher publisher) : publish(std::move(publisher)) {}
+
+    const Publisher publish;
+    std::mutex mutex;
+    std::condition_variable changed;
+    std::map<std::string, std::string> values;
+    std::atomic<bool> cancelled = false;
+    std::atomic<int> waiters = 0;
+  };
+
+  const std::shared_ptr<Store> store_;
+  const std::string prefix_;
 };
 
 }  // namespace halfstep

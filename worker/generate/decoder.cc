@@ -26,7 +26,7 @@ Status Decoder::Step(std::span<const int32_t> tokens, std::span<const int32_t> p
   for (const int32_t& token : tokens) host_.tokens.Append({&token, 1}, 0, length_);
   ++length_;
   cache_->Advance(parents);
-  return Run(model_.encoder_segments());
+  return Run(static_cast<int64_t>(model_.encoder_segments()));
 }
 
 Status Decoder::Read(const Ids& tokens, const Ids& places) {
@@ -38,7 +38,33 @@ Status Decoder::Read(const Ids& tokens, const Ids& places) {
   return Run(0);
 }
 
-Status Decoder::Run(size_t first) {
+StatusOr<Array> Decoder::ComputeLogits(const Batch& batch, int64_t first) {
+  const auto [relay, lane] = std::pair(stage_.relay, stage_.lane);
+  const Range own{std::max(first, stage_.segments.begin), stage_.segments.end};
+  const bool is_last = own.end == std::ssize(model_.segments());
+  Bundle bundle;
+  if (own.begin > first) {
+    Relay::Cargo incoming;
+    bundle = relay->Expect(tape_, batch, own.begin, incoming);
+    relay->Exchange(*lane, lane->rank() - 1, {}, incoming);
+  }
+  for (int64_t segment = own.begin; segment < own.end; ++segment)
+    bundle = model_.segments()[segment].forward(tape_, batch, bundle);
+  if (relay == nullptr) return bundle.scores;
+  if (!is_last && own.end > first)
+    relay->Exchange(*lane, lane->rank() + 1, relay->Pack(bundle, batch, own.end), {});
+
+  Array logits = device_.Allocate(
+      recipe_.activations, (batch.scored.columns > 0 ? batch.scored : batch.tokens.ids).columns,
+      model_.vocabulary);
+  HS_RETURN_IF_ERROR(device_.status());
+  if (is_last) device_.Run(kernels::Axpby{.x = bundle.scores, .out = logits});
+  lane->Broadcast(logits, lane->size() - 1);
+  lane->Join();
+  return logits;
+}
+
+Status Decoder::Run(int64_t first) {
   Batch batch = staged_.Upload(host_);
   batch.cache = cache_ ? &*cache_ : nullptr;
   if (const int64_t sources = std::ssize(host_.source.offsets) - 1; sources > 0) {
@@ -48,22 +74,17 @@ Status Decoder::Run(size_t first) {
     batch.readers = staged_.Upload(readers);
   }
   tape_.Begin(recipe_, /*training=*/false);
-  Bundle bundle{.memory = memory_};
-  for (size_t segment = first; segment < model_.segments().size(); ++segment) {
-    if (segment == model_.encoder_segments()) memory_ = bundle.memory;
-    bundle = model_.segments()[segment].forward(tape_, batch, bundle);
-  }
-
-  const int64_t rows = bundle.scores.rows;
+  HS_ASSIGN_OR_RETURN(const Array logits, ComputeLogits(batch, first));
+  const int64_t rows = logits.rows;
   const Array zeros = device_.Allocate(DType::kI32, 1, rows);
   const Array losses = device_.Allocate(DType::kF32, rows, 2);
   device_.Zero(zeros);
-  device_.Run(kernels::CrossEntropy{.logits = bundle.scores, .targets = zeros, .results = losses});
+  device_.Run(kernels::CrossEntropy{.logits = logits, .targets = zeros, .results = losses});
   logits_.resize(rows * model_.vocabulary);
   losses_.resize(2 * rows);
-  HS_RETURN_IF_ERROR(
-      DownloadAsFloats(device_, bundle.scores, std::as_writable_bytes(std::span(logits_))));
+  HS_RETURN_IF_ERROR(DownloadAsFloats(device_, logits, std::as_writable_bytes(std::span(logits_))));
   HS_RETURN_IF_ERROR(device_.Download(losses, std::as_writable_bytes(std::span(losses_))));
+  if (stage_.lane != nullptr) HS_RETURN_IF_ERROR(stage_.lane->status());
   if (std::ranges::all_of(losses_, [](float loss) { return std::isfinite(loss); }))
     return OkStatus();
   return Error(StatusCode::kAborted,

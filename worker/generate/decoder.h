@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "worker/train/relay.h"
 #include "worker/train/staged_batch.h"
 
 namespace halfstep {
@@ -12,8 +13,22 @@ using Ids = std::vector<int32_t>;
 // the recipe. Each call waits for the device.
 class Decoder {
  public:
+  // In a pipeline, every stage of a lane makes the same calls, and gets the same logits.
+  struct Stage {
+    Range segments;
+    const Relay* relay = nullptr;  // Null for a whole model, and then so is `lane`.
+    Communicator* lane = nullptr;
+  };
+
   Decoder(Device& device, const Model& model, const Recipe& recipe)
-      : device_(device), model_(model), recipe_(recipe), tape_(device), staged_(device) {}
+      : Decoder(device, model, recipe, {{0, std::ssize(model.segments())}}) {}
+  Decoder(Device& device, const Model& model, const Recipe& recipe, const Stage& stage)
+      : device_(device),
+        model_(model),
+        recipe_(recipe),
+        stage_(stage),
+        tape_(device),
+        staged_(device) {}
 
   const Model& model() const { return model_; }
 
@@ -35,16 +50,17 @@ class Decoder {
 
  private:
   // The segments from `first` on.
-  Status Run(size_t first);
+  Status Run(int64_t first);
+  StatusOr<Array> ComputeLogits(const Batch& batch, int64_t first);
 
   Device& device_;
   const Model& model_;
   const Recipe& recipe_;
+  const Stage stage_;
   Tape tape_;
   StagedBatch staged_;
   HostBatch host_;
   std::optional<KeyValueCache> cache_;
-  Variable memory_;
   int32_t length_ = 0;  // Of every sequence.
   std::vector<float> logits_;
   std::vector<float> losses_;  // Against token 0.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <set>
 
 #include "common/checksum.h"
 #include "common/job/folder.h"
@@ -37,7 +38,7 @@ Status UploadFloats(Device& device, std::span<const std::byte> from, const Tenso
   return device.status();
 }
 
-Status Verify(const Path& path, const v1::Shard& shard) {
+Status CheckSize(const Path& path, const v1::Shard& shard) {
   const StatusOr<File> file = File::OpenToRead(path);
   if (absl::IsNotFound(file.status()))
     return Error(StatusCode::kDataLoss, "{} is missing", path.string());
@@ -47,10 +48,24 @@ Status Verify(const Path& path, const v1::Shard& shard) {
     return Error(StatusCode::kDataLoss, "{} has {} bytes, but was written with {}", path.string(),
                  size, shard.size_bytes());
   }
-  HS_ASSIGN_OR_RETURN(const std::string checksum, ChecksumOf(*file));
+  return OkStatus();
+}
+
+Status Verify(const Path& path, const v1::Shard& shard, const std::function<void()>& progress) {
+  HS_ASSIGN_OR_RETURN(const File file, File::OpenToRead(path));
+  HS_ASSIGN_OR_RETURN(const std::string checksum, ChecksumOf(file, progress));
   if (checksum == shard.xxh3()) return OkStatus();
   return Error(StatusCode::kDataLoss, "{} is damaged: its checksum is not the manifest's",
                path.string());
+}
+
+StatusOr<StoredTensors> OpenShards(const Path& folder, const v1::Manifest& manifest) {
+  std::vector<Path> files;
+  for (const v1::Shard& shard : manifest.shards())
+    HS_RETURN_IF_ERROR(CheckSize(files.emplace_back(folder / shard.file()), shard));
+  StatusOr<StoredTensors> stored = StoredTensors::Open(files);
+  return absl::IsInvalidArgument(stored.status()) ? absl::DataLossError(Message(stored.status()))
+                                                  : std::move(stored);
 }
 
 }  // namespace
@@ -77,15 +92,16 @@ StatusOr<WrittenFile> WriteIfThereIsRoom(const Path& path, std::span<const Tenso
   return WriteSafetensors(path, tensors, source);
 }
 
-CheckpointShare::CheckpointShare(Device& device, std::span<const NamedTensor> tensors, int rank,
-                                 int ranks)
+CheckpointShare::CheckpointShare(Device& device, std::span<const NamedTensor> tensors, int copy,
+                                 int copies, int rank)
     : device_(device), rank_(rank) {
-  // Each tensor goes to the rank that has the least so far.
-  std::vector<int64_t> loads(ranks);
+  // Each tensor goes to the copy that has the least so far.
+  std::vector<int64_t> loads(copies);
   for (const NamedTensor& tensor : tensors) {
+    if (!tensor.primary) continue;
     const auto lightest = std::ranges::min_element(loads);
     *lightest += tensor.data.elements();
-    if (lightest - loads.begin() == rank) tensors_.push_back(tensor);
+    if (lightest - loads.begin() == copy) tensors_.push_back(tensor);
   }
 }
 
@@ -128,8 +144,13 @@ StatusOr<std::vector<v1::Shard>> CheckpointShare::Write(const Path& folder,
   shard.set_file(fmt::format("shard-{:05}.safetensors", rank_));
   std::vector<TensorInfo> infos;
   infos.reserve(tensors_.size());
-  for (const NamedTensor& tensor : tensors_)
-    infos.push_back({tensor.name, DType::kF32, tensor.shape});
+  for (const NamedTensor& tensor : tensors_) {
+    TensorInfo& info = infos.emplace_back(TensorInfo{tensor.name, DType::kF32, tensor.shape});
+    if (info.bytes() != 4 * tensor.data.columns)
+      info = {StoredTensors::PartName(tensor.name, tensor.shape, tensor.first),
+              DType::kF32,
+              {tensor.data.columns}};
+  }
   HS_ASSIGN_OR_RETURN(const WrittenFile written,
                       WriteIfThereIsRoom(folder / shard.file(), infos, source));
   shard.set_size_bytes(written.size_bytes);
@@ -137,47 +158,51 @@ StatusOr<std::vector<v1::Shard>> CheckpointShare::Write(const Path& folder,
   return std::vector{shard};
 }
 
-StatusOr<int64_t> LoadTensors(Device& device, std::span<const NamedTensor> tensors,
-                              const Path& path) {
-  HS_ASSIGN_OR_RETURN(const SafetensorsReader reader, SafetensorsReader::Open(path));
-  int64_t loaded = 0;
+Status LoadTensors(Device& device, std::span<const NamedTensor> tensors,
+                   const StoredTensors& stored) {
+  constexpr int64_t kBlockElements = 1 << 18;
+  std::vector<float> values;
   for (const NamedTensor& tensor : tensors) {
-    const auto entry = reader.entries().find(tensor.name);
-    if (entry == reader.entries().end()) continue;
-    const TensorInfo& info = entry->second.info;
-    if (info.dtype != DType::kF32 || info.shape != tensor.shape) {
-      return Error(StatusCode::kDataLoss, "{} in {} is {} [{}], but the model's is {} [{}]",
-                   tensor.name, path.string(), NameOf(info.dtype), fmt::join(info.shape, ", "),
-                   NameOf(DType::kF32), fmt::join(tensor.shape, ", "));
+    if (!stored.Has(tensor.name) ||
+        stored.ShapeOf(tensor.name).value_or(std::vector<int64_t>()) != tensor.shape)
+      return Error(StatusCode::kDataLoss, "it does not have the job's {} [{}]", tensor.name,
+                   fmt::join(tensor.shape, ", "));
+    for (int64_t done = 0; done < tensor.data.columns; done += kBlockElements) {
+      values.resize(std::min(kBlockElements, tensor.data.columns - done));
+      HS_RETURN_IF_ERROR(stored.Read(tensor.name, tensor.first + done, values));
+      HS_RETURN_IF_ERROR(
+          Annotate(UploadFloats(device, std::as_bytes(std::span(values)),
+                                tensor.data.Columns({done, done + std::ssize(values)})),
+                   tensor.name));
     }
-    HS_RETURN_IF_ERROR(
-        reader.Read(entry->second, [&](int64_t offset, std::span<const std::byte> bytes) {
-          return Annotate(UploadFloats(device, bytes, PartOf(tensor.data, offset, bytes.size())),
-                          tensor.name);
-        }));
-    ++loaded;
   }
-  return loaded;
+  return OkStatus();
 }
 
-StatusOr<std::vector<Path>> VerifyCheckpoint(const Path& folder) {
+StatusOr<StoredTensors> OpenCheckpoint(const Path& folder, const std::function<void()>& progress) {
   HS_ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(folder));
-  std::vector<Path> files;
+  HS_ASSIGN_OR_RETURN(StoredTensors stored, OpenShards(folder, manifest));
   for (const v1::Shard& shard : manifest.shards())
-    HS_RETURN_IF_ERROR(Verify(files.emplace_back(folder / shard.file()), shard));
-  return files;
+    HS_RETURN_IF_ERROR(Verify(folder / shard.file(), shard, progress));
+  return stored;
 }
 
 Status LoadCheckpoint(Device& device, std::span<const NamedTensor> tensors, const Path& folder) {
-  HS_ASSIGN_OR_RETURN(const std::vector<Path> files, VerifyCheckpoint(folder));
-  int64_t loaded = 0;
-  for (const Path& file : files) {
-    HS_ASSIGN_OR_RETURN(const int64_t count, LoadTensors(device, tensors, file));
-    loaded += count;
+  HS_ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(folder));
+  HS_ASSIGN_OR_RETURN(const StoredTensors stored, OpenShards(folder, manifest));
+  std::set<size_t> files;
+  for (const NamedTensor& tensor : tensors) {
+    if (!stored.Has(tensor.name)) continue;
+    for (const size_t file :
+         stored.FilesOf(tensor.name, {tensor.first, tensor.first + tensor.data.columns}))
+      files.insert(file);
   }
-  if (loaded == std::ssize(tensors)) return OkStatus();
-  return Error(StatusCode::kDataLoss, "{} holds {} of the job's {} tensors", folder.string(),
-               loaded, tensors.size());
+  for (const size_t file : files) {
+    const v1::Shard& shard = manifest.shards(static_cast<int>(file));
+    HS_RETURN_IF_ERROR(Verify(folder / shard.file(), shard, [&] { device.NoteActivity(); }));
+  }
+  const Status status = LoadTensors(device, tensors, stored);
+  return absl::IsDataLoss(status) ? Annotate(status, folder.string()) : status;
 }
 
 }  // namespace halfstep

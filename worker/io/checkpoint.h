@@ -9,23 +9,27 @@
 
 #include "common/files.h"
 #include "common/host.h"
-#include "common/safetensors.h"
 #include "halfstep/v1/checkpoint.pb.h"
 #include "kernels/device.h"
+#include "worker/io/stored_tensors.h"
 
 namespace halfstep {
 
 struct NamedTensor {
   std::string name;
   std::vector<int64_t> shape;
-  Tensor data;  // One row that holds all of the elements.
+  Tensor data;  // One row that holds its elements from `first` on, or some of them.
+  int64_t first = 0;
+  bool primary = true;  // Otherwise another worker saves it.
 };
 
 // One rank's part of a checkpoint.
 class CheckpointShare {
  public:
-  // All `ranks` hold `tensors` alike. They must stay as they are until Detach or Write has ended.
-  CheckpointShare(Device& device, std::span<const NamedTensor> tensors, int rank, int ranks);
+  // This is one of `copies` workers that hold `tensors` alike, and `rank` names its file. They must
+  // stay as they are until Detach or Write has ended.
+  CheckpointShare(Device& device, std::span<const NamedTensor> tensors, int copy, int copies,
+                  int rank);
 
   int64_t bytes() const;
   // Copies them to the host, so that training may go on and any thread may call Write.
@@ -41,11 +45,12 @@ class CheckpointShare {
   HostBuffer copy_;  // Their floats, end to end.
 };
 
-// Verifies a checkpoint and fills every one of `tensors` from it. kDataLoss if it is damaged.
+// Fills every one of `tensors` from a checkpoint, and verifies the files that it reads. kDataLoss
+// if they are damaged.
 Status LoadCheckpoint(Device& device, std::span<const NamedTensor> tensors, const Path& folder);
 
-// Verifies one, and returns its tensors' files.
-StatusOr<std::vector<Path>> VerifyCheckpoint(const Path& folder);
+// Verifies all of one. It calls `progress`, if that is given, as it goes.
+StatusOr<StoredTensors> OpenCheckpoint(const Path& folder, const std::function<void()>& progress);
 
 // As WriteSafetensors, but it does not begin a file that would fill the disk, which others need
 // too.
@@ -55,8 +60,8 @@ StatusOr<WrittenFile> WriteIfThereIsRoom(const Path& path, std::span<const Tenso
 // The elements fill `to` as FP32. It waits for the device.
 Status DownloadAsFloats(Device& device, const Tensor& from, std::span<std::byte> to);
 
-// Fills the ones of `tensors` that a safetensors file has, and returns how many those were.
-StatusOr<int64_t> LoadTensors(Device& device, std::span<const NamedTensor> tensors,
-                              const Path& path);
+// Fills `tensors`, all of which must be stored. kDataLoss if one is not, or has another shape.
+Status LoadTensors(Device& device, std::span<const NamedTensor> tensors,
+                   const StoredTensors& stored);
 
 }  // namespace halfstep

@@ -36,6 +36,10 @@ Status BuildAlbert(ConfigReader& reader, Model& model) {
     block.attention.attention = shared.attention.attention.Again(model, name + ".attention");
     block.attention.dropout = {model, name + ".attention.output_dropout", config.dropout};
     block.feed.dropout = {model, name, 0};
+    if (layer > 0) {
+      for (Parameter* parameter : model.segments()[1].parameters) model.Reuse(parameter);
+      model.CountWork(model.segments()[1].work);
+    }
     block.AddTo(model, name);
   }
   AddMaskedHead(model, config, words, "predictions", "predictions.decoder", "predictions.bias");

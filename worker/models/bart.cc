@@ -49,7 +49,7 @@ StatusOr<BartConfig> ReadBart(ConfigReader& reader, Model& model) {
   BartConfig config{};
   model.vocabulary = reader.Size("vocab_size", 50265, 1 << 24);
   model.positions = reader.Size(model.positions_key = "max_position_embeddings", 1024, 1 << 24);
-  config.width = reader.Size("d_model", 1024, 1 << 16);
+  config.width = model.width = reader.Size("d_model", 1024, 1 << 16);
   config.encoder = ReadSide(reader, "encoder");
   config.decoder = ReadSide(reader, "decoder");
   config.activation = reader.Activation("activation_function", "gelu");
@@ -150,6 +150,7 @@ Status BuildBart(ConfigReader& reader, Model& model) {
                             config.deviation);
   for (const Side& side : {config.encoder, config.decoder}) {
     if (side.decodes) model.EndEncoder();
+    if (side.decodes) model.Reuse(words.table());
     AddEmbedding(model, config, side, words);
     for (int64_t layer = 0; layer < side.layers; ++layer) AddBlock(model, config, side, layer);
   }

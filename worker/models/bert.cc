@@ -13,7 +13,7 @@ StatusOr<BertConfig> ReadBert(ConfigReader& reader, BertConfig config, Model& mo
   model.vocabulary = reader.Size("vocab_size", config.vocabulary, 1 << 24);
   model.positions = reader.Size(model.positions_key = "max_position_embeddings", 512, 1 << 24);
   model.token_types = reader.Size("type_vocab_size", 2, 1 << 16);
-  config.width = reader.Size("hidden_size", config.width, 1 << 16);
+  config.width = model.width = reader.Size("hidden_size", config.width, 1 << 16);
   config.embedding_width = config.embedding_width == 0
                                ? config.width
                                : reader.Size("embedding_size", config.embedding_width, 1 << 16);

@@ -101,6 +101,7 @@ void AddBlock(Model& model, const Gpt2Config& config, int64_t layer) {
 Status BuildGpt2(ConfigReader& reader, Model& model) {
   HS_ASSIGN_OR_RETURN(const Gpt2Config config, ReadGpt2(reader));
   model.vocabulary = config.vocabulary;
+  model.width = config.width;
   model.positions = config.positions;
   model.positions_key = "n_positions";
   model.config_json = reader.Export("GPT2LMHeadModel");

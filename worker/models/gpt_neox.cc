@@ -25,7 +25,7 @@ StatusOr<NeoxConfig> ReadNeox(ConfigReader& reader, Model& model) {
   NeoxConfig config{};
   model.vocabulary = reader.Size("vocab_size", 50432, 1 << 24);
   model.positions = reader.Size(model.positions_key = "max_position_embeddings", 2048, 1 << 24);
-  config.width = reader.Size("hidden_size", 6144, 1 << 16);
+  config.width = model.width = reader.Size("hidden_size", 6144, 1 << 16);
   config.layers = reader.Size("num_hidden_layers", 44, 1024);
   config.heads = reader.Size("num_attention_heads", 64, 1 << 16);
   config.inner = reader.Size("intermediate_size", 24576, 1 << 20);

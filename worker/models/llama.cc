@@ -24,7 +24,7 @@ StatusOr<LlamaConfig> ReadLlama(ConfigReader& reader, const LlamaVariant& varian
   model.vocabulary = reader.Size("vocab_size", variant.vocabulary, 1 << 24);
   model.positions =
       reader.Size(model.positions_key = "max_position_embeddings", variant.positions, 1 << 24);
-  config.shape.width = reader.Size("hidden_size", 4096, 1 << 16);
+  config.shape.width = model.width = reader.Size("hidden_size", 4096, 1 << 16);
   config.shape.heads = reader.Size("num_attention_heads", 32, 1 << 16);
   config.shape.key_heads = reader.Size("num_key_value_heads", config.shape.heads, 1 << 16);
   config.shape.bias = variant.biased_qkv;

@@ -30,6 +30,7 @@ Linear::Linear(Model& model, const std::string& name, const Shape& shape, double
       {.deviation = deviation});
   if (shape.bias) affine_.bias = &model.Declare(name + ".bias", {shape.out}, {});
   affine_.layout = shape.layout;
+  model.CountWork(shape.in * shape.out);
 
   const LoraOptions& lora = model.lora;
   const auto names_this = [&](const std::string& target) { return IsLoraTarget(target, name); };
@@ -73,7 +74,10 @@ Head::Head(Model& model, const std::string& name, const Embedding& words, bool t
                              : &model.Declare(name + ".weight", words.table()->shape,
                                               {.deviation = deviation}),
               .bias = bias} {
-  if (tied) model.layout.aliases[words.table()->name].push_back(name + ".weight");
+  model.CountWork(words.table()->elements());
+  if (!tied) return;
+  model.Reuse(words.table());
+  model.layout.aliases[words.table()->name].push_back(name + ".weight");
 }
 
 Bundle Head::operator()(Tape& tape, const Batch& batch, const Variable& x) const {

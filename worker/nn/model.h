@@ -53,6 +53,8 @@ struct Segment {
   // Those that it is the first to use. Their gradients are complete when its backward pass ends.
   std::vector<Parameter*> parameters;
   std::function<Bundle(Tape&, const Batch&, const Bundle&)> forward;
+  std::vector<Parameter*> reused;  // Those of earlier segments that it uses too.
+  int64_t work = 0;                // Multiplications for each token, in its matrix products.
 };
 
 // Low-rank adapters beside the linear layers.
@@ -94,19 +96,25 @@ class Model {
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
-  // Declare a parameter just before the first segment that uses it. Later ones may share it.
+  // Declare a parameter just before the first segment that uses it. Later ones may Reuse it.
   Parameter& Declare(std::string name, std::vector<int64_t> shape, Initializer initializer) {
     Parameter& parameter =
         parameters_.emplace_back(Parameter{std::move(name), std::move(shape), initializer});
-    unclaimed_.push_back(&parameter);
+    next_.parameters.push_back(&parameter);
     return parameter;
   }
 
   // Keeps a module's name for as long as the model lasts.
   std::string_view Name(std::string name) { return names_.emplace_back(std::move(name)); }
 
+  // These two are about the next segment.
+  void Reuse(Parameter* parameter) { next_.reused.push_back(parameter); }
+  void CountWork(int64_t multiplications) { next_.work += multiplications; }
+
   void AddSegment(std::string name, decltype(Segment::forward) forward) {
-    segments_.push_back({std::move(name), std::exchange(unclaimed_, {}), std::move(forward)});
+    next_.name = std::move(name);
+    next_.forward = std::move(forward);
+    segments_.push_back(std::exchange(next_, {}));
   }
 
   // The segments so far are the encoder.
@@ -122,8 +130,16 @@ class Model {
     return all;
   }
 
+  int64_t CountParameters(bool frozen) const {
+    int64_t count = 0;
+    for (const Parameter& parameter : parameters_)
+      count += parameter.frozen == frozen ? parameter.elements() : 0;
+    return count;
+  }
+
   Objective objective = Objective::kNextToken;
   int64_t vocabulary = 0;
+  int64_t width = 0;  // Of what one segment hands to the next.
   int64_t token_types = 0;
   int64_t positions = 0;      // The longest sequence that it takes.
   std::string positions_key;  // The config key that sets that.
@@ -135,7 +151,7 @@ class Model {
  private:
   std::deque<Parameter> parameters_;
   std::deque<std::string> names_;
-  std::vector<Parameter*> unclaimed_;
+  Segment next_;
   std::vector<Segment> segments_;
   size_t encoder_segments_ = 0;
 };

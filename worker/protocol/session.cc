@@ -29,6 +29,8 @@ std::vector<Effect> Session::OnDirective(const v1::Directive& directive) {
     holds_gradient_ = false;
     if (plan.has_form()) {
       promised_ = directive.bookmark();
+      rank_ = plan.form().rank();
+      size_ = plan.form().size();
       bookmark_ = plan.form().keep_replica() ? promised_ : std::nullopt;
     }
     effects.emplace_back(Run{plan});
@@ -72,6 +74,8 @@ std::optional<v1::Standing> Session::standing() const {
   *standing.mutable_task() = *task_;
   *standing.mutable_bookmark() = *bookmark_;
   standing.set_holds_gradient(holds_gradient_);
+  standing.set_rank(rank_);
+  standing.set_size(size_);
   return standing;
 }
 

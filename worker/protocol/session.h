@@ -53,8 +53,11 @@ class Session {
   std::optional<v1::TaskId> task_;           // The latest.
   std::optional<v1::Report> report_;         // On that task, once it has ended.
   bool holds_gradient_ = false;              // From that task.
-  std::optional<v1::Bookmark> bookmark_;     // Set while the replica has its weights.
-  std::optional<v1::Bookmark> promised_;     // Which it will have if the FormTask in hand succeeds.
+  // Of the last FormTask.
+  int32_t rank_ = 0;
+  int32_t size_ = 0;
+  std::optional<v1::Bookmark> bookmark_;  // Set while the replica has its weights.
+  std::optional<v1::Bookmark> promised_;  // Which it will have if the FormTask in hand succeeds.
 };
 
 }  // namespace halfstep::protocol

@@ -61,6 +61,22 @@ StatusOr<OpenedDevice> ChooseDevice(const DeviceRequest& request) {
                       Message(gpu.status())};
 }
 
+StatusOr<OpenedDevice> OpenNamedDevice(const DeviceRequest& request) {
+  const std::string name = Lowercase(request.name);
+  if (name == "auto") return ChooseDevice(request);
+  if (name == "cpu")
+    return OpenedDevice{std::make_unique<Device>(cpu::MakeBackend(request.threads))};
+  int ordinal = 0;
+  if (name != "cuda" &&
+      !(name.starts_with("cuda:") && absl::SimpleAtoi(name.substr(5), &ordinal) && ordinal >= 0)) {
+    return Invalid("--device is \"{}\", but must be auto, cpu, cuda or cuda:N", request.name);
+  }
+  StatusOr<std::unique_ptr<Backend>> gpu =
+      OpenGpu(name == "cuda" ? std::nullopt : std::optional(ordinal), request.local_rank);
+  HS_RETURN_IF_ERROR(Annotate(gpu.status(), "--device " + name));
+  return OpenedDevice{std::make_unique<Device>(*std::move(gpu))};
+}
+
 // Empty if they can all use NCCL. Every member comes to the same answer.
 StatusOr<std::string> WhyNotNccl(const Device& device, Rendezvous& rendezvous, int rank, int size) {
   const Status nccl = Nccl().status();
@@ -88,19 +104,9 @@ StatusOr<std::string> NcclVersion() {
 }
 
 StatusOr<OpenedDevice> OpenDevice(const DeviceRequest& request) {
-  const std::string name = Lowercase(request.name);
-  if (name == "auto") return ChooseDevice(request);
-  if (name == "cpu")
-    return OpenedDevice{std::make_unique<Device>(cpu::MakeBackend(request.threads))};
-  int ordinal = 0;
-  if (name != "cuda" &&
-      !(name.starts_with("cuda:") && absl::SimpleAtoi(name.substr(5), &ordinal) && ordinal >= 0)) {
-    return Invalid("--device is \"{}\", but must be auto, cpu, cuda or cuda:N", request.name);
-  }
-  StatusOr<std::unique_ptr<Backend>> gpu =
-      OpenGpu(name == "cuda" ? std::nullopt : std::optional(ordinal), request.local_rank);
-  HS_RETURN_IF_ERROR(Annotate(gpu.status(), "--device " + name));
-  return OpenedDevice{std::make_unique<Device>(*std::move(gpu))};
+  HS_ASSIGN_OR_RETURN(OpenedDevice opened, OpenNamedDevice(request));
+  opened.device->set_limit_bytes(request.memory_limit_bytes);
+  return opened;
 }
 
 StatusOr<std::unique_ptr<Communicator>> Connect(Device& device,

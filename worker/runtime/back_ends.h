@@ -13,7 +13,8 @@ namespace halfstep {
 struct DeviceRequest {
   std::string name = "auto";  // Or "cpu", "cuda" or "cuda:N".
   int local_rank = 0;         // Without an N, the GPU is this modulo their number.
-  int threads = 0;            // For a CPU; 0 is every core that the process may use.
+  int threads = 0;
+  int64_t memory_limit_bytes = INT64_MAX;  // For a CPU; 0 is every core that the process may use.
 };
 
 struct OpenedDevice {

@@ -187,6 +187,11 @@ int main(int argc, char** argv) {
   app.add_flag("--json", options.json, "Print the doctor's findings as JSON")->needs(doctor);
   app.add_option("--threads", options.device.threads, "Threads for CPU kernels; default all cores")
       ->check(CLI::Range(1, 1024));
+  app.add_option("--memory-limit", options.device.memory_limit_bytes,
+                 "The most that its tensors may take, as in 20GiB")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->check(CLI::PositiveNumber.description(""))
+      ->type_name("SIZE");
   app.add_option("--name", options.name, "Its name in lists and errors; default HOST-PID");
   app.add_option("--metrics", options.metrics, "Where to serve /metrics; port 0 picks a free one")
       ->type_name("HOST:PORT")

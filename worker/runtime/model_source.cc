@@ -15,13 +15,6 @@ Status AboutKey(const char* key, const Status& status) {
   return status.ok() ? status : Invalid("{}: {}", key, Message(status));
 }
 
-ModelOptions OptionsOf(const v1::ModelSpec& model) {
-  const v1::LoraSpec& lora = model.lora();
-  return {.layers = {model.layers().begin(), model.layers().end()},
-          .trainable = {model.trainable().begin(), model.trainable().end()},
-          .lora = {lora.rank(), lora.alpha(), {lora.targets().begin(), lora.targets().end()}}};
-}
-
 StatusOr<std::unique_ptr<Model>> BuildFrom(const ModelFolder& folder, const v1::ModelSpec& spec) {
   StatusOr<nlohmann::json> config = folder.ReadConfig();
   HS_RETURN_IF_ERROR(AboutKey("model.pretrained", config.status()));
@@ -52,6 +45,13 @@ void DescribeTokenizer(const text::Codec& codec, Model& model, SmallFiles& files
 }
 
 }  // namespace
+
+ModelOptions OptionsOf(const v1::ModelSpec& model) {
+  const v1::LoraSpec& lora = model.lora();
+  return {.layers = {model.layers().begin(), model.layers().end()},
+          .trainable = {model.trainable().begin(), model.trainable().end()},
+          .lora = {lora.rank(), lora.alpha(), {lora.targets().begin(), lora.targets().end()}}};
+}
 
 StatusOr<ModelSource> ModelSource::Open(const v1::JobSpec& spec, const Sandbox& sandbox,
                                         std::vector<std::string>& notes) {

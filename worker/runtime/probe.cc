@@ -1,11 +1,13 @@
 #include "worker/runtime/probe.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/time/clock.h>
 
 #include <algorithm>
 #include <cmath>
 #include <ranges>
 
+#include "worker/runtime/memory_plan.h"
 #include "worker/runtime/trial.h"
 
 namespace halfstep {
@@ -92,10 +94,9 @@ Status Verify(Device& device, const v1::ProbeTask& task, v1::ProbeResult& result
   return OkStatus();
 }
 
-// The rate is zero, which costs the same and keeps every step as sound as the first. Returns
-// its targets.
-StatusOr<int64_t> TakeStep(Device& device, Trial& trial) {
-  HS_ASSIGN_OR_RETURN(const v1::Trained trained, trial.Attempt());
+// The rate is zero, which costs the same and keeps every step as sound as the first.
+StatusOr<v1::Trained> TakeStep(Device& device, Trial& trial) {
+  HS_ASSIGN_OR_RETURN(v1::Trained trained, trial.Attempt());
   if (!std::isfinite(trained.grad_norm()) || trained.has_fault()) {
     return Error(StatusCode::kAborted,
                  "{} is not finite under {}, so there is no step to time; see `halfstep verify`",
@@ -104,7 +105,41 @@ StatusOr<int64_t> TakeStep(Device& device, Trial& trial) {
   }
   trial.Apply(0);
   HS_RETURN_IF_ERROR(device.Synchronize());
-  return trained.scores().tokens();
+  return trained;
+}
+
+Status Profile(Device& device, Trial& trial, v1::Benchmark& out) {
+  const int64_t steps = std::clamp<int64_t>(out.steps() / 4, 1, 100);
+  const auto mean = [&](auto total) {
+    return static_cast<double>(total) / static_cast<double>(steps);
+  };
+  KernelClock clock(device.backend());
+  device.set_clock(&clock);
+  const absl::Cleanup stop = [&] { device.set_clock(nullptr); };
+  std::array<std::pair<const char*, double>, 3> phases = {
+      {{"forward", 0}, {"backward", 0}, {"update", 0}}};
+  for (int64_t step = 0; step < steps; ++step) {
+    HS_ASSIGN_OR_RETURN(const v1::Trained trained, TakeStep(device, trial));
+    clock.Collect();
+    phases[0].second += trained.effort().forward_seconds();
+    phases[1].second += trained.effort().backward_seconds() + trained.effort().reduce_seconds();
+    phases[2].second += trained.effort().update_seconds();
+  }
+  for (const auto& [name, seconds] : phases) {
+    v1::StepPart& part = *out.add_phases();
+    part.set_name(name);
+    part.set_seconds(mean(seconds));
+  }
+  for (const auto& [name, total] : clock.totals()) {
+    v1::StepPart& part = *out.add_kernels();
+    part.set_name(name);
+    part.set_seconds(mean(total.seconds));
+    part.set_calls(mean(total.calls));
+    if (total.operations > 0) part.set_operations(mean(total.operations));
+  }
+  std::sort(out.mutable_kernels()->begin(), out.mutable_kernels()->end(),
+            [](const v1::StepPart& a, const v1::StepPart& b) { return a.seconds() > b.seconds(); });
+  return OkStatus();
 }
 
 Status Bench(Device& device, const v1::ProbeTask& task, const std::function<bool()>& wanted,
@@ -115,7 +150,7 @@ Status Bench(Device& device, const v1::ProbeTask& task, const std::function<bool
   HS_ASSIGN_OR_RETURN(Trial trial,
                       Trial::Start(device, probe.spec(), Sandbox::Of(task), probe.checkpoint()));
   HS_RETURN_IF_ERROR(trial.FindScale());
-  HS_ASSIGN_OR_RETURN(const int64_t targets, TakeStep(device, trial));
+  HS_ASSIGN_OR_RETURN(const v1::Trained first, TakeStep(device, trial));
   const double operations_before = device.operations();
   std::vector<double> seconds;
   const absl::Time end = absl::Now() + absl::Seconds(probe.bench().seconds());
@@ -132,7 +167,7 @@ Status Bench(Device& device, const v1::ProbeTask& task, const std::function<bool
   v1::Benchmark& out = *result.mutable_benchmark();
   out.set_steps(std::ssize(seconds));
   out.set_step_seconds(median);
-  out.set_tokens_per_second(static_cast<double>(targets) / median);
+  out.set_tokens_per_second(static_cast<double>(first.scores().tokens()) / median);
   out.set_flops((device.operations() - operations_before) / static_cast<double>(seconds.size()) /
                 median);
   if (const double peak =
@@ -141,12 +176,12 @@ Status Bench(Device& device, const v1::ProbeTask& task, const std::function<bool
     out.set_peak_flops(peak);
   out.set_peak_memory_bytes(device.held_bytes());
   out.set_state_bytes(trial.workload().store->bytes());
-  out.set_parameters(trial.workload().store->parameter_count() +
-                     trial.workload().store->frozen().parameter_count());
-  return OkStatus();
+  out.set_parameters(trial.workload().model->CountParameters(true) +
+                     trial.workload().model->CountParameters(false));
+  return probe.bench().profile() ? Profile(device, trial, out) : OkStatus();
 }
 
-// It needs no masters and no moments, so all of the model is frozen.
+// It needs no masters and no moments, so all of the model is held as frozen weights are.
 Status Generate(Device& device, const v1::ProbeTask& task, const std::function<bool()>& wanted,
                 v1::ProbeResult& result) {
   constexpr size_t kMostAnswerBytes = 3 << 20;
@@ -163,8 +198,9 @@ Status Generate(Device& device, const v1::ProbeTask& task, const std::function<b
   HS_RETURN_IF_ERROR(CheckSettingsFit(spec, *source.model));
   HS_ASSIGN_OR_RETURN(const Prompts prompts,
                       Prompts::Prepare(probe.generate(), spec, *source.model, **source.codec));
-  for (Parameter* parameter : source.model->parameters()) parameter->frozen = true;
-  FrozenWeights weights(device, *source.model);
+  std::vector<ParameterLayout::Placement> all;
+  for (Parameter* parameter : source.model->parameters()) all.push_back({parameter, {}, true});
+  FrozenWeights weights(device, std::move(all));
   HS_RETURN_IF_ERROR(weights.Use(recipe.activations, source.weights));
   Decoder decoder(device, *source.model, recipe);
   HS_ASSIGN_OR_RETURN(const std::vector<std::string> texts, prompts.Answer(decoder, wanted));
@@ -176,6 +212,18 @@ Status Generate(Device& device, const v1::ProbeTask& task, const std::function<b
              : Invalid("the answers come to over 3 MiB; give fewer prompts at a time");
 }
 
+Status Plan(const Device& device, const v1::ProbeTask& task, v1::ProbeResult& result) {
+  const v1::PlanProbe& wish = task.probe().plan();
+  const v1::JobSpec& spec = task.probe().spec();
+  HS_ASSIGN_OR_RETURN(const Workload workload, Workload::Open(spec, {Sandbox::Of(task)}));
+  const Hardware hardware = wish.has_gpu_bytes()   ? Hardware::Gpu(wish.gpu_bytes())
+                            : wish.has_cpu_bytes() ? Hardware::Cpu(wish.cpu_bytes())
+                                                   : Hardware::Of(device);
+  HS_ASSIGN_OR_RETURN(*result.mutable_plan(), PlanMemory(spec, workload, wish.workers(), hardware));
+  *result.mutable_spec() = spec;
+  return OkStatus();
+}
+
 }  // namespace
 
 Status RunProbe(Device& device, const v1::ProbeTask& task, const std::function<bool()>& wanted,
@@ -183,6 +231,7 @@ Status RunProbe(Device& device, const v1::ProbeTask& task, const std::function<b
   if (task.probe().has_verify()) return Verify(device, task, result);
   if (task.probe().has_bench()) return Bench(device, task, wanted, result);
   if (task.probe().has_generate()) return Generate(device, task, wanted, result);
+  if (task.probe().has_plan()) return Plan(device, task, result);
   return absl::UnimplementedError("this worker does not know the probe");
 }
 

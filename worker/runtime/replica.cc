@@ -2,11 +2,13 @@
 
 #include <cmath>
 
+#include "common/job/plan_text.h"
 #include "common/job/spec.h"
 #include "common/process/log.h"
 #include "common/text.h"
 #include "worker/generate/translation_score.h"
 #include "worker/runtime/back_ends.h"
+#include "worker/runtime/memory_plan.h"
 #include "worker/train/export.h"
 
 namespace halfstep {
@@ -19,11 +21,16 @@ constexpr int kMostWorkersOnAMachine = 8;
 StatusOr<std::unique_ptr<Replica>> Replica::Create(Device& device, const v1::FormTask& form,
                                                    std::shared_ptr<LoadProgress> progress) {
   HS_ASSIGN_OR_RETURN(const v1::JobSpec spec, ResolveSpec(form.spec()));
-  HS_ASSIGN_OR_RETURN(Workload workload, Workload::Load(device, spec,
-                                                        {.sandbox = Sandbox::Of(form),
-                                                         .progress = std::move(progress)}));
-  return std::unique_ptr<Replica>(
+  HS_ASSIGN_OR_RETURN(Workload workload, Workload::Open(spec, {.sandbox = Sandbox::Of(form),
+                                                               .progress = std::move(progress)}));
+  HS_ASSIGN_OR_RETURN(const v1::MemoryPlan plan,
+                      PlanMemory(spec, workload, form.size(), Hardware::Of(device)));
+  HS_RETURN_IF_ERROR(CheckFits(plan));
+  HS_RETURN_IF_ERROR(workload.Allocate(device, spec, Role::Of(spec, form.rank(), form.size())));
+  std::unique_ptr<Replica> replica(
       new Replica(device, std::move(workload), spec, Sandbox::Of(form)));
+  replica->fitting_micro_size_ = plan.micro_size();
+  return replica;
 }
 
 Replica::Replica(Device& device, Workload workload, const v1::JobSpec& spec, Sandbox sandbox)
@@ -37,29 +44,46 @@ Replica::Replica(Device& device, Workload workload, const v1::JobSpec& spec, San
 Status Replica::Join(const v1::FormTask& form, const std::shared_ptr<Rendezvous>& rendezvous,
                      const std::string& host, v1::Formed& result) {
   ParameterStore& store = *workload_.store;
-  communicator_.reset();
+  team_.reset();
   if (form.has_checkpoint()) {
     HS_ASSIGN_OR_RETURN(const Path checkpoint, Sandbox::Of(form).LocateFolder(form.checkpoint()));
     HS_RETURN_IF_ERROR(LoadCheckpoint(device_, store.StateTensors(), checkpoint));
   } else if (!form.keep_replica() && !form.has_peer_rank()) {
     HS_RETURN_IF_ERROR(store.Initialize());
   }
-  HS_ASSIGN_OR_RETURN(communicator_, Connect(device_, rendezvous, form.rank(), form.size(), host));
+  const auto connect = [&](const std::string& group, int rank, int size) {
+    return Connect(device_,
+                   group.empty() ? rendezvous : std::make_shared<Rendezvous>(*rendezvous, group),
+                   rank, size, host);
+  };
+  HS_ASSIGN_OR_RETURN(team_, Team::Connect(Role::Of(form.spec(), form.rank(), form.size()),
+                                           store.layout().sharing(), connect));
   if (form.has_peer_rank()) TransferState(form);
   // A replica that is kept must not forget a weight that its last update held back.
   if (!form.keep_replica()) store.MastersChanged();
-  HS_RETURN_IF_ERROR(device_.Synchronize());
-  HS_RETURN_IF_ERROR(communicator_->status());
+  return Describe(result);
+}
+
+Status Replica::Describe(v1::Formed& result) {
+  uint64_t frozen = workload_.store->frozen().fingerprint();
+  const Array sum = device_.UploadRow<uint64_t>(DType::kI64, {&frozen, 1});
+  HS_RETURN_IF_ERROR(device_.status());
+  team_->lane().AllReduce(sum);
+  team_->lane().Join();
+  HS_RETURN_IF_ERROR(device_.Download(sum, std::as_writable_bytes(std::span(&frozen, 1))));
+  HS_RETURN_IF_ERROR(team_->status());
+  if (frozen != 0) result.set_frozen_fingerprint(fmt::format("{:016x}", frozen));
+  const int64_t trained = workload_.model->CountParameters(/*frozen=*/false);
+  result.set_frozen_parameters(workload_.model->CountParameters(/*frozen=*/true));
+  result.set_parameters(trained + result.frozen_parameters());
+  result.set_checkpoint_bytes(4 * trained * std::ssize(workload_.store->StateBuffers()));
   result.set_sequence_length(workload_.sequence_length);
   result.set_sample_tokens(workload_.sample_tokens);
-  result.set_parameters(store.parameter_count() + store.frozen().parameter_count());
-  result.set_frozen_parameters(store.frozen().parameter_count());
-  result.set_frozen_fingerprint(store.frozen().fingerprint());
-  for (const std::string& note : workload_.notes) result.add_notes(Abridge(Printable(note), 500));
-  result.set_checkpoint_bytes(4 * store.parameter_count() * std::ssize(store.StateBuffers()));
   result.set_data_fingerprint(workload_.train->fingerprint());
   result.set_samples(workload_.train->size());
-  result.set_tokens_per_pass(device_.traits().tokens_per_pass);
+  result.set_tokens_per_pass(device_.traits().appetite.tokens_per_pass);
+  result.set_fitting_micro_size(fitting_micro_size_);
+  for (const std::string& note : workload_.notes) result.add_notes(Abridge(Printable(note), 500));
   return OkStatus();
 }
 
@@ -71,23 +95,21 @@ void Replica::TransferState(const v1::FormTask& form) {
   for (const Tensor& buffer : workload_.store->StateBuffers()) {
     const int64_t pieces = buffer.bytes() / spare.bytes();
     for (int64_t piece = 0; piece < pieces; ++piece) {
-      communicator_->Broadcast(
+      team_->stage().Broadcast(
           spectator ? spare : buffer.Columns(Share(buffer.columns, pieces, piece)),
-          form.peer_rank());
+          form.peer_rank() % team_->role().lanes);
     }
   }
-  communicator_->Join();
+  team_->stage().Join();
   // The gaps between parameters are summed with the rest, and must stay zero.
   if (spectator) device_.Zero(spare);
 }
 
 Status Replica::Run(const v1::Plan& plan, v1::Report& report) {
-  if (communicator_ == nullptr)
-    return absl::InternalError("a task came before its generation had formed");
+  if (!team_) return absl::InternalError("a task came before its generation had formed");
   if (plan.has_train()) return Train(plan.train(), *report.mutable_trained());
   if (plan.has_evaluate() && workload_.valid != nullptr)
-    return OnAverage(plan.evaluate().average(),
-                     [&] { return Evaluate(plan.evaluate(), *report.mutable_evaluated()); });
+    return Evaluate(plan.evaluate(), *report.mutable_evaluated());
   if (plan.has_sample() && workload_.prompts)
     return Sample(plan.sample(), *report.mutable_generated());
   if (plan.has_snapshot() || plan.has_export_()) return Save(plan, *report.mutable_saved());
@@ -98,7 +120,7 @@ Status Replica::Run(const v1::Plan& plan, v1::Report& report) {
 
 // Running out of memory is a fault of the attempt, which the coordinator may have a cure for.
 Status Replica::Train(const v1::TrainTask& task, v1::Trained& result) {
-  Status status = workload_.trainer->Train(task, *workload_.train, *communicator_, result);
+  Status status = workload_.trainer->Train(task, *workload_.train, *team_, result);
   result.mutable_effort()->set_peak_flops(peak_flops_);
   if (!absl::IsResourceExhausted(status)) return status;
   result.Clear();
@@ -109,29 +131,42 @@ Status Replica::Train(const v1::TrainTask& task, v1::Trained& result) {
   return OkStatus();
 }
 
-Status Replica::OnAverage(const google::protobuf::RepeatedPtrField<std::string>& checkpoints,
-                          absl::FunctionRef<Status()> body) {
-  if (checkpoints.empty()) return body();
+StatusOr<WeightSource> Replica::MeanOf(
+    const google::protobuf::RepeatedPtrField<std::string>& checkpoints) {
   std::vector<Path> folders;
   for (const std::string& checkpoint : checkpoints) {
     HS_ASSIGN_OR_RETURN(folders.emplace_back(), sandbox_.LocateFolder(checkpoint));
   }
-  WeightSource mean = workload_.store->source();
+  WeightSource mean = workload_.weights;
   HS_RETURN_IF_ERROR(
-      Annotate(mean.UseCheckpoints(*workload_.model, folders), "checkpoint.average_last"));
-  return workload_.store->WithMasters(mean, body);
+      mean.UseCheckpoints(*workload_.model, folders, [this] { device_.NoteActivity(); }));
+  return mean;
 }
 
 Status Replica::Evaluate(const v1::EvaluateTask& task, v1::Scores& result) {
-  HS_RETURN_IF_ERROR(workload_.trainer->Evaluate(task, *workload_.valid, *communicator_, result));
+  if (task.average().empty()) return Score(task, result);
+  HS_ASSIGN_OR_RETURN(const WeightSource mean, MeanOf(task.average()));
+  return workload_.store->WithMasters(mean, [&] { return Score(task, result); });
+}
+
+Decoder::Stage Replica::DecoderStage() const {
+  const Relay* relay = workload_.trainer->relay();
+  return {workload_.store->layout().segments, relay, relay == nullptr ? nullptr : &team_->lane()};
+}
+
+Status Replica::Score(const v1::EvaluateTask& task, v1::Scores& result) {
+  HS_RETURN_IF_ERROR(workload_.trainer->Evaluate(task, *workload_.valid, *team_, result));
   if (!workload_.beams) return OkStatus();
+  // Every stage comes to the same translations, and the first answers for them.
+  v1::Scores repeated;
   const StatusOr<std::string> lines = [&] {
-    Decoder decoder(device_, *workload_.model, *FindRecipe(task.recipe()));
+    Decoder decoder(device_, *workload_.model, *FindRecipe(task.recipe()), DecoderStage());
     return ScoreTranslations(device_, decoder, *workload_.beams, *workload_.codec,
-                             *workload_.valid_examples, *communicator_, result);
+                             *workload_.valid_examples, team_->stage(),
+                             team_->role().stage == 0 ? result : repeated);
   }();
   device_.Trim();
-  if (!lines.ok() || communicator_->rank() != 0 || task.hypotheses().empty()) return lines.status();
+  if (!lines.ok() || team_->role().rank() != 0 || task.hypotheses().empty()) return lines.status();
   // The scores stand without them, and a full disk must not stop the job.
   Status saved = sandbox_.Locate(task.hypotheses()).status();
   if (saved.ok()) saved = MakeFolders(Path(task.hypotheses()).parent_path());
@@ -141,33 +176,42 @@ Status Replica::Evaluate(const v1::EvaluateTask& task, v1::Scores& result) {
 }
 
 Status Replica::Sample(const v1::SampleTask& task, v1::Generated& result) {
-  if (communicator_->rank() != 0) return OkStatus();
-  HS_ASSIGN_OR_RETURN(const Recipe* recipe, workload_.trainer->UseRecipe(task.recipe()));
+  HS_ASSIGN_OR_RETURN(const Recipe* recipe, workload_.trainer->UseRecipe(task.recipe(), *team_));
+  HS_RETURN_IF_ERROR(device_.Synchronize());
+  HS_RETURN_IF_ERROR(team_->status());
+  if (team_->role().lane != 0) return OkStatus();
   const StatusOr<std::vector<std::string>> texts = [&] {
-    Decoder decoder(device_, *workload_.model, *recipe);
+    Decoder decoder(device_, *workload_.model, *recipe, DecoderStage());
     return workload_.prompts->Answer(decoder, [] { return true; });
   }();
   workload_.trainer->Release();
+  // Other stages would be left waiting, unless it is the logits that they all have.
+  if (team_->role().stages > 1 && !absl::IsAborted(texts.status()))
+    HS_RETURN_IF_ERROR(texts.status());
   if (texts.ok()) result.mutable_texts()->Assign(texts->begin(), texts->end());
   result.set_failure(Message(texts.status()));
   return OkStatus();
 }
 
+Status Replica::Export(const v1::SaveTask& task) {
+  if (team_->role().rank() != 0) return OkStatus();
+  HS_ASSIGN_OR_RETURN(const WeightSource source, MeanOf(task.average()));
+  // Before its first step, the source has what a model that is split would.
+  const bool on_device = task.average().empty() && team_->role().parts() == 1;
+  return ExportModel(device_, *workload_.model, source,
+                     on_device ? Trained::kOnDevice : Trained::kInSource, export_type_,
+                     workload_.files, task.staging());
+}
+
 Status Replica::Save(const v1::Plan& plan, v1::Saved& saved) {
   ParameterStore& store = *workload_.store;
   HS_RETURN_IF_ERROR(store.CheckFinite());
-  if (plan.has_export_()) {
-    if (communicator_->rank() != 0) return OkStatus();
-    return OnAverage(plan.export_().average(), [&] {
-      return ExportModel(device_, *workload_.model, store, export_type_, workload_.files,
-                         plan.export_().staging());
-    });
-  }
-  CheckpointShare share(device_, store.StateTensors(), communicator_->rank(),
-                        communicator_->size());
+  if (plan.has_export_()) return Export(plan.export_());
+  const Role& role = team_->role();
+  CheckpointShare share(device_, store.StateTensors(), role.sharded ? 0 : role.lane,
+                        role.lanes / role.shards(), role.rank());
   // The other workers on this machine see the same free memory, and want it at the same moment.
-  const int64_t wanted_bytes =
-      share.bytes() * std::min(communicator_->size(), kMostWorkersOnAMachine);
+  const int64_t wanted_bytes = share.bytes() * std::min(role.size(), kMostWorkersOnAMachine);
   if (plan.snapshot().background() && wanted_bytes < AvailableMemoryBytes() / 2) {
     saved.set_pending(share.Detach().ok());
     if (saved.pending()) {

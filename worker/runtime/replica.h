@@ -7,8 +7,8 @@
 
 namespace halfstep {
 
-// A worker's copy of one job: its model, data and optimizer state. It outlives generations. For the
-// device's thread.
+// A worker's copy of one job, or of its part of that: model, data and optimizer state. It outlives
+// generations. For the device's thread.
 class Replica {
  public:
   // Checks the model and the data, and allocates. The weights come with Join.
@@ -29,12 +29,14 @@ class Replica {
  private:
   Replica(Device& device, Workload workload, const v1::JobSpec& spec, Sandbox sandbox);
   void TransferState(const v1::FormTask& form);
+  Status Describe(v1::Formed& result);
   Status Train(const v1::TrainTask& task, v1::Trained& result);
   Status Save(const v1::Plan& plan, v1::Saved& saved);
-  // Runs `body` on the mean of these checkpoints, or on the weights as they are if there are none.
-  Status OnAverage(const google::protobuf::RepeatedPtrField<std::string>& checkpoints,
-                   absl::FunctionRef<Status()> body);
+  StatusOr<WeightSource> MeanOf(const google::protobuf::RepeatedPtrField<std::string>& checkpoints);
+  Status Export(const v1::SaveTask& task);
   Status Evaluate(const v1::EvaluateTask& task, v1::Scores& result);
+  Status Score(const v1::EvaluateTask& task, v1::Scores& result);
+  Decoder::Stage DecoderStage() const;
   Status Sample(const v1::SampleTask& task, v1::Generated& result);
 
   Device& device_;
@@ -43,7 +45,8 @@ class Replica {
   const DType export_type_;
   const Sandbox sandbox_;
   std::shared_ptr<const CheckpointShare> snapshot_;
-  std::unique_ptr<Communicator> communicator_;  // Last, as it may still be using the buffers.
+  int32_t fitting_micro_size_ = 0;
+  std::optional<Team> team_;  // Last, as it may still be using the buffers.
 };
 
 }  // namespace halfstep

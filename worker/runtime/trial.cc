@@ -10,10 +10,14 @@ namespace halfstep {
 
 StatusOr<Trial> Trial::Start(Device& device, v1::JobSpec spec, const Sandbox& sandbox,
                              const Path& checkpoint) {
-  HS_ASSIGN_OR_RETURN(Workload workload, Workload::Load(device, spec, {sandbox, checkpoint}));
+  // One device has it all.
+  spec.mutable_workers()->clear_pipeline_stages();
+  spec.mutable_workers()->clear_shard_optimizer();
+  HS_ASSIGN_OR_RETURN(Workload workload, Workload::Open(spec, {sandbox, checkpoint}));
+  HS_RETURN_IF_ERROR(workload.Allocate(device, spec));
   HS_RETURN_IF_ERROR(workload.store->Initialize());
-  FinishSpec(workload.sequence_length, /*workers=*/1, device.traits().tokens_per_pass, spec,
-             workload.sample_tokens);
+  FinishSpec(workload.sequence_length, /*workers=*/1, device.traits().appetite.tokens_per_pass,
+             spec, workload.sample_tokens);
   return Trial(device, std::move(spec), std::move(workload));
 }
 

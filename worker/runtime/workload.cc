@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kLongestDefaultSequence = 1024;
 constexpr int64_t kMostTokensPerPass = 1 << 24;  // Up to here a float counts hits exactly.
+constexpr int64_t kMostParameters = 200'000'000'000;
 
 StatusOr<int32_t> ChooseSequenceLength(const v1::JobSpec& spec, const Model& model) {
   const int32_t length =
@@ -100,17 +101,22 @@ Status CheckSettingsFit(const v1::JobSpec& spec, const Model& model) {
   return Invalid("validate.{} is for translation, which this model does not do; remove it", key);
 }
 
-StatusOr<Workload> Workload::Load(Device& device, const v1::JobSpec& spec, const Options& options) {
-  HS_RETURN_IF_ERROR(
-      Annotate(device.backend().AllowTf32(spec.precision().tf32()), "precision.tf32"));
+StatusOr<Workload> Workload::Open(const v1::JobSpec& spec, const Options& options) {
   Workload workload;
   HS_ASSIGN_OR_RETURN(ModelSource source, ModelSource::Open(spec, options.sandbox, workload.notes));
   if (!options.checkpoint.empty())
     HS_RETURN_IF_ERROR(source.UseCheckpoint(spec, options.sandbox, options.checkpoint));
   workload.model = std::move(source.model);
+  workload.weights = std::move(source.weights);
   workload.files = std::move(source.files);
   workload.codec = source.codec.value_or(nullptr);
   const Model& model = *workload.model;
+  // Even to list the parts of one would take more memory than a machine has.
+  if (const int64_t count = model.CountParameters(/*frozen=*/false); count >= kMostParameters)
+    return Error(
+        StatusCode::kResourceExhausted,
+        "a model of {} trained parameters does not fit: the limit is {}; make model.config smaller",
+        count, kMostParameters);
   HS_RETURN_IF_ERROR(CheckSettingsFit(spec, model));
   HS_ASSIGN_OR_RETURN(workload.sequence_length, ChooseSequenceLength(spec, model));
   if (spec.has_sample() || model.objective == Objective::kTranslation)
@@ -136,12 +142,15 @@ StatusOr<Workload> Workload::Load(Device& device, const v1::JobSpec& spec, const
                                .cache = TokenCacheFolder(options.sandbox),
                                .progress = options.progress},
                               workload));
-  HS_ASSIGN_OR_RETURN(workload.store,
-                      ParameterStore::Create(device, model, spec, std::move(source.weights)));
-  workload.trainer = std::make_unique<Trainer>(device, model, *workload.store, spec);
-  HS_RETURN_IF_ERROR(
-      Annotate(device.status(), "no room for what precision.reduce and reduce_check need"));
   return workload;
+}
+
+Status Workload::Allocate(Device& device, const v1::JobSpec& spec, const Role& role) {
+  HS_RETURN_IF_ERROR(
+      Annotate(device.backend().AllowTf32(spec.precision().tf32()), "precision.tf32"));
+  HS_ASSIGN_OR_RETURN(store, ParameterStore::Create(device, *model, spec, weights, role));
+  trainer = std::make_unique<Trainer>(device, *model, *store, spec);
+  return Annotate(device.status(), "no room for what precision.reduce and reduce_check need");
 }
 
 }  // namespace halfstep

@@ -17,14 +17,17 @@ struct Workload {
     std::shared_ptr<LoadProgress> progress = std::make_shared<LoadProgress>();
   };
 
-  // Checks the model and the data, and allocates; the masters are left to fill. `spec` is resolved.
-  // Without data.train, the tokens are random.
-  static StatusOr<Workload> Load(Device& device, const v1::JobSpec& spec, const Options& options);
+  // Checks the model and the data, with no device. `spec` is resolved. Without data.train, the
+  // tokens are random.
+  static StatusOr<Workload> Open(const v1::JobSpec& spec, const Options& options);
+  // For one part of the state. The masters are left to fill.
+  Status Allocate(Device& device, const v1::JobSpec& spec, const Role& role = {});
 
   int32_t sequence_length = 0;
   int64_t sample_tokens = 0;  // As in Formed.
   std::vector<std::string> notes;
   std::unique_ptr<Model> model;
+  WeightSource weights;
   std::shared_ptr<const text::Codec> codec;  // Null if the job needs none.
   SmallFiles files;
   std::unique_ptr<Dataset> train;

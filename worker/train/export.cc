@@ -4,37 +4,78 @@
 
 #include <set>
 
+#include "worker/io/checkpoint.h"
+
 namespace halfstep {
 namespace {
 
-// Adds the adapter's product to the weight's elements from `first` on. It computes only their rows.
-Status AddAdapter(Device& device, const Parameter& weight, const Adapter& adapter, int64_t first,
-                  std::span<float> values) {
-  const int64_t width = weight.columns();
-  const Range rows{first / width, CeilDiv(first + std::ssize(values), width)};
-  const Array product = device.Allocate(DType::kF32, rows.size(), width);
-  const Tensor& down = adapter.down->master;
-  const Tensor& up = adapter.up->master;
-  device.Run(kernels::Matmul{.a = adapter.transposed ? down.Columns(rows) : up.Rows(rows),
-                             .b = adapter.transposed ? up : down,
-                             .transpose_a = adapter.transposed,
-                             .transpose_b = adapter.transposed,
-                             .out = product});
-  std::vector<float> change(product.elements());
-  HS_RETURN_IF_ERROR(device.Download(product, std::as_writable_bytes(std::span(change))));
-  for (size_t i = 0; i < values.size(); ++i) values[i] += adapter.scale * change[first % width + i];
-  return OkStatus();
-}
+class WeightReader {
+ public:
+  WeightReader(Device& device, const Model& model, const WeightSource& source, Trained trained)
+      : device_(device), model_(model), source_(source), trained_(trained) {}
+
+  Status ReadMerged(const Parameter& parameter, int64_t first, std::span<float> out) {
+    HS_RETURN_IF_ERROR(Read(parameter, first, out));
+    const auto adapter = model_.adapters.find(&parameter);
+    return adapter == model_.adapters.end()
+               ? OkStatus()
+               : AddAdapter(parameter.columns(), adapter->second, first, out);
+  }
+
+ private:
+  Status Read(const Parameter& parameter, int64_t first, std::span<float> out) {
+    if (parameter.frozen || trained_ == Trained::kInSource)
+      return source_.Read(parameter, first, out);
+    const Tensor row =
+        Tensor::Dense(parameter.master.data, parameter.master.dtype, 1, parameter.elements());
+    return DownloadAsFloats(device_, row.Columns({first, first + std::ssize(out)}),
+                            std::as_writable_bytes(out));
+  }
+
+  StatusOr<Array> InFloats(const Parameter& parameter) {
+    std::vector<float> values(parameter.elements());
+    HS_RETURN_IF_ERROR(Read(parameter, 0, values));
+    Array array = device_.Allocate(DType::kF32, parameter.rows(), parameter.columns());
+    device_.Upload(std::as_bytes(std::span(values)), array);
+    return array;
+  }
+
+  // It computes only the rows that these elements are in.
+  Status AddAdapter(int64_t width, const Adapter& adapter, int64_t first, std::span<float> values) {
+    if (first == 0) {
+      HS_ASSIGN_OR_RETURN(down_, InFloats(*adapter.down));
+      HS_ASSIGN_OR_RETURN(up_, InFloats(*adapter.up));
+    }
+    const Range rows{first / width, CeilDiv(first + std::ssize(values), width)};
+    const Array product = device_.Allocate(DType::kF32, rows.size(), width);
+    device_.Run(kernels::Matmul{.a = adapter.transposed ? down_.Columns(rows) : up_.Rows(rows),
+                                .b = adapter.transposed ? up_ : down_,
+                                .transpose_a = adapter.transposed,
+                                .transpose_b = adapter.transposed,
+                                .out = product});
+    std::vector<float> change(product.elements());
+    HS_RETURN_IF_ERROR(device_.Download(product, std::as_writable_bytes(std::span(change))));
+    for (size_t i = 0; i < values.size(); ++i)
+      values[i] += adapter.scale * change[first % width + i];
+    return OkStatus();
+  }
+
+  Device& device_;
+  const Model& model_;
+  const WeightSource& source_;
+  const Trained trained_;
+  Array down_;  // Of the weight in hand.
+  Array up_;
+};
 
 }  // namespace
 
-Status ExportModel(Device& device, const Model& model, const ParameterStore& store, DType dtype,
-                   SmallFiles files, const Path& folder) {
+Status ExportModel(Device& device, const Model& model, const WeightSource& source, Trained trained,
+                   DType dtype, SmallFiles files, const Path& folder) {
   std::set<const Parameter*> merged;
   for (const auto& [weight, adapter] : model.adapters) merged.insert({adapter.down, adapter.up});
   std::vector<Parameter*> parameters = model.parameters();
   std::erase_if(parameters, [&](const Parameter* parameter) { return merged.contains(parameter); });
-  const WeightSource& source = store.source();
   std::vector<TensorInfo> infos;
   infos.reserve(parameters.size() + source.carried().size());
   for (const Parameter* parameter : parameters)
@@ -49,21 +90,12 @@ Status ExportModel(Device& device, const Model& model, const ParameterStore& sto
                                                                    : "bfloat16";
   files["config.json"] = config.dump(2) + "\n";
 
+  WeightReader reader(device, model, source, trained);
   const auto read = [&](size_t index, int64_t first, std::span<float> out) {
     device.NoteActivity();
     if (index >= parameters.size())
       return source.Read(source.carried()[index - parameters.size()], first, out);
-    const Parameter& parameter = *parameters[index];
-    const Tensor row =
-        Tensor::Dense(parameter.master.data, parameter.master.dtype, 1, parameter.elements());
-    HS_RETURN_IF_ERROR(parameter.frozen
-                           ? source.Read(parameter, first, out)
-                           : DownloadAsFloats(device, row.Columns({first, first + std::ssize(out)}),
-                                              std::as_writable_bytes(out)));
-    const auto adapter = model.adapters.find(&parameter);
-    return adapter == model.adapters.end()
-               ? OkStatus()
-               : AddAdapter(device, parameter, adapter->second, first, out);
+    return reader.ReadMerged(*parameters[index], first, out);
   };
   return WriteModelFolder(folder, infos, read, files);
 }

@@ -1,13 +1,16 @@
 #pragma once
 
 #include "worker/io/model_folder.h"
-#include "worker/train/parameter_store.h"
+#include "worker/train/weight_source.h"
 
 namespace halfstep {
 
-// Writes the model for `transformers`, a block at a time: the masters, the frozen weights as their
-// source has them, each adapter merged into its weight, a config.json, and `files`.
-Status ExportModel(Device& device, const Model& model, const ParameterStore& store, DType dtype,
-                   SmallFiles files, const Path& folder);
+// Where an export's trained parameters are. Frozen ones always come from the source.
+enum class Trained : uint8_t { kOnDevice, kInSource };
+
+// Writes the model for `transformers`, a block at a time: its weights with each adapter merged in,
+// a config.json, and `files`.
+Status ExportModel(Device& device, const Model& model, const WeightSource& source, Trained trained,
+                   DType dtype, SmallFiles files, const Path& folder);
 
 }  // namespace halfstep

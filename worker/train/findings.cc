@@ -11,19 +11,20 @@ double Headroom(DType dtype, double peak) { return std::log2(LargestOf(dtype) / 
 
 }  // namespace
 
-std::optional<v1::Fault> Findings::FirstFault() const {
+std::optional<v1::Fault> Findings::FirstFault(std::string_view bad_parameter) const {
   for (int64_t site = 0; site < std::ssize(sites_); ++site) {
     const float peak = Value(site).peak;
     if (FitsIn(sites_[site].value_type, peak)) continue;
     return MakeFault(std::isnan(peak) ? v1::CAUSE_FORWARD_NAN : v1::CAUSE_FORWARD_OVERFLOW,
-                     sites_[site].name, peak, std::ssize(sites_) - site);
+                     sites_[site].name, peak, after_ + std::ssize(sites_) - site);
   }
   for (int64_t site = std::ssize(sites_); site-- > 0;) {
     const float peak = Gradient(site).peak;
     if (!FitsIn(sites_[site].gradient_type, peak))
-      return MakeFault(v1::CAUSE_GRADIENT_OVERFLOW, sites_[site].name, peak, site + 1);
+      return MakeFault(v1::CAUSE_GRADIENT_OVERFLOW, sites_[site].name, peak, before_ + site + 1);
   }
-  return std::nullopt;
+  if (FitsIn(DType::kF16, weight_gradient_peak())) return std::nullopt;
+  return MakeFault(v1::CAUSE_GRADIENT_OVERFLOW, bad_parameter, weight_gradient_peak());
 }
 
 std::pair<double, std::string_view> Findings::StoredPeak() const {

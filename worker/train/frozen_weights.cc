@@ -22,17 +22,6 @@ StatusOr<uint64_t> DigestOf(Device& device, std::span<const Tensor> buffers) {
   return digest;
 }
 
-FrozenWeights::FrozenWeights(Device& device, const Model& model)
-    : device_(device), parameters_(model.parameters()) {
-  std::erase_if(parameters_, [](const Parameter* parameter) { return !parameter->frozen; });
-}
-
-int64_t FrozenWeights::parameter_count() const {
-  int64_t count = 0;
-  for (const Parameter* parameter : parameters_) count += parameter->elements();
-  return count;
-}
-
 Status FrozenWeights::Use(DType dtype, const WeightSource& source) {
   if (parameters_.empty() || (loaded_ && weights_.dtype == dtype)) return OkStatus();
   loaded_ = false;
@@ -40,7 +29,7 @@ Status FrozenWeights::Use(DType dtype, const WeightSource& source) {
   device_.Trim();
   int64_t size = 0;
   int64_t vector_size = 0;
-  for (const Parameter* parameter : parameters_) {
+  for (const auto& [parameter, range, primary] : parameters_) {
     size += parameter->footprint();
     vector_size += parameter->is_matrix() ? 0 : parameter->footprint();
   }
@@ -49,13 +38,15 @@ Status FrozenWeights::Use(DType dtype, const WeightSource& source) {
   device_.Zero(weights_);
   device_.Zero(vectors_);
 
-  Checksum checksum;
+  uint64_t fingerprint = 0;
   size = vector_size = 0;
-  for (Parameter* parameter : parameters_) {
+  for (const ParameterLayout::Placement& placement : parameters_) {
+    Parameter* parameter = placement.parameter;
+    Checksum checksum;
     parameter->weights =
         parameter->ViewIn(weights_, std::exchange(size, size + parameter->footprint()));
-    HS_RETURN_IF_ERROR(
-        source.Upload(device_, *parameter, parameter->weights, [&](std::span<const float> values) {
+    HS_RETURN_IF_ERROR(source.Upload(
+        device_, *parameter, 0, parameter->weights, [&](std::span<const float> values) {
           checksum.Add(std::as_bytes(values));
           const auto large = std::ranges::find_if(
               values, [&](float value) { return !FitsIn(dtype, std::abs(value)); });
@@ -65,16 +56,17 @@ Status FrozenWeights::Use(DType dtype, const WeightSource& source) {
               "or fp32",
               parameter->name, *large, NameOf(dtype));
         }));
+    if (placement.primary) fingerprint += ChildKey(ChildKey(0, parameter->name), checksum.Hex());
     if (parameter->is_matrix()) continue;
     parameter->master = parameter->ViewIn(
         vectors_, std::exchange(vector_size, vector_size + parameter->footprint()));
-    HS_RETURN_IF_ERROR(source.Upload(device_, *parameter, parameter->master));
+    HS_RETURN_IF_ERROR(source.Upload(device_, *parameter, 0, parameter->master));
   }
   const StatusOr<uint64_t> digest = Digest();
   if (!device_.status().ok()) return OkStatus();
-  if (!fingerprint_.empty() && fingerprint_ != checksum.Hex())
+  if (fingerprint_.value_or(fingerprint) != fingerprint)
     return Invalid("model.pretrained was changed while the job was reading it");
-  fingerprint_ = checksum.Hex();
+  fingerprint_ = fingerprint;
   HS_ASSIGN_OR_RETURN(digest_, StatusOr(digest));
   loaded_ = true;
   return OkStatus();

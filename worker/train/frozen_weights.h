@@ -1,8 +1,9 @@
 #pragma once
 
-#include <string>
+#include <optional>
 #include <vector>
 
+#include "worker/train/parameter_layout.h"
 #include "worker/train/weight_source.h"
 
 namespace halfstep {
@@ -11,12 +12,13 @@ namespace halfstep {
 // read; only vectors have an FP32 one too. Their source keeps the exact values.
 class FrozenWeights {
  public:
-  FrozenWeights(Device& device, const Model& model);
+  FrozenWeights(Device& device, std::vector<ParameterLayout::Placement> parameters)
+      : device_(device), parameters_(std::move(parameters)) {}
 
-  int64_t parameter_count() const;
   int64_t bytes() const { return weights_.bytes() + vectors_.bytes(); }
-  // A checksum of the exact values, after Use; empty if there are none.
-  const std::string& fingerprint() const { return fingerprint_; }
+  // After Use: a hash of the exact values of the primary ones. Those of all stages add up to the
+  // whole model's, which is 0 if nothing is frozen.
+  uint64_t fingerprint() const { return fingerprint_.value_or(0); }
 
   // Reads them again if they are not in this type. Running out of memory is left to the device's
   // status.
@@ -28,11 +30,11 @@ class FrozenWeights {
   StatusOr<uint64_t> Digest();
 
   Device& device_;
-  std::vector<Parameter*> parameters_;
+  const std::vector<ParameterLayout::Placement> parameters_;
   Array weights_;
   Array vectors_;
   bool loaded_ = false;
-  std::string fingerprint_;
+  std::optional<uint64_t> fingerprint_;
   uint64_t digest_ = 0;
 };
 

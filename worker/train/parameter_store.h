@@ -8,15 +8,13 @@
 #include <vector>
 
 #include "common/recipe.h"
-#include "halfstep/v1/job_spec.pb.h"
 #include "worker/io/checkpoint.h"
 #include "worker/train/frozen_weights.h"
 
 namespace halfstep {
 
-// The flat buffers behind a model's trained parameters: masters, moments, gradients and the working
-// copy. They share one layout, in the order that the backward pass completes the gradients, so what
-// is ready to exchange is always a prefix.
+// The flat buffers behind one stage's parameters. Gradients and the working copy are whole. Moments
+// are only the shard's, and so are masters, unless the recipe's passes read them.
 class ParameterStore {
  public:
   struct Update {
@@ -40,93 +38,97 @@ class ParameterStore {
   // The masters are uninitialised, and the moments zero. `spec` is resolved.
   static StatusOr<std::unique_ptr<ParameterStore>> Create(Device& device, const Model& model,
                                                           const v1::JobSpec& spec,
-                                                          WeightSource source);
+                                                          WeightSource source,
+                                                          const Role& role = {});
 
+  // As it was made. Unless it is sharded, it serves any lane of its stage.
+  const Role& role() const { return role_; }
+  const ParameterLayout& layout() const { return layout_; }
   const WeightSource& source() const { return source_; }
   const FrozenWeights& frozen() const { return frozen_; }
-  // Of those that are trained.
-  int64_t parameter_count() const;
   // Of all the buffers above, and the frozen weights.
   int64_t bytes() const;
   const Tensor& gradients() const { return gradients_; }
-  // The gradients up to here are complete once this segment's backward pass has run.
-  int64_t ReadyAfter(size_t segment) const { return ready_after_[segment]; }
 
   // Fills the masters.
   Status Initialize() { return Fill(source_); }
-  Status Fill(const WeightSource& source);
   // Runs `body` with other masters, which take the place of the gradients meanwhile.
   Status WithMasters(const WeightSource& source, absl::FunctionRef<Status()> body);
 
-  // What a checkpoint or a new worker needs, whole or by name. After writing to either, call
-  // MastersChanged.
+  // What a checkpoint or a new worker needs of this shard, whole or by name. After writing to
+  // either, call MastersChanged.
   std::vector<Tensor> StateBuffers() const;
   std::vector<NamedTensor> StateTensors() const;
   // The masters, under the model's own names.
-  std::vector<NamedTensor> Masters() const { return Named(masters_, ""); }
+  std::vector<NamedTensor> Masters() const { return Named(OwnPartOf(masters_), ""); }
   void MastersChanged();
 
-  // Gives each parameter current weights of this type.
-  Status UseWeights(DType dtype);
+  // Gives each parameter current weights of this type. If it is sharded, they are gathered from
+  // the `stage`, so all of that calls it. An update therefore needs no peer.
+  Status UseWeights(DType dtype, Communicator& stage);
 
   // From here on, the first write to each gradient overwrites it.
   void BeginGradients();
 
-  // Statistics are statistics_rows() rows of two floats.
-  int64_t statistics_rows() const { return chunks_.rows; }
-  // Starts those of `scale` times a buffer in the gradient's layout.
+  // Statistics are two floats for each chunk of the whole model. These write the rows of this
+  // shard's primary chunks, and leave the others.
+  int64_t statistics_rows() const { return std::ssize(layout_.row_owners); }
+  // Those of `scale` times a buffer in the gradient's layout.
   void Measure(const Tensor& buffer, double scale, const Tensor& out);
-  GradientSummary Summarize(std::span<const float> statistics) const;
-  const Parameter& OwnerOfRow(int64_t row) const { return *chunk_owners_[row]; }
-
   // Their peaks are of the masters, or of what the last update would have made of one that it held
   // back.
-  const Tensor& weight_statistics() const { return weight_statistics_; }
-  // From those, the first parameter in the order of the forward pass that does not fit in `dtype`.
-  // One that is not finite comes before all others.
+  void MeasureWeights(const Tensor& out);
+  GradientSummary Summarize(std::span<const float> statistics) const;
+  const Parameter& OwnerOfRow(int64_t row) const { return *layout_.row_owners[row]; }
+  // The first parameter in the order of the forward pass that does not fit in `dtype`. One that is
+  // not finite comes before all others.
   std::optional<LargeWeight> FindLargeWeight(std::span<const float> statistics, DType dtype) const;
+
   // Waits for the device. An error if the state is not fit to be stored.
   Status CheckFinite();
   // Waits for the device. A hash of the masters and the moments, and of any harm to frozen weights.
   StatusOr<uint64_t> Digest();
-  // For a drill: changes one weight in the middle of the model, as a failing memory cell might.
+  // For a drill: changes one weight in the middle of the stage, as a failing memory cell might.
   void Corrupt();
 
   void Apply(const Update& update);
 
  private:
-  struct Placement {
-    Parameter* parameter;
-    Range range;
-  };
-
-  ParameterStore(Device& device, const Model& model, const v1::JobSpec& spec, WeightSource source)
+  ParameterStore(Device& device, const v1::JobSpec& spec, const Role& role, ParameterLayout layout,
+                 WeightSource source)
       : device_(device),
         optimizer_(spec.optimizer()),
         seed_(spec.seed()),
+        role_(role),
+        layout_(std::move(layout)),
         source_(std::move(source)),
-        frozen_(device, model) {}
+        frozen_(device, layout_.frozen) {}
+  void Allocate(const Recipe& recipe);
   void Bind();
-  int64_t Place(const Model& model);
-  void Allocate(DType masters, int64_t size);
-  Status CutChunks();
-  std::vector<NamedTensor> Named(const Tensor& buffer, const std::string& prefix) const;
+  Status Fill(const WeightSource& source);
+  // Of a buffer that is whole, or else only that.
+  Tensor OwnPartOf(const Tensor& buffer) const {
+    return buffer.columns == layout_.size ? buffer.Columns(layout_.own) : buffer;
+  }
+  std::vector<NamedTensor> Named(const Tensor& own, const std::string& prefix) const;
+  void MeasureOwn(const Tensor& own, double scale, const Tensor& out);
+  void Gather(const Tensor& whole, Communicator& stage) const;
 
   Device& device_;
   const v1::OptimizerSpec optimizer_;
   const uint64_t seed_;
+  const Role role_;
+  const ParameterLayout layout_;
   const WeightSource source_;
   FrozenWeights frozen_;
-  std::vector<Placement> placements_;
-  std::vector<int64_t> ready_after_;
+  bool whole_masters_ = true;
   Array chunks_;
-  std::vector<const Parameter*> chunk_owners_;
   Array masters_;
   Array first_moments_;
   Array second_moments_;
   Array gradients_;
-  Array weights_;  // The masters themselves, if they have the right type.
-  Array weight_statistics_;
+  Array weights_;            // The masters themselves, if they are whole and have the right type.
+  Array weight_statistics_;  // By this shard's chunks.
 };
 
 }  // namespace halfstep

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 #include <vector>
@@ -9,7 +10,8 @@
 
 namespace halfstep {
 
-// The forward and backward pass over one micro-batch at a time. It keeps its memory between them.
+// The forward and backward pass over one micro-batch at a time, through a run of segments. It keeps
+// its memory between them.
 class Passes {
  public:
   struct Options {
@@ -27,16 +29,27 @@ class Passes {
   using Observer = std::function<void(const Segment& segment, const Bundle& output)>;
 
   Passes(Device& device, const Model& model)
-      : device_(device), model_(model), tape_(device), staged_(device) {}
+      : Passes(device, model, {0, std::ssize(model.segments())}) {}
+  Passes(Device& device, const Model& model, Range segments)
+      : device_(device), model_(model), segments_(segments), tape_(device), staged_(device) {}
 
-  // Fill it before Forward.
+  // Fill it before Begin.
   HostBatch& batch() { return host_batch_; }
   Gauges& gauges() { return tape_.gauges(); }
+  Tape& tape() { return tape_; }
   // Shows it each segment's output from now on.
   void Observe(Observer observer) { observer_ = std::move(observer); }
 
-  // Returns kernels::CrossEntropy's results.
-  Array Forward(const Options& options);
+  // Drops the last pass, and uploads the batch.
+  void Begin(const Options& options);
+  const Batch& staged() const { return batch_; }
+  // Runs the segments forward, from variables of the tape.
+  Bundle Run(Bundle bundle);
+  // Both, for a whole model. Returns the head's scores.
+  Array Forward(const Options& options) {
+    Begin(options);
+    return Run({}).scores;
+  }
   // Tells `accumulator`, if there is one, as each segment ends.
   void Backward(Accumulator* accumulator);
   // Lets go of the device memory that the last pass holds.
@@ -54,11 +67,19 @@ class Passes {
   };
 
   void RunAgain(const Segment& segment, const Rerun& rerun);
-  size_t middle() const { return (model_.segments().size() - 1) / 2; }
+  // The segment whose output drills spoil. For a stage that has only the head, that is the one
+  // before.
+  int64_t middle() const {
+    return std::min(segments_.begin + (segments_.size() - 1) / 2,
+                    std::ssize(model_.segments()) - 2);
+  }
+  void PlantForward(const Bundle& output);
+  void PlantBackward();
   void Spoil(const Tensor& tensor, float factor, const kernels::Gauge& gauge);
 
   Device& device_;
   const Model& model_;
+  const Range segments_;
   Tape tape_;
   Observer observer_;
   Options options_;

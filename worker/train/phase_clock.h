@@ -16,9 +16,12 @@ class PhaseClock {
   explicit PhaseClock(Device& device) : device_(device), operations_(device.operations()) {}
 
   void Enter(Phase phase) {
+    static constexpr std::array<const char*, kOther + 1> kNames = {"forward", "backward", "reduce",
+                                                                   "update", nullptr};
+    device_.backend().Label(kNames[phase]);
     // Each mark is an object of the driver's. Further micro-batches all count as backward.
-    constexpr size_t kMostMarks = 1024;
-    if (phases_.size() >= kMostMarks && phase <= kBackward && phases_.back() == kBackward) return;
+    constexpr size_t kMostMarks = KernelClock::kFirstMark / 4;
+    if (phases_.size() >= kMostMarks && phase <= kReduce && phases_.back() == kBackward) return;
     device_.backend().MarkTime(phases_.size());
     phases_.push_back(phase);
   }

@@ -5,64 +5,78 @@
 
 #include "halfstep/v1/worker_service.pb.h"
 #include "worker/train/findings.h"
-#include "worker/train/phase_clock.h"
+#include "worker/train/pipeline.h"
 #include "worker/train/readout.h"
 #include "worker/train/reduce_check.h"
 #include "worker/train/work.h"
 
 namespace halfstep {
 
-// One rank's share of attempts and validations, for any model. It decides nothing: the weights
-// change only in Apply.
+// One rank's share of attempts and validations, for any model and any stage of it. It decides
+// nothing: the weights change only in Apply.
 class Trainer {
  public:
   // `spec` is resolved. It allocates what its collectives need, so check the device's status.
   Trainer(Device& device, const Model& model, ParameterStore& store, const v1::JobSpec& spec);
 
   // Leaves the whole batch's gradient, times gradient_scale(), in the store, unless it reports that
-  // the loss or the norm is not finite. A rank that fails still takes part in every collective, so
-  // its peers do not hang. After kResourceExhausted it is ready to try again.
-  Status Train(const v1::TrainTask& task, const Dataset& data, Communicator& communicator,
+  // the loss or the norm is not finite. A rank that runs out of memory still takes part in every
+  // collective, so its peers do not hang, and is then ready to try again.
+  Status Train(const v1::TrainTask& task, const Dataset& data, const Team& team,
                v1::Trained& result);
+  Status Train(const v1::TrainTask& task, const Dataset& data, Communicator& all,
+               v1::Trained& result) {
+    return Train(task, data, Team(all), result);
+  }
   double gradient_scale() const { return gradient_scale_; }
 
   // Applies the gradient that Train left.
   void Apply(const v1::Decision& decision);
 
-  // Scores this rank's share of the samples.
-  Status Evaluate(const v1::EvaluateTask& task, const Dataset& data,
-                  const Communicator& communicator, v1::Scores& result);
+  // Scores this lane's share of the samples.
+  Status Evaluate(const v1::EvaluateTask& task, const Dataset& data, const Team& team,
+                  v1::Scores& result);
 
-  // Gives the model its weights for a recipe.
-  StatusOr<const Recipe*> UseRecipe(const std::string& name);
+  // Gives the model its weights for a recipe. All of the team calls it.
+  StatusOr<const Recipe*> UseRecipe(const std::string& name, const Team& team);
   // Lets go of what the last pass holds, as after running out of memory.
   void Release();
 
-  void Observe(Passes::Observer observer) { passes_.Observe(std::move(observer)); }
+  const Relay* relay() const { return pipeline_.relay(); }
+  void Observe(Passes::Observer observer) { pipeline_.passes().Observe(std::move(observer)); }
 
  private:
+  // What every rank learns of an attempt, wherever each part of it was.
+  struct Overview {
+    Range gradients;  // Rows of the readout, as ParameterStore's statistics.
+    Range weights;
+    Range ranks;  // One row: the sum of their losses, and how many have not run out of memory.
+  };
+
   bool exact() const { return wire_.dtype == DType::kI64; }
   double loss_quantum() const { return exact() ? 0x1p-16 : 0; }
 
-  StatusOr<Work> Prepare(const v1::TrainTask& task, const Dataset& data,
-                         const Communicator& communicator);
+  StatusOr<Work> Prepare(const v1::TrainTask& task, const Dataset& data, const Team& team);
   // Returns the rows of the readout that the gauges have, after `other_rows` are made room for.
   Range BeginReadout(Gauges::Watch watch, int64_t other_rows);
-  Status Load(const Work& work, int64_t slice);
+  Findings FindingsIn(Range readings);
   // Writes each micro-batch's summed loss and hits to a row of `sums`, if that is given, and
-  // finishes `accumulator`.
-  Status RunPasses(const Work& work, const Tensor& sums, Accumulator& accumulator);
-  Status SumPlainly(const Work& work, Communicator& communicator);
-  Accumulator::Wire WireFor(const Work& work, const Communicator& communicator);
-  Status Attempt(const Work& work, Communicator& communicator, v1::Trained& result);
-
-  // Finds the cause of whatever is wrong with an attempt whose numbers are in `result`.
-  Status Examine(const Work& work, const Accumulator::Wire& wire, int ranks, double wire_peak,
-                 v1::Trained& result);
+  // finishes `accumulator`, if that is.
+  Status RunPasses(const Work& work, const Tensor& sums, Accumulator* accumulator);
+  Status SumPlainly(const Work& work);
+  Accumulator::Wire WireFor(const Work& work);
+  Overview TakeOverview(const Team& team, const Tensor& sums);
+  Status Attempt(const Work& work, v1::Trained& result);
   void ReportReadings(const Work& work, const Findings& findings, v1::Trained& result) const;
+
+  // autopsy.cc: finds the cause of whatever is wrong with an attempt whose numbers are in `result`.
+  Status Examine(const Work& work, const Accumulator::Wire& wire, double wire_peak,
+                 const Overview& overview, v1::Trained& result);
   // Runs the rank's micro-batches again with every gauge on, to find what the first time only
   // showed the signs of. It spoils the gradient.
   Status Autopsy(const Work& work, v1::Trained& result);
+  // Likewise, with the other stages of the lane.
+  Status AutopsyInPipeline(const Work& work, v1::Trained& result);
   // After an autopsy that found nothing, which leaves the rank's own gradient.
   Status BlameLargestGradient(double peak, v1::Trained& result);
 
@@ -72,9 +86,10 @@ class Trainer {
   const uint64_t seed_;
   const int64_t bucket_bytes_;
   const float label_smoothing_;
-  Passes passes_;
+  Pipeline pipeline_;
   Readout readout_;
-  Array wire_;  // If the sum over the ranks has a type of its own.
+  Array wire_;      // If the sum over the ranks has a type of its own.
+  Array overview_;  // If the state is in parts, whose ranks sum their overviews.
   std::optional<ReduceCheck> check_;
   double gradient_scale_ = 1;
   PhaseClock clock_{device_};

@@ -110,11 +110,11 @@ Status WeightSource::SortLeftovers(const Model& model, std::vector<std::string>&
   return OkStatus();
 }
 
-Status WeightSource::UseCheckpoints(const Model& model, std::span<const Path> folders) {
+Status WeightSource::UseCheckpoints(const Model& model, std::span<const Path> folders,
+                                    const std::function<void()>& progress) {
   checkpoints_.clear();
   for (const Path& folder : folders) {
-    HS_ASSIGN_OR_RETURN(const std::vector<Path> files, VerifyCheckpoint(folder));
-    HS_ASSIGN_OR_RETURN(StoredTensors tensors, StoredTensors::Open(files));
+    HS_ASSIGN_OR_RETURN(StoredTensors tensors, OpenCheckpoint(folder, progress));
     for (const Parameter* parameter : model.parameters()) {
       const std::string name = MasterName(*parameter);
       if (tensors.Has(name)
@@ -146,26 +146,28 @@ Status WeightSource::Read(const Parameter& parameter, int64_t first, std::span<f
     if (!std::ranges::all_of(out, [](float value) { return std::isfinite(value); }))
       return Invalid("model.pretrained: its {} has a value that is not finite", stored->second);
   } else {
-    FillNormal(ChildKey(ChildKey(seed_, "weights"), parameter.name), first,
+    FillNormal(ChildKey(ChildKey(*seed_, "weights"), parameter.name), first,
                parameter.initializer.deviation, out);
     for (float& value : out) value += static_cast<float>(parameter.initializer.mean);
   }
   return OkStatus();
 }
 
-Status WeightSource::Upload(Device& device, const Parameter& parameter, const Tensor& to,
+Status WeightSource::Upload(Device& device, const Parameter& parameter, int64_t first,
+                            const Tensor& to,
                             const std::function<Status(std::span<const float>)>& see) const {
-  const Tensor row = Tensor::Dense(to.data, to.dtype, 1, parameter.elements());
+  const Tensor row = Tensor::Dense(to.data, to.dtype, 1, to.elements());
   const Array staging = device.Allocate(DType::kF32, 1, kUploadElements);
   std::vector<float> values;
-  for (int64_t first = 0; first < row.columns && device.status().ok(); first += kUploadElements) {
-    const int64_t count = std::min(kUploadElements, row.columns - first);
+  for (int64_t done = 0; seed_ && done < row.columns && device.status().ok();
+       done += kUploadElements) {
+    const int64_t count = std::min(kUploadElements, row.columns - done);
     values.resize(count);
-    HS_RETURN_IF_ERROR(Read(parameter, first, values));
+    HS_RETURN_IF_ERROR(Read(parameter, first + done, values));
     if (see) HS_RETURN_IF_ERROR(see(values));
     device.Upload(std::as_bytes(std::span(values)), staging.Columns({0, count}));
-    device.Run(kernels::Axpby{.x = staging.Columns({0, count}),
-                              .out = row.Columns({first, first + count})});
+    device.Run(
+        kernels::Axpby{.x = staging.Columns({0, count}), .out = row.Columns({done, done + count})});
   }
   return OkStatus();
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "worker/io/stored_tensors.h"
 #include "worker/nn/model.h"
@@ -19,17 +20,20 @@ class WeightSource {
   };
 
   explicit WeightSource(uint64_t seed) : seed_(seed) {}
+  // For a dry run: it uploads nothing.
+  WeightSource() = default;
 
   // Finds each parameter under the names that files have had for it, and adds to `notes` what is
   // left over on either side.
   Status UsePretrained(const Model& model, StoredTensors tensors, std::vector<std::string>& notes);
   // The parameters that are not frozen come from the mean of these, which it verifies.
-  Status UseCheckpoints(const Model& model, std::span<const Path> folders);
+  Status UseCheckpoints(const Model& model, std::span<const Path> folders,
+                        const std::function<void()>& progress = nullptr);
 
   Status Read(const Parameter& parameter, int64_t first, std::span<float> out) const;
-  // Fills `to`, which is dense and has the parameter's size. `see`, if it is given, may refuse
-  // values.
-  Status Upload(Device& device, const Parameter& parameter, const Tensor& to,
+  // Fills `to`, which is dense, with the elements from `first` on. `see`, if it is given, may
+  // refuse values.
+  Status Upload(Device& device, const Parameter& parameter, int64_t first, const Tensor& to,
                 const std::function<Status(std::span<const float>)>& see = nullptr) const;
 
   const std::vector<Carried>& carried() const { return carried_; }
@@ -40,7 +44,7 @@ class WeightSource {
  private:
   Status SortLeftovers(const Model& model, std::vector<std::string>& notes);
 
-  uint64_t seed_;
+  std::optional<uint64_t> seed_;
   std::shared_ptr<const StoredTensors> pretrained_;
   std::map<const Parameter*, std::string> stored_names_;
   std::vector<Carried> carried_;

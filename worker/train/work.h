@@ -8,15 +8,14 @@
 
 namespace halfstep {
 
-// Micro-batches are fixed slices of the samples, whichever ranks they are dealt to.
+// Micro-batches are fixed slices of the samples, whichever lanes they are dealt to.
 struct Slices {
   int64_t samples;
   int64_t micro_size;
 
   int64_t count() const { return CeilDiv(samples, micro_size); }
-  Range Of(const Communicator& communicator, int64_t rotation = 0) const {
-    return Share(count(), communicator.size(),
-                 (communicator.rank() + rotation) % communicator.size());
+  Range Of(const Role& role, int64_t rotation = 0) const {
+    return Share(count(), role.lanes, (role.lane + rotation) % role.lanes);
   }
   Range Samples(int64_t slice) const {
     return {slice * micro_size, std::min(samples, (slice + 1) * micro_size)};
@@ -27,6 +26,7 @@ struct Slices {
 struct Work {
   const v1::TrainTask& task;
   const Dataset& data;
+  const Team& team;
   SampleStream stream;
   Slices slices;
   Range mine;  // Of the slices.
@@ -45,6 +45,13 @@ struct Work {
     return targets;
   }
 
+  Status Load(int64_t slice, HostBatch& batch) const {
+    const Range positions = Positions({slice, slice + 1});
+    for (int64_t at = positions.begin; at < positions.end; ++at)
+      HS_RETURN_IF_ERROR(data.Append(stream.SampleAt(at), stream.KeyAt(at), batch));
+    return OkStatus();
+  }
+
   void Involve(int64_t position, v1::Fault& fault) const {
     if (fault.involved_size() == kMostSamplesInvolved) return;
     if (const std::optional<SampleLocation> location = data.Locate(stream.SampleAt(position))) {
@@ -53,6 +60,10 @@ struct Work {
       out.set_offset(location->offset_bytes);
       if (location->line > 0) out.set_line(location->line);
     }
+  }
+  void InvolveAll(v1::Fault& fault) const {
+    const Range positions = Positions(mine);
+    for (int64_t at = positions.begin; at < positions.end; ++at) Involve(at, fault);
   }
 };
 

@@ -75,6 +75,30 @@ def test_an_exact_sum_has_the_bits_of_one_worker_and_memory_can_run_out(job, mon
     assert column(drilled, "verdict") == ["retry", "apply", "apply"]
 
 
+@pytest.mark.parametrize("gpus", [4, 1])
+def test_stages_and_shards_follow_the_plain_run(job, monkeypatch, gpus):
+    monkeypatch.setenv("VIRTUAL_GPU_COUNT", str(gpus))
+    (job.parent / "valid.txt").write_text("half step " * 5)
+    flags = sets(
+        steps=2,
+        precision__reduce="exact",
+        data__valid="valid.txt",
+        sample="{prompts: [half], tokens: 2}",
+    )
+    plain, _ = train(job, "plain", "cuda", *flags)
+    flags += sets(workers__shard_optimizer=True)
+    assert model_bytes(train(job, "shards", "cuda", "--workers", 2, *flags)[0]) == model_bytes(
+        plain
+    )
+    both, _ = train(job, "both", "cuda", "--workers", 4, *flags, *sets(workers__pipeline_stages=2))
+    for key in ("loss", "grad_norm"):
+        assert column(both, key) == pytest.approx(column(plain, key), rel=1e-4)
+    assert history(both, "sample")[0]["answers"] == history(plain, "sample")[0]["answers"]
+    assert history(both, "validation")[0]["loss"] == pytest.approx(
+        history(plain, "validation")[0]["loss"], rel=1e-4
+    )
+
+
 @pytest.mark.parametrize(("first", "second"), [("cpu", "cuda"), ("cuda", "cpu")])
 def test_a_checkpoint_from_one_device_resumes_on_the_other(job, first, second):
     alone, _ = train(job, "alone", "cpu", *sets(steps=6))
@@ -181,3 +205,23 @@ def test_a_packed_gpu_check_is_small_and_writes_its_report(tmp_path):
     assert "Virtual GPU" in report
     assert "FAILED" not in report
     assert "| NormBackward |" in report
+
+
+def test_kernels_move_few_bytes_in_wide_accesses_and_attention_has_no_bank_conflicts(monkeypatch):
+    monkeypatch.setenv("VIRTUAL_GPU_TRAFFIC", "1")
+    lines = subprocess.check_output([BIN.parent / "test_bin/gpu_bench", "--count"]).splitlines()
+    assert len(lines) == 18
+    for line in map(json.loads, lines):
+        if line["kernel"].startswith("Attention"):
+            assert line["bank_conflicts"] == 0, line
+        else:
+            assert 0.9 < line["moved"] / line["bytes"] <= 1.1, line
+            assert line["coalesced"] > 0.9 * line["accessed"], line
+
+
+def test_a_profiler_sees_each_phase_as_a_range(job, monkeypatch):
+    tool = BIN.parent / "tests/virtual_gpu/lib/libnvtx_tool.so"
+    monkeypatch.setenv("NVTX_INJECTION64_PATH", str(tool))
+    folder, _ = train(job, "run", "cuda", *sets(steps=1))
+    ranges = [line for line in log(folder).splitlines() if line.startswith("<")]
+    assert ranges == ["<forward>", "<backward>", "<reduce>", "<update>"]

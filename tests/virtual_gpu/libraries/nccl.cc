@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <optional>
 #include <random>
 #include <span>
 
@@ -27,12 +28,21 @@ struct Signature {
   size_t count;
   ncclDataType_t type;
   int root;  // -1 for an all-reduce.
+  bool sums = true;
 
   size_t bytes() const {
     if (type == ncclFloat16 || type == ncclBfloat16) return 2 * count;
     return count * (type == ncclInt64 ? 8 : type == ncclFloat32 ? 4 : 1);
   }
   bool operator==(const Signature&) const = default;
+};
+
+// For sends from one rank to another, a piece at a time.
+struct Mailbox {
+  std::atomic<uint64_t> posted;
+  std::atomic<uint64_t> collected;
+  size_t message_bytes;
+  std::array<std::byte, kPieceBytes> piece;
 };
 
 // What one rank shows the others. Data moves a piece at a time, numbered through all collectives.
@@ -42,6 +52,7 @@ struct Seat {
   std::atomic<uint64_t> taken;
   Signature signature;
   std::array<std::byte, kPieceBytes> piece;
+  std::array<Mailbox, kMostRanks> mailboxes;  // By the rank that is to receive.
 };
 
 struct Communicator {
@@ -114,13 +125,15 @@ struct Collective {
   bool Advance(Memory& memory, const Operation& operation) {
     const std::span<Seat> seats = communicator->seats;
     Seat& mine = seats[communicator->rank];
+    const bool is_root = signature.root == communicator->rank;
+    const bool receives = signature.root < 0 || !signature.sums || is_root;
     while (done_bytes < signature.bytes() && !communicator->aborted) {
       const size_t bytes = std::min(kPieceBytes, signature.bytes() - done_bytes);
       const uint64_t piece = mine.taken + 1;
       if (mine.offered < piece) {
         if (std::ranges::any_of(seats, [&](const Seat& seat) { return seat.taken + 1 < piece; }))
           return false;
-        if (signature.root < 0 || signature.root == communicator->rank) {
+        if (signature.sums || signature.root == communicator->rank) {
           std::memcpy(mine.piece.data(), memory.Read(in + done_bytes, bytes, operation), bytes);
         }
         mine.signature = signature;
@@ -128,13 +141,13 @@ struct Collective {
       }
       if (std::ranges::any_of(seats, [&](const Seat& seat) { return seat.offered < piece; }))
         return false;
-      Combine(memory.Write(out + done_bytes, bytes, operation), bytes);
+      Combine(receives ? memory.Write(out + done_bytes, bytes, operation) : nullptr, bytes);
       done_bytes += bytes;
       mine.taken = piece;
     }
     // As in NCCL's src/device/prims_ll.h, an aborted kernel stores whatever it has.
     if (const size_t left = signature.bytes() - done_bytes;
-        left > 0 && signature.root != communicator->rank) {
+        left > 0 && receives && (signature.sums || !is_root)) {
       std::memset(memory.Write(out + done_bytes, left, operation), 0xff, left);
     }
     return true;
@@ -146,15 +159,86 @@ struct Collective {
       // "Collective Operations": every rank must use the same count and type.
       Require(seat.signature == signature, "ranks issued different NCCL collectives");
     }
-    std::memcpy(to, seats[std::max(signature.root, 0)].piece.data(), bytes);
-    if (signature.root >= 0) return;
+    if (to == nullptr) return;
+    std::memcpy(to, seats[signature.sums ? 0 : signature.root].piece.data(), bytes);
+    if (!signature.sums) return;
     for (const Seat& seat : seats.subspan(1)) AddInto(signature.type, to, seat.piece.data(), bytes);
   }
 };
 
+// "Point-to-point communication": a send ends only when its receive has taken all of it, and those
+// of one group go on side by side.
+struct Transfers {
+  struct Transfer {
+    bool sends;
+    int peer;
+    std::byte* data;
+    size_t bytes;
+    size_t done_bytes = 0;
+  };
+
+  std::shared_ptr<Communicator> communicator;
+  std::vector<Transfer> transfers;
+
+  bool Advance(Memory& memory, const Operation& operation) {
+    bool ended = true;
+    for (Transfer& transfer : transfers) ended = Move(transfer, memory, operation) && ended;
+    return ended;
+  }
+
+  bool Move(Transfer& transfer, Memory& memory, const Operation& operation) const {
+    const int rank = communicator->rank;
+    Mailbox& box = transfer.sends ? communicator->seats[rank].mailboxes[transfer.peer]
+                                  : communicator->seats[transfer.peer].mailboxes[rank];
+    const size_t left = transfer.bytes - transfer.done_bytes;
+    std::byte* at = transfer.data + transfer.done_bytes;
+    if (communicator->aborted && !transfer.sends && left > 0)
+      std::memset(memory.Write(at, left, operation), 0xff, left);
+    if (communicator->aborted) return true;
+    const bool is_full = box.posted != box.collected;
+    if (left == 0) return !transfer.sends || !is_full;
+    if (is_full == transfer.sends) return false;
+    const size_t bytes = std::min(kPieceBytes, left);
+    if (transfer.sends) {
+      std::memcpy(box.piece.data(), memory.Read(at, bytes, operation), bytes);
+      box.message_bytes = transfer.bytes;
+      ++box.posted;
+    } else {
+      Require(box.message_bytes == transfer.bytes, "an NCCL send and its receive differ in size");
+      std::memcpy(memory.Write(at, bytes, operation), box.piece.data(), bytes);
+      ++box.collected;
+    }
+    transfer.done_bytes += bytes;
+    return Move(transfer, memory, operation);
+  }
+};
+
+// Between ncclGroupStart and ncclGroupEnd.
+struct Group {
+  ncclComm_t handle = nullptr;
+  cudaStream_t stream = nullptr;
+  std::vector<Transfers::Transfer> transfers;
+};
+thread_local std::optional<Group> group;
+
+ncclResult_t AddToGroup(Transfers::Transfer transfer, ncclDataType_t type, ncclComm_t handle,
+                        cudaStream_t stream) {
+  Require(group && type == ncclUint8 && transfer.peer >= 0 && transfer.peer < kMostRanks &&
+              (group->transfers.empty() || (group->handle == handle && group->stream == stream)),
+          "this send or receive is not modelled");
+  group->handle = handle;
+  group->stream = stream;
+  group->transfers.push_back(transfer);
+  return ncclSuccess;
+}
+
+Collective CollectiveOf(Signature signature, const void* in, void* out) {
+  return {nullptr, signature, static_cast<const std::byte*>(in), static_cast<std::byte*>(out)};
+}
+
 // Every other call is left in progress for two polls, and only then reaches its stream.
-ncclResult_t Issue(ncclComm_t handle, Signature signature, const void* in, void* out,
-                   cudaStream_t stream) {
+template <typename Work>
+ncclResult_t Issue(ncclComm_t handle, Work work, cudaStream_t stream) {
   const Machine::Access machine;
   const std::shared_ptr<Communicator>& communicator = Find(handle);
   // "ncclCommGetAsyncError": the state must be ncclSuccess before the next operation.
@@ -164,8 +248,8 @@ ncclResult_t Issue(ncclComm_t handle, Signature signature, const void* in, void*
           "an NCCL call is given another GPU's stream");
   if (machine->sticky_error != cudaSuccess) return ncclUnhandledCudaError;
   const auto launch = [=](Machine& gpu) {
-    Collective collective{Find(handle), signature, static_cast<const std::byte*>(in),
-                          static_cast<std::byte*>(out)};
+    Work collective = work;
+    collective.communicator = Find(handle);
     gpu.Launch(stream, "an NCCL collective",
                [collective, &gpu](const Operation& operation) mutable {
                  return collective.Advance(gpu.memory, operation);
@@ -262,13 +346,45 @@ ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType
       (type == ncclFloat32 || type == ncclFloat16 || type == ncclBfloat16 || type == ncclInt64) &&
           reduction == ncclSum,
       "this all-reduce is not modelled");
-  return Issue(handle, {count, type, -1}, in, out, stream);
+  return Issue(handle, CollectiveOf({count, type, -1}, in, out), stream);
+}
+
+ncclResult_t ncclReduce(const void* in, void* out, size_t count, ncclDataType_t type,
+                        ncclRedOp_t reduction, int root, ncclComm_t handle, cudaStream_t stream) {
+  Require(type != ncclUint8 && reduction == ncclSum && root >= 0 && root < kMostRanks,
+          "this reduce is not modelled");
+  return Issue(handle, CollectiveOf({count, type, root}, in, out), stream);
+}
+
+ncclResult_t ncclGroupStart() {
+  Require(!group, "groups within groups are not modelled");
+  group.emplace();
+  return ncclSuccess;
+}
+
+ncclResult_t ncclSend(const void* in, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t handle, cudaStream_t stream) {
+  return AddToGroup({true, peer, static_cast<std::byte*>(const_cast<void*>(in)), count}, type,
+                    handle, stream);
+}
+
+ncclResult_t ncclRecv(void* out, size_t count, ncclDataType_t type, int peer, ncclComm_t handle,
+                      cudaStream_t stream) {
+  return AddToGroup({false, peer, static_cast<std::byte*>(out), count}, type, handle, stream);
+}
+
+ncclResult_t ncclGroupEnd() {
+  Require(group.has_value(), "an NCCL group ends that has not begun");
+  const Group ended = *std::exchange(group, std::nullopt);
+  return ended.transfers.empty()
+             ? ncclSuccess
+             : Issue(ended.handle, Transfers{nullptr, ended.transfers}, ended.stream);
 }
 
 ncclResult_t ncclBroadcast(const void* in, void* out, size_t count, ncclDataType_t type, int root,
                            ncclComm_t handle, cudaStream_t stream) {
   Require(type == ncclUint8 && root >= 0 && root < kMostRanks, "this broadcast is not modelled");
-  return Issue(handle, {count, type, root}, in, out, stream);
+  return Issue(handle, CollectiveOf({count, type, root, /*sums=*/false}, in, out), stream);
 }
 
 }  // extern "C"

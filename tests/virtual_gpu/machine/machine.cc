@@ -31,7 +31,9 @@ Machine::Machine()
     : settings{.count = Setting("VIRTUAL_GPU_COUNT", 2),
                .capability = Setting("VIRTUAL_GPU_CAPABILITY", 90),
                .memory_bytes = static_cast<size_t>(Setting("VIRTUAL_GPU_MEMORY_MIB", 256)) << 20,
-               .fault_at_launch = Setting("VIRTUAL_GPU_FAULT_AT_LAUNCH", 0)} {}
+               .fault_at_launch = Setting("VIRTUAL_GPU_FAULT_AT_LAUNCH", 0)} {
+  if (Setting("VIRTUAL_GPU_TRAFFIC", 0) == 1) traffic.emplace();
+}
 
 // Never destroyed, since libraries call in while the process exits.
 Machine::Access::Access()

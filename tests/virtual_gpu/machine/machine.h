@@ -7,10 +7,11 @@
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <utility>
 
-#include "tests/virtual_gpu/machine/counters.h"
 #include "tests/virtual_gpu/machine/memory.h"
+#include "tests/virtual_gpu/machine/traffic.h"
 
 namespace halfstep::virtual_gpu {
 
@@ -70,6 +71,7 @@ class Machine {
   const Settings settings;
   Memory memory;
   Counters counters;
+  std::optional<Traffic> traffic;  // If VIRTUAL_GPU_TRAFFIC is 1, since it is slow.
   cudaError_t sticky_error = cudaSuccess;
 
  private:

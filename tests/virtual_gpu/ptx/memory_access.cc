@@ -15,7 +15,12 @@ void RequireAligned(uint64_t address, size_t bytes) {
   if (address % bytes != 0) Violate("a misaligned access of {} bytes", bytes);
 }
 
+void Note(const Block& block, Traffic::Kind kind, uint64_t address, size_t bytes) {
+  if (block.machine.traffic) block.machine.traffic->Note(kind, address, bytes);
+}
+
 void CheckShared(const Block& block, uint32_t address, size_t bytes) {
+  Note(block, Traffic::kShared, address, bytes);
   RequireAligned(address, bytes);
   Require(address + bytes <= block.shared.size(), "an access to shared memory is out of bounds");
   Require(!block.in_flight[address / 16],
@@ -140,12 +145,14 @@ void AwaitCopies(Warp& warp, const Instruction& instruction, LaneMask lanes) {
 
 const std::byte* Warp::ReadGlobal(int lane, uint64_t address, size_t bytes) {
   RequireAligned(address, bytes);
+  Note(block, Traffic::kRead, address, bytes);
   block.machine.counters.bytes_read += static_cast<int64_t>(bytes);
   return block.machine.memory.Read(address, bytes, block.operation, ActorOf(lane));
 }
 
 std::byte* Warp::WriteGlobal(int lane, uint64_t address, size_t bytes) {
   RequireAligned(address, bytes);
+  Note(block, Traffic::kWrite, address, bytes);
   block.machine.counters.bytes_written += static_cast<int64_t>(bytes);
   return block.machine.memory.Write(address, bytes, block.operation, ActorOf(lane));
 }

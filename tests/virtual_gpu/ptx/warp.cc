@@ -83,6 +83,7 @@ void Warp::RunTogether(std::span<const Instruction> code, LaneMask lanes, size_t
       lanes &= ~active;
     } else if (active != 0) {
       instruction.opcode.execute(*this, instruction, active);
+      if (block.machine.traffic) block.machine.traffic->EndInstruction(block.machine.counters);
     }
     ++at;
   }
@@ -122,6 +123,7 @@ void RunKernel(const Kernel& kernel, const Launch& launch, Machine& machine,
   registers.resize(std::max(registers.size(), warps * kernel.registers));
   const size_t shared_bytes = kernel.static_shared_bytes + launch.dynamic_shared_bytes;
   const dim3 grid = launch.grid;
+  if (machine.traffic) machine.traffic->BeginKernel();
   for (unsigned number = 0; number < grid.x * grid.y * grid.z; ++number) {
     Block block{machine,
                 operation,
