@@ -321,8 +321,9 @@ __global__ void __launch_bounds__(kTileThreads)
   HS_FROM_SM_80(Forward<kType, kSize>(args));
 }
 
+// Left to itself, ptxas spills a register of the smallest to fit one more block.
 template <DType kType, int kSize>
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(kTileThreads, kSize == 32 ? 4 : 1)
     FlashQueryGradient(const __grid_constant__ AttentionGradients gradients) {
   HS_FROM_SM_80(QueryGradient<kType, kSize>(gradients));
 }

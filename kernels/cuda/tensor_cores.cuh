@@ -72,6 +72,13 @@ template <DType kType, int kRows, int kWidth>
 struct alignas(16) Tile {
   static constexpr int kPacks = kWidth / kPack;
 
+  // The row that a thread copies a pack of. Eight lanes are served together, and where they span
+  // two rows, those must be four apart to fall in different banks.
+  static __device__ unsigned RowFor(unsigned thread) {
+    const unsigned row = thread / kPacks;
+    return kPacks == 4 ? (row & ~7U) + row % 8 / 2 + row % 2 * 4 : row;
+  }
+
   __device__ uint32_t Address(unsigned row, unsigned column) const {
     return static_cast<uint32_t>(__cvta_generic_to_shared(&elements[row][column]));
   }
@@ -80,7 +87,7 @@ struct alignas(16) Tile {
   __device__ void BeginCopy(const Strip& strip, int first) {
 #pragma unroll
     for (int pass = 0; pass < kRows * kPacks / kTileThreads; ++pass) {
-      const unsigned row = pass * (kTileThreads / kPacks) + threadIdx.x / kPacks;
+      const unsigned row = pass * (kTileThreads / kPacks) + RowFor(threadIdx.x);
       const unsigned column = threadIdx.x % kPacks * kPack;
       const bool there = first + static_cast<int>(row) < strip.rows;
       const uint16_t* from = strip.data + (there ? first + row : 0) * strip.stride + column;
@@ -108,7 +115,7 @@ struct alignas(16) Tile {
 #pragma unroll
     for (int pass = 0; pass < kWarpRows * kPacks / kWarp; ++pass) {
       const int row = static_cast<int>(threadIdx.x / kWarp * kWarpRows + pass * (kWarp / kPacks) +
-                                       threadIdx.x % kWarp / kPacks);
+                                       RowFor(threadIdx.x % kWarp));
       const unsigned column = threadIdx.x % kPacks * kPack;
       if (first + row >= strip.rows) continue;
       *reinterpret_cast<uint4*>(strip.data + (first + row) * strip.stride + column) =

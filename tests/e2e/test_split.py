@@ -63,16 +63,17 @@ def test_every_architecture_trains_validates_and_samples_through_stages_and_shar
     config = {"gpt2": "n_embd: 32, n_layer: 3, n_head: 2", "bart": BART}.get(kind, SIZES)
     config += ", n_positions: 16" if kind == "gpt2" else ", max_position_embeddings: 16"
     config += ", num_key_value_heads: 1, tie_word_embeddings: true" * (kind == "qwen2")
-    data, prompt = "train: train.txt, valid: valid.txt", "half"
+    data, sample = "train: train.txt, valid: valid.txt", "prompts: half, tokens: 5"
     if kind == "bart":
         (job.parent / "lines").write_text("".join(f"{'ab' * (n % 5)}c{n}\n" for n in range(24)))
         data = "train: lines, train_targets: lines, valid: lines, valid_targets: lines"
     if kind in ("bert", "albert", "electra"):
-        data, prompt = f"{data}, tokenizer: {FIXTURES}/text/bert/tokenizer.json", "'a [MASK]'"
+        data += f", tokenizer: {FIXTURES}/text/bert/tokenizer.json"
+        sample = "prompts: 'a [MASK]'"
     job.write_text(
         f"model: {{config: {{model_type: {kind}, vocab_size: 256, {config}}}}}\ndata: {{{data}}}\n"
         "batch: {size: 9, micro_size: 2}\nsteps: 4\nprecision: {recipe: fp32}\n"
-        f"optimizer: {{lr: 1e-2, eps: 1e-3}}\nsample: {{prompts: [{prompt}], tokens: 5}}\n"
+        f"optimizer: {{lr: 1e-2, eps: 1e-3}}\nsample: {{{sample}}}\n"
     )
     plain = train(job, "plain")
     for name, flags in (
@@ -222,12 +223,12 @@ def test_the_plan_counts_the_state_and_its_remedies_work(job):
     whole = json.loads(refusal.stdout)
     assert whole["stages"][0]["state_bytes"] == pytest.approx(18 * whole["parameters"], rel=0.01)
     assert "workers.shard_optimizer=true on 8 workers" in refusal.stderr
-    assert "workers.pipeline_stages=2 on 8 workers" in refusal.stderr
+    assert "workers.pipeline_stages=4 on 8 workers" in refusal.stderr
     sharded = json.loads(plan(*layout(8, shard=True)).stdout)
     assert sharded["stages"][0]["state_bytes"] == pytest.approx(
         (6 + 12 / 8) * whole["parameters"], rel=0.01
     )
-    assert len(json.loads(plan(*layout(8, 2)).stdout)["stages"]) == 2
+    assert len(json.loads(plan(*layout(8, 4)).stdout)["stages"]) == 4
 
 
 def test_a_worker_refuses_what_cannot_fit_and_picks_a_micro_batch_that_does(job, cluster):
@@ -236,7 +237,7 @@ def test_a_worker_refuses_what_cannot_fit_and_picks_a_micro_batch_that_does(job,
         "submit", job, "--watch", *sets(model__config__n_embd=256), status=1
     ).stderr
     assert "the job does not fit" in error
-    large = sets(model__config="{n_embd: 128, n_positions: 256}", batch__size=8, steps=2)
+    large = sets(model__config__n_embd=128, model__config__n_positions=256, batch__size=8, steps=2)
     chosen = cluster.json("submit", job, "--dry-run", *large)["micro_size"]
     assert (
         chosen

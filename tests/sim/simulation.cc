@@ -133,7 +133,9 @@ class Simulation {
     });
     if (harm <= 1) {
       harm == 0 ? node.Kill() : node.Drain();
-      world_.After(spell / 8, [this, name = world_.Chance(50) ? node.name() : ""] { Spawn(name); });
+      // A namesake that comes first is taken for the same worker, back without its state.
+      const bool namesake = weather_ != Weather::kDrains && world_.Chance(50);
+      world_.After(spell / 8, [this, name = namesake ? node.name() : ""] { Spawn(name); });
     }
     if (harm == 2) node.Freeze(spell);
     if (harm == 3) node.Hang(spell * 2);

@@ -117,8 +117,9 @@ TEST(Trainer, ASteadyStepAllocatesNothing) {
   v1::Trained trained;
   v1::Decision decision;
   decision.set_step(1);
+  const Team team(alone);
   const auto step = [&] {
-    Must(rank.trainer.Train(task, data, alone, trained));
+    Must(rank.trainer.Train(task, data, team, trained));
     rank.trainer.Apply(decision);
     return std::pair(allocations.load(), rank.device.held_bytes());
   };

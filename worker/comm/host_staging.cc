@@ -17,9 +17,12 @@ class HostStaging final : public Communicator {
   int size() const override { return host_->size(); }
   void AllReduce(const Tensor& tensor) override { host_->AllReduce(CopyOut(tensor)); }
   void Broadcast(const Tensor& tensor, int root) override {
-    host_->Broadcast(CopyOut(tensor), root);
+    host_->Broadcast(root == rank() ? CopyOut(tensor, /*comes_back=*/false) : MakeRoom(tensor),
+                     root);
   }
-  void Reduce(const Tensor& tensor, int root) override { host_->Reduce(CopyOut(tensor), root); }
+  void Reduce(const Tensor& tensor, int root) override {
+    host_->Reduce(CopyOut(tensor, /*comes_back=*/root == rank()), root);
+  }
   void Exchange(const Tensor& out, const Tensor& in, int peer) override {
     const Tensor sent = out ? CopyOut(out, /*comes_back=*/false) : Tensor{};
     host_->Exchange(sent, in ? MakeRoom(in) : Tensor{}, peer);

@@ -153,13 +153,13 @@ def test_a_poisoned_context_ends_the_worker_and_not_the_job(job, monkeypatch):
     assert last_step(folder) == 6
 
 
-def test_running_out_of_memory_ends_the_job_and_not_the_worker(job, cluster, monkeypatch):
+def test_a_job_that_cannot_fit_is_refused_and_the_worker_goes_on(job, cluster, monkeypatch):
     monkeypatch.setenv("VIRTUAL_GPU_MEMORY_MIB", "36")
     cluster.add_worker("--device", "cuda")
     large = sets(batch="{size: 8192, micro_size: 8192}", precision__reduce="exact")
     error = cluster.call("submit", job, "--watch", *SMALL, *large, status=1).stderr
-    assert "the GPU is out of memory" in error
-    assert "lower batch.micro_size" in error
+    assert "one has 27.0 MiB for tensors" in error
+    assert "it would fit with batch.micro_size=1" in error
     cluster.call("submit", job, "--watch", *SMALL, *sets(steps=1))
 
 
@@ -215,8 +215,10 @@ def test_kernels_move_few_bytes_in_wide_accesses_and_attention_has_no_bank_confl
         if line["kernel"].startswith("Attention"):
             assert line["bank_conflicts"] == 0, line
         else:
-            assert 0.9 < line["moved"] / line["bytes"] <= 1.1, line
-            assert line["coalesced"] > 0.9 * line["accessed"], line
+            # Its blocks write partial sums, which a second kernel reads.
+            most = 1.3 if line["kernel"] == "NormBackward" else 1.1
+            assert 0.9 < line["moved"] / line["bytes"] <= most, line
+            assert line["coalesced"] > 0.9 * line["bytes"], line
 
 
 def test_a_profiler_sees_each_phase_as_a_range(job, monkeypatch):

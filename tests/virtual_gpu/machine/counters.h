@@ -14,9 +14,10 @@ struct Counters {
   int64_t tensor_core_products = 0;
 
   // These need VIRTUAL_GPU_TRAFFIC=1.
-  int64_t bytes_moved = 0;      // Whole sectors that were written, or read and not in the cache.
-  int64_t bytes_coalesced = 0;  // Read or written 16 at a time, by lanes that fill their sectors.
-  int64_t bank_conflicts = 0;   // Extra turns that accesses to shared memory took.
+  int64_t bytes_moved = 0;  // Whole sectors that were written, or read and not in the cache.
+  int64_t bytes_coalesced =
+      0;  // Read or written 16 at a time, by a warp that uses half a line or more.
+  int64_t bank_conflicts = 0;  // Extra turns that accesses to shared memory took.
 };
 
 }  // namespace halfstep::virtual_gpu

@@ -8,6 +8,7 @@ namespace halfstep::virtual_gpu {
 namespace {
 
 constexpr size_t kSectorBytes = 32;
+constexpr int64_t kLineBytes = 128;
 constexpr size_t kCacheBytes = 128 << 10;
 constexpr size_t kBanks = 32;
 constexpr size_t kBankBytes = 4;
@@ -41,14 +42,14 @@ bool Traffic::Cache(uint64_t sector) {
 }
 
 void Traffic::CountGlobal(Kind kind, Counters& counters) {
-  std::map<uint64_t, size_t> wide_bytes;  // By sector.
-  for (const Access& access : accesses_[kind])
-    wide_bytes[access.address / kSectorBytes] += access.bytes == 16 ? 16 : 0;
-  for (const auto& [sector, bytes] : wide_bytes) {
-    // A sector that is written in parts goes to memory once, so writes have lines of their own.
-    if (!Cache(2 * sector + kind)) counters.bytes_moved += kSectorBytes;
-    if (bytes >= kSectorBytes) counters.bytes_coalesced += static_cast<int64_t>(bytes);
+  std::map<uint64_t, int64_t> wide_bytes;  // By line.
+  for (const Access& access : accesses_[kind]) {
+    if (access.bytes == 16) wide_bytes[access.address / kLineBytes] += 16;
+    // A sector that is written in parts goes to memory once, so writes have entries of their own.
+    if (!Cache(2 * (access.address / kSectorBytes) + kind)) counters.bytes_moved += kSectorBytes;
   }
+  for (const auto& [line, bytes] : wide_bytes)
+    counters.bytes_coalesced += 2 * bytes >= kLineBytes ? bytes : 0;
 }
 
 void Traffic::CountShared(Counters& counters) const {
