@@ -76,7 +76,7 @@ Status Report(const v1::Job& job, const Arguments& arguments, const std::string&
   return OkStatus();
 }
 
-std::string StateText(const v1::Job& job) {
+std::string StateAndStep(const v1::Job& job) {
   return fmt::format("{} after step {}", WordFor(job.state()), job.progress().step());
 }
 
@@ -97,9 +97,9 @@ Status Cancel(Connection& connection, const Arguments& arguments) {
     if (event.warning().kind() == v1::WARNING_KIND_CHECKPOINT_FAILED &&
         saved < job.progress().step())
       return Error(StatusCode::kAborted, "{} {}, but {}; it would resume from step {}", job.id(),
-                   StateText(job), event.warning().message(), saved);
+                   StateAndStep(job), event.warning().message(), saved);
   }
-  return Report(result.job, arguments, StateText(result.job));
+  return Report(result.job, arguments, StateAndStep(result.job));
 }
 
 Status Pause(Connection& connection, const Arguments& arguments) {
@@ -108,7 +108,7 @@ Status Pause(Connection& connection, const Arguments& arguments) {
                            {[&](const std::string& id) { return connection.Pause(id); },
                             [](const v1::Job& job) { return job.pending().pause(); },
                             v1::WARNING_KIND_COMMAND_FAILED}));
-  return Report(result.job, arguments, StateText(result.job));
+  return Report(result.job, arguments, StateAndStep(result.job));
 }
 
 Status Checkpoint(Connection& connection, const Arguments& arguments) {
@@ -144,8 +144,8 @@ Status Export(Connection& connection, const Arguments& arguments) {
     if (event.has_export_()) step = event.export_().step();
   }
   if (!step && !arguments.no_wait)
-    return Error(StatusCode::kAborted, "{} {} before it could export{}", job.id(), StateText(job),
-                 job.reason().empty() ? "" : ": " + job.reason());
+    return Error(StatusCode::kAborted, "{} {} before it could export{}", job.id(),
+                 StateAndStep(job), job.reason().empty() ? "" : ": " + job.reason());
   const bool downloads = !arguments.folder.empty();
   if (downloads) HS_RETURN_IF_ERROR(DownloadModel(connection, job, arguments.folder));
   return Report(job, arguments,

@@ -116,7 +116,7 @@ StatusOr<int64_t> RemoteVolume::Persist(const std::function<Status(int64_t& move
   int64_t moved = 0;
   for (int tries = 1;; ++tries) {
     const int64_t before = moved;
-    const Status status = transfer(moved);
+    Status status = transfer(moved);
     if (status.ok()) return moved;
     // The coordinator may take a moment to let go of an upload that broke.
     const bool may_pass =
@@ -166,7 +166,8 @@ Status RemoteVolume::TryUpload(const Path& from, const std::string& to, const Pr
     while (message.sha256().empty() &&
            (reading = ReadBlock(file, offset, size, *message.mutable_data())).ok()) {
       hash->Add(message.data());
-      if ((offset += std::ssize(message.data())) == size) message.set_sha256(hash->Hex());
+      offset += std::ssize(message.data());
+      if (offset == size) message.set_sha256(hash->Hex());
       if (!stream->Write(message)) break;
       moved += std::ssize(message.data());
       progress(offset);

@@ -24,8 +24,8 @@ class DryBackend final : public Backend {
 
   StatusOr<std::byte*> Allocate(int64_t bytes) override {
     peak_bytes_ = std::max(peak_bytes_, bytes_ += bytes);
-    return reinterpret_cast<std::byte*>(
-        std::exchange(next_address_, next_address_ + bytes));  // NOLINT(performance-no-int-to-ptr)
+    const uintptr_t address = std::exchange(next_address_, next_address_ + bytes);
+    return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
   }
   void Free(std::byte* /*memory*/, int64_t bytes) override { bytes_ -= bytes; }
   void Upload(std::span<const std::byte> /*from*/, std::byte* /*to*/) override {}

@@ -39,3 +39,6 @@ add_library(halfstep_proto_health OBJECT ${messages})
 target_link_libraries(halfstep_proto_health PUBLIC halfstep_proto)
 
 install(DIRECTORY halfstep DESTINATION ${CMAKE_INSTALL_DATADIR}/halfstep/proto)
+
+# protoc's sources have private names in common.
+set_target_properties(halfstep_proto halfstep_proto_grpc PROPERTIES UNITY_BUILD OFF)

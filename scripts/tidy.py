@@ -28,13 +28,15 @@ def flags_of(command: str) -> tuple[str, ...]:
 def group(sources: set[Path]) -> list[tuple[list[Path], tuple[str, ...]]]:
     groups: dict[tuple[str, tuple[str, ...]], list[Path]] = defaultdict(list)
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
-        source = Path(entry["file"]).resolve()
-        if source not in sources:
-            continue
-        # Highway includes a kernel's source again for each instruction set, so it stays alone.
-        alone = "HWY_TARGET_INCLUDE" in source.read_text()
+        unit = Path(entry["file"])
+        # CMake's unity build has files that only include the sources.
+        joins = unit.parent.name == "Unity"
+        names = re.findall(r'#include "(.*)"', unit.read_text()) if joins else [unit]
         target = re.findall(r"CMakeFiles/(\S+)\.dir/", entry["command"])[0]
-        groups[str(source) if alone else target, flags_of(entry["command"])].append(source)
+        for source in sorted(sources & {Path(name).resolve() for name in names}):
+            # Highway includes a kernel's source again for each instruction set, so it stays alone.
+            alone = "HWY_TARGET_INCLUDE" in source.read_text()
+            groups[str(source) if alone else target, flags_of(entry["command"])].append(source)
     return [(members, flags) for (_, flags), members in groups.items()]
 
 

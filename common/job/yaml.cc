@@ -172,9 +172,15 @@ StatusOr<YamlNode> ParseYaml(std::string_view text) {
         return Invalid("this is not YAML: a comma or a bracket is out of place");
     }
   } catch (const YAML::Exception& error) {
-    const bool tabs = text.find("\n\t") != std::string_view::npos && !text.starts_with('{');
-    return Invalid("line {}: {}{}", error.mark.line + 1, error.msg,
-                   tabs ? " (YAML is indented with spaces, not tabs)" : "");
+    const auto has = [&](std::string_view part) {
+      return text.find(part) != std::string_view::npos;
+    };
+    const char* hint =
+        text.starts_with("```")                 ? " (remove the Markdown fence, ```)"
+        : has("\n\t") && !text.starts_with('{') ? " (YAML is indented with spaces, not tabs)"
+        : has("\xc2\xa0") ? " (the file has no-break spaces, which YAML does not take for spaces)"
+                          : "";
+    return Invalid("line {}: {}{}", error.mark.line + 1, error.msg, hint);
   }
   return builder.TakeRoot();
 }

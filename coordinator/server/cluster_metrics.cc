@@ -61,7 +61,7 @@ void ClusterMetrics::Observe(const Meter& meter) {
 }
 
 void ClusterMetrics::OnWorkerJoined(const std::string& name) {
-  if (std::ssize(joins_) >= 2 * kMostWorkers && !joins_.contains(name)) return;
+  if (std::ssize(joins_) >= int64_t{2} * kMostWorkers && !joins_.contains(name)) return;
   Lease& lease =
       joins_.try_emplace(name, registry_, SeriesSet::Labels{{"worker", name}}).first->second;
   if (lease.counter == nullptr)

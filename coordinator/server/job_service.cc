@@ -141,8 +141,9 @@ class JobService final : public v1::JobService::Service {
   grpc::Status Answer(grpc::ServerContext& call, Role role, Response* response, Work work) {
     const Status admitted = gate_.Admit(call, role);
     StatusOr<Response> result = admitted.ok() ? work() : admitted;
-    if (result.ok()) *response = *std::move(result);
-    return ToGrpc(result.status());
+    if (!result.ok()) return ToGrpc(result.status());
+    *response = *std::move(result);
+    return grpc::Status::OK;
   }
 
   template <typename Request, typename Response>

@@ -3,13 +3,13 @@
 #include <atomic>
 #include <chrono>
 
+#include "common/job/spec.h"
 #include "common/process/channel.h"
 #include "common/sha256.h"
 #include "common/text.h"
 #include "coordinator/server/services.h"
 #include "coordinator/server/shell.h"
 #include "halfstep/v1/volume_service.grpc.pb.h"
-#include "common/job/spec.h"
 
 namespace halfstep::coordinator {
 namespace {
@@ -143,12 +143,15 @@ class VolumeService final : public v1::VolumeService::Service {
     const bool exists = fs::exists(real, error);
     for (const auto& [id, name, inputs] : jobs) {
       const JobFolder folder{root_ / name};
-      if (overlaps(folder.checkpoints()) || overlaps(folder.history()) || overlaps(folder.tensorboard()))
+      if (overlaps(folder.checkpoints()) || overlaps(folder.history()) ||
+          overlaps(folder.tensorboard()))
         return Error(StatusCode::kFailedPrecondition, "{} writes there, and has not ended", id);
       // A worker that joins the job will read them again.
       for (const std::string& input : exists ? inputs : std::vector<std::string>()) {
-        if (std::ranges::any_of(shell_.sandbox().Expand(input).value_or(std::vector<Path>()), overlaps))
-          return Error(StatusCode::kFailedPrecondition, "{} reads {}, and has not ended", id, input);
+        if (std::ranges::any_of(shell_.sandbox().Expand(input).value_or(std::vector<Path>()),
+                                overlaps))
+          return Error(StatusCode::kFailedPrecondition, "{} reads {}, and has not ended", id,
+                       input);
       }
     }
     return OkStatus();
@@ -248,8 +251,8 @@ class VolumeService final : public v1::VolumeService::Service {
     HS_RETURN_IF_ERROR(hash.Add(file, message.offset()));
     int64_t left = message.size_bytes() - message.offset();
     do {
-      if ((left -= std::ssize(message.data())) < 0)
-        return Invalid("the upload has more than size_bytes");
+      left -= std::ssize(message.data());
+      if (left < 0) return Invalid("the upload has more than size_bytes");
       HS_RETURN_IF_ERROR(file.Write(message.data()));
       hash.Add(message.data());
     } while (message.sha256().empty() && reader.Read(&message));
@@ -284,7 +287,8 @@ class VolumeService final : public v1::VolumeService::Service {
       message.set_offset(offset);
       HS_RETURN_IF_ERROR(ReadBlock(file, offset, size, *message.mutable_data()));
       hash.Add(message.data());
-      if ((offset += std::ssize(message.data())) == size) message.set_sha256(hash.Hex());
+      offset += std::ssize(message.data());
+      if (offset == size) message.set_sha256(hash.Hex());
       if (!writer.Write(message)) return absl::CancelledError("");
     }
     return OkStatus();
@@ -317,7 +321,8 @@ class VolumeService final : public v1::VolumeService::Service {
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeVolumeService(Shell& shell, Gate& gate) { return std::make_unique<VolumeService>(shell, gate);
+std::unique_ptr<grpc::Service> MakeVolumeService(Shell& shell, Gate& gate) {
+  return std::make_unique<VolumeService>(shell, gate);
 }
 
 }  // namespace halfstep::coordinator

@@ -76,6 +76,8 @@ TEST_F(JobFileTest, NamesTheLineTheKeyAndTheCause) {
            {With("0.001", "[1]"), "optimizer.lr is a list"},
            {With("a.txt", "caf\xe9.txt"), "data.train is not UTF-8"},
            {With("  train", "\ttrain"), "not tabs"},
+           {"```yaml\n" + kJob + "```\n", "Markdown fence"},
+           {"name:\xc2\xa0x\n" + kJob, "no-break spaces"},
            {With("steps: 2000\n", ""), "steps is required"},
            {kJob + "batch: 12\n", "batch is \"12\", but must be a mapping"},
            {kJob + "batch: {size: 99999999999}\n", "fits in 32 bits"},

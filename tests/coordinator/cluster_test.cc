@@ -54,7 +54,7 @@ TEST_F(ClusterTest, JobsTakeTheNodesThatFitThemAndRanksOnANodeAreAdjacent) {
 
 TEST_F(ClusterTest, AJobGivesUpItsSmallestNodeFirst) {
   for (const char* node : {"a", "b", "b", "a", "b"}) Join("cpu", kProtocolVersion, node);
-  const std::string first = Submit("steps: 100");
+  Submit("steps: 100");
   RunToStep(2);
   const std::string second = Submit("workers {min: 2}");
   RunUntil([&] { return job(second).state() == v1::JOB_STATE_RUNNING; });

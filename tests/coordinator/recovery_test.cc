@@ -67,7 +67,7 @@ TEST_F(Recovery, AVerdictThatOnlyOneWorkerRemembersStandsAndGetsItsLineBack) {
 }
 
 TEST_F(Recovery, StepsWhoseLinesWereLostStandAndTheHistorySaysSo) {
-  const std::string id = Start(1);
+  Start(1);
   Restart(true);
   const WorkerId back = Reconnect(1);
   RunAll();

@@ -55,8 +55,8 @@ void Daemon::Die() {
 std::optional<Stream> Daemon::Accept(const v1::Hello& hello) {
   if (!cluster_) return std::nullopt;
   const WorkerId id = ++last_id_;
-  const Stream stream = streams_[id] = {std::make_shared<Pipe<v1::ConnectRequest>>(world_),
-                                        std::make_shared<Pipe<v1::ConnectResponse>>(world_)};
+  Stream stream = streams_[id] = {std::make_shared<Pipe<v1::ConnectRequest>>(world_),
+                                  std::make_shared<Pipe<v1::ConnectResponse>>(world_)};
   world_.Trace([&] { return fmt::format("#{} is {}", id, hello.worker().name()); });
   stream.up->on_message = [this, id, greeted = false](const v1::ConnectRequest& message) mutable {
     if (std::exchange(greeted, true)) return OnMessage(id, message);

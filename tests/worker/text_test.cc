@@ -26,7 +26,8 @@ TEST_P(Tokenizers, GiveTheIdsOfHuggingFace) {
   const Json expected = ReadExpected(GetParam() + "/expected.json");
   for (const Json& one : expected["texts"])
     EXPECT_EQ(IdsOf(*codec, one["text"]), one["ids"].get<Ids>()) << one["text"];
-  EXPECT_EQ(codec->tokenizer.Decode(expected["texts"][1]["ids"].get<Ids>()), expected["decoded"]);
+  EXPECT_EQ(codec->tokenizer.Decode(expected["texts"][1]["ids"].get<Ids>()),
+            expected["decoded"].get<std::string>());
 
   Json pair = {{"ids", Json::array()}, {"types", Json::array()}};
   for (const auto& [id, type] : codec->tokenizer.pair_frame()) {
@@ -42,7 +43,7 @@ TEST_P(Tokenizers, GiveTheIdsOfHuggingFace) {
   for (const Json& one : expected["chats"]) {
     EXPECT_EQ(IdsOf(*codec, Must(Must(codec->chat).Render(one["chat"], false))),
               one["ids"].get<Ids>());
-    EXPECT_EQ(Must(codec->chat->Render(one["chat"], true)), one["prompt"]);
+    EXPECT_EQ(Must(codec->chat->Render(one["chat"], true)), one["prompt"].get<std::string>());
   }
 }
 

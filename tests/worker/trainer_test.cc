@@ -108,6 +108,28 @@ TEST(Trainer, AScaleThatIsTooLargeReallyOverflowsAndOneTooSmallReallyUnderflows)
   EXPECT_NEAR(at_scale(0x1p12).grad_norm() / at_scale(0x1p8).grad_norm(), 1, 1e-3);
 }
 
+TEST(Trainer, ValidationIsNotSpoiltByLogitsThatAreAllFarFromZero) {
+  Rank rank(kConfig);
+  for (const NamedTensor& master : rank.store->Masters()) {
+    const bool embeds = master.name == "transformer.wte.weight";
+    if (!embeds && master.name != "transformer.ln_f.bias") continue;
+    const std::array value = {embeds ? 2.0F : 1024.0F};
+    for (int64_t at = 0; at < master.data.columns; at += master.shape.back())
+      rank.device.Upload(std::as_bytes(std::span(value)), master.data.Columns({at, at + 1}));
+  }
+  rank.store->MastersChanged();
+  const auto loss = [&](const char* recipe) {
+    SoloCommunicator alone;
+    v1::EvaluateTask task;
+    task.set_recipe(recipe);
+    task.set_micro_size(3);
+    v1::Scores scores;
+    Must(rank.trainer.Evaluate(task, SevenSequences(), Team(alone), scores));
+    return scores.loss_sum() / static_cast<double>(scores.tokens());
+  };
+  EXPECT_NEAR(loss("fp16"), loss("fp32"), 2e-4);
+}
+
 TEST(Trainer, ASteadyStepAllocatesNothing) {
   Rank rank(kConfig);
   SoloCommunicator alone;

@@ -282,10 +282,14 @@ Array LinearCrossEntropy(Tape& tape, const Variable& x, const Affine& affine, co
   const int64_t classes = OutputsOf(affine);
   // The padding's logits are zeros. Nothing scores them, and they serve as their own gradient.
   const bool pads = affine.layout == WeightLayout::kOutputMajor && affine.bias == nullptr;
-  const int64_t most_rows = std::max<int64_t>(1, device.traits().appetite.logits_at_once / classes);
+  // With no gradient to take their place they need not be rounded, which matters where all are far
+  // from zero: Pythia's are near 1,000. A bias may exist only in the narrow type.
+  const DType dtype = tape.training() || affine.bias != nullptr ? x.value.dtype : DType::kF32;
+  const int64_t most_rows = std::max<int64_t>(
+      1, device.traits().appetite.logits_at_once * SizeOf(x.value.dtype) / SizeOf(dtype) / classes);
   const int64_t chunks = CeilDiv(rows, most_rows);
   const Variable buffer =
-      tape.NewVariable(affine.name, x.value.dtype, std::min(rows, most_rows),
+      tape.NewVariable(affine.name, dtype, std::min(rows, most_rows),
                        pads ? affine.weight->padded_rows() : classes, /*trained=*/true);
   Array results = device.Allocate(DType::kF32, rows, 2);
   const Tape::GradientWrite dx = WriteIfWanted(tape, x.slot);

@@ -13,12 +13,12 @@ constexpr int64_t kWordBytes = sizeof(int32_t);
 constexpr int64_t kRecordBytes = sizeof(Record);
 
 Status AppendFile(const Path& from, File& to) {
-  constexpr int64_t kBlockBytes = 1 << 20;
+  constexpr int64_t kCopyBytes = 1 << 20;
   HS_ASSIGN_OR_RETURN(const File file, File::OpenToRead(from));
   HS_ASSIGN_OR_RETURN(const int64_t size, file.Size());
   std::vector<std::byte> block;
-  for (int64_t offset = 0; offset < size; offset += kBlockBytes) {
-    block.resize(std::min(kBlockBytes, size - offset));
+  for (int64_t offset = 0; offset < size; offset += kCopyBytes) {
+    block.resize(std::min(kCopyBytes, size - offset));
     HS_RETURN_IF_ERROR(file.ReadAt(offset, block));
     HS_RETURN_IF_ERROR(to.Write(block));
   }

@@ -109,8 +109,8 @@ bool LooksLikeTokenFile(std::string_view head, int64_t vocabulary) {
   const bool is_text =
       head.find('\0') == std::string_view::npos && Utf8Prefix(head) + 3 >= head.size();
   if (is_text || vocabulary != 256) return !is_text;
-  for (int64_t i = 0; i < std::ssize(head) / 2; ++i) {
-    if (IdAt(head.data(), i, 2) >= vocabulary) return false;
+  for (size_t high_byte = 1; high_byte < head.size(); high_byte += 2) {
+    if (head[high_byte] != 0) return false;
   }
   return true;
 }

@@ -125,7 +125,7 @@ StatusOr<std::string> Prompts::AnswerOne(Decoder& decoder, size_t index) const {
 
 StatusOr<std::vector<std::string>> Prompts::Answer(Decoder& decoder,
                                                    const std::function<bool()>& wanted) const {
-  const Status abandoned = absl::CancelledError("its client has gone");
+  Status abandoned = absl::CancelledError("its client has gone");
   std::vector<std::string> texts(prompts_.size());
   if (decoder.model().objective != Objective::kTranslation) {
     for (size_t index = 0; index < texts.size(); ++index) {

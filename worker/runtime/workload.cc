@@ -56,7 +56,7 @@ Status OpenData(const v1::JobSpec& spec, DataOptions options, Workload& workload
   options.keeps_references = translates && data.has_valid_fraction();
   // Enough for a batch of packs too.
   SharedExamples train =
-      RandomExamples(options, spec.batch().size() * (spec.batch().has_tokens() ? 2 : 1));
+      RandomExamples(options, int64_t{spec.batch().size()} * (spec.batch().has_tokens() ? 2 : 1));
   SharedExamples& valid = workload.valid_examples;
   if (!data.train().empty()) {
     HS_ASSIGN_OR_RETURN(

@@ -23,7 +23,8 @@ class Bpe {
     byte_level_ = byte_level;
     for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
       const nlohmann::json value = model.value(key, nlohmann::json());
-      if (!value.is_null() && value != 0 && value != "") return Unsupported("model's", key);
+      if (!value.is_null() && value != 0 && value != nlohmann::json(""))
+        return Unsupported("model's", key);
     }
     if (const nlohmann::json unknown = model.value("unk_token", nlohmann::json());
         !unknown.is_null())

@@ -11,7 +11,6 @@
 
 namespace halfstep::text {
 namespace jinja {
-namespace {
 
 constexpr size_t kMostLexemes = 20'000;
 constexpr int kMostNesting = 200;
@@ -36,6 +35,8 @@ struct Scope {
 
 using Expression = std::function<Value(Scope&)>;
 using Statement = std::function<void(Scope&)>;
+
+namespace {
 
 int64_t Weigh(const Value& value, int depth) {
   if (depth > kMostNesting) throw Failure("it nests a value too deeply");
@@ -155,8 +156,8 @@ class Parser {
           if (!member.empty() && scope.Find(name) == nullptr)
             throw Failure(name + " is not a namespace");
           // Its size counts, or a value could grow without bound by being put within itself.
-          if (result.is_structured() && (scope.turns += Weigh(result, 0)) > kMostLoopTurns)
-            throw Failure("it takes too many steps");
+          if (result.is_structured()) scope.turns += Weigh(result, 0);
+          if (scope.turns > kMostLoopTurns) throw Failure("it takes too many steps");
           (member.empty() ? scope.frames.back()[name] : (*scope.Find(name))[member]) =
               std::move(result);
         };
@@ -263,9 +264,10 @@ class Parser {
   Expression Subscript(Expression value) {
     std::array<Expression, 3> parts = {Constant(nullptr), Constant(nullptr), Constant(nullptr)};
     size_t colons = 0;
-    do {
+    for (;; ++colons) {
       if (!Sees(":") && !Sees("]")) parts[colons] = Conditional();
-    } while (colons < 2 && Accept(":") && ++colons > 0);
+      if (colons == 2 || !Accept(":")) break;
+    }
     Expect("]");
     return [value = std::move(value), parts = std::move(parts), colons](Scope& scope) {
       return colons == 0 ? Index(value(scope), parts[0](scope))

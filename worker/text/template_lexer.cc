@@ -23,13 +23,12 @@ std::string TakeString(std::string_view& rest) {
   while (!rest.starts_with(quote)) {
     if (rest.size() < 2) throw Failure("a string has no end");
     const char letter = Take(rest, 1)[0];
-    if (letter != '\\') {
-      text += letter;
-    } else if (const size_t simple = std::string_view("ntr\\'\"").find(rest[0]);
-               simple != std::string_view::npos) {
+    const char escaped = letter == '\\' ? rest[0] : '\0';
+    if (const size_t simple = std::string_view("ntr\\'\"").find(escaped);
+        simple != std::string_view::npos) {
       text += "\n\t\r\\'\""[simple];
       rest.remove_prefix(1);
-    } else if (rest[0] == 'u' || rest[0] == 'x') {
+    } else if (escaped == 'u' || escaped == 'x') {
       const std::string_view digits = Take(rest, rest[0] == 'u' ? 5 : 3).substr(1);
       uint16_t code = 0;
       std::from_chars(digits.begin(), digits.end(), code, 16);

@@ -92,9 +92,11 @@ class TokenizerFile {
     made_.drops_first_space_ = spaces_words_ = true;
     for (std::string& piece : made_.pieces_) {
       const bool is_stop = joins_stops && piece.find_first_of(".?!,") == 0;
-      piece = !prefix.empty() && piece.starts_with(prefix) ? piece.substr(prefix.size())
-              : is_stop                                    ? piece
-                                                           : " " + piece;
+      if (!prefix.empty() && piece.starts_with(prefix)) {
+        piece.erase(0, prefix.size());
+      } else if (!is_stop) {
+        piece.insert(0, " ");
+      }
     }
   }
 

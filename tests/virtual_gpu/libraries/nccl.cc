@@ -238,7 +238,7 @@ Collective CollectiveOf(Signature signature, const void* in, void* out) {
 
 // Every other call is left in progress for two polls, and only then reaches its stream.
 template <typename Work>
-ncclResult_t Issue(ncclComm_t handle, Work work, cudaStream_t stream) {
+ncclResult_t Issue(ncclComm_t handle, const Work& work, cudaStream_t stream) {
   const Machine::Access machine;
   const std::shared_ptr<Communicator>& communicator = Find(handle);
   // "ncclCommGetAsyncError": the state must be ncclSuccess before the next operation.
