@@ -1,5 +1,5 @@
-# A small encoder-decoder that learns to spell numbers, a byte at a time. It is scored on a tenth that it
-# has not seen. For sentences, name a tokenizer.json as data.tokenizer, and make the model larger.
+# A small encoder-decoder that learns to read digits as a number, a byte at a time. It is scored on a
+# tenth that it has not seen. For sentences, name a tokenizer.json as data.tokenizer.
 name: numbers
 model:
   config:
@@ -20,4 +20,4 @@ label_smoothing: 0.1
 optimizer: {lr: 2e-3, beta2: 0.98}
 schedule: {kind: inverse_sqrt, warmup_steps: 200}
 checkpoint: {every_steps: 50, average_last: 4}
-sample: {prompts: ["512", "38"], tokens: 40}
+sample: {prompts: [five one two, three eight]}

@@ -36,6 +36,19 @@ def loss_of(model, windows):
     )
 
 
+def fine_tune(model, windows):
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-5, weight_decay=0, fused=True)
+    losses = []
+    for step in range(50):
+        loss = loss_of(model, windows[[sample_at(2 * step + i, len(windows)) for i in (0, 1)]])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
 def expect_validation_loss(expected, name, data, tmp_path):
     """Of the model as it is: the one step has a rate of zero, and changes only a few weights."""
     job = {
@@ -90,21 +103,13 @@ def test_fifty_steps_track_pytorch_and_transformers_generates_the_same_from_the_
         "optimizer": {"lr": 2e-5, "weight_decay": 0},
     }
     (tmp_path / "job.json").write_text(json.dumps(job, default=str))
-    model, windows = (
-        load("CausalLM", name, **config),
-        ids_of(name, texts / "train.txt").unfold(0, LENGTH + 1, LENGTH),
+    windows = ids_of(name, texts / "train.txt").unfold(0, LENGTH + 1, LENGTH)
+    expected, again = (
+        fine_tune(load("CausalLM", name, attn_implementation=kind, **config), windows)
+        for kind in ("sdpa", "eager")
     )
-    optimizer, expected = (
-        torch.optim.AdamW(model.parameters(), 2e-5, weight_decay=0, fused=True),
-        [],
-    )
-    for step in range(50):
-        loss = loss_of(model, windows[[sample_at(2 * step + i, len(windows)) for i in (0, 1)]])
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        expected.append(loss.item())
+    # Some models magnify rounding so much that PyTorch does not track itself closely.
+    noise = max(abs(a - b) for a, b in zip(expected, again, strict=True))
     worst = {}
     for recipe in TOLERANCES:
         halfstep(
@@ -121,6 +126,7 @@ def test_fifty_steps_track_pytorch_and_transformers_generates_the_same_from_the_
     print(
         f"{name}: the largest difference in a step's loss is",
         *(f"{r} {most:.1e}" for r, most in worst.items()),
+        f"and between PyTorch's two kinds of attention {noise:.1e}",
     )
 
     exported = tmp_path / "fp16/model"
@@ -132,8 +138,8 @@ def test_fifty_steps_track_pytorch_and_transformers_generates_the_same_from_the_
         "generate", exported, "The king", "--tokens", 20, *sets(precision__recipe="fp32")
     )
     assert ours.stdout == tokenizer.decode(ids[0], skip_special_tokens=True) + "\n"
-    assert worst["fp32"] < 1e-2
-    assert worst["fp16"] < 1e-1
+    assert worst["fp32"] < 1e-3 + 3 * noise
+    assert worst["fp16"] < 1e-2 + 10 * noise
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct"], indirect=True)
