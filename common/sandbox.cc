@@ -70,7 +70,9 @@ StatusOr<Path> Sandbox::LocateInput(const Path& path) const {
   if (!state_folder.empty() && IsWithin(real, state_folder))
     return Invalid("{} is the coordinator's own", path.string());
   // The way up from another root starts with "..", which counts as hidden.
-  const auto shows = [&](const Path& root) { return !HasHiddenName(real.lexically_relative(root)); };
+  const auto shows = [&](const Path& root) {
+    return !HasHiddenName(real.lexically_relative(root));
+  };
   if (std::ranges::any_of(roots, shows)) return located;
   return Invalid("{} has a name that starts with a dot, which jobs may not read", path.string());
 }

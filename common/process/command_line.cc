@@ -2,11 +2,11 @@
 
 #include <CLI/CLI.hpp>
 #include <fcntl.h>
+#include <openssl/crypto.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cstdlib>
-#include <openssl/crypto.h>
-#include <sys/stat.h>
 
 #include "common/process/log.h"
 #include "common/text.h"
