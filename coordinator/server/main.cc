@@ -132,6 +132,7 @@ Status Serve(const Options& options) {
   shell.Freeze();
   // Long enough for watchers to hear of a job that has just ended.
   server->Shutdown(std::chrono::system_clock::now() + std::chrono::seconds(1));
+  workers->Stop();
   return status;
 }
 

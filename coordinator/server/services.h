@@ -26,6 +26,8 @@ class WorkerService {
 
   // Once the server has started.
   virtual void Start() = 0;
+  // After the server has shut down, and before it is destroyed, since streams call into it.
+  virtual void Stop() = 0;
 };
 
 }  // namespace halfstep::coordinator

@@ -123,18 +123,21 @@ class QueuedWorkerService final : public WorkerService {
         gate_(gate),
         queue_(builder.RegisterService(&service_).AddCompletionQueue()) {}
 
-  ~QueuedWorkerService() override {
-    {
-      const std::lock_guard lock(mutex_);
-      stopping_ = true;
-    }
-    queue_->Shutdown();
-    if (!thread_.joinable()) Drain();
-  }
+  ~QueuedWorkerService() override { Stop(); }
 
   void Start() override {
     AcceptNext();
     thread_ = std::jthread([this] { Drain(); });
+  }
+
+  void Stop() override {
+    {
+      const std::lock_guard lock(mutex_);
+      if (stopping_) return;
+      stopping_ = true;
+    }
+    queue_->Shutdown();
+    thread_.joinable() ? thread_.join() : Drain();
   }
 
  private:

@@ -139,3 +139,13 @@ def test_a_kill_during_a_save_leaves_a_checkpoint_that_loads(job, folder, backgr
     halfstep("run", job, "--dir", folder, *flags, *sets(steps=applied_steps(folder)[-1] + 2))
     assert "aside" not in warnings(folder)
     assert all(rollback["step"] > 0 for rollback in history(folder, "rollback"))
+
+
+def test_a_coordinator_that_is_stopped_in_mid_step_exits_cleanly(job, cluster):
+    cluster.add_worker()
+    folder = cluster.submit_endless(job)
+    for _ in range(3):
+        cluster.coordinator.terminate()
+        assert cluster.coordinator.wait() == 0
+        cluster.start_coordinator()
+        wait_for_steps(folder, 3)
