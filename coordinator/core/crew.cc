@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <span>
 
 #include "common/job/protocol.h"
 
@@ -119,8 +120,7 @@ std::vector<WorkerId> Crew::Ids() const {
   std::vector<WorkerId> ids;
   ids.reserve(ranks_.size());
   for (const Member& member : members_) {
-    if (!changed_ && ids.size() == ranks_.size()) break;
-    if (!changed_ || ranks_.contains(member.id)) ids.push_back(member.id);
+    if (ranks_.contains(member.id)) ids.push_back(member.id);
   }
   return ids;
 }
@@ -146,9 +146,7 @@ void Crew::Remove(WorkerId id) {
 void Crew::Release(Context& context, const std::vector<WorkerId>& ids, int64_t generation) {
   if (ids.empty()) return;
   FlushDecision(context);
-  outgoing_.set_release(task_.job_id());
-  outgoing_.set_released_generation(generation);
-  Direct(context, ids);
+  SendRelease(context, ids, generation);
   for (const WorkerId id : ids) Remove(id);
   released_.insert(released_.end(), ids.begin(), ids.end());
 }
@@ -187,6 +185,20 @@ void Crew::Arrange(int size) {
   std::move(other, others.end(), std::back_inserter(members_));
 }
 
+std::map<int, int> Crew::PeerRanks() const {
+  std::map<int, int> peers;
+  std::set<int> lacking;
+  for (const Member& member : std::span(members_).first(ranks_.size())) {
+    if (IsCurrent(member)) {
+      peers.try_emplace(member.role.stage, member.role.rank());
+    } else {
+      lacking.insert(member.role.stage);
+    }
+  }
+  std::erase_if(peers, [&](const auto& peer) { return !lacking.contains(peer.first); });
+  return peers;
+}
+
 void Crew::Form(Context& context, int64_t generation, v1::FormTask form) {
   FlushDecision(context);
   const auto size = static_cast<int>(seats());
@@ -195,29 +207,24 @@ void Crew::Form(Context& context, int64_t generation, v1::FormTask form) {
   task_.set_generation(generation);
   task_.set_sequence(0);
   ranks_.clear();
-  // For each stage: a rank that is current, and whether any is not.
-  std::vector<std::pair<int, bool>> stages(StagesOf(job_.spec()), {-1, false});
-  for (int rank = size; rank-- > 0;) {
-    Member& member = members_[rank];
-    ranks_[member.id] = rank;
-    member.role = Role::Of(job_.spec(), rank, size);
-    auto& [holder, needs_copy] = stages[member.role.stage];
-    IsCurrent(member) ? void(holder = rank) : void(needs_copy = true);
+  for (int rank = 0; rank < size; ++rank) {
+    ranks_[members_[rank].id] = rank;
+    members_[rank].role = Role::Of(job_.spec(), rank, size);
   }
+  const std::map<int, int> peers = PeerRanks();
   form.set_size(size);
   v1::Plan plan;
-  *plan.mutable_form() = form;
-  for (const auto& [holder, needs_copy] : stages) {
-    if (holder >= 0 && needs_copy) plan.mutable_form()->set_peer_rank(holder);
-  }
+  *plan.mutable_form() = std::move(form);
   OpenBarrier(context.now, plan);
+  barrier_->outcome.copies_from_peers = !peers.empty();
   for (Member& member : std::span(members_).first(size)) {
     *outgoing_.mutable_bookmark() = bookmark_;
-    v1::FormTask& own = *(*outgoing_.mutable_plan() = plan).mutable_form() = form;
+    *outgoing_.mutable_plan() = plan;
+    v1::FormTask& own = *outgoing_.mutable_plan()->mutable_form();
     own.set_rank(member.role.rank());
     own.set_keep_replica(IsCurrent(member));
-    if (const auto [holder, needs_copy] = stages[member.role.stage]; holder >= 0 && needs_copy)
-      own.set_peer_rank(holder);
+    if (const auto peer = peers.find(member.role.stage); peer != peers.end())
+      own.set_peer_rank(peer->second);
     if (member.protocol < kProtocolOfRecovery) LeaveOutLaterKeys(*own.mutable_spec());
     if (!own.keep_replica()) member.weights = {};
     member.gradient = {};
@@ -226,9 +233,7 @@ void Crew::Form(Context& context, int64_t generation, v1::FormTask form) {
   // The others may still be waiting for the generation before, and hold memory for it.
   for (Member& spare : std::span(members_).subspan(size)) {
     spare.gradient = {};
-    outgoing_.set_release(task_.job_id());
-    outgoing_.set_released_generation(generation);
-    Direct(context, {spare.id});
+    SendRelease(context, {spare.id}, generation);
   }
 }
 
@@ -285,6 +290,12 @@ void Crew::Direct(Context& context, std::vector<WorkerId> to) {
   context.effects.emplace_back(std::move(send));
 }
 
+void Crew::SendRelease(Context& context, std::vector<WorkerId> to, int64_t generation) {
+  outgoing_.set_release(task_.job_id());
+  outgoing_.set_released_generation(generation);
+  Direct(context, std::move(to));
+}
+
 std::optional<Crew::Outcome> Crew::OnReport(absl::Time now, WorkerId from, v1::Report report) {
   const auto rank = ranks_.find(from);
   if (!barrier_ || rank == ranks_.end() || !SameTask(report.task(), task_)) return std::nullopt;
@@ -329,7 +340,7 @@ std::vector<Crew::Member> Crew::Stragglers() const {
 void Crew::Relay(Context& context, WorkerId from, const v1::RendezvousEntry& entry) const {
   if (!barrier_ || !ranks_.contains(from) || !BelongsTo(entry, task_)) return;
   Send send{.to = Ids()};
-  std::erase_if(send.to, [&](WorkerId id) { return id == from || !ranks_.contains(id); });
+  std::erase(send.to, from);
   *send.message.mutable_rendezvous() = entry;
   context.effects.emplace_back(std::move(send));
 }

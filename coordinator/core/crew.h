@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -44,6 +45,8 @@ class Crew {
     std::vector<v1::Report> reports;  // By rank.
     Status error;
     int error_rank = 0;
+    // It formed a generation in which the ranks that were not current were to copy the state.
+    bool copies_from_peers = false;
   };
 
   // `job` and its `bookmark` must outlive this. The bookmark says which weights are current.
@@ -117,9 +120,13 @@ class Crew {
   bool Covers(bool with_leavers) const;
   // Puts the members in the order of their ranks, each current one in its own stage and shard.
   void Arrange(int size);
+  // By stage: the first rank that is current, for each stage that also has one that is not.
+  std::map<int, int> PeerRanks() const;
   // Of the generation.
   std::vector<WorkerId> Ids() const;
+  // Sends `outgoing_`, and leaves it empty.
   void Direct(Context& context, std::vector<WorkerId> to);
+  void SendRelease(Context& context, std::vector<WorkerId> to, int64_t generation);
   void OpenBarrier(absl::Time now, v1::Plan& plan);
 
   const v1::Job& job_;

@@ -142,8 +142,7 @@ void Job::OnTaskFailed(Context& context, const Crew::Outcome& outcome) {
     ForgetReplicas(context);
   } else if (absl::IsUnavailable(error)) {
     Warn(context, Message(error));
-  } else if (outcome.plan.form().has_peer_rank() &&
-             !crew_.IsCurrent(members()[outcome.error_rank])) {
+  } else if (outcome.copies_from_peers && !crew_.IsCurrent(members()[outcome.error_rank])) {
     TurnAway(context, outcome.error_rank, error);
   } else if (outcome.plan.has_evaluate() && absl::IsResourceExhausted(error)) {
     End(context, v1::JOB_STATE_FAILED,
@@ -161,7 +160,7 @@ bool Job::CheckData(Context& context, const Crew::Outcome& outcome) {
                         ? training_->UseData(formed)
                         : absl::InternalError("a worker reported no sequence length");
     if (status.ok()) continue;
-    if (outcome.plan.form().has_peer_rank() && !crew_.IsCurrent(members()[rank])) {
+    if (outcome.copies_from_peers && !crew_.IsCurrent(members()[rank])) {
       TurnAway(context, rank, status);
     } else {
       End(context, v1::JOB_STATE_FAILED, status);
