@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "common/dtype.h"
+#include "common/job/bleu.h"
 #include "common/job/protocol.h"
 #include "common/text.h"
 
@@ -79,6 +80,20 @@ double ShareOf(int64_t part, int64_t whole) {
 }
 
 }  // namespace
+
+v1::Scores SumScores(Reports reports) {
+  v1::Scores total;
+  for (const v1::Report& report : reports) {
+    const v1::Scores& own = report.has_trained() ? report.trained().scores() : report.evaluated();
+    total.set_loss_sum(total.loss_sum() + own.loss_sum());
+    total.set_correct(total.correct() + own.correct());
+    total.set_tokens(total.tokens() + own.tokens());
+    if (!own.has_words()) continue;
+    AddCounts(own.words(), *total.mutable_words());
+    AddCounts(own.subwords(), *total.mutable_subwords());
+  }
+  return total;
+}
 
 std::optional<Diagnosis> Diagnose(Reports reports, bool fp16_wire) {
   std::optional<Diagnosis> found;

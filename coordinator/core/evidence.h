@@ -1,5 +1,4 @@
-// What the ranks' reports on an attempt add up to. Each function takes one from each rank, in
-// order.
+// What the ranks' reports on a task add up to. `Reports` has one from each rank, in order.
 #pragma once
 
 #include <optional>
@@ -10,6 +9,17 @@
 namespace halfstep::coordinator {
 
 using Reports = std::span<const v1::Report>;
+
+// Of an attempt or a validation.
+v1::Scores SumScores(Reports reports);
+
+template <typename Event>
+void SetMeans(const v1::Scores& total, Event& event) {
+  const auto tokens = static_cast<double>(total.tokens());
+  event.set_tokens(total.tokens());
+  event.set_loss(total.loss_sum() / tokens);
+  event.set_accuracy(static_cast<double>(total.correct()) / tokens);
+}
 
 struct Diagnosis {
   v1::Fault fault;     // With the samples of all the ranks that had it.

@@ -82,6 +82,9 @@ class Training {
   bool Due(const Section& section, int64_t since) const;
   void TrackBest(v1::ValidationEvent& validation);
 
+  // training_verdicts.cc.
+  // The part of an attempt's line in the history that does not depend on its verdict.
+  v1::AttemptEvent Describe(const v1::TrainTask& task, Reports reports) const;
   v1::Verdict Accept(Reports reports, Judgement& judgement);
   v1::Verdict Reject(Reports reports, const Diagnosis& diagnosis, Judgement& judgement);
   v1::Verdict Shrink(Judgement& judgement) const;
