@@ -139,9 +139,14 @@ class Job {
   bool CheckReplicas(Context& context, const Crew::Outcome& outcome);
   void OnFormed(Context& context, const Crew::Outcome& outcome);
   void FitSpec(Reports reports);
-  void OnTrained(Context& context, const Crew::Outcome& outcome);
-  void SaveMemory(Context& context, const Training::Judgement& judgement);
   void OnSampled(Context& context, const Crew::Outcome& outcome);
+
+  // job_attempts.cc.
+  void OnTrained(Context& context, const Crew::Outcome& outcome);
+  // Adds the times and the worker's name to the attempt, and puts it in the history and the
+  // bookmark.
+  void NoteAttempt(Context& context, const Crew::Outcome& outcome, Training::Judgement& judgement);
+  void SaveMemory(Context& context, const Training::Judgement& judgement);
   void RollBack(Context& context);
 
   // job_saving.cc.

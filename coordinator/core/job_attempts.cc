@@ -1,0 +1,144 @@
+// What a Job does with the verdict on an attempt.
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/job/fault_text.h"
+#include "common/job/words.h"
+#include "coordinator/core/advice.h"
+#include "coordinator/core/job.h"
+
+namespace halfstep::coordinator {
+namespace {
+
+bool HadSamples(const v1::Trained& trained) {
+  return trained.scores().tokens() > 0 || trained.worked() || trained.has_fault();
+}
+
+Status FailureOf(const Training::Judgement& judgement) {
+  const v1::AttemptEvent& attempt = judgement.attempt;
+  return Error(StatusCode::kAborted, "step {} {}, at loss scale {}: {}: {}, in {}; {}",
+               attempt.step(), judgement.gives_up, ScaleText(attempt.loss_scale()),
+               WordFor(attempt.cause()), FaultText(attempt), SamplesText(attempt.batch(), 3),
+               attempt.advice());
+}
+
+// Why a drill that was due had no effect that can be found, if it had none.
+std::optional<std::string> WhyIdle(const v1::Drill& drill, Reports reports, int lanes) {
+  if (drill.fault() != "corrupt_replica") {
+    if (drill.rank() < std::ssize(reports) && HadSamples(reports[drill.rank()].trained()))
+      return std::nullopt;
+    return fmt::format("did not fire, since rank {} had no samples", drill.rank());
+  }
+  if (drill.rank() >= std::ssize(reports))
+    return fmt::format("did not fire, since there was no rank {}", drill.rank());
+  if (lanes == 1) return "did not fire, since one replica has no other to differ from";
+  return std::nullopt;
+}
+
+Meter SumEffort(Reports reports, const std::vector<Crew::Member>& members) {
+  const auto sane = [](double value) { return std::isfinite(value) && value > 0 ? value : 0; };
+  const auto ranks = static_cast<double>(reports.size());
+  Meter meter;
+  v1::Effort& sum = meter.effort;
+  std::vector<double> passes;
+  for (const v1::Report& report : reports) {
+    const v1::Effort& own = report.trained().effort();
+    sum.set_forward_seconds(sum.forward_seconds() + sane(own.forward_seconds()) / ranks);
+    sum.set_backward_seconds(sum.backward_seconds() + sane(own.backward_seconds()) / ranks);
+    sum.set_reduce_seconds(sum.reduce_seconds() + sane(own.reduce_seconds()) / ranks);
+    sum.set_update_seconds(sum.update_seconds() + sane(own.update_seconds()) / ranks);
+    sum.set_operations(sum.operations() + sane(own.operations()));
+    sum.set_peak_flops(sum.peak_flops() + sane(own.peak_flops()));
+    passes.push_back(sane(own.forward_seconds() + own.backward_seconds()));
+  }
+  const auto slowest = std::ranges::max_element(passes);
+  meter.straggler = members[slowest - passes.begin()].name;
+  meter.lag_seconds = *slowest;
+  const auto median = passes.begin() + (std::ssize(passes) - 1) / 2;
+  std::ranges::nth_element(passes, median);
+  meter.lag_seconds -= *median;
+  return meter;
+}
+
+}  // namespace
+
+void Job::OnTrained(Context& context, const Crew::Outcome& outcome) {
+  Training::Judgement judgement = training_->Judge(outcome.reports);
+  NoteAttempt(context, outcome, judgement);
+  const v1::AttemptEvent& attempt = judgement.attempt;
+  for (const v1::Drill& drill : outcome.plan.train().drills()) {
+    if (const std::optional<std::string> why =
+            WhyIdle(drill, outcome.reports, members().front().role.lanes))
+      Warn(context, fmt::format("the drill at attempt {} {}", attempt.attempt(), *why));
+  }
+  if (attempt.verdict() == v1::VERDICT_APPLY) {
+    *bookmark_.mutable_update() = judgement.decision;
+    bookmark_.clear_digest();
+  }
+  Mark(context, outcome.plan.id());
+  crew_.Decide(std::move(judgement.decision));
+
+  Meter meter = SumEffort(outcome.reports, members());
+  meter.job_id = view().id();
+  meter.applied = attempt.verdict() == v1::VERDICT_APPLY;
+  context.effects.emplace_back(std::move(meter));
+  speedometer_.Observe(attempt, training_->total_steps() - step(), *job().mutable_progress());
+  generations_without_a_step_ = stalls_ = 0;
+  // A fault that no scale explains may be one replica's doing, and must not cost a batch if it is.
+  suspects_replicas_ = attempt.has_advice() && !judgement.scale_helps;
+  if (attempt.verdict() == v1::VERDICT_FAIL) {
+    const v1::Recovery recovery =
+        SuggestRecovery(spec(), attempt, ledger_.steps(), bookmark_.state().trouble().first_step());
+    return End(context, v1::JOB_STATE_FAILED, FailureOf(judgement), &recovery);
+  }
+  if (judgement.micro_size || judgement.recomputes) return SaveMemory(context, judgement);
+  if (judgement.changed_setbacks) Save(context);
+}
+
+void Job::NoteAttempt(Context& context, const Crew::Outcome& outcome,
+                      Training::Judgement& judgement) {
+  v1::AttemptEvent& attempt = judgement.attempt;
+  double busy_seconds = 0;
+  for (const v1::Report& report : outcome.reports) busy_seconds += report.busy_seconds();
+  attempt.set_seconds(absl::ToDoubleSeconds(outcome.elapsed));
+  attempt.set_barrier_seconds(std::max(0.0, attempt.seconds() - busy_seconds / attempt.workers()));
+  if (attempt.has_rank()) attempt.set_worker(members()[attempt.rank()].name);
+  if (judgement.blames_worker && attempt.has_advice() &&
+      attempt.cause() != v1::CAUSE_OUT_OF_MEMORY) {
+    attempt.set_advice(
+        fmt::format("the fault stayed with {0} when its samples went to another worker; replace "
+                    "it, or keep it out with `halfstep workers --cordon {0}`",
+                    attempt.worker()));
+  }
+  bookmark_.clear_events();
+  v1::Event line;
+  *line.mutable_attempt() = attempt;
+  *bookmark_.add_events() = Note(context, line);
+  if (judgement.statistics) {
+    *line.mutable_statistics() = *std::move(judgement.statistics);
+    *bookmark_.add_events() = Note(context, line);
+  }
+}
+
+void Job::SaveMemory(Context& context, const Training::Judgement& judgement) {
+  v1::JobSpec& own = *job().mutable_spec();
+  if (judgement.micro_size) own.mutable_batch()->set_micro_size(*judgement.micro_size);
+  if (judgement.recomputes) own.mutable_model()->set_recompute(true);
+  Warn(context, fmt::format("{} from here on, to save memory",
+                            judgement.recomputes
+                                ? "model.recompute is on"
+                                : fmt::format("batch.micro_size is {}", *judgement.micro_size)));
+  Save(context);
+}
+
+void Job::RollBack(Context& context) {
+  v1::Event event;
+  *event.mutable_rollback() = training_->RollBack(ledger_.steps());
+  if (!bookmark_.events().empty())
+    event.mutable_rollback()->set_reason(FaultText(bookmark_.events(0).attempt()));
+  Note(context, std::move(event));
+  ForgetReplicas(context);
+}
+
+}  // namespace halfstep::coordinator
