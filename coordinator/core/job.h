@@ -147,6 +147,7 @@ class Job {
   // bookmark.
   void NoteAttempt(Context& context, const Crew::Outcome& outcome, Training::Judgement& judgement);
   void SaveMemory(Context& context, const Training::Judgement& judgement);
+  void WarnOfDrillsLeft(Context& context);
   void RollBack(Context& context);
 
   // job_saving.cc.

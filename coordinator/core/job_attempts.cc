@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "common/job/fault_text.h"
 #include "common/job/words.h"
@@ -130,6 +131,18 @@ void Job::SaveMemory(Context& context, const Training::Judgement& judgement) {
                                 ? "model.recompute is on"
                                 : fmt::format("batch.micro_size is {}", *judgement.micro_size)));
   Save(context);
+}
+
+void Job::WarnOfDrillsLeft(Context& context) {
+  const int64_t last = bookmark_.state().attempt();
+  std::set<int64_t> planned;
+  for (const v1::Drill& drill : spec().drills())
+    planned.insert(drill.attempts().begin(), drill.attempts().end());
+  const auto next = planned.upper_bound(last);
+  if (next == planned.end()) return;
+  Warn(context,
+       fmt::format("the drills from attempt {} on did not fire, since the job ended at attempt {}",
+                   *next, last));
 }
 
 void Job::RollBack(Context& context) {

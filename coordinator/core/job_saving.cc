@@ -197,6 +197,7 @@ void Job::StartExport(Context& context, bool final) {
 void Job::OnExportEnded(Context& context, const Status& status) {
   if (pending().export_()) job().mutable_pending()->clear_export_();
   if (status.ok()) {
+    if (export_is_final_) WarnOfDrillsLeft(context);
     v1::Event event;
     event.mutable_export_()->set_step(step());
     Note(context, std::move(event));

@@ -190,6 +190,28 @@ TEST_F(Faults, ADrillOnARankThatIsNotThereIsReported) {
                           HasSubstr("attempt 2 did not fire"))));
 }
 
+TEST_F(Faults, DrillsAfterTheLastAttemptAreReportedOnce) {
+  Join();
+  const std::string id = Submit("steps: 4 drills {fault: 'forward_nan' attempts: [90, 4, 5]}");
+  RunAll();
+  EXPECT_EQ(job(id).state(), v1::JOB_STATE_SUCCEEDED);
+  EXPECT_THAT(
+      events,
+      ::testing::Contains(
+          ::testing::ResultOf(
+              [](const v1::Event& event) { return event.warning().message(); },
+              HasSubstr("from attempt 5 on did not fire, since the job ended at attempt 4")))
+          .Times(1));
+}
+
+TEST_F(Faults, ADrillAtTheLastAttemptLeavesNoWarning) {
+  Join();
+  const std::string id = Submit("steps: 4 drills {fault: 'forward_nan' attempts: 4}");
+  RunAll();
+  EXPECT_EQ(job(id).state(), v1::JOB_STATE_SUCCEEDED);
+  EXPECT_THAT(Warnings(), ::testing::Not(HasSubstr("did not fire")));
+}
+
 TEST(Protocols, AnOlderWorkerGetsOnlyTheJobsThatItCanDo) {
   FakeWorld world;
   world.Join("cpu", 1);
