@@ -56,10 +56,7 @@ Status Generate(Connection* cluster, const Arguments& arguments) {
   const bool is_job = std::filesystem::exists(arguments.job, error) &&
                       !std::filesystem::is_directory(arguments.job, error);
   Prober prober(cluster, arguments);
-  HS_ASSIGN_OR_RETURN(
-      v1::Probe probe,
-      is_job ? prober.Prepare(arguments.job, ReadProbeFile(arguments.job, arguments.overrides))
-             : prober.Prepare("", JobOfModel(arguments.job, arguments.overrides)));
+  HS_ASSIGN_OR_RETURN(v1::Probe probe, is_job ? prober.Prepare() : prober.PrepareForModel());
   if (!probe.spec().model().has_pretrained() && probe.checkpoint().empty())
     return Invalid("{} has no trained weights; name a model's folder, or add --checkpoint",
                    arguments.job);

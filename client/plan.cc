@@ -30,9 +30,7 @@ std::string PlanText(const v1::ProbeResult& result) {
 
 Status ShowPlan(Connection* cluster, const Arguments& arguments) {
   Prober prober(cluster, arguments);
-  HS_ASSIGN_OR_RETURN(
-      v1::Probe probe,
-      prober.Prepare(arguments.job, ReadProbeFile(arguments.job, arguments.overrides)));
+  HS_ASSIGN_OR_RETURN(v1::Probe probe, prober.Prepare());
   v1::PlanProbe& wish = *probe.mutable_plan();
   wish.set_workers(arguments.plan_workers);
   if (cluster != nullptr && arguments.plan_workers == 0) {

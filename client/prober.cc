@@ -9,7 +9,15 @@
 
 namespace halfstep::client {
 
-StatusOr<v1::Probe> Prober::Prepare(const Path& file, StatusOr<JobFile> job) const {
+StatusOr<v1::Probe> Prober::Prepare() const {
+  return ProbeOf(arguments_.job, ReadProbeFile(arguments_.job, arguments_.overrides));
+}
+
+StatusOr<v1::Probe> Prober::PrepareForModel() const {
+  return ProbeOf("", JobOfModel(arguments_.job, arguments_.overrides));
+}
+
+StatusOr<v1::Probe> Prober::ProbeOf(const Path& file, StatusOr<JobFile> job) const {
   HS_RETURN_IF_ERROR(job.status());
   for (const std::string& note : job->notes) Remark(note);
   v1::Probe probe;

@@ -14,11 +14,15 @@ class Prober {
   Prober(Connection* cluster, const Arguments& arguments)
       : connection_(cluster), arguments_(arguments) {}
 
-  // The part that is the same for any probe. The job's paths start beside `file`.
-  StatusOr<v1::Probe> Prepare(const Path& file, StatusOr<JobFile> job) const;
+  // The part that is the same for any probe, from the job file that the arguments name.
+  StatusOr<v1::Probe> Prepare() const;
+  // Likewise, if they name a pretrained model.
+  StatusOr<v1::Probe> PrepareForModel() const;
   StatusOr<v1::ProbeResult> Run(const v1::Probe& probe);
 
  private:
+  // The job's paths start beside `file`.
+  StatusOr<v1::Probe> ProbeOf(const Path& file, StatusOr<JobFile> job) const;
   Status StartLocally();
 
   Connection* connection_;

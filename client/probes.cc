@@ -7,7 +7,6 @@
 #include "client/display.h"
 #include "client/prober.h"
 #include "common/job/fault_text.h"
-#include "common/job/job_file.h"
 #include "common/job/json.h"
 #include "common/job/spec.h"
 #include "common/text.h"
@@ -125,9 +124,7 @@ std::string ProfileTable(const v1::ProbeResult& result) {
 
 Status Verify(Connection* cluster, const Arguments& arguments) {
   Prober prober(cluster, arguments);
-  HS_ASSIGN_OR_RETURN(
-      v1::Probe probe,
-      prober.Prepare(arguments.job, ReadProbeFile(arguments.job, arguments.overrides)));
+  HS_ASSIGN_OR_RETURN(v1::Probe probe, prober.Prepare());
   probe.mutable_verify()->set_atol(arguments.atol);
   probe.mutable_verify()->set_rtol(arguments.rtol);
   HS_ASSIGN_OR_RETURN(const v1::ProbeResult result, prober.Run(probe));
@@ -162,9 +159,7 @@ Status Verify(Connection* cluster, const Arguments& arguments) {
 
 Status Bench(Connection* cluster, const Arguments& arguments) {
   Prober prober(cluster, arguments);
-  HS_ASSIGN_OR_RETURN(
-      v1::Probe probe,
-      prober.Prepare(arguments.job, ReadProbeFile(arguments.job, arguments.overrides)));
+  HS_ASSIGN_OR_RETURN(v1::Probe probe, prober.Prepare());
   probe.mutable_bench()->set_seconds(arguments.seconds);
   probe.mutable_bench()->set_profile(arguments.profile);
   HS_ASSIGN_OR_RETURN(const std::vector<v1::JobSpec> cases, BenchCases(probe.spec(), arguments));
