@@ -16,8 +16,6 @@
 namespace halfstep::client {
 namespace {
 
-void PrintJson(const Json& json) { Print(Dump(json) + "\n"); }
-
 // Only workers can check a model and its data, and they do so first. So a job that starts at once
 // is given a moment to be refused, while its author is still looking.
 StatusOr<v1::Job> AwaitChecks(Connection& connection, v1::Job job) {

@@ -60,8 +60,7 @@ std::string SampleText(const v1::SampleEvent& sample) {
 }
 
 std::string AttemptText(const v1::AttemptEvent& attempt) {
-  const std::string setting =
-      attempt.has_recipe() ? "in " + attempt.recipe() : "scale " + ScaleText(attempt.loss_scale());
+  const std::string setting = PrecisionText(attempt);
   if (attempt.verdict() == v1::VERDICT_APPLY) {
     return fmt::format("step {}: loss {:.4f}, gradient norm {:.3g}, rate {:.3g}, {}",
                        attempt.step(), attempt.loss(), attempt.grad_norm(), attempt.lr(), setting);
@@ -139,6 +138,8 @@ void Print(std::string_view text) {
   std::fwrite(text.data(), 1, text.size(), stdout);
   std::fflush(stdout);
 }
+
+void PrintJson(const Json& json) { Print(Dump(json) + "\n"); }
 
 void Remark(std::string_view line) { std::fputs((Printable(line) + "\n").c_str(), stderr); }
 
@@ -229,6 +230,11 @@ std::string JobStatus(const v1::Job& job) {
   rows.push_back({"folder:", job.folder()});
   rows.push_back({"submitted:", LocalTime(job.submit_time())});
   return Table(std::move(rows)) + "resolved job:\n" + Yaml(ToJson(job.spec()), "  ");
+}
+
+std::string PrecisionText(const v1::AttemptEvent& attempt) {
+  return attempt.has_recipe() ? "in " + attempt.recipe()
+                              : "scale " + ScaleText(attempt.loss_scale());
 }
 
 std::string StatisticsText(const v1::StatisticsEvent& statistics) {

@@ -5,12 +5,14 @@
 #include <string_view>
 #include <vector>
 
+#include "common/job/json.h"
 #include "halfstep/v1/job_service.pb.h"
 
 namespace halfstep::client {
 
 // Write to standard output or error, and flush. A closed pipe does not stop a run.
 void Print(std::string_view text);
+void PrintJson(const Json& json);  // On one line.
 void Remark(std::string_view line);
 
 // `text`, quoted if a shell would read it otherwise.
@@ -34,6 +36,8 @@ std::string JobStatus(const v1::Job& job);
 std::string EventText(const v1::Event& event);
 // The same, with its time.
 std::string HistoryText(const v1::Event& event);
+// "scale 65536", or "in fp32" for an attempt that was not in the job's own recipe.
+std::string PrecisionText(const v1::AttemptEvent& attempt);
 // The segments that come closest to each end of the range.
 std::string StatisticsText(const v1::StatisticsEvent& statistics);
 // "step 40/2000  loss 2.913  scale 65536  21,300 tokens/s  1m10s left"

@@ -250,14 +250,14 @@ Status ListVolume(Connection& connection, const Arguments& arguments) {
                        ? Row{"-", file.path() + "/"}
                        : Row{FormatBytes(static_cast<double>(file.size_bytes())), file.path()});
   }
-  Print(arguments.json ? Dump(list) + "\n" : Table(std::move(rows)));
+  arguments.json ? PrintJson(list) : Print(Table(std::move(rows)));
   return OkStatus();
 }
 
 Status RemoveFromVolume(Connection& connection, const Arguments& arguments) {
   for (const std::string& path : arguments.paths)
     HS_RETURN_IF_ERROR(RemoteVolume(connection).Remove(OnVolume(path), arguments.recursive));
-  if (arguments.json) Print(Dump({{"removed", arguments.paths}}) + "\n");
+  if (arguments.json) PrintJson({{"removed", arguments.paths}});
   return OkStatus();
 }
 

@@ -40,7 +40,7 @@ Status ShowPlan(Connection* cluster, const Arguments& arguments) {
   if (arguments.gpu_bytes > 0) wish.set_gpu_bytes(arguments.gpu_bytes);
   if (arguments.cpu_bytes > 0) wish.set_cpu_bytes(arguments.cpu_bytes);
   HS_ASSIGN_OR_RETURN(const v1::ProbeResult result, prober.Run(probe));
-  Print(arguments.json ? Dump(ToJson(result.plan())) + "\n" : PlanText(result));
+  arguments.json ? PrintJson(ToJson(result.plan())) : Print(PlanText(result));
   return CheckFits(result.plan());
 }
 

@@ -138,7 +138,7 @@ Status Verify(Connection* cluster, const Arguments& arguments) {
     Json json = {
         {"match", first == tensors.end()}, {"recipe", recipe}, {"device", result.device()}};
     json.update(ToJson(result.verification()));
-    Print(Dump(json) + "\n");
+    PrintJson(json);
   } else {
     Print(fmt::format("{}: {} at loss scale {}, against fp32\n{}", Heading(result),
                       Printable(recipe), ScaleText(result.verification().loss_scale()),
@@ -182,7 +182,7 @@ Status Bench(Connection* cluster, const Arguments& arguments) {
     if (result.ok() && arguments.profile) profiles += ProfileTable(*result);
     if (!result.ok() && !absl::IsAborted(result.status())) break;
   }
-  Print(arguments.json ? Dump(json) + "\n" : Table(std::move(rows)) + profiles);
+  arguments.json ? PrintJson(json) : Print(Table(std::move(rows)) + profiles);
   return status;
 }
 

@@ -16,10 +16,8 @@ constexpr int kMostSamplesShown = 4;
 constexpr double kWorryingUnderflow = 0.01;
 
 std::string Place(const v1::AttemptEvent& attempt) {
-  return fmt::format(
-      "step {} (attempt {}, {}{})", attempt.step(), attempt.attempt(),
-      attempt.has_recipe() ? "in " + attempt.recipe() : "scale " + ScaleText(attempt.loss_scale()),
-      attempt.drill() ? ", a drill" : "");
+  return fmt::format("step {} (attempt {}, {}{})", attempt.step(), attempt.attempt(),
+                     PrecisionText(attempt), attempt.drill() ? ", a drill" : "");
 }
 
 }  // namespace
