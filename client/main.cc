@@ -159,35 +159,48 @@ void AddDryRun(CLI::App& submit, Arguments& arguments) {
       ->excludes("--gpu-memory");
 }
 
-// Sets `chosen` to the command that is given.
-void AddClusterCommands(CLI::App& app, Arguments& arguments, Command& chosen) {
-  const auto add = [&](const char* name, Command command, const char* help) -> CLI::App& {
-    CLI::App& added =
-        *app.add_subcommand(name, help)->callback([&chosen, command] { chosen = command; });
+// Adds commands that speak to a coordinator. Parsing sets `chosen` to the one that is given.
+struct Menu {
+  CLI::App& app;
+  Arguments& arguments;
+  Command& chosen;
+
+  CLI::App& Add(const char* name, Command command, const char* help) const {
+    CLI::App& added = *app.add_subcommand(name, help);
+    added.callback([slot = &chosen, command] { *slot = command; });
     AddClusterFlags(added, arguments);
     return added;
-  };
-  const auto add_for_job = [&](const char* name, Command command, const char* help) -> CLI::App& {
-    CLI::App& added = add(name, command, help);
+  }
+
+  CLI::App& AddForJob(const char* name, Command command, const char* help) const {
+    CLI::App& added = Add(name, command, help);
     added.add_option("JOB", arguments.job, "Its id, or its name")->required();
     return added;
-  };
-  CLI::App& submit = add("submit", &Submit, "Queue a job on a cluster, and print its id");
+  }
+};
+
+void AddJobCommands(const Menu& menu) {
+  Arguments& arguments = menu.arguments;
+  CLI::App& submit = menu.Add("submit", &Submit, "Queue a job on a cluster, and print its id");
   AddJobFile(submit, arguments);
   submit.add_option("--idempotency-key", arguments.idempotency_key,
                     "A repeat with this key returns the same job");
   submit.add_flag("--watch", arguments.watch, "Then follow it to its end");
   AddDryRun(submit, arguments);
-  add("list", &List, "List the jobs, newest first");
-  add_for_job("status", &ShowStatus, "Show a job's state, progress and resolved settings");
-  add_for_job("watch", &Watch, "Follow a job to its end");
-  add_for_job("history", &History, "Print a job's attempts and other events");
-  add_for_job("explain", &Explain,
-              "Say what went wrong with a job's numbers, where, and what to change")
+  menu.Add("list", &List, "List the jobs, newest first");
+  menu.AddForJob("status", &ShowStatus, "Show a job's state, progress and resolved settings");
+  menu.AddForJob("watch", &Watch, "Follow a job to its end");
+  menu.AddForJob("history", &History, "Print a job's attempts and other events");
+  menu.AddForJob("explain", &Explain,
+                 "Say what went wrong with a job's numbers, where, and what to change")
       .get_option("JOB")
       ->description("Its id or its name, or else a run folder");
+}
+
+void AddOrders(const Menu& menu) {
+  Arguments& arguments = menu.arguments;
   const auto add_order = [&](const char* name, Command command, const char* help) -> CLI::App& {
-    CLI::App& added = add_for_job(name, command, help);
+    CLI::App& added = menu.AddForJob(name, command, help);
     added.add_flag("--no-wait", arguments.no_wait, "Return as soon as the job has accepted it");
     return added;
   };
@@ -202,23 +215,31 @@ void AddClusterCommands(CLI::App& app, Arguments& arguments, Command& chosen) {
       ->excludes("--no-wait");
   add_order("pause", &Pause, "Checkpoint a job and free its workers");
   CLI::App& resume =
-      add_for_job("resume", &Resume, "Start a job again that is paused or has ended");
+      menu.AddForJob("resume", &Resume, "Start a job again that is paused or has ended");
   AddOverrides(resume, arguments);
   AddFromStep(resume, arguments);
   resume.add_flag("--watch", arguments.watch, "Then follow it to its end");
   add_order("cancel", &Cancel, "Checkpoint a job and end it")
       .add_flag("--now", arguments.skip_checkpoint, "Do not wait for a checkpoint");
-  add_for_job("delete", &Delete, "Forget a job that has ended, and remove its files");
-  add("cp", &Copy, "Copy files and folders to or from the volume; run it again to resume")
+  menu.AddForJob("delete", &Delete, "Forget a job that has ended, and remove its files");
+}
+
+void AddVolumeCommands(const Menu& menu) {
+  Arguments& arguments = menu.arguments;
+  menu.Add("cp", &Copy, "Copy files and folders to or from the volume; run it again to resume")
       .add_option("PATHS", arguments.paths, "SOURCE... DESTINATION, with volume:PATH on one side")
       ->required();
-  CLI::App& list = add("ls", &ListVolume, "List a folder on the volume");
+  CLI::App& list = menu.Add("ls", &ListVolume, "List a folder on the volume");
   list.add_option("PATH", arguments.paths, "Default its root")->expected(0, 1);
-  CLI::App& remove = add("rm", &RemoveFromVolume, "Remove files from the volume");
+  CLI::App& remove = menu.Add("rm", &RemoveFromVolume, "Remove files from the volume");
   remove.add_option("PATHS", arguments.paths, "On the volume")->required();
   for (CLI::App* command : {&list, &remove})
     command->add_flag("-r,--recursive", arguments.recursive, "With all that is in a folder");
-  CLI::App& workers = add("workers", &Workers, "List the connected workers");
+}
+
+void AddWorkers(const Menu& menu) {
+  Arguments& arguments = menu.arguments;
+  CLI::App& workers = menu.Add("workers", &Workers, "List the connected workers");
   workers.add_option("--cordon", arguments.cordon, "Keep this worker, and its GPU, from all work")
       ->type_name("NAME");
   workers.add_option("--uncordon", arguments.uncordon, "Let it back in")
@@ -282,7 +303,11 @@ int Main(int argc, char** argv) {
   Command command = nullptr;
   AddClusterFlags(app, arguments);
   AddRun(app, arguments);
-  AddClusterCommands(app, arguments, command);
+  const Menu menu{app, arguments, command};
+  AddJobCommands(menu);
+  AddOrders(menu);
+  AddVolumeCommands(menu);
+  AddWorkers(menu);
   AddProbes(app, arguments);
   AddDoctor(app, arguments);
   if (const std::optional<int> exit_status = ParseCommandLine(app, argc, argv)) return *exit_status;
