@@ -1,4 +1,4 @@
-// The commands that speak to a running coordinator.
+// The commands of `halfstep`, one function each.
 #pragma once
 
 #include <optional>

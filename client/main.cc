@@ -288,8 +288,8 @@ Status Dispatch(const std::string& name, Command command, Arguments arguments) {
       const Address address,
       Address::Parse(arguments.coordinator.empty() ? kDefaultCoordinator : arguments.coordinator));
   HS_ASSIGN_OR_RETURN(Connection connection, Connection::Open(address, arguments.credentials));
-  connection.AwaitCoordinator(
-      std::chrono::seconds(2));  // If it is not there, the first call says why.
+  // If it is not there, the first call says why.
+  connection.AwaitCoordinator(std::chrono::seconds(2));
   return command == nullptr ? probe(&connection, arguments) : command(connection, arguments);
 }
 

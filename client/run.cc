@@ -157,8 +157,8 @@ class Runner {
     if (stop_requests_ > stops_sent_) {
       const Status cancelled =
           connection_.Cancel(job.id(), /*skip_checkpoint=*/stop_requests_ > 1).status();
-      if (!absl::IsFailedPrecondition(cancelled))
-        HS_RETURN_IF_ERROR(cancelled);  // It may just have ended.
+      // It may just have ended.
+      if (!absl::IsFailedPrecondition(cancelled)) HS_RETURN_IF_ERROR(cancelled);
       stops_sent_ = stop_requests_;
     }
     HS_ASSIGN_OR_RETURN(job, connection_.Get(job.id()));

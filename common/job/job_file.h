@@ -21,8 +21,8 @@ StatusOr<JobFile> ReadJobFile(const Path& path, const std::vector<std::string>& 
 StatusOr<JobFile> ParseJobText(std::string_view text, const std::vector<std::string>& overrides,
                                const std::string& default_name);
 
-// Likewise for `verify` and `bench`, which need only a model. So it may also be a Hugging Face
-// config.json, or a folder that has one.
+// Likewise for a probe, which needs only a model. So it may also be a Hugging Face config.json, or
+// a folder that has one.
 StatusOr<JobFile> ReadProbeFile(const Path& path, const std::vector<std::string>& overrides);
 
 // A job that has only a model.pretrained, for `generate`.

@@ -14,10 +14,11 @@ inline constexpr int kOldestProtocolVersion = 1;
 inline constexpr int kProtocolOfProbes = 2;
 // Heartbeats, digests, background snapshots, and replicas that outlast a connection.
 inline constexpr int kProtocolOfRecovery = 3;
+// Jobs for which GoesBeyondBytes holds, and the probes that generate or plan.
+inline constexpr int kProtocolOfPretrained = 3;
+
 // In a Fault, and in the history.
 inline constexpr int kMostSamplesInvolved = 16;
-
-inline constexpr int kProtocolOfPretrained = 3;
 
 // Whether a job is more than GPT-2 from scratch, on the bytes of plain text, whole on each worker.
 inline bool GoesBeyondBytes(const v1::JobSpec& spec) {

@@ -31,7 +31,7 @@ struct Claim {
   std::vector<WorkerId> gains;
   std::vector<WorkerId> yields;
   int64_t usable = 0;     // Free workers that it could have had.
-  bool promised = false;  // It is short for now, but others are giving up enough.
+  bool promised = false;  // It gains none until others have given up the rest.
 };
 
 // In order, each claim gets its least if that can be had: from the free workers, or else also from

@@ -58,8 +58,8 @@ struct SaveCordons {
 struct OpenFolder {
   std::string job_id;
   JobFolder folder;
-  bool first_start =
-      false;  // So a model there, unless a checkpoint comes with it, is someone else's.
+  // So a model there, unless a checkpoint comes with it, is someone else's.
+  bool first_start = false;
   std::optional<int64_t> last_step;  // The checkpoints after it are retired first.
   bool keeps_retired = false;
   bool tentative = false;  // They are only left out.

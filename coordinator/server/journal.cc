@@ -24,7 +24,8 @@ void Journal::Retry(const Cluster& cluster) {
       std::_Exit(1);
     }
     if (!std::exchange(failing_, true))
-      Log(Severity::kWarning, "keeping histories in memory for now: {}", Message(status));
+      Log(Severity::kWarning, "keeping histories in memory until they can be saved: {}",
+          Message(status));
     return;
   }
   failing_ = false;
