@@ -1,39 +1,16 @@
-// Parses a template straight into closures.
+// Parses a template's statements straight into closures.
 
 #include "worker/text/template.h"
 
-#include <algorithm>
-#include <array>
-#include <charconv>
 #include <functional>
 
-#include "worker/text/template_values.h"
+#include "worker/text/template_expressions.h"
 
 namespace halfstep::text {
 namespace jinja {
 
-constexpr size_t kMostLexemes = 20'000;
-constexpr int kMostNesting = 200;
 constexpr int64_t kMostLoopTurns = 1 << 20;
 
-struct Scope {
-  std::vector<Value> frames;  // The innermost is last.
-  std::string out;
-  int64_t turns = 0;
-
-  Value* Find(const std::string& name) {
-    for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame) {
-      if (frame->contains(name)) return &(*frame)[name];
-    }
-    return nullptr;
-  }
-  void Write(const std::string& text) {
-    if (out.size() + text.size() > kMostTextBytes) throw Failure("it makes too long a text");
-    out += text;
-  }
-};
-
-using Expression = std::function<Value(Scope&)>;
 using Statement = std::function<void(Scope&)>;
 
 namespace {
@@ -47,27 +24,9 @@ int64_t Weigh(const Value& value, int depth) {
   return weight;
 }
 
-Expression Constant(Value value) {
-  return [value = std::move(value)](Scope& /*scope*/) { return value; };
-}
-
-Expression Negation(Expression inner) {
-  return [inner = std::move(inner)](Scope& scope) -> Value { return !IsTrue(inner(scope)); };
-}
-
-Expression Binary(std::string sign, Expression a, Expression b) {
-  return [sign = std::move(sign), a = std::move(a), b = std::move(b)](Scope& scope) {
-    Value first = a(scope);
-    if (sign == "and" || sign == "or") return IsTrue(first) == (sign == "or") ? first : b(scope);
-    return Operate(sign, first, b(scope));
-  };
-}
-
-class Parser {
+class Parser : ExpressionParser {
  public:
-  explicit Parser(std::vector<Lexeme> lexemes) : lexemes_(std::move(lexemes)) {
-    if (lexemes_.size() > kMostLexemes) throw Failure("it is too long");
-  }
+  using ExpressionParser::ExpressionParser;
 
   Statement Whole() {
     Statement block = Block();
@@ -76,56 +35,13 @@ class Parser {
   }
 
  private:
-  using Kind = Lexeme::Kind;
-
-  // Counts the depth of the closures that are made while it lives, which recurse when they run.
-  class Nesting {
-   public:
-    explicit Nesting(int& depth) : depth_(depth), outside_(depth) { Deepen(); }
-    Nesting(const Nesting&) = delete;
-    Nesting& operator=(const Nesting&) = delete;
-    ~Nesting() { depth_ = outside_; }
-    void Deepen() {
-      if (++depth_ > kMostNesting) throw Failure("it is nested too deeply");
-    }
-
-   private:
-    int& depth_;
-    const int outside_;
-  };
-
-  const Lexeme& Next(size_t ahead = 0) const {
-    return lexemes_[std::min(at_ + ahead, lexemes_.size() - 1)];
-  }
-  bool Sees(std::string_view word, size_t ahead = 0) const {
-    return (Next(ahead).kind == Kind::kSign || Next(ahead).kind == Kind::kName) &&
-           Next(ahead).text == word;
-  }
-  bool Accept(std::string_view word) {
-    const bool seen = Sees(word);
-    if (seen) ++at_;
-    return seen;
-  }
-  [[noreturn]] void Unexpected() const {
-    throw Failure(Next().kind == Kind::kEnd
-                      ? "it ends too soon"
-                      : "\"" + Next().text + "\" is not supported where it stands");
-  }
-  void Expect(std::string_view word) {
-    if (!Accept(word)) Unexpected();
-  }
-  std::string Name() {
-    if (Next().kind != Kind::kName) Unexpected();
-    return lexemes_[at_++].text;
-  }
-
   // Up to the word of a tag that ends a block, or to the end.
   Statement Block() {
-    const Nesting nesting(depth_);
+    const Nesting nesting(*this);
     std::vector<Statement> statements;
     while (Next().kind != Kind::kEnd) {
       if (Next().kind == Kind::kText) {
-        statements.emplace_back([text = lexemes_[at_++].text](Scope& scope) { scope.Write(text); });
+        statements.emplace_back([text = Take()](Scope& scope) { scope.Write(text); });
       } else if (Accept("{{")) {
         statements.emplace_back(
             [value = Conditional()](Scope& scope) { scope.Write(ToText(value(scope))); });
@@ -164,7 +80,7 @@ class Parser {
   }
 
   Statement If() {
-    const Nesting nesting(depth_);
+    const Nesting nesting(*this);
     Expression condition = Conditional();
     Expect("%}");
     Statement then = Block();
@@ -188,7 +104,7 @@ class Parser {
     std::vector<std::string> names = {Name()};
     while (Accept(",")) names.push_back(Name());
     Expect("in");
-    Expression list = Operation(0);
+    Expression list = Operation();
     Expect("%}");
     Statement body = Block();
     Expect("endfor");
@@ -212,138 +128,6 @@ class Parser {
           }
         };
   }
-
-  Expression Conditional() {
-    const Nesting nesting(depth_);
-    Expression value = Operation(0);
-    if (!Accept("if")) return value;
-    Expression condition = Operation(0);
-    return [value = std::move(value), condition = std::move(condition),
-            other = Accept("else") ? Conditional() : Constant(Undefined())](Scope& scope) {
-      return (IsTrue(condition(scope)) ? value : other)(scope);
-    };
-  }
-
-  // The signs of each level bind more tightly than those before.
-  Expression Operation(size_t level) {
-    static const std::vector<std::vector<std::string>> kSigns = {
-        {"or"},     {"and"}, {"==", "!=", "<", "<=", ">", ">=", "in"},
-        {"+", "-"}, {"~"},   {"*", "//", "%"}};
-    constexpr size_t kComparisons = 2;
-    if (level == kSigns.size()) return Postfixed();
-    Nesting nesting(depth_);
-    if (level == kComparisons && Accept("not")) return Negation(Operation(level));
-    for (Expression left = Operation(level + 1);; nesting.Deepen()) {
-      const bool negates = level == kComparisons && Sees("in", 1) && Accept("not");
-      const auto sign =
-          std::ranges::find_if(kSigns[level], [&](const std::string& one) { return Accept(one); });
-      if (sign == kSigns[level].end()) return left;
-      left = Binary(*sign, std::move(left), Operation(level + 1));
-      if (negates) left = Negation(std::move(left));
-    }
-  }
-
-  // After the opening bracket.
-  std::function<Arguments(Scope&)> ArgumentsUpTo(std::string_view close) {
-    std::vector<std::pair<Expression, Expression>> given;  // With a name or a key, or with null.
-    for (; !Accept(close); Sees(close) ? void() : Expect(",")) {
-      Expression key = Sees("=", 1) ? Constant(Name()) : close == "}" ? Conditional() : nullptr;
-      if (key) Expect(close == "}" ? ":" : "=");
-      given.emplace_back(std::move(key), Conditional());
-    }
-    return [given = std::move(given)](Scope& scope) {
-      Arguments arguments;
-      for (const auto& [key, value] : given)
-        (key ? arguments.named[ToText(key(scope))] : arguments.positional.emplace_back()) =
-            value(scope);
-      return arguments;
-    };
-  }
-
-  // After the opening bracket.
-  Expression Subscript(Expression value) {
-    std::array<Expression, 3> parts = {Constant(nullptr), Constant(nullptr), Constant(nullptr)};
-    size_t colons = 0;
-    for (;; ++colons) {
-      if (!Sees(":") && !Sees("]")) parts[colons] = Conditional();
-      if (colons == 2 || !Accept(":")) break;
-    }
-    Expect("]");
-    return [value = std::move(value), parts = std::move(parts), colons](Scope& scope) {
-      return colons == 0 ? Index(value(scope), parts[0](scope))
-                         : Slice(value(scope), parts[0](scope), parts[1](scope), parts[2](scope));
-    };
-  }
-
-  Expression Postfixed() {
-    Nesting nesting(depth_);
-    if (Accept("-")) return Binary("-", Constant(0), Postfixed());
-    for (Expression value = Primary();; nesting.Deepen()) {
-      if (Accept("[")) {
-        value = Subscript(std::move(value));
-      } else if (Accept("is")) {
-        const bool negates = Accept("not");
-        value = [value = std::move(value), negates, name = Name()](Scope& scope) -> Value {
-          return Test(name, value(scope)) != negates;
-        };
-      } else if (!Sees("(", 2) && Accept(".")) {
-        value = [value = std::move(value), name = Name()](Scope& scope) {
-          return Index(value(scope), name);
-        };
-      } else if (Accept(".") || Accept("|")) {
-        std::string name = Name();
-        value = [value = std::move(value), name = std::move(name),
-                 arguments = Accept("(") ? ArgumentsUpTo(")") : nullptr](Scope& scope) {
-          return Apply(name, value(scope), arguments ? arguments(scope) : Arguments());
-        };
-      } else {
-        return value;
-      }
-    }
-  }
-
-  Expression Primary() {
-    if (Accept("(")) {
-      Expression inner = Conditional();
-      Expect(")");
-      return inner;
-    }
-    if (Accept("["))
-      return
-          [items = ArgumentsUpTo("]")](Scope& scope) -> Value { return items(scope).positional; };
-    if (Accept("{"))
-      return [items = ArgumentsUpTo("}")](Scope& scope) { return items(scope).named; };
-    if (Next().kind == Kind::kString) {
-      std::string text;
-      while (Next().kind == Kind::kString) text += lexemes_[at_++].text;
-      return Constant(text);
-    }
-    if (Next().kind == Kind::kNumber) {
-      const std::string& digits = Next().text;
-      int32_t number = 0;
-      if (std::from_chars(digits.data(), digits.data() + digits.size(), number).ptr !=
-          digits.data() + digits.size())
-        Unexpected();
-      ++at_;
-      return Constant(number);
-    }
-    if (Accept("true") || Accept("True")) return Constant(true);
-    if (Accept("false") || Accept("False")) return Constant(false);
-    if (Accept("none") || Accept("None")) return Constant(nullptr);
-    std::string name = Name();
-    if (Accept("("))
-      return [name = std::move(name), arguments = ArgumentsUpTo(")")](Scope& scope) {
-        return CallFunction(name, arguments(scope));
-      };
-    return [name = std::move(name)](Scope& scope) {
-      const Value* value = scope.Find(name);
-      return value == nullptr ? Undefined() : *value;
-    };
-  }
-
-  std::vector<Lexeme> lexemes_;
-  size_t at_ = 0;
-  int depth_ = 0;
 };
 
 }  // namespace
