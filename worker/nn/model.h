@@ -136,6 +136,7 @@ class Model {
       count += parameter.frozen == frozen ? parameter.elements() : 0;
     return count;
   }
+  int64_t CountParameters() const { return CountParameters(true) + CountParameters(false); }
 
   Objective objective = Objective::kNextToken;
   int64_t vocabulary = 0;

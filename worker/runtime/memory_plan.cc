@@ -120,8 +120,7 @@ class Planner {
     plan.set_usable_bytes(hardware_.usable_bytes);
     plan.set_micro_size(spec.batch().micro_size());
     plan.set_recompute(spec.model().recompute());
-    plan.set_parameters(workload_.model->CountParameters(true) +
-                        workload_.model->CountParameters(false));
+    plan.set_parameters(workload_.model->CountParameters());
     plan.set_fits(true);
     for (int rank = 0; rank < workers; rank += workers / StagesOf(spec)) {
       HS_ASSIGN_OR_RETURN(v1::StagePlan stage, DryRun(spec, Role::Of(spec, rank, workers)));

@@ -1,4 +1,4 @@
-// `halfstep verify` and `halfstep bench`, on a worker.
+// What a worker does apart from jobs: `halfstep verify`, `bench`, `generate` and the memory plan.
 #pragma once
 
 #include <functional>
@@ -8,7 +8,7 @@
 
 namespace halfstep {
 
-// For a device that holds nothing else. A benchmark ends early once `wanted` returns false.
+// For a device that holds nothing else. A long probe ends early once `wanted` returns false.
 Status RunProbe(Device& device, const v1::ProbeTask& task, const std::function<bool()>& wanted,
                 v1::ProbeResult& result);
 
