@@ -45,7 +45,9 @@ TEST_P(CudaModels, MatchTransformers) {
   fixture.ExpectGenerated(wide);
 }
 
-INSTANTIATE_TEST_SUITE_P(All, CudaModels, ::testing::Values("gpt_neox", "llama", "bart", "albert"),
+INSTANTIATE_TEST_SUITE_P(All, CudaModels,
+                         ::testing::Values("gpt_neox", "llama", "qwen2", "bart", "bert", "albert",
+                                           "electra"),
                          [](const auto& entry) { return entry.param; });
 
 TEST_F(Cuda, FindsTheFaultsAndTheStatisticsThatTheCpuDoes) {

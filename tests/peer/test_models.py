@@ -49,6 +49,15 @@ def fine_tune(model, windows):
     return losses
 
 
+def run_in_each_recipe(job, folder):
+    """Gives each recipe's run folder."""
+    (folder / "job.json").write_text(json.dumps(job, default=str))
+    for recipe in TOLERANCES:
+        settings = sets(precision__recipe=recipe)
+        halfstep("run", folder / "job.json", "--dir", folder / recipe, *settings)
+    return {recipe: folder / recipe for recipe in TOLERANCES}
+
+
 def expect_validation_loss(expected, name, data, tmp_path):
     """Of the model as it is: the one step has a rate of zero, and changes only a few weights."""
     job = {
@@ -58,17 +67,8 @@ def expect_validation_loss(expected, name, data, tmp_path):
         "optimizer": {"lr": 0},
         "batch": {"size": 8},
     }
-    (tmp_path / "job.json").write_text(json.dumps(job, default=str))
-    losses = {}
-    for recipe in TOLERANCES:
-        halfstep(
-            "run",
-            tmp_path / "job.json",
-            "--dir",
-            tmp_path / recipe,
-            *sets(precision__recipe=recipe),
-        )
-        losses[recipe] = history(tmp_path / recipe, "validation")[-1]["loss"]
+    runs = run_in_each_recipe(job, tmp_path)
+    losses = {recipe: history(run, "validation")[-1]["loss"] for recipe, run in runs.items()}
     print(
         f"{name}: transformers {expected:.6f}",
         *(f"{r} {loss - expected:+.1e}" for r, loss in losses.items()),
@@ -102,7 +102,6 @@ def test_fifty_steps_track_pytorch_and_transformers_generates_the_same_from_the_
         "batch": {"size": 2},
         "optimizer": {"lr": 2e-5, "weight_decay": 0},
     }
-    (tmp_path / "job.json").write_text(json.dumps(job, default=str))
     windows = ids_of(name, texts / "train.txt").unfold(0, LENGTH + 1, LENGTH)
     expected, again = (
         fine_tune(load("CausalLM", name, attn_implementation=kind, **config), windows)
@@ -111,17 +110,8 @@ def test_fifty_steps_track_pytorch_and_transformers_generates_the_same_from_the_
     # Some models magnify rounding so much that PyTorch does not track itself closely.
     noise = max(abs(a - b) for a, b in zip(expected, again, strict=True))
     worst = {}
-    for recipe in TOLERANCES:
-        halfstep(
-            "run",
-            tmp_path / "job.json",
-            "--dir",
-            tmp_path / recipe,
-            *sets(precision__recipe=recipe),
-        )
-        losses = [
-            a["loss"] for a in history(tmp_path / recipe, "attempt") if a["verdict"] == "apply"
-        ]
+    for recipe, run in run_in_each_recipe(job, tmp_path).items():
+        losses = [a["loss"] for a in history(run, "attempt") if a["verdict"] == "apply"]
         worst[recipe] = max(abs(a - b) for a, b in zip(losses, expected, strict=True))
     print(
         f"{name}: the largest difference in a step's loss is",
