@@ -53,6 +53,35 @@ float* Zeros(Scratch& scratch, int64_t count) {
   return data;
 }
 
+// One vector of queries against a tile of keys. It is a copy, so that a loop may keep it in
+// registers across its stores.
+struct QueryLanes {
+  HWY_INLINE int64_t OffsetOf(int64_t key) const { return (key - first_key) * kQueryTile; }
+
+  // Scaled, and minus infinity where masked.
+  HWY_INLINE Vector Score(int64_t key) const {
+    const Vector score = hn::Mul(Load(scores + OffsetOf(key)), scale);
+    if (HWY_LIKELY(key <= last_seen_by_all)) return score;
+    return hn::IfThenElse(FirstLanes(key - last_seen_by_all), Splat(-kInfinity), score);
+  }
+
+  HWY_INLINE Vector AfterDropout(int64_t key, Vector vector) const {
+    if (!drops) return vector;
+    return hn::Mul(vector,
+                   DropoutFactors(low_words, high_words, hn::Set(kWords, key), threshold, gain));
+  }
+
+  float* scores;
+  int64_t first_key;
+  int64_t last_seen_by_all;
+  bool drops;
+  uint32_t threshold;
+  float gain;
+  Vector scale;
+  Words low_words;
+  Words high_words;
+};
+
 // What forward and backward share: one head's keys and values, and a tile of its queries.
 class Head {
  public:
@@ -115,19 +144,17 @@ class Head {
               tile.size(), true});
   }
 
-  // The scaled score of key `key` for the queries from lane `q` on; minus infinity where masked.
-  HWY_INLINE Vector Score(Range tile, int64_t key, int64_t q) const {
-    const Vector score =
-        hn::Mul(Load(scores + (key - tile.begin) * kQueryTile + q), Splat(args.scale));
-    const int64_t earlier_queries = key - first_query_ - q;
-    if (!args.causal || earlier_queries <= 0) return score;
-    return hn::IfThenElse(FirstLanes(earlier_queries), Splat(-kInfinity), score);
-  }
-
-  HWY_INLINE Vector Kept(int64_t key, int64_t q) const {
-    if (!args.dropout.active()) return Splat(1);
-    return DropoutFactors(hn::LoadU(kWords, &low_words_[q]), hn::LoadU(kWords, &high_words_[q]),
-                          hn::Set(kWords, key), threshold_, gain_);
+  // For the queries from lane `q` on.
+  HWY_INLINE QueryLanes LanesAt(Range tile, int64_t q) const {
+    return {.scores = scores + q,
+            .first_key = tile.begin,
+            .last_seen_by_all = args.causal ? first_query_ + q : tile.end,
+            .drops = args.dropout.active(),
+            .threshold = threshold_,
+            .gain = gain_,
+            .scale = Splat(args.scale),
+            .low_words = hn::LoadU(kWords, &low_words_[q]),
+            .high_words = hn::LoadU(kWords, &high_words_[q])};
   }
 
   const kernels::Attention& args;
@@ -170,18 +197,18 @@ void ScaleQueries(float* by_feature, int64_t features, int64_t q, Vector factor)
 void UpdateSoftmax(const Head& head, Range tile, PerQuery& maxima, PerQuery& totals, float* sums) {
   const DType dtype = head.args.value.dtype;
   for (int64_t q = 0; q < kQueryTile; q += kLanes) {
+    const QueryLanes lanes = head.LanesAt(tile, q);
     const Vector old_maximum = Load(&maxima[q]);
     Vector maximum = old_maximum;
     for (int64_t key = tile.begin; key < tile.end; ++key) {
-      maximum = hn::Max(maximum, head.Score(tile, key, q));
+      maximum = hn::Max(maximum, lanes.Score(key));
     }
     const Vector correction = Exp(hn::Sub(old_maximum, maximum));
     Vector total = hn::Mul(Load(&totals[q]), correction);
     for (int64_t key = tile.begin; key < tile.end; ++key) {
-      const Vector weight = Exp(hn::Sub(head.Score(tile, key, q), maximum));
+      const Vector weight = Exp(hn::Sub(lanes.Score(key), maximum));
       total = hn::Add(total, weight);
-      Store(RoundTo(dtype, hn::Mul(weight, head.Kept(key, q))),
-            head.scores + (key - tile.begin) * kQueryTile + q);
+      Store(RoundTo(dtype, lanes.AfterDropout(key, weight)), lanes.scores + lanes.OffsetOf(key));
     }
     Store(maximum, &maxima[q]);
     Store(total, &totals[q]);
@@ -278,15 +305,17 @@ class Backward {
       const Vector log_sum_exp = Load(&log_sum_exp_[q]);
       const Vector expected = Load(&expected_[q]);
       const Mask real = FirstLanes(queries - q);
+      const QueryLanes lanes = head_.LanesAt(tile, q);
+      float* const slopes = score_gradients_ + q;
       for (int64_t key = tile.begin; key < tile.end; ++key) {
-        const int64_t at = (key - tile.begin) * kQueryTile + q;
-        const Vector probability = Exp(hn::Sub(head_.Score(tile, key, q), log_sum_exp));
-        const Vector kept = head_.Kept(key, q);
-        const Vector excess = hn::MulSub(Load(score_gradients_ + at), kept, expected);
-        Store(RoundTo(dtype, hn::Mul(probability, kept)), head_.scores + at);
-        const Vector gradient = hn::Mul(probability, excess);
+        const int64_t at = lanes.OffsetOf(key);
+        const Vector probability = Exp(hn::Sub(lanes.Score(key), log_sum_exp));
+        const Vector weight = lanes.AfterDropout(key, probability);
+        const Vector gradient =
+            hn::Mul(probability, hn::Sub(lanes.AfterDropout(key, Load(slopes + at)), expected));
         meter.NotePeak(hn::IfThenElseZero(real, gradient));
-        Store(RoundTo(dtype, gradient), score_gradients_ + at);
+        Store(RoundTo(dtype, weight), lanes.scores + at);
+        Store(RoundTo(dtype, gradient), slopes + at);
       }
     }
     // A strip may reach past the tile, to keys that these queries do not see.
@@ -306,13 +335,15 @@ class Backward {
 
   void StoreByKey(const float* sums, float scale, const Tensor& gradient) const {
     const Tensor slice = head_.Slice(gradient, head_.key_rows);
-    Meter meter(args_.gauge);
-    for (int64_t key = 0; key < slice.rows; ++key) {
-      const Row row(slice, key);
-      for (int64_t f = 0; f < slice.columns; f += kLanes) {
-        meter.Store(row, f, hn::Mul(Load(sums + key * head_.stride + f), Splat(scale)));
+    const auto store = [=, stride = head_.stride, gauge = args_.gauge]<typename R>() HWY_ATTR {
+      Meter meter(gauge);
+      for (int64_t key = 0; key < slice.rows; ++key) {
+        const R row(slice, key);
+        for (int64_t f = 0; f < slice.columns; f += kLanes)
+          meter.Store(row, f, hn::Mul(Load(sums + key * stride + f), Splat(scale)));
       }
-    }
+    };
+    WithRows(store, slice);
   }
 
   const kernels::AttentionBackward& args_;

@@ -46,25 +46,25 @@ HWY_INLINE ValueAndSlope Evaluate(Vector x) {
   }
 }
 
-template <Nonlinearity kFunction>
+template <Nonlinearity kFunction, typename R>
 void ActivateRow(const kernels::Activation& args, int64_t row) {
-  const Row in(args.in, row);
-  const Row factor(args.factor, row);
-  const Row out(args.out, row);
+  const R in(args.in, row);
+  const R factor(args.factor, row);
+  const R out(args.out, row);
   for (int64_t c = 0, end = args.in.columns; c < end; c += kLanes) {
     const Vector value = Evaluate<kFunction>(in.Load(c)).value;
     out.Store(c, factor ? hn::Mul(value, factor.Load(c)) : value);
   }
 }
 
-template <Nonlinearity kFunction>
+template <Nonlinearity kFunction, typename R>
 void ActivateRow(const kernels::ActivationBackward& args, int64_t row) {
-  const Row in(args.in, row);
-  const Row factor(args.factor, row);
-  const Row incoming(args.out_gradient, row);
-  const Row addend(args.addend, row);
-  const Row out(args.in_gradient, row);
-  const Row factor_out(args.factor_gradient, row);
+  const R in(args.in, row);
+  const R factor(args.factor, row);
+  const R incoming(args.out_gradient, row);
+  const R addend(args.addend, row);
+  const R out(args.in_gradient, row);
+  const R factor_out(args.factor_gradient, row);
   Meter meter(args.gauge);
   Meter factor_meter(args.factor_gauge);
   for (int64_t c = 0, end = args.in.columns; c < end; c += kLanes) {
@@ -79,26 +79,31 @@ void ActivateRow(const kernels::ActivationBackward& args, int64_t row) {
   }
 }
 
-template <typename Args>
-void Activate(const Args& args, ThreadPool& pool) {
-  ForEachRow(args.in, pool, [&](int64_t row) HWY_ATTR {
-    switch (args.function) {
-      case Nonlinearity::kGeluTanh:
-        return ActivateRow<Nonlinearity::kGeluTanh>(args, row);
-      case Nonlinearity::kGeluErf:
-        return ActivateRow<Nonlinearity::kGeluErf>(args, row);
-      case Nonlinearity::kRelu:
-        return ActivateRow<Nonlinearity::kRelu>(args, row);
-      case Nonlinearity::kSilu:
-        return ActivateRow<Nonlinearity::kSilu>(args, row);
-    }
-  });
+template <typename Args, typename... Tensors>
+void Activate(const Args& args, ThreadPool& pool, const Tensors&... others) {
+  const auto run = [&]<typename R>() HWY_ATTR {
+    ForEachRow(args.in, pool, [&](int64_t row) HWY_ATTR {
+      switch (args.function) {
+        case Nonlinearity::kGeluTanh:
+          return ActivateRow<Nonlinearity::kGeluTanh, R>(args, row);
+        case Nonlinearity::kGeluErf:
+          return ActivateRow<Nonlinearity::kGeluErf, R>(args, row);
+        case Nonlinearity::kRelu:
+          return ActivateRow<Nonlinearity::kRelu, R>(args, row);
+        case Nonlinearity::kSilu:
+          return ActivateRow<Nonlinearity::kSilu, R>(args, row);
+      }
+    });
+  };
+  WithRows(run, args.in, args.factor, others...);
 }
 
-void RunActivation(const kernels::Activation& args, ThreadPool& pool) { Activate(args, pool); }
+void RunActivation(const kernels::Activation& args, ThreadPool& pool) {
+  Activate(args, pool, args.out);
+}
 
 void RunActivationBackward(const kernels::ActivationBackward& args, ThreadPool& pool) {
-  Activate(args, pool);
+  Activate(args, pool, args.out_gradient, args.addend, args.in_gradient, args.factor_gradient);
 }
 
 void RunDropoutAdd(const kernels::DropoutAdd& args, ThreadPool& pool) {

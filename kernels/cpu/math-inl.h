@@ -33,8 +33,11 @@ HWY_INLINE Vector Exp(Vector x) {
   constexpr float kLn2High = 0x1.62e4p-1F;  // Short, so that n times it is exact.
   constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
   const Vector r = hn::NegMulAdd(n, Splat(kLn2Low), hn::NegMulAdd(n, Splat(kLn2High), x));
-  const Vector series =
-      Polynomial(r, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F);
+  // In two halves, since loops around this wait on its chain of steps and not on their number.
+  const Vector square = hn::Mul(r, r);
+  const Vector high = hn::MulAdd(square, Splat(1.0F / 720), Polynomial(r, 1.0F / 120, 1.0F / 24));
+  const Vector middle = hn::MulAdd(square, high, Polynomial(r, 1.0F / 6, 0.5F));
+  const Vector series = hn::MulAdd(square, middle, hn::Add(r, Splat(1)));
   const Vector power = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kWords, shifted)));
   return hn::IfThenZeroElse(hn::Lt(x, Splat(-87)), hn::Mul(series, power));
 }

@@ -108,7 +108,7 @@ Tensor Paired(const Tensor& operand, bool depth_along_rows) {
 }
 
 // A row of an operand whose depth runs down its columns, as the words that a tile reads.
-template <bool kPairs>
+template <bool kPairs, typename R = Row>
 class DepthRow {
  public:
   DepthRow(const Tensor& operand, int64_t row)
@@ -124,8 +124,8 @@ class DepthRow {
   }
 
  private:
-  Row even_;
-  Row odd_;
+  R even_;
+  R odd_;
 };
 
 // With kPairs, the operands are Paired.
@@ -174,7 +174,7 @@ class Block {
     return slab + 1 < slabs_ ? BandOfA(slab + 1, rows_.begin) : Tensor{};
   }
 
-  void PackB(Range depths) {
+  HWY_NOINLINE void PackB(Range depths) {
     if (args_.transpose_b) {
       for (int64_t panel = 0; panel < panels_; ++panel) {
         WidenTransposed(args_.b.Rows(Panel(panel)).Columns(depths),
@@ -183,20 +183,20 @@ class Block {
       return;
     }
     const Tensor slab = args_.b.Rows(depths).Columns(columns_);
-    const int64_t panels = panels_;
-    float* const packed = packed_b_;
-    constexpr int64_t kRowsAhead = 8;
-    Prefetcher ahead(slab.Rows({std::min(kRowsAhead, slab.rows), slab.rows}), slab.rows);
-    for (int64_t k = 0; k < slab.rows; ++k) {
-      ahead.Advance();
-      const DepthRow<kPairs> row(slab, k);
-      for (int64_t panel = 0; panel < panels; ++panel) {
-        for (int64_t c = 0; c < kTileColumns; c += kLanes) {
-          Store(row.Load(panel * kTileColumns + c),
-                packed + panel * kPanelFloats + k * kTileColumns + c);
+    const auto copy = [slab, packed = packed_b_]<typename R>() HWY_ATTR {
+      constexpr int64_t kRowsAhead = 8;
+      Prefetcher ahead(slab.Rows({std::min(kRowsAhead, slab.rows), slab.rows}), slab.rows);
+      for (int64_t k = 0; k < slab.rows; ++k) {
+        ahead.Advance();
+        const DepthRow<kPairs, R> row(slab, k);
+        float* to = packed + k * kTileColumns;
+        for (int64_t first = 0; first < slab.columns; first += kTileColumns, to += kPanelFloats) {
+          for (int64_t c = 0; c < kTileColumns; c += kLanes)
+            Store(first + c < slab.columns ? row.Load(first + c) : Splat(0), to + c);
         }
       }
-    }
+    };
+    WithRows(copy, slab);
   }
 
   Tensor PairRows(const Tensor& band) const {
@@ -209,19 +209,16 @@ class Block {
             kBandRows};
   }
 
-  void PackA(const Tensor& band) {
+  HWY_NOINLINE void PackA(const Tensor& band) {
     if (!args_.transpose_a) {
       Widen(band, RoundUp(band.rows, kTileRows), packed_a_, kBandStride);
       return;
     }
     // Transposing costs less than the cache lines that tiles would waste on a band left as it is.
     const Tensor source = kPairs ? PairRows(band) : band;
-    float* const packed = packed_a_;
-    for (int64_t k = 0; k < source.rows; k += kLanes) {
-      for (int64_t r = 0; r < RoundUp(source.columns, kTileRows); r += kLanes) {
-        WidenTransposedSquare(source, k, r, packed + r * kBandStride + k, kBandStride);
-      }
-    }
+    WidenTransposed(source, source.rows, packed_a_, kBandStride);
+    for (int64_t r = RoundUp(source.columns, kLanes); r < RoundUp(source.columns, kTileRows); ++r)
+      std::fill_n(packed_a_ + r * kBandStride, source.rows, 0.0F);
   }
 
   void RunBand(int64_t slab, int64_t first_row) {
@@ -256,20 +253,28 @@ class Block {
   }
 
   // Adds the bias and the addend to a strip of tiles, and rounds it into the output.
-  void Finish(Range strip, const float* sums) const {
-    const int64_t columns = columns_.size();
-    const Row bias(args_.bias.Columns(columns_), 0);
-    Meter meter(args_.gauge);
-    for (int64_t r = 0; r < strip.size(); ++r) {
-      const Row addend(args_.addend.Columns(columns_), strip.begin + r);
-      const Row out(args_.out.Columns(columns_), strip.begin + r);
-      for (uint64_t c = 0; c < static_cast<uint64_t>(columns); c += kLanes) {
-        const auto column = static_cast<int64_t>(c);
-        const Vector sum =
-            Load(sums + (c / kTileColumns * kTileRows + r) * kTileColumns + c % kTileColumns);
-        meter.Store(out, column, addend.AddTo(column, bias.AddTo(column, sum)));
+  HWY_NOINLINE void Finish(Range strip, const float* sums) const {
+    const Tensor outs = args_.out.Rows(strip).Columns(columns_);
+    const Tensor addends = args_.addend.Rows(strip).Columns(columns_);
+    const Tensor biases = args_.bias.Columns(columns_);
+    const auto store = [=, gauge = args_.gauge]<typename R>() HWY_ATTR {
+      const R bias(biases, 0);
+      const int64_t columns = outs.columns;
+      Meter meter(gauge);
+      for (int64_t r = 0; r < outs.rows; ++r) {
+        const R addend(addends, r);
+        const R out(outs, r);
+        const float* from = sums + r * kTileColumns;
+        for (int64_t first = 0; first < columns; first += kTileColumns) {
+          for (int64_t c = 0; c < kTileColumns; c += kLanes) {
+            if (HWY_UNLIKELY(first + c >= columns)) break;
+            const Vector sum = Load(from + first * kTileRows + c);
+            meter.Store(out, first + c, addend.AddTo(first + c, bias.AddTo(first + c, sum)));
+          }
+        }
       }
-    }
+    };
+    WithRows(store, outs, addends, biases);
   }
 
   const kernels::Matmul& args_;

@@ -56,10 +56,13 @@ class Meter {
   HWY_INLINE void NotePeak(Vector vector) { peak_.Note(vector); }
 
   // Of values that are bound for this place in a row.
-  HWY_INLINE void Note(const Row& row, int64_t column, Vector vector) {
+  template <typename R>
+  HWY_INLINE void Note(const R& row, int64_t column, Vector vector) {
     if (!gauge_) return;
-    if (HWY_UNLIKELY(column + kLanes > row.size()))
-      vector = hn::IfThenElseZero(FirstLanes(row.size() - column), vector);
+    if constexpr (!R::kWhole) {
+      if (HWY_UNLIKELY(column + kLanes > row.size()))
+        vector = hn::IfThenElseZero(FirstLanes(row.size() - column), vector);
+    }
     peak_.Note(vector);
     if (HWY_LIKELY(!gauge_.counts)) return;
     const Mask nonzero = hn::Not(hn::Eq(vector, Splat(0)));
@@ -69,7 +72,8 @@ class Meter {
     flushed_ += static_cast<int64_t>(hn::CountTrue(kFloats, hn::And(nonzero, tiny)));
   }
 
-  HWY_INLINE void Store(const Row& row, int64_t column, Vector vector) {
+  template <typename R>
+  HWY_INLINE void Store(const R& row, int64_t column, Vector vector) {
     Note(row, column, vector);
     row.Store(column, vector);
   }

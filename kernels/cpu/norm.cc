@@ -46,18 +46,21 @@ void SumOverRows(const Tensor& in, const std::array<Tensor, kOuts>& outs, bool a
 HWY_INLINE void AddInto(Vector vector, float* sum) { Store(hn::Add(Load(sum), vector), sum); }
 
 void RunColumnSum(const kernels::ColumnSum& args, ThreadPool& pool) {
-  SumOverRows<1>(args.in, {args.out}, args.accumulate, pool,
-                 [&](int64_t row, std::array<float*, 1> partial) HWY_ATTR {
-                   const Row in(args.in, row);
-                   for (int64_t c = 0, end = args.in.columns; c < end; c += kLanes) {
-                     AddInto(in.Load(c), partial[0] + c);
-                   }
-                 });
+  const auto run = [&]<typename R>() HWY_ATTR {
+    SumOverRows<1>(args.in, {args.out}, args.accumulate, pool,
+                   [&](int64_t row, std::array<float*, 1> partial) HWY_ATTR {
+                     const R in(args.in, row);
+                     for (int64_t c = 0, end = args.in.columns; c < end; c += kLanes)
+                       AddInto(in.Load(c), partial[0] + c);
+                   });
+  };
+  WithRows(run, args.in);
 }
 
+template <typename R>
 void NormaliseRow(const kernels::Norm& args, int64_t row) {
   const int64_t width = args.in.columns;
-  const Row in(args.in, row);
+  const R in(args.in, row);
   Vector sum = Splat(0);
   for (int64_t c = 0; args.centers && c < width; c += kLanes) sum = hn::Add(sum, in.Load(c));
   const float mean = SumOf(sum) / static_cast<float>(width);
@@ -66,14 +69,15 @@ void NormaliseRow(const kernels::Norm& args, int64_t row) {
   Vector squares = Splat(0);
   for (int64_t c = 0; c < width; c += kLanes) {
     Vector centred = hn::Sub(in.Load(c), Splat(mean));
-    if (c + kLanes > width) centred = hn::IfThenElseZero(FirstLanes(width - c), centred);
+    if (!R::kWhole && c + kLanes > width)
+      centred = hn::IfThenElseZero(FirstLanes(width - c), centred);
     squares = hn::MulAdd(centred, centred, squares);
   }
   const float inverse = 1 / std::sqrt(SumOf(squares) / static_cast<float>(width) + args.epsilon);
 
-  const Row gain(args.gain, 0);
-  const Row bias(args.bias, 0);
-  const Row out(args.out, row);
+  const R gain(args.gain, 0);
+  const R bias(args.bias, 0);
+  const R out(args.out, row);
   for (int64_t c = 0; c < width; c += kLanes) {
     const Vector unit = hn::Mul(hn::Sub(in.Load(c), Splat(mean)), Splat(inverse));
     out.Store(c, hn::MulAdd(unit, gain.Load(c), bias ? bias.Load(c) : Splat(0)));
@@ -84,17 +88,21 @@ void NormaliseRow(const kernels::Norm& args, int64_t row) {
 }
 
 void RunNorm(const kernels::Norm& args, ThreadPool& pool) {
-  ForEachRow(args.in, pool, [&](int64_t row) HWY_ATTR { NormaliseRow(args, row); });
+  const auto run = [&]<typename R>() HWY_ATTR {
+    ForEachRow(args.in, pool, [&](int64_t row) HWY_ATTR { NormaliseRow<R>(args, row); });
+  };
+  WithRows(run, args.in, args.gain, args.bias, args.out);
 }
 
+template <typename R>
 void DifferentiateRow(const kernels::NormBackward& args, int64_t row, float* gain_sums,
                       float* bias_sums) {
   const int64_t width = args.in.columns;
   const Vector mean = Splat(args.statistics.RowAs<float>(row)[0]);
   const Vector inverse = Splat(args.statistics.RowAs<float>(row)[1]);
-  const Row in(args.in, row);
-  const Row gain(args.gain, 0);
-  const Row incoming(args.out_gradient, row);
+  const R in(args.in, row);
+  const R gain(args.gain, 0);
+  const R incoming(args.out_gradient, row);
 
   Vector sum = Splat(0);
   Vector dot = Splat(0);
@@ -110,8 +118,8 @@ void DifferentiateRow(const kernels::NormBackward& args, int64_t row, float* gai
   const Vector along_mean = Splat(args.centers ? SumOf(sum) / static_cast<float>(width) : 0);
   const Vector along_unit = Splat(SumOf(dot) / static_cast<float>(width));
 
-  const Row addend(args.addend, row);
-  const Row out(args.in_gradient, row);
+  const R addend(args.addend, row);
+  const R out(args.in_gradient, row);
   Meter meter(args.gauge);
   for (int64_t c = 0; c < width; c += kLanes) {
     const Vector unit = hn::Mul(hn::Sub(in.Load(c), mean), inverse);
@@ -122,9 +130,12 @@ void DifferentiateRow(const kernels::NormBackward& args, int64_t row, float* gai
 }
 
 void RunNormBackward(const kernels::NormBackward& args, ThreadPool& pool) {
-  SumOverRows<2>(args.in, {args.gain_gradient, args.bias_gradient}, args.accumulate, pool,
-                 [&](int64_t row, std::array<float*, 2> partial)
-                     HWY_ATTR { DifferentiateRow(args, row, partial[0], partial[1]); });
+  const auto run = [&]<typename R>() HWY_ATTR {
+    SumOverRows<2>(args.in, {args.gain_gradient, args.bias_gradient}, args.accumulate, pool,
+                   [&](int64_t row, std::array<float*, 2> partial)
+                       HWY_ATTR { DifferentiateRow<R>(args, row, partial[0], partial[1]); });
+  };
+  WithRows(run, args.in, args.gain, args.out_gradient, args.addend, args.in_gradient);
 }
 
 }  // namespace

@@ -86,10 +86,14 @@ HWY_INLINE void MultiplyTile(const TileProduct& tile) {
 // number of vectors.
 inline void Widen(const Tensor& from, int64_t rows, float* to, int64_t stride) {
   const int64_t columns = from.columns;
-  for (int64_t r = 0; r < from.rows; ++r) {
-    const Row row(from, r);
-    for (int64_t c = 0; c < columns; c += kLanes) Store(row.Load(c), to + r * stride + c);
-  }
+  const auto copy = [=]<typename R>() HWY_ATTR {
+    for (int64_t r = 0; r < from.rows; ++r) {
+      const R row(from, r);
+#pragma GCC unroll 4
+      for (int64_t c = 0; c < columns; c += kLanes) Store(row.Load(c), to + r * stride + c);
+    }
+  };
+  WithRows(copy, from);
   for (int64_t r = from.rows; r < rows; ++r) {
     for (int64_t c = 0; c < columns; c += kLanes) Store(Splat(0), to + r * stride + c);
   }
@@ -97,7 +101,25 @@ inline void Widen(const Tensor& from, int64_t rows, float* to, int64_t stride) {
 
 // Transposes a square of vectors. Each round moves one bit of the column index to the row index.
 HWY_INLINE void Transpose([[maybe_unused]] Vector (&square)[kLanes]) {
-#if HWY_TARGET != HWY_SCALAR
+#if HWY_TARGET == HWY_AVX2
+  // Here a shuffle that crosses a vector's halves is slow, so only the last round does.
+  Vector mixed[kLanes];
+  for (int i = 0; i < kLanes; i += 4) {
+    for (int j = 0; j < 2; ++j) {
+      const auto interleave = [&](Vector a, Vector b) HWY_ATTR {
+        return j == 0 ? hn::InterleaveLower(kFloats, a, b) : hn::InterleaveUpper(kFloats, a, b);
+      };
+      const Vector even = interleave(square[i], square[i + 2]);
+      const Vector odd = interleave(square[i + 1], square[i + 3]);
+      mixed[i + 2 * j] = hn::InterleaveLower(kFloats, even, odd);
+      mixed[i + 2 * j + 1] = hn::InterleaveUpper(kFloats, even, odd);
+    }
+  }
+  for (int i = 0; i < 4; ++i) {
+    square[i] = hn::ConcatLowerLower(kFloats, mixed[i + 4], mixed[i]);
+    square[i + 4] = hn::ConcatUpperUpper(kFloats, mixed[i + 4], mixed[i]);
+  }
+#elif HWY_TARGET != HWY_SCALAR
 #pragma GCC unroll 4
   for (int64_t width = 1; width < kLanes; width *= 2) {
     Vector next[kLanes];
@@ -111,51 +133,54 @@ HWY_INLINE void Transpose([[maybe_unused]] Vector (&square)[kLanes]) {
 #endif
 }
 
-// Writes the transpose of the kLanes by kLanes square at (row, column) of `from`, with zeros for
-// what lies outside the tensor.
-inline void WidenTransposedSquare(const Tensor& from, int64_t row, int64_t column, float* to,
-                                  int64_t stride) {
-  Vector square[kLanes];
-  if (HWY_LIKELY(row + kLanes <= from.rows && column + kLanes <= from.columns)) {
-    const std::byte* corner = from.At(row, column);
-    const int64_t row_bytes = from.stride * SizeOf(from.dtype);
+// Writes the transpose of `from` as FP32 rows `stride` apart. It pads `from` with zeros to `rows`
+// rows, and then to whole squares.
+inline void WidenTransposed(const Tensor& from, int64_t rows, float* to, int64_t stride) {
+  const auto copy = [=]<typename R>() HWY_ATTR {
+    for (int64_t r = 0; r < rows; r += kLanes) {
+      const bool full = r + kLanes <= from.rows;
+      for (int64_t c = 0; c < from.columns; c += kLanes) {
+        Vector square[kLanes];
+        float* const corner = to + c * stride + r;
+        if (R::kWhole && HWY_LIKELY(full)) {
 #pragma GCC unroll 16
-    for (int64_t i = 0; i < kLanes; ++i) square[i] = LoadAs(from.dtype, corner + i * row_bytes, 0);
-  } else {
-    for (int64_t i = 0; i < kLanes; ++i) {
-      Store(row + i < from.rows ? Row(from, row + i).Load(column) : Splat(0), to + i * stride);
+          for (int64_t i = 0; i < kLanes; ++i) square[i] = R(from, r + i).Load(c);
+        } else {
+          for (int64_t i = 0; i < kLanes; ++i)
+            Store(r + i < from.rows ? R(from, r + i).Load(c) : Splat(0), corner + i * stride);
+#pragma GCC unroll 16
+          for (int64_t i = 0; i < kLanes; ++i) square[i] = Load(corner + i * stride);
+        }
+        Transpose(square);
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < kLanes; ++i) Store(square[i], corner + i * stride);
+      }
     }
-#pragma GCC unroll 16
-    for (int64_t i = 0; i < kLanes; ++i) square[i] = Load(to + i * stride);
-  }
-  Transpose(square);
-#pragma GCC unroll 16
-  for (int64_t i = 0; i < kLanes; ++i) Store(square[i], to + i * stride);
+  };
+  WithRows(copy, from);
 }
 
-// Writes the transpose of `from`, which has at most kTileColumns rows, as FP32 rows of that many
-// columns. It pads with zeros, also to a multiple of kLanes rows.
+// Likewise for at most kTileColumns rows, as a tile's operand.
 inline void WidenTransposed(const Tensor& from, float* to) {
-  for (int64_t r = 0; r < kTileColumns; r += kLanes) {
-    for (int64_t c = 0; c < from.columns; c += kLanes) {
-      WidenTransposedSquare(from, r, c, to + c * kTileColumns + r, kTileColumns);
-    }
-  }
+  WidenTransposed(from, kTileColumns, to, kTileColumns);
 }
 
-// The reverse of WidenTransposed.
+// The reverse of that.
 inline void NarrowTransposed(const float* from, const Tensor& to,
                              const kernels::Gauge& gauge = {}) {
-  Meter meter(gauge);
-  for (int64_t r = 0; r < to.rows; r += kLanes) {
-    for (int64_t c = 0; c < to.columns; c += kLanes) {
-      Vector square[kLanes];
-      for (int64_t i = 0; i < kLanes; ++i) square[i] = Load(from + (c + i) * kTileColumns + r);
-      Transpose(square);
-      for (int64_t i = 0; i < std::min(kLanes, to.rows - r); ++i)
-        meter.Store(Row(to, r + i), c, square[i]);
+  const auto copy = [=]<typename R>() HWY_ATTR {
+    Meter meter(gauge);
+    for (int64_t r = 0; r < to.rows; r += kLanes) {
+      for (int64_t c = 0; c < to.columns; c += kLanes) {
+        Vector square[kLanes];
+        for (int64_t i = 0; i < kLanes; ++i) square[i] = Load(from + (c + i) * kTileColumns + r);
+        Transpose(square);
+        for (int64_t i = 0; i < std::min(kLanes, to.rows - r); ++i)
+          meter.Store(R(to, r + i), c, square[i]);
+      }
     }
-  }
+  };
+  WithRows(copy, to);
 }
 
 }  // namespace halfstep::cpu::HWY_NAMESPACE

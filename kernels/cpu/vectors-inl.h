@@ -108,9 +108,11 @@ HWY_INLINE void StoreAs(DType dtype, Vector vector, std::byte* data, int64_t col
 
 // One row of a tensor, a vector at a time. The last vector is padded with zeros when loaded and cut
 // when stored, so every element takes the same path whatever the width. The type is a run-time
-// value: its branch always goes one way, and it saves compiling each kernel for each mix of types.
+// value, which saves compiling each kernel for each mix of types.
 class Row {
  public:
+  static constexpr bool kWhole = false;
+
   Row(const Tensor& tensor, int64_t row)
       : data_(tensor.At(row)), size_(tensor.columns), dtype_(tensor.dtype) {}
 
@@ -161,6 +163,44 @@ class Row {
   int64_t size_;
   DType dtype_;
 };
+
+// A Row of a known type and of whole vectors, whose loops have no branches.
+template <DType kType>
+class WholeRow {
+ public:
+  static constexpr bool kWhole = true;
+
+  WholeRow(const Tensor& tensor, int64_t row)
+      : data_(tensor ? tensor.data + row * tensor.stride * SizeOf(kType) : nullptr) {}
+
+  explicit operator bool() const { return data_ != nullptr; }
+  DType dtype() const { return kType; }
+
+  HWY_INLINE Vector Load(int64_t column) const { return LoadAs(kType, data_, column); }
+  HWY_INLINE Vector AddTo(int64_t column, Vector vector) const {
+    return data_ == nullptr ? vector : hn::Add(vector, Load(column));
+  }
+  HWY_INLINE void Store(int64_t column, Vector vector) const {
+    StoreAs(kType, vector, data_, column);
+  }
+
+ private:
+  std::byte* data_;
+};
+
+// Calls body<R>(), where R is the fastest kind of row that suits `first` and the others that are
+// there. They are all as wide. Portable code is not worth compiling four times.
+template <typename Body, typename... Others>
+HWY_INLINE void WithRows(const Body& body, const Tensor& first, const Others&... others) {
+  if constexpr (kLanes >= 8) {
+    if (first.columns % kLanes == 0 && ((!others || others.dtype == first.dtype) && ...)) {
+      if (first.dtype == DType::kF16) return body.template operator()<WholeRow<DType::kF16>>();
+      if (first.dtype == DType::kBF16) return body.template operator()<WholeRow<DType::kBF16>>();
+      return body.template operator()<WholeRow<DType::kF32>>();
+    }
+  }
+  body.template operator()<Row>();
+}
 
 // Rows in one task of a row-wise kernel. It depends on the shape alone, so that sums over a task's
 // rows do not change with the number of threads.
