@@ -1,7 +1,7 @@
 // Layer normalisation, and the column sums that it shares with biases.
 //
-// A block takes one row at a time, and a thread the same packs of every row. Its first pack stays
-// in registers, so a row of up to 4,096 elements is read once.
+// A row of threads takes one row at a time, and a thread the same packs of every row. Its first
+// pack stays in registers, so a row of up to 4,096 elements is read once.
 
 #include "kernels/cuda/meter.cuh"
 
@@ -130,18 +130,34 @@ struct NormTerms {
   Floats unit_gradient;
 };
 
+// The sum down each column of a block's threads, for its first row. The whole block calls it.
+__device__ Floats SumDown(const Floats& mine) {
+  __shared__ float all[kPack][kRowThreads];
+  __syncthreads();  // The call before may still be reading.
+  HS_FOR_PACK (i) all[i][threadIdx.y * blockDim.x + threadIdx.x] = mine[i];
+  __syncthreads();
+  Floats sum;
+  for (unsigned y = 0; threadIdx.y == 0 && y < blockDim.y; ++y) {
+    HS_FOR_PACK (i) sum[i] += all[i][y * blockDim.x + threadIdx.x];
+  }
+  return sum;
+}
+
 // Block b takes share b of the rows, and writes their sums to row b of the gain's and the bias's
-// gradients.
+// gradients. Only a block with one row of threads has later packs.
 __global__ void __launch_bounds__(kRowThreads) NormBackward(const kernels::NormBackward args) {
   const int64_t width = args.in.columns;
-  const int64_t first = int64_t{threadIdx.x} * kPack;
+  const int64_t own_column = int64_t{threadIdx.x} * kPack;
   const Range rows = Share(args.in.rows, gridDim.x, blockIdx.x);
   const Row gain_sums(args.gain_gradient, blockIdx.x);
   const Row bias_sums(args.bias_gradient, blockIdx.x);
   Floats gain_sum;
   Floats bias_sum;
   Meter meter(args.gauge);
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
+  for (int64_t top = rows.begin; top < rows.end; top += blockDim.y) {
+    // Threads that have no row left must still meet the others, so they work past a row's end.
+    const int64_t row = min(top + threadIdx.y, rows.end - 1);
+    const int64_t first = top + threadIdx.y < rows.end ? own_column : width;
     const float2 statistics{As<float>(args.statistics.At(row))[0],
                             As<float>(args.statistics.At(row))[1]};
     const Row addend(args.addend, row);
@@ -170,8 +186,9 @@ __global__ void __launch_bounds__(kRowThreads) NormBackward(const kernels::NormB
       finish(column, NormTerms(args, row, column, statistics), addend.Load(column));
     });
   }
-  gain_sums.Store(first, gain_sum);
-  bias_sums.Store(first, bias_sum);
+  const int64_t sum_column = threadIdx.y == 0 ? own_column : width;
+  gain_sums.Store(sum_column, SumDown(gain_sum));
+  bias_sums.Store(sum_column, SumDown(bias_sum));
   meter.Publish();
 }
 
@@ -194,14 +211,17 @@ void Run(const kernels::Norm& args, Stream& stream) {
 }
 
 void Run(const kernels::NormBackward& args, Stream& stream) {
-  const int64_t blocks = std::min(kMostRowsInOneSum, CeilDiv(args.in.rows, 8));
+  // With fewer rows the partial sums would be much of the traffic. Several rows of threads share
+  // them, so that there are still enough threads to fill a large card.
+  constexpr int64_t kRowsPerBlock = 32;
+  const unsigned across = ThreadsForRow(args.in.columns, kRowThreads);
+  const unsigned down = std::min(4U, kRowThreads / across);
+  const int64_t blocks = std::min(kMostRowsInOneSum, CeilDiv(args.in.rows, kRowsPerBlock));
   const Tensor partial = ScratchRows(stream, 2 * blocks, args.in.columns);
   kernels::NormBackward first = args;
   first.gain_gradient = partial.Rows({0, blocks});
   first.bias_gradient = partial.Rows({blocks, 2 * blocks});
-  stream.Launch(&NormBackward,
-                {static_cast<unsigned>(blocks), ThreadsForRow(args.in.columns, kRowThreads)},
-                first);
+  stream.Launch(&NormBackward, {static_cast<unsigned>(blocks), {across, down}}, first);
   if (args.gain_gradient)
     LaunchSum({first.gain_gradient, args.gain_gradient, args.accumulate}, stream);
   if (args.bias_gradient)

@@ -185,18 +185,21 @@ __device__ float WarpReduce(float value, Combine combine) {
   return value;
 }
 
-// Likewise over a one-dimensional block of whole warps, for two values at once. Both ways of
-// combining must leave a value as it is when the other is `neutral`.
+// Likewise over each row of a block's threads, which is whole warps, for two values at once. The
+// whole block calls it. Both ways of combining must leave a value as it is when the other is
+// `neutral`.
 template <typename CombineX, typename CombineY>
 __device__ float2 BlockReduce(float2 value, CombineX combine_x, CombineY combine_y,
                               float2 neutral = {}) {
   __shared__ float2 by_warp[kWarp];
+  const unsigned warps = blockDim.x / kWarp;
+  const unsigned first_warp = threadIdx.y * warps;
   const unsigned lane = threadIdx.x % kWarp;
   value = {WarpReduce(value.x, combine_x), WarpReduce(value.y, combine_y)};
   __syncthreads();  // The call before may still be reading.
-  if (lane == 0) by_warp[threadIdx.x / kWarp] = value;
+  if (lane == 0) by_warp[first_warp + threadIdx.x / kWarp] = value;
   __syncthreads();
-  value = lane < blockDim.x / kWarp ? by_warp[lane] : neutral;
+  value = lane < warps ? by_warp[first_warp + lane] : neutral;
   return {WarpReduce(value.x, combine_x), WarpReduce(value.y, combine_y)};
 }
 

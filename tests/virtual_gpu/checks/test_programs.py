@@ -215,9 +215,7 @@ def test_kernels_move_few_bytes_in_wide_accesses_and_attention_has_no_bank_confl
         if line["kernel"].startswith("Attention"):
             assert line["bank_conflicts"] == 0, line
         else:
-            # Its blocks write partial sums, which a second kernel reads.
-            most = 1.3 if line["kernel"] == "NormBackward" else 1.1
-            assert 0.9 < line["moved"] / line["bytes"] <= most, line
+            assert 0.9 < line["moved"] / line["bytes"] <= 1.1, line
             assert line["coalesced"] > 0.9 * line["bytes"], line
 
 
