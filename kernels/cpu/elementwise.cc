@@ -20,29 +20,58 @@ struct ValueAndSlope {
   Vector slope;
 };
 
+// GELU's tanh form and SiLU are both x sigmoid(linear x + cubic x^3), since (1 + tanh u) / 2 is
+// sigmoid(2u).
+template <Nonlinearity kFunction>
+constexpr float kLinear = kFunction == Nonlinearity::kGeluTanh
+                              ? 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>
+                              : 1;
+template <Nonlinearity kFunction>
+constexpr float kCubic = kFunction == Nonlinearity::kGeluTanh ? kLinear<kFunction> * 0.044715F : 0;
+
+// The exponential that the function is made of.
+template <Nonlinearity kFunction>
+HWY_INLINE Vector ExponentialOf(Vector x) {
+  if constexpr (kFunction == Nonlinearity::kRelu) return x;
+  const Vector square = hn::Mul(x, x);
+  if constexpr (kFunction == Nonlinearity::kGeluErf) return Exp(hn::Mul(square, Splat(-0.5F)));
+  return Exp(hn::Mul(hn::Abs(x), Polynomial(square, -kCubic<kFunction>, -kLinear<kFunction>)));
+}
+
 // The compiler drops what the caller does not use.
 template <Nonlinearity kFunction>
-HWY_INLINE ValueAndSlope Evaluate(Vector x) {
+HWY_INLINE ValueAndSlope Evaluate(Vector x, Vector exponential) {
   const Vector one = Splat(1);
   if constexpr (kFunction == Nonlinearity::kRelu) {
     const Mask off = hn::Le(x, Splat(0));
     return {hn::IfThenZeroElse(off, x), hn::IfThenZeroElse(off, one)};
   } else if constexpr (kFunction == Nonlinearity::kGeluErf) {
     constexpr float kPeakDensity = std::numbers::inv_sqrtpi_v<float> / std::numbers::sqrt2_v<float>;
-    const Vector bell = Exp(hn::Mul(hn::Mul(x, x), Splat(-0.5F)));
-    const Vector gate = NormalDistribution(x, bell);
-    return {hn::Mul(x, gate), hn::MulAdd(hn::Mul(x, bell), Splat(kPeakDensity), gate)};
+    const Vector gate = NormalDistribution(x, exponential);
+    return {hn::Mul(x, gate), hn::MulAdd(hn::Mul(x, exponential), Splat(kPeakDensity), gate)};
   } else {
-    // Both are x sigmoid(linear x + cubic x^3), since (1 + tanh u) / 2 is sigmoid(2u).
-    constexpr bool kGelu = kFunction == Nonlinearity::kGeluTanh;
-    constexpr float kLinear =
-        kGelu ? 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float> : 1;
-    constexpr float kCubic = kGelu ? kLinear * 0.044715F : 0;
-    const Vector square = hn::Mul(x, x);
-    const Vector gate = Sigmoid(hn::Mul(x, Polynomial(square, kCubic, kLinear)));
+    const Vector gate =
+        hn::Div(hn::IfThenElse(hn::Lt(x, Splat(0)), exponential, one), hn::Add(one, exponential));
     const Vector value = hn::Mul(x, gate);
-    const Vector inner_slope = Polynomial(square, 3 * kCubic, kLinear);
+    const Vector inner_slope = Polynomial(hn::Mul(x, x), 3 * kCubic<kFunction>, kLinear<kFunction>);
     return {value, hn::MulAdd(hn::Mul(value, hn::Sub(one, gate)), inner_slope, gate)};
+  }
+}
+
+// Calls body(column, value, slope) along a row. Two short loops run faster than one long one, whose
+// chain of dependent steps would let few of its turns overlap.
+template <Nonlinearity kFunction, typename R, typename Body>
+HWY_INLINE void ForEachValue(const R& in, int64_t columns, const Body& body) {
+  constexpr int64_t kRun = 512;
+  alignas(Vector) float exponentials[kRun];
+  for (int64_t first = 0; first < columns; first += kRun) {
+    const int64_t count = std::min(kRun, columns - first);
+    for (int64_t i = 0; i < count; i += kLanes)
+      Store(ExponentialOf<kFunction>(in.Load(first + i)), exponentials + i);
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const auto [value, slope] = Evaluate<kFunction>(in.Load(first + i), Load(exponentials + i));
+      body(first + i, value, slope);
+    }
   }
 }
 
@@ -51,10 +80,10 @@ void ActivateRow(const kernels::Activation& args, int64_t row) {
   const R in(args.in, row);
   const R factor(args.factor, row);
   const R out(args.out, row);
-  for (int64_t c = 0, end = args.in.columns; c < end; c += kLanes) {
-    const Vector value = Evaluate<kFunction>(in.Load(c)).value;
-    out.Store(c, factor ? hn::Mul(value, factor.Load(c)) : value);
-  }
+  ForEachValue<kFunction>(in, args.in.columns,
+                          [&](int64_t c, Vector value, Vector /*slope*/) HWY_ATTR {
+                            out.Store(c, factor ? hn::Mul(value, factor.Load(c)) : value);
+                          });
 }
 
 template <Nonlinearity kFunction, typename R>
@@ -67,8 +96,7 @@ void ActivateRow(const kernels::ActivationBackward& args, int64_t row) {
   const R factor_out(args.factor_gradient, row);
   Meter meter(args.gauge);
   Meter factor_meter(args.factor_gauge);
-  for (int64_t c = 0, end = args.in.columns; c < end; c += kLanes) {
-    const auto [value, slope] = Evaluate<kFunction>(in.Load(c));
+  ForEachValue<kFunction>(in, args.in.columns, [&](int64_t c, Vector value, Vector slope) HWY_ATTR {
     Vector gradient = incoming.Load(c);
     if (factor) {
       const Vector of_factor = hn::Mul(gradient, value);
@@ -76,7 +104,7 @@ void ActivateRow(const kernels::ActivationBackward& args, int64_t row) {
       factor_meter.Store(factor_out, c, of_factor);
     }
     meter.Store(out, c, addend.AddTo(c, hn::Mul(gradient, slope)));
-  }
+  });
 }
 
 template <typename Args, typename... Tensors>

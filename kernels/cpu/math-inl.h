@@ -42,12 +42,6 @@ HWY_INLINE Vector Exp(Vector x) {
   return hn::IfThenZeroElse(hn::Lt(x, Splat(-87)), hn::Mul(series, power));
 }
 
-HWY_INLINE Vector Sigmoid(Vector x) {
-  const Vector small = Exp(hn::Neg(hn::Abs(x)));
-  const Vector one = Splat(1);
-  return hn::Div(hn::IfThenElse(hn::Lt(x, Splat(0)), small, one), hn::Add(one, small));
-}
-
 // The standard normal distribution function, within 1e-7 (Abramowitz and Stegun, 7.1.26).
 // `bell` is exp(-x^2 / 2).
 HWY_INLINE Vector NormalDistribution(Vector x, Vector bell) {
