@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <algorithm>
+
 namespace halfstep {
 
 StatusOr<MappedFile> MappedFile::Map(const File& file) {
@@ -15,9 +17,25 @@ StatusOr<MappedFile> MappedFile::Map(const File& file) {
   made.path_ = file.path();
   made.size_ = info.st_size;
   made.inode_ = info.st_ino;
-  made.bytes_.reset(static_cast<const char*>(mapped),
-                    [mapped, size = info.st_size](const char*) { munmap(mapped, size); });
+  made.bytes_.reset(static_cast<std::byte*>(mapped),
+                    [mapped, size = info.st_size](std::byte*) { munmap(mapped, size); });
   return made;
+}
+
+void MappedFile::Read(int64_t offset, std::span<std::byte> out) const {
+  HS_CHECK(offset >= 0 && offset + std::ssize(out) <= size_);
+  std::copy_n(bytes_.get() + offset, out.size(), out.begin());
+  // A fault also maps those of a page's neighbours that are cached, up to a huge page of them.
+  constexpr int64_t kReach = 2 << 20;
+  const int64_t first = std::max<int64_t>(offset / kReach - 1, 0) * kReach;
+  madvise(bytes_.get() + first, std::min(size_, offset + std::ssize(out) + kReach) - first,
+          MADV_DONTNEED);
+}
+
+std::string MappedFile::ReadUpTo(int64_t offset, int64_t count) const {
+  std::string bytes(std::clamp<int64_t>(count, 0, size_ - offset), '\0');
+  Read(offset, std::as_writable_bytes(std::span(bytes)));
+  return bytes;
 }
 
 Status MappedFile::CheckWhole() const {

@@ -1,6 +1,9 @@
 #include "tests/support/files.h"
 
+#include <fstream>
+
 #include "common/checksum.h"
+#include "common/mapped_file.h"
 #include "common/process/address.h"
 #include "common/safetensors.h"
 #include "common/text.h"
@@ -16,6 +19,27 @@ TEST(Files, MovingIntoPlaceReplacesTheOldFolderWhole) {
   Must(MoveIntoPlace(folder.path() / "new", folder.path() / "old"));
   EXPECT_THAT(Must(ListFolder(folder.path())), ::testing::ElementsAre("old"));
   EXPECT_THAT(Must(ListFolder(folder.path() / "old")), ::testing::ElementsAre("b"));
+}
+
+TEST(MappedFile, WhatWasReadDoesNotStayInMemory) {
+  const auto resident_kibibytes = [] {
+    std::ifstream status("/proc/self/status");
+    std::string word;
+    while (status >> word && word != "RssFile:") continue;
+    int64_t kibibytes = -1;
+    status >> kibibytes;
+    return kibibytes;
+  };
+  constexpr int64_t kBytes = 32 << 20;
+  const TemporaryFolder folder;
+  const MappedFile file =
+      Must(MappedFile::Map(Must(File::OpenToRead(folder.Write("text", std::string(kBytes, 'x'))))));
+  const int64_t before = resident_kibibytes();
+  ASSERT_GT(before, 0);
+  for (int64_t offset = kBytes - 3; offset > 0; offset -= 30'000)
+    ASSERT_EQ(file.ReadUpTo(offset, 3), "xxx");
+  EXPECT_LT(resident_kibibytes() - before, 4 << 10);
+  EXPECT_EQ(file.ReadUpTo(kBytes - 1, 3), "x");
 }
 
 TEST(Files, ALockHasOneHolder) {

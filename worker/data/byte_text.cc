@@ -10,11 +10,15 @@ namespace {
 
 constexpr int64_t kBlockBytes = 16 << 10;
 
+bool IsDropped(const std::string& bytes, size_t at) {
+  return bytes[at] == '\r' && bytes[at + 1] == '\n';
+}
+
 // Drops the CR of each CRLF that starts in the first `size` bytes of `block`, and all after those.
 void KeepTokens(std::string& block, size_t size) {
   size_t kept = std::min(size, block.find('\r'));
   for (size_t i = kept; i < size; ++i) {
-    if (block[i] != '\r' || block[i + 1] != '\n') block[kept++] = block[i];
+    if (!IsDropped(block, i)) block[kept++] = block[i];
   }
   block.resize(kept);
 }
@@ -33,7 +37,7 @@ StatusOr<std::unique_ptr<TokenStream>> ByteText::Open(const File& file, int64_t 
   return text;
 }
 
-// With read calls, because a pass through the mapping would make the whole file resident.
+// With read calls, because the mapping does not read ahead.
 Status ByteText::Index(const File& file, Checksum& checksum, LoadProgress& progress) {
   std::string block;
   for (int64_t offset = start_; offset < file_.size(); offset += kBlockBytes) {
@@ -61,29 +65,26 @@ Status ByteText::Index(const File& file, Checksum& checksum, LoadProgress& progr
   return OkStatus();
 }
 
-bool ByteText::IsDropped(int64_t offset) const {
-  const auto* bytes = reinterpret_cast<const unsigned char*>(file_.data());
-  return offset + 1 < file_.size() && bytes[offset] == '\r' && bytes[offset + 1] == '\n';
-}
-
 int64_t ByteText::OffsetOf(int64_t token) const {
   if (tokens_before_.empty()) return start_ + token;
   const auto block = std::ranges::upper_bound(tokens_before_, token) - 1;
-  int64_t offset = start_ + (block - tokens_before_.begin()) * kBlockBytes;
-  for (int64_t skip = token - *block; skip > 0 || IsDropped(offset); ++offset) {
-    if (!IsDropped(offset)) --skip;
+  const int64_t offset = start_ + (block - tokens_before_.begin()) * kBlockBytes;
+  const std::string bytes = file_.ReadUpTo(offset, kBlockBytes + 1);
+  int64_t at = 0;
+  for (int64_t skip = token - *block; at < std::ssize(bytes); ++at) {
+    if (!IsDropped(bytes, at) && skip-- == 0) break;
   }
-  return offset;
+  return offset + at;
 }
 
 Status ByteText::Read(int64_t first, std::span<int32_t> out) const {
   HS_RETURN_IF_ERROR(file_.CheckWhole());
-  const auto* bytes = reinterpret_cast<const unsigned char*>(file_.data());
-  for (int64_t offset = OffsetOf(first), done = 0; done < std::ssize(out); ++offset) {
-    if (offset >= file_.size()) return file_.Changed();
-    if (IsDropped(offset)) continue;
-    if (bytes[offset] >= vocabulary_) return file_.Changed();
-    out[done++] = bytes[offset];
+  std::string bytes = file_.ReadUpTo(OffsetOf(first), 2 * std::ssize(out));
+  KeepTokens(bytes, bytes.size());
+  if (bytes.size() < out.size()) return file_.Changed();
+  for (size_t i = 0; i < out.size(); ++i) {
+    out[i] = static_cast<unsigned char>(bytes[i]);
+    if (out[i] >= vocabulary_) return file_.Changed();
   }
   return OkStatus();
 }

@@ -24,7 +24,6 @@ class ByteText final : public TokenStream {
 
  private:
   Status Index(const File& file, Checksum& checksum, LoadProgress& progress);
-  bool IsDropped(int64_t offset) const;
   int64_t OffsetOf(int64_t token) const;
 
   MappedFile file_;

@@ -4,7 +4,6 @@
 #include <absl/time/clock.h>
 
 #include <algorithm>
-#include <cstring>
 
 namespace halfstep {
 namespace {
@@ -102,14 +101,15 @@ Status TokenCache::Write(const Path& path, absl::FunctionRef<Status(Sink)> make)
 
 Record TokenCache::RecordAt(int64_t index) const {
   Record record;
-  std::memcpy(&record, file_.data() + words() * kWordBytes + index * kRecordBytes, sizeof(record));
+  file_.Read(words() * kWordBytes + index * kRecordBytes,
+             std::as_writable_bytes(std::span(&record, 1)));
   return record;
 }
 
 Status TokenCache::Read(int64_t first_word, std::span<int32_t> out) const {
   HS_RETURN_IF_ERROR(file_.CheckWhole());
   if (first_word < 0 || first_word > words() - std::ssize(out)) return Damaged();
-  std::memcpy(out.data(), file_.data() + first_word * kWordBytes, out.size_bytes());
+  file_.Read(first_word * kWordBytes, std::as_writable_bytes(out));
   return std::ranges::all_of(out,
                              [&](int32_t token) { return token >= 0 && IdIn(token) < vocabulary_; })
              ? OkStatus()
@@ -119,9 +119,8 @@ Status TokenCache::Read(int64_t first_word, std::span<int32_t> out) const {
 std::string TokenCache::ReferenceOf(const Record& record) const {
   const int64_t first = std::clamp<int64_t>(
       std::clamp<int64_t>(record.begin, 0, words()) + record.tokens, 0, words());
-  return {file_.data() + first * kWordBytes,
-          static_cast<size_t>(
-              std::clamp<int64_t>(record.reference_bytes, 0, (words() - first) * kWordBytes))};
+  return file_.ReadUpTo(first * kWordBytes,
+                        std::min(record.reference_bytes, (words() - first) * kWordBytes));
 }
 
 Status TokenCache::Damaged() const {

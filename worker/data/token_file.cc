@@ -45,15 +45,17 @@ class TokenFile final : public TokenStream {
 
   Status Read(int64_t first, std::span<int32_t> out) const override {
     HS_RETURN_IF_ERROR(file_.CheckWhole());
+    const std::string ids =
+        file_.ReadUpTo(layout_.start + first * layout_.width, std::ssize(out) * layout_.width);
     for (int64_t i = 0; i < std::ssize(out); ++i) {
-      const uint32_t id = IdAt(file_.data() + layout_.start, first + i, layout_.width);
+      const uint32_t id = IdAt(ids.data(), i, layout_.width);
       if (id >= vocabulary_) return file_.Changed();
       out[i] = static_cast<int32_t>(id);
     }
     return OkStatus();
   }
 
-  // With read calls, because a pass through the mapping would make the whole file resident.
+  // With read calls, because the mapping does not read ahead.
   Status Scan(const File& file, Checksum& checksum, LoadProgress& progress) const {
     constexpr int64_t kBlockTokens = 1 << 18;
     std::string block;
