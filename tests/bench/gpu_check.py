@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from against_pytorch import Shape, time_halfstep, time_pytorch, write_job
+from timing import Shape, pytorch, time_halfstep, write_job
 
 HERE = Path(__file__).resolve().parent
 PROGRAMS = ["bin/halfstep", "bin/halfstep-coordinator", "bin/halfstep-worker"]
@@ -47,7 +47,7 @@ def pack(build: Path, target: Path) -> None:
         for name, library in libraries.items():
             if not NOT_PACKED.match(name) and not name.startswith("libhalfstep"):
                 archive.add(library, f"halfstep-gpu-check/packed/{name}")
-        for name in ("gpu_check.py", "against_pytorch.py", "pytorch_step.py"):
+        for name in ("gpu_check.py", "timing.py", "pytorch_step.py"):
             archive.add(HERE / name, f"halfstep-gpu-check/{name}")
         entry = tarfile.TarInfo("halfstep-gpu-check/gpu-check")
         entry.size, entry.mode, entry.mtime = len(launcher), 0o755, time.time()
@@ -149,10 +149,11 @@ class Check:
                 runs = {"Halfstep, fp16": time_halfstep(self.build, job, seconds, "--device=cuda")}
             note = "PyTorch was not run."
             if not self.rehearse and importlib.util.find_spec("torch"):
-                with contextlib.suppress(subprocess.CalledProcessError):
-                    runs["torch.compile, bf16"] = time_pytorch(
-                        job, 4, seconds, "--cuda", "--compile"
-                    )
+                with (
+                    contextlib.suppress(subprocess.CalledProcessError),
+                    pytorch(job, 4, "--cuda", "--bf16", "--compile") as peer,
+                ):
+                    runs["torch.compile, bf16"] = peer(seconds)
                     note = ""
         # As llm.c counts: 6 for each weight, and the attention scores that are not masked.
         weights = (12 * shape.layers * shape.width + shape.vocabulary) * shape.width
@@ -162,7 +163,7 @@ class Check:
             "| | Tokens/s | MFU |\n|---|---|---|",
         ]
         for name, run in runs.items():
-            speed = shape.batch * shape.length / statistics.median(run.seconds)
+            speed = shape.batch * shape.length / run.median
             share = f"{speed * per_token / self.peaks[0]:.1%}" if self.peaks[0] else ""
             lines.append(f"| {name} | {speed:,.0f} | {share} |")
         return "\n".join(

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from against_pytorch import HERE, SHAPES, peak_bytes, write_job
+from timing import HERE, SHAPES, peak_bytes, write_job
 
 PROGRAM = HERE.parents[1] / "build/bin/halfstep"
 SETTINGS = {

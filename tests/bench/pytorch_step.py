@@ -1,8 +1,9 @@
 """The peer: one GPT-2 training step in PyTorch, written for speed.
 
-usage: pytorch_step.py JOB.json THREADS SECONDS [--compile] [--cuda]
-On a CPU it is in FP32. On a GPU it is in BF16 autocast, with the vocabulary padded.
-Prints the steps' times and the process's peak memory as JSON.
+usage: pytorch_step.py JOB.json THREADS [--compile] [--bf16] [--cuda]
+It is in FP32, or else in BF16 autocast. On a GPU the vocabulary is padded.
+For each line of input it takes steps for so many seconds, and prints their times and the process's
+peak memory as JSON.
 """
 
 import json
@@ -67,12 +68,12 @@ def main() -> None:
     weights = make_weights(config)
     optimizer = torch.optim.AdamW(weights.values(), lr=job["optimizer"]["lr"], fused=True)
     loss_of = torch.compile(mean_loss) if "--compile" in sys.argv else mean_loss
-    times: list[float] = []
-    while len(times) < 4 or sum(times[1:]) < float(sys.argv[3]):
+
+    def step() -> float:
         text = torch.randint(256, (job["batch"]["size"], config["n_positions"] + 1))
         start = time.perf_counter()
         for part in text.split(job["batch"]["micro_size"] or len(text)):
-            with torch.autocast("cuda" if cuda else "cpu", torch.bfloat16, enabled=cuda):
+            with torch.autocast("cuda" if cuda else "cpu", torch.bfloat16, enabled="--bf16" in sys.argv):
                 loss = loss_of(config, weights, part)
             (loss * len(part) / len(text)).backward()
         torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
@@ -80,9 +81,15 @@ def main() -> None:
         optimizer.zero_grad()
         if cuda:
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(json.dumps({"seconds": times[1:], "peak_bytes": peak_bytes}))
+        return time.perf_counter() - start
+
+    step()  # It compiles, and makes the moments.
+    for line in sys.stdin:
+        times: list[float] = []
+        while len(times) < 3 or sum(times) < float(line):
+            times.append(step())
+        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        print(json.dumps({"seconds": times, "peak_bytes": peak_bytes}), flush=True)
 
 
 if __name__ == "__main__":

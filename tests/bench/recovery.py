@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from against_pytorch import HERE, SHAPES, write_job
+from timing import HERE, SHAPES, write_job
 
 T = TypeVar("T")
 

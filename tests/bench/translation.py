@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from against_pytorch import HERE, time_halfstep
+from timing import HERE, time_halfstep
 from tokenizers import Tokenizer
 from torch.nn.utils.rnn import pad_sequence
 
@@ -95,7 +95,7 @@ def main() -> None:
             peers = (
                 time_peer(vocabulary, pairs, options.seconds) for pairs in (shuffled, bucketed)
             )
-            turns.append((statistics.median(ours.seconds), *peers))
+            turns.append((ours.median, *peers))
     own, *others = map(min, zip(*turns, strict=True))
     print(f"Halfstep: {1000 * own:.0f} ms a step")
     for name, seconds in zip(("shuffled", "sorted by length"), others, strict=True):
