@@ -51,16 +51,18 @@ install_packages() {
     fail "Could not install those. Halfstep is built for Debian 12 and Ubuntu 24.04 (with universe)."
 }
 
+# A compiler takes up to 1 GiB, which a machine with many cores may not have for each.
+compile_jobs() {
+  awk -v cores="$(nproc)" \
+    '/MemAvailable/ { n = int($2 / 1048576); print (n < 1 ? 1 : (n < cores ? n : cores)) }' /proc/meminfo
+}
+
 # Configures build/ with the given CMake flags, and builds it.
 build() {
-  # A compiler takes up to 1 GiB, which a machine with many cores may not have for each.
-  local jobs
-  jobs=$(awk -v cores="$(nproc)" \
-    '/MemAvailable/ { n = int($2 / 1048576); print (n < 1 ? 1 : (n < cores ? n : cores)) }' /proc/meminfo)
   say "Building"
   # Conda's own protobuf and Abseil would be found first, and do not fit the system's gRPC.
   cmake --preset default --log-level=WARNING "-DCMAKE_IGNORE_PREFIX_PATH=${CONDA_PREFIX:-}" "$@" >/dev/null
-  cmake --build --preset default --parallel "$jobs"
+  cmake --build --preset default --parallel "$(compile_jobs)"
 }
 
 # Makes the Python environment build/NAME from scripts/NAME-requirements.txt, if it is not current.
