@@ -73,7 +73,9 @@ def main() -> None:
         text = torch.randint(256, (job["batch"]["size"], config["n_positions"] + 1))
         start = time.perf_counter()
         for part in text.split(job["batch"]["micro_size"] or len(text)):
-            with torch.autocast("cuda" if cuda else "cpu", torch.bfloat16, enabled="--bf16" in sys.argv):
+            with torch.autocast(
+                "cuda" if cuda else "cpu", torch.bfloat16, enabled="--bf16" in sys.argv
+            ):
                 loss = loss_of(config, weights, part)
             (loss * len(part) / len(text)).backward()
         torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)

@@ -35,7 +35,9 @@ def job_of(shape: str, mebibytes: int = 1) -> Iterator[Path]:
         yield write_job(SHAPES[shape], Path(folder), mebibytes=mebibytes)
 
 
-def halfstep(job: Path, threads: int, *flags: str, steps: int = 3) -> Callable[[float], Measurement]:
+def halfstep(
+    job: Path, threads: int, *flags: str, steps: int = 3
+) -> Callable[[float], Measurement]:
     flags = ("--device=cpu", f"--threads={threads}", *flags)
     return lambda seconds: time_halfstep(BUILD, job, seconds, *flags, least_steps=steps)
 
@@ -110,7 +112,9 @@ class Race:
         shape = SHAPES[self.shape]
         seconds = {name: best(turns) for name, turns in self.turns.items()}
         peers = [name for name in seconds if name in MODES]
-        in_fp32 = min((name for name in peers if "--bf16" not in MODES[name]), key=seconds.__getitem__)
+        in_fp32 = min(
+            (name for name in peers if "--bf16" not in MODES[name]), key=seconds.__getitem__
+        )
         our_peak = max(turn.peak_bytes for turn in self.turns["fp16"])
         their_peak = min(turn.peak_bytes for name in peers for turn in self.turns[name])
         return [
@@ -158,7 +162,9 @@ def overheads(options: argparse.Namespace) -> str:
             "corpus": partial(halfstep(large, 2, steps=steps), 0),
         }
         turns = alternate(dict(sides), options.rounds)
-    turns["steps"] = [Measurement(turn.seconds[-steps:], turn.peak_bytes) for turn in turns["steps"]]
+    turns["steps"] = [
+        Measurement(turn.seconds[-steps:], turn.peak_bytes) for turn in turns["steps"]
+    ]
     barrier = statistics.median(
         1 - busy / whole
         for turn in turns["tiny"]

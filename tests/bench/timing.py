@@ -45,7 +45,9 @@ class Measurement:
         return statistics.median(self.seconds)
 
 
-def write_job(shape: Shape, folder: Path, micro_size: int | None = None, mebibytes: int = 1) -> Path:
+def write_job(
+    shape: Shape, folder: Path, micro_size: int | None = None, mebibytes: int = 1
+) -> Path:
     letters = random.Random(0).choices("abcdefghijklmnopqrstuvwxyz ", k=1 << 20)
     (folder / "text.txt").write_text("".join(letters) * mebibytes)
     config = {
@@ -106,7 +108,8 @@ def pytorch(job: Path, threads: int, *flags: str) -> Iterator[Callable[[float], 
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as peer:
 
         def take_turn(seconds: float) -> Measurement:
-            assert peer.stdin and peer.stdout
+            assert peer.stdin
+            assert peer.stdout
             peer.stdin.write(f"{seconds}\n".encode())
             peer.stdin.flush()
             if not (answer := peer.stdout.readline()):
