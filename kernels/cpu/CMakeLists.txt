@@ -9,5 +9,8 @@ halfstep_library(halfstep_kernels_cpu
 target_compile_definitions(halfstep_kernels_cpu PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
 target_compile_options(halfstep_kernels_cpu PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3> -fno-math-errno)
+# Only the code says where to fuse. A product that is rounded in one loop and fused in the next can
+# exceed its own maximum, by enough to overflow a softmax.
+target_compile_options(halfstep_kernels_cpu PRIVATE -ffp-contract=off)
 # Highway includes each source again for each instruction set.
 set_target_properties(halfstep_kernels_cpu PROPERTIES UNITY_BUILD OFF)

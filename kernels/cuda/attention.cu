@@ -40,8 +40,9 @@ class PlainHead : public Head {
     return sum;
   }
 
+  // Always rounded: fused with a subtraction, it could exceed its own maximum.
   __device__ float Score(int query, int key) const {
-    return args_.scale * Dot(OfQuery(args_.query, query), OfKey(args_.key, key));
+    return __fmul_rn(args_.scale, Dot(OfQuery(args_.query, query), OfKey(args_.key, key)));
   }
 
   __device__ float Kept(int query, int key) const {

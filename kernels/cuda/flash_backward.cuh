@@ -97,7 +97,7 @@ __device__ void QueryGradient(const AttentionGradients& gradients) {
           });
         }
         scores.ForEach(slopes, [&](int half, int /*column*/, float score, float& slope) {
-          slope = Exp2(score - log_sum_exp[half]) * (slope - expected[half]);
+          slope = Probability(score, log_sum_exp[half]) * (slope - expected[half]);
           meter.NotePeak(slope);
         });
         AddWeighted(sums, slopes, tiles.streamed[buffer]);
@@ -144,7 +144,7 @@ __device__ void KeyGradients(const AttentionGradients& gradients) {
         auto weights = Pair(tiles.own, tiles.streamed[buffer]);
         auto slopes = Pair(tiles.own_partner, tiles.streamed_partner[buffer]);
         weights.ForEach([&](int /*half*/, int column, float& score) {
-          score = Exp2(score * scale - tiles.log_sum_exp[buffer][column]);
+          score = Probability(score * scale, tiles.log_sum_exp[buffer][column]);
         });
         if (forward.causal && first_query < head.first + kBlockRows) {
           weights.ForEach([&](int half, int column, float& weight) {

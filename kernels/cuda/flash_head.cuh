@@ -32,6 +32,12 @@ __device__ inline float Exp2(float x) {
   return result;
 }
 
+// Rounding can leave a huge score far above its own log-sum-exp. A NaN passes.
+__device__ inline float Probability(float score, float log_sum_exp) {
+  const float exponent = score - log_sum_exp;
+  return Exp2(exponent > 0 ? 0 : exponent);
+}
+
 template <int kSize>
 struct FlashHead : Head {
   using Head::Head;
@@ -56,7 +62,9 @@ struct FlashHead : Head {
   __device__ void ScaleAndMask(const kernels::Attention& args, int first_key,
                                Fragment<kKeys>& scores) const {
     const float scale = args.scale * kLog2E;
-    scores.ForEach([&](int /*half*/, int /*column*/, float& score) { score *= scale; });
+    // Always rounded: fused with a subtraction, a score could exceed its own maximum.
+    scores.ForEach(
+        [&](int /*half*/, int /*column*/, float& score) { score = __fmul_rn(score, scale); });
     if (first_key + kKeys <= (args.causal ? min(keys, first + 1) : keys)) return;
     scores.ForEach([&](int half, int column, float& score) {
       if (first_key + column >= (args.causal ? min(keys, QueryOf(half) + 1) : keys))

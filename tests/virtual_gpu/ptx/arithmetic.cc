@@ -111,6 +111,7 @@ void AddFloats(const Table& add) {
   add("add", [](float a, float b) { return a + b; });
   add("sub", [](float a, float b) { return a - b; });
   add("mul", [](float a, float b) { return a * b; });
+  add("mul.rn", [](float a, float b) { return a * b; });
   add("fma.rn", [](float a, float b, float c) { return std::fma(a, b, c); });
   add("neg", [](float a) { return -a; });
   add("abs", [](float a) { return std::abs(a); });
