@@ -6,7 +6,6 @@
 #include <atomic>
 #include <chrono>
 #include <limits>
-#include <tuple>
 
 #include "common/job/words.h"
 
@@ -18,6 +17,9 @@ using Clock = std::chrono::steady_clock;
 
 std::atomic<Clock::time_point> healthy_until = Clock::time_point::max();
 std::atomic<bool> is_ready = false;
+// It takes up to two seconds to stop, so it is left to end with the process. It holds the registry
+// only weakly.
+prometheus::Exposer* exposer = nullptr;
 
 // Returns 0 for a request that is not a probe.
 int AnswerProbe(mg_connection* connection) {
@@ -37,26 +39,20 @@ void MetricsServer::Pulse(bool ready) {
   is_ready = ready;
 }
 
-MetricsServer::MetricsServer() = default;
-
-// The HTTP server takes up to two seconds to stop, so it is left to end with the process. It holds
-// the registry only weakly.
-MetricsServer::~MetricsServer() { std::ignore = exposer_.release(); }
-
 StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(Address address) {
   std::unique_ptr<MetricsServer> server(new MetricsServer());
   try {
     CivetCallbacks callbacks;
     callbacks.begin_request = AnswerProbe;
-    server->exposer_ = std::make_unique<prometheus::Exposer>(address.ToString(), 4, &callbacks);
+    exposer = new prometheus::Exposer(address.ToString(), 4, &callbacks);
   } catch (const std::exception&) {
     return Error(
         StatusCode::kUnavailable,
         "cannot serve metrics on {}; the port may be in use, so choose another with --metrics",
         address.ToString());
   }
-  server->exposer_->RegisterCollectable(server->registry_);
-  address.port = server->exposer_->GetListeningPorts().front();
+  exposer->RegisterCollectable(server->registry_);
+  address.port = exposer->GetListeningPorts().front();
   server->address_ = std::move(address);
   return server;
 }

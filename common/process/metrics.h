@@ -15,10 +15,6 @@
 #include "common/process/address.h"
 #include "halfstep/v1/history.pb.h"
 
-namespace prometheus {
-class Exposer;
-}
-
 namespace halfstep {
 
 // Serves a registry at /metrics, and the probes /healthz and /readyz. One to a process. Its port
@@ -26,7 +22,6 @@ namespace halfstep {
 class MetricsServer {
  public:
   static StatusOr<std::unique_ptr<MetricsServer>> Start(Address address);
-  ~MetricsServer();
 
   // For the main loop, from any thread. The process is healthy for a minute after each call, and
   // before the first.
@@ -37,11 +32,10 @@ class MetricsServer {
   prometheus::Registry& registry() { return *registry_; }
 
  private:
-  MetricsServer();
+  MetricsServer() = default;
 
   Address address_;
   std::shared_ptr<prometheus::Registry> registry_ = std::make_shared<prometheus::Registry>();
-  std::unique_ptr<prometheus::Exposer> exposer_;
 };
 
 // Series that share labels, and leave the registry when this is destroyed. For one thread.
