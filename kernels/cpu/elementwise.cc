@@ -22,12 +22,16 @@ struct ValueAndSlope {
 
 // GELU's tanh form and SiLU are both x sigmoid(linear x + cubic x^3), since (1 + tanh u) / 2 is
 // sigmoid(2u).
-template <Nonlinearity kFunction>
-constexpr float kLinear = kFunction == Nonlinearity::kGeluTanh
-                              ? 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>
-                              : 1;
-template <Nonlinearity kFunction>
-constexpr float kCubic = kFunction == Nonlinearity::kGeluTanh ? kLinear<kFunction> * 0.044715F : 0;
+struct Cubic {
+  float linear;
+  float cubic;
+};
+
+constexpr Cubic CubicOf(Nonlinearity function) {
+  if (function != Nonlinearity::kGeluTanh) return {.linear = 1, .cubic = 0};
+  const float linear = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
+  return {.linear = linear, .cubic = linear * 0.044715F};
+}
 
 // The exponential that the function is made of.
 template <Nonlinearity kFunction>
@@ -35,7 +39,8 @@ HWY_INLINE Vector ExponentialOf(Vector x) {
   if constexpr (kFunction == Nonlinearity::kRelu) return x;
   const Vector square = hn::Mul(x, x);
   if constexpr (kFunction == Nonlinearity::kGeluErf) return Exp(hn::Mul(square, Splat(-0.5F)));
-  return Exp(hn::Mul(hn::Abs(x), Polynomial(square, -kCubic<kFunction>, -kLinear<kFunction>)));
+  constexpr Cubic kInner = CubicOf(kFunction);
+  return Exp(hn::Mul(hn::Abs(x), Polynomial(square, -kInner.cubic, -kInner.linear)));
 }
 
 // The compiler drops what the caller does not use.
@@ -53,7 +58,8 @@ HWY_INLINE ValueAndSlope Evaluate(Vector x, Vector exponential) {
     const Vector gate =
         hn::Div(hn::IfThenElse(hn::Lt(x, Splat(0)), exponential, one), hn::Add(one, exponential));
     const Vector value = hn::Mul(x, gate);
-    const Vector inner_slope = Polynomial(hn::Mul(x, x), 3 * kCubic<kFunction>, kLinear<kFunction>);
+    constexpr Cubic kInner = CubicOf(kFunction);
+    const Vector inner_slope = Polynomial(hn::Mul(x, x), 3 * kInner.cubic, kInner.linear);
     return {value, hn::MulAdd(hn::Mul(value, hn::Sub(one, gate)), inner_slope, gate)};
   }
 }
