@@ -1,3 +1,5 @@
+#include <absl/base/config.h>
+
 #include <atomic>
 #include <cmath>
 #include <cstdlib>
@@ -8,6 +10,12 @@ namespace {
 std::atomic<int64_t> allocations = 0;
 }
 
+// A sanitizer has its own operator new, and tells of each use.
+#if defined(ABSL_HAVE_THREAD_SANITIZER) || defined(ABSL_HAVE_ADDRESS_SANITIZER)
+extern "C" void __sanitizer_malloc_hook(const volatile void* /*memory*/, size_t /*size*/) {
+  ++allocations;
+}
+#else
 [[gnu::noinline]] void* operator new(size_t size) {
   ++allocations;
   return std::malloc(size);
@@ -16,6 +24,7 @@ std::atomic<int64_t> allocations = 0;
 [[gnu::noinline]] void operator delete(void* memory, size_t /*size*/) noexcept {
   std::free(memory);
 }
+#endif
 
 namespace halfstep::testing {
 namespace {
@@ -147,6 +156,7 @@ TEST(Trainer, ASteadyStepAllocatesNothing) {
   };
   step();
   const auto warm = step();
+  ASSERT_GT(warm.first, 0) << "allocations are not being counted";
   EXPECT_EQ(step(), warm);
 }
 
