@@ -1,6 +1,7 @@
 #include "common/process/command_line.h"
 
 #include <CLI/CLI.hpp>
+#include <absl/synchronization/mutex.h>
 #include <fcntl.h>
 #include <openssl/crypto.h>
 #include <sys/stat.h>
@@ -50,6 +51,8 @@ Credentials CredentialsFromEnvironment() {
 std::optional<int> ParseCommandLine(CLI::App& app, int argc, char** argv) {
   // gRPC's threads may still be in a handshake when main returns.
   OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+  // Debian builds Abseil with this check on, and each of gRPC's locks would pay for it.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // If a standard stream were closed, the next file to be opened would get what is printed.
   int descriptor = 0;
   while (descriptor >= 0 && descriptor <= STDERR_FILENO) descriptor = open("/dev/null", O_RDWR);

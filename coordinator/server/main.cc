@@ -1,5 +1,4 @@
 #include <CLI/CLI.hpp>
-#include <absl/synchronization/mutex.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 
@@ -142,8 +141,6 @@ Status Serve(const Options& options) {
 int main(int argc, char** argv) {
   halfstep::CatchStopSignals();
   halfstep::RaiseFileLimit();
-  // Debian builds Abseil with this check on, and it grows dearer with every connection.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   halfstep::coordinator::Options options;
   CLI::App app("Queues training jobs, judges every step, and commits checkpoints.",
                "halfstep-coordinator");
