@@ -36,17 +36,26 @@ def loss_of(model, windows):
     )
 
 
-def fine_tune(model, windows):
-    optimizer = torch.optim.AdamW(model.parameters(), 2e-5, weight_decay=0, fused=True)
+def fine_tune(model, windows, weights=torch.float32):
+    """The arithmetic is FP32, on the master weights as rounded to the type `weights`."""
+    masters = {parameter: parameter.detach().clone() for parameter in model.parameters()}
+    optimizer = torch.optim.AdamW(masters.values(), 2e-5, weight_decay=0, fused=True)
     losses = []
     for step in range(50):
+        for parameter, master in masters.items():
+            parameter.data.copy_(master.to(weights))
         loss = loss_of(model, windows[[sample_at(2 * step + i, len(windows)) for i in (0, 1)]])
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for parameter, master in masters.items():
+            master.grad, parameter.grad = parameter.grad, None
+        torch.nn.utils.clip_grad_norm_(masters.values(), 1.0)
         optimizer.step()
-        optimizer.zero_grad()
         losses.append(loss.item())
     return losses
+
+
+def distance(these, those):
+    return max(abs(a - b) for a, b in zip(these, those, strict=True))
 
 
 def run_in_each_recipe(job, folder):
@@ -103,19 +112,24 @@ def test_fifty_steps_track_pytorch_and_transformers_generates_the_same_from_the_
         "optimizer": {"lr": 2e-5, "weight_decay": 0},
     }
     windows = ids_of(name, texts / "train.txt").unfold(0, LENGTH + 1, LENGTH)
-    expected, again = (
-        fine_tune(load("CausalLM", name, attn_implementation=kind, **config), windows)
-        for kind in ("sdpa", "eager")
-    )
+
+    def pytorch(attention, weights=torch.float32):
+        model = load("CausalLM", name, attn_implementation=attention, **config)
+        return fine_tune(model, windows, weights)
+
+    # The first updates are smaller than FP16's spacing, so any model with FP16 weights lags.
+    expected = {"fp32": pytorch("sdpa"), "fp16": pytorch("sdpa", torch.float16)}
     # Some models magnify rounding so much that PyTorch does not track itself closely.
-    noise = max(abs(a - b) for a, b in zip(expected, again, strict=True))
-    worst = {}
-    for recipe, run in run_in_each_recipe(job, tmp_path).items():
-        losses = [a["loss"] for a in history(run, "attempt") if a["verdict"] == "apply"]
-        worst[recipe] = max(abs(a - b) for a, b in zip(losses, expected, strict=True))
+    noise = distance(expected["fp32"], pytorch("eager"))
+    losses = {
+        recipe: [a["loss"] for a in history(run, "attempt") if a["verdict"] == "apply"]
+        for recipe, run in run_in_each_recipe(job, tmp_path).items()
+    }
+    worst = {recipe: distance(losses[recipe], expected[recipe]) for recipe in losses}
     print(
         f"{name}: the largest difference in a step's loss is",
-        *(f"{r} {most:.1e}" for r, most in worst.items()),
+        *(f"{r} {distance(ours, expected['fp32']):.1e}" for r, ours in losses.items()),
+        f"and from PyTorch with FP16 weights {worst['fp16']:.1e}",
         f"and between PyTorch's two kinds of attention {noise:.1e}",
     )
 
