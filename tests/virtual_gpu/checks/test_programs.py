@@ -8,6 +8,7 @@ import subprocess
 import pytest
 from harness import (
     BIN,
+    FIXTURES,
     FOR_EVER,
     ROOT,
     applied_steps,
@@ -18,6 +19,7 @@ from harness import (
     sets,
     wait_for,
     wreak_havoc,
+    write_lines,
 )
 
 # Heads of 32, so that attention runs on tensor cores.
@@ -137,6 +139,41 @@ def test_the_bf16_wire_its_check_and_the_step_in_fp32_follow_the_cpu(job):
     assert column(gpu, "verdict") == ["retry", "retry", "apply", "apply"]
     assert history(gpu, "attempt")[2]["recipe"] == "fp32"
     assert column(gpu, "grad_norm")[2:] == pytest.approx(column(cpu, "grad_norm")[2:], rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "tuning", "tolerance"),
+    [
+        ("fp16", {"model__lora": "{rank: 4}"}, 5e-3),
+        ("fp16_autocast", {"model__trainable": "['*.bias']"}, 5e-3),
+        ("fp16_lean", {}, 5e-3),
+        ("bf16", {"model__lora": "{rank: 4}"}, 4e-2),
+        ("fp32", {"model__layers": "[0]"}, 1e-4),
+    ],
+)
+def test_fine_tuning_follows_the_cpu_and_recomputation_keeps_its_bits(
+    job, recipe, tuning, tolerance
+):
+    config = (
+        "{model_type: qwen2, vocab_size: 384, hidden_size: 32, intermediate_size: 32,"
+        " num_hidden_layers: 2, num_attention_heads: 1, num_key_value_heads: 1}"
+    )
+    data = f"{{train: pairs.jsonl, tokenizer: {FIXTURES}/text/chatml, sequence_length: 24}}"
+    pairs = ({"prompt": "half " * (1 + i % 3), "completion": "step"} for i in range(20))
+    write_lines(job.parent / "pairs.jsonl", pairs)
+    job.write_text(f"model: {{config: {config}}}\ndata: {data}\nbatch: {{size: 2}}\nsteps: 3\n")
+    halfstep("run", job, "--dir", job.parent / "base", "--device", "cpu")
+    flags = sets(model="{pretrained: base/model}", precision__recipe=recipe, **tuning)
+
+    def tune(name, device, *more):
+        halfstep("run", job, "--dir", job.parent / name, "--device", device, *flags, *more)
+        return job.parent / name
+
+    cpu, gpu = tune("cpu", "cpu"), tune("gpu", "cuda")
+    assert column(gpu, "loss") == pytest.approx(column(cpu, "loss"), abs=tolerance)
+    assert column(gpu, "grad_norm") == pytest.approx(column(cpu, "grad_norm"), rel=tolerance)
+    recomputed = tune("recomputed", "cuda", *sets(model__recompute="true"))
+    assert model_bytes(recomputed) == model_bytes(gpu) != model_bytes(job.parent / "base")
 
 
 def test_verify_and_bench_use_the_device(job):
