@@ -29,12 +29,13 @@ class Bench {
 
   Status Run() {
     Products();
-    Status status = RunAttention();
+    Status status = RunAttention(DType::kF16);
+    status.Update(RunAttention(DType::kF32));
     status.Update(RunMemoryBound());
     return status;
   }
-  Status RunAttention() {
-    Attention();
+  Status RunAttention(DType dtype) {
+    Attention(dtype);
     return status_;
   }
   Status RunMemoryBound() {
@@ -64,6 +65,7 @@ class Bench {
           after->bytes_read + after->bytes_written - before->bytes_read - before->bytes_written;
       line["moved"] = after->bytes_moved - before->bytes_moved;
       line["coalesced"] = after->bytes_coalesced - before->bytes_coalesced;
+      line["instructions"] = after->instructions - before->instructions;
       line["bank_conflicts"] = after->bank_conflicts - before->bank_conflicts;
     }
     const auto start = std::chrono::steady_clock::now();
@@ -96,12 +98,12 @@ class Bench {
     }
   }
 
-  void Attention() {
+  void Attention(DType dtype) {
     std::vector<int32_t> starts(sizes_.sequences + 1);
     for (int32_t i = 0; i <= sizes_.sequences; ++i) starts[i] = i * sizes_.length;
     const Array offsets = device_.UploadRow<int32_t>(DType::kI32, starts);
     std::vector<Array> parts(8);
-    for (Array& part : parts) part = Halves(tokens_, width_);
+    for (Array& part : parts) part = Random(device_, dtype, tokens_, width_);
     const Array log_sum_exp = Floats(tokens_, sizes_.heads);
     const kernels::Sequences sequences{offsets, sizes_.length};
     const kernels::Attention forward{parts[0],  parts[1],     parts[2],   sequences,
@@ -109,8 +111,9 @@ class Bench {
                                      {},        parts[3],     log_sum_exp};
     const int64_t product_flops =
         tokens_ * sizes_.length * width_;  // Half of the scores are masked.
-    Time("Attention", forward, 4 * parts[0].bytes(), 2 * product_flops);
-    Time("AttentionBackward",
+    const std::string kind = fmt::format("{}, heads of {}", NameOf(dtype), sizes_.head_size);
+    Time("Attention, " + kind, forward, 4 * parts[0].bytes(), 2 * product_flops);
+    Time("AttentionBackward, " + kind,
          kernels::AttentionBackward{forward, parts[4], parts[5], parts[6], parts[7]},
          8 * parts[0].bytes(), 5 * product_flops);
   }
@@ -184,8 +187,10 @@ Status RunBench(std::string_view mode) {
   HS_ASSIGN_OR_RETURN(const auto gpu, OpenDevice({.name = "cuda"}));
   if (mode != "--count")
     return Bench(*gpu.device, mode == "--rehearse" ? Sizes{1, 8, 1, 64, 32768, 1} : Sizes{}).Run();
-  for (const int64_t head_size : {32, 64, 128})
-    HS_RETURN_IF_ERROR(Bench(*gpu.device, {1, 128, 1, 0, 0, 0, head_size}).RunAttention());
+  for (const DType dtype : {DType::kF16, DType::kF32}) {
+    for (const int64_t head_size : {32, 64, 96, 128, 256})
+      HS_RETURN_IF_ERROR(Bench(*gpu.device, {1, 128, 1, 0, 0, 0, head_size}).RunAttention(dtype));
+  }
   return Bench(*gpu.device, {1, 256, 12, 2048, 4 * int64_t{32768}, 0}).RunMemoryBound();
 }
 

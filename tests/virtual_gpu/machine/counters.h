@@ -12,6 +12,7 @@ struct Counters {
   int64_t bytes_read = 0;   // Of global memory, by our own kernels, with no allowance for caches.
   int64_t bytes_written = 0;
   int64_t tensor_core_products = 0;
+  int64_t instructions = 0;  // Of PTX, each once for all the lanes that ran it together.
 
   // These need VIRTUAL_GPU_TRAFFIC=1.
   int64_t bytes_moved = 0;  // Whole sectors that were written, or read and not in the cache.

@@ -64,6 +64,7 @@ void Warp::RunTogether(std::span<const Instruction> code, LaneMask lanes, size_t
   while (at < limit && lanes != 0) {
     const Instruction& instruction = code[at];
     current_instruction = instruction.text.c_str();
+    ++block.machine.counters.instructions;
     const LaneMask active = Guarded(instruction, lanes);
     const Flow flow = active == 0 ? Flow::kOn : instruction.opcode.flow;
     if (flow == Flow::kBranch && active == lanes) {

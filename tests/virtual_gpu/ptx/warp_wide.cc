@@ -67,17 +67,20 @@ void LoadMatrices(Warp& warp, const Instruction& instruction, LaneMask lanes) {
   }
 }
 
-// "Matrix Fragments for mma.m16n8k16 with floating point type". The operands are D in 4 registers,
-// A in 4, B in 2 and C in 4. With group = lane / 4 and pair = 2 (lane % 4), element i is:
+// "Matrix Fragments for mma.m16n8k16 with floating point type", and for m16n8k8, which has the first
+// half of A and B. The operands are D in 4 registers, A in kDepth / 4, B in kDepth / 8 and C in 4.
+// With group = lane / 4 and pair = 2 (lane % 4), element i is:
 //   of A, at row group + 8 (i / 2 % 2) and column pair + i % 2 + 8 (i / 4);
 //   of B, at row pair + i % 2 + 8 (i / 2) and column group;
 //   of C and D, at row group + 8 (i / 2) and column pair + i % 2.
-template <float (*kDecode)(uint16_t)>
+template <float (*kDecode)(uint16_t), int kDepth>
 void MultiplyAdd(Warp& warp, const Instruction& instruction, LaneMask lanes) {
   Require(lanes == kAllLanes, "mma needs a whole warp");
   ++warp.block.machine.counters.tensor_core_products;
-  std::array<std::array<float, 16>, 16> a{};
-  std::array<std::array<float, 8>, 16> b{};
+  constexpr int kFirstOfB = 4 + kDepth / 4;
+  constexpr int kFirstOfC = kFirstOfB + kDepth / 8;
+  std::array<std::array<float, kDepth>, 16> a{};
+  std::array<std::array<float, 8>, kDepth> b{};
   std::array<std::array<float, 8>, 16> c{};
   for (int lane = 0; lane < kLanes; ++lane) {
     const int group = lane / 4;
@@ -85,14 +88,14 @@ void MultiplyAdd(Warp& warp, const Instruction& instruction, LaneMask lanes) {
     const auto element = [&](int first, int i) {
       return kDecode(warp.At(instruction, first + i / 2)[lane] >> (i % 2 * 16));
     };
-    for (int i = 0; i < 8; ++i)
+    for (int i = 0; i < kDepth / 2; ++i)
       a[group + 8 * (i / 2 % 2)][pair + i % 2 + 8 * (i / 4)] = element(4, i);
-    for (int i = 0; i < 4; ++i) b[pair + i % 2 + 8 * (i / 2)][group] = element(8, i);
+    for (int i = 0; i < kDepth / 4; ++i) b[pair + i % 2 + 8 * (i / 2)][group] = element(kFirstOfB, i);
     for (int i = 0; i < 4; ++i)
-      c[group + 8 * (i / 2)][pair + i % 2] = FromBits<float>(warp.At(instruction, 10 + i)[lane]);
+      c[group + 8 * (i / 2)][pair + i % 2] = FromBits<float>(warp.At(instruction, kFirstOfC + i)[lane]);
   }
   for (int row = 0; row < 16; ++row) {
-    for (int k = 0; k < 16; ++k) {
+    for (int k = 0; k < kDepth; ++k) {
       for (int column = 0; column < 8; ++column) c[row][column] += a[row][k] * b[k][column];
     }
   }
@@ -112,9 +115,10 @@ void AddWarpWide(Opcodes& opcodes) {
   opcodes["ldmatrix.sync.aligned.m8n8.x4.shared.b16"] = {&LoadMatrices<false>, Flow::kWarpWide, 75};
   opcodes["ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16"] = {&LoadMatrices<true>, Flow::kWarpWide,
                                                                75};
-  opcodes["mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"] = {&MultiplyAdd<FloatFromF16>,
+  opcodes["mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"] = {&MultiplyAdd<FloatFromF16, 8>, Flow::kWarpWide, 75};
+  opcodes["mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"] = {&MultiplyAdd<FloatFromF16, 16>,
                                                                   Flow::kWarpWide, 80};
-  opcodes["mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"] = {&MultiplyAdd<FloatFromBF16>,
+  opcodes["mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"] = {&MultiplyAdd<FloatFromBF16, 16>,
                                                                     Flow::kWarpWide, 80};
 }
 
