@@ -1,8 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <set>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "common/status.h"
 #include "kernels/kernels.h"
@@ -24,12 +27,21 @@ class Backend {
   static constexpr Appetite kCpuAppetite = {2048, 32 << 20};
   static constexpr Appetite kGpuAppetite = {8192, 512 << 20};
 
+  // The part of a GPU's memory that tensors never take. It is for CUDA's context, cuBLASLt's
+  // workspace and NCCL's buffers, with a margin. An estimate.
+  static constexpr int64_t GpuReserveBytes(int64_t memory_bytes) {
+    return std::min(int64_t{2} << 30, memory_bytes / 4);
+  }
+
   struct Traits {
     std::string kind;         // "cpu" or "cuda". A job's workers are all of one kind.
     std::string description;  // For people.
     std::string identity;     // Of a GPU: the same in every process that uses it.
     Appetite appetite;
     int64_t memory_bytes = 0;  // Of a GPU.
+    // A library computes its matrix products. So a bias may be added after a first rounding, and a
+    // gauge that keeps no counts sees rounded values: an overflow reads as infinity.
+    bool rounds_products_early = false;
   };
 
   virtual ~Backend() = default;
@@ -47,6 +59,17 @@ class Backend {
   virtual void MarkTime(size_t mark) = 0;
   // Once the device has been waited for; 0 if it cannot tell.
   virtual double SecondsBetween(size_t earlier, size_t later) = 0;
+
+  // The most bytes a second that its memory can move, or 0 if that is not known.
+  virtual double PeakBandwidth() { return 0; }
+
+  // Work that takes a far slower path than users would expect is never silent. `what` is a sentence
+  // for them, which says what is slow and why. Only the first few different ones are kept.
+  void NoteSlowPath(std::string what) {
+    if (slow_paths_.size() < kMaxSlowPaths) slow_paths_.insert(std::move(what));
+  }
+  // Those that were noted since the last call.
+  std::set<std::string> TakeSlowPaths() { return std::exchange(slow_paths_, {}); }
 
   // Names the work from here on for the vendor's profiler, if there is one. Null for none.
   virtual void Label(const char* /*phase*/) {}
@@ -81,6 +104,11 @@ class Backend {
   virtual void Run(const kernels::Digest& args) = 0;
   virtual void Run(const kernels::GradientStatistics& args) = 0;
   virtual void Run(const kernels::OptimizerUpdate& args) = 0;
+
+ private:
+  static constexpr size_t kMaxSlowPaths = 4;
+
+  std::set<std::string> slow_paths_;
 };
 
 }  // namespace halfstep

@@ -51,6 +51,8 @@ class Device {
   // Uninitialised, with each row aligned to 16 bytes, as vector loads and tensor cores want.
   Array AllocatePadded(DType dtype, int64_t rows, int64_t columns);
 
+  // Behaves as after an allocation that failed with this error.
+  void FailAllocation(const Status& why) { status_.Update(why); }
   // Forgets a failed allocation, and frees the memory that no array holds.
   void Reset();
   // Only frees it.

@@ -38,7 +38,8 @@ struct Measure {
 };
 
 // out = op(a) op(b) + bias + addend. `a` and `b` have one type. `out` has that type or FP32, and
-// overlaps neither.
+// overlaps neither. Where Backend::Traits::rounds_products_early, the sum may be rounded once
+// before the bias is added, and once after.
 struct Matmul {
   Tensor a;  // [m, k], or [k, m] if transposed.
   Tensor b;  // [k, n], or [n, k] if transposed.
@@ -47,7 +48,8 @@ struct Matmul {
   Tensor bias;    // [1, n], of out's type; optional.
   Tensor addend;  // [m, n], of out's type; optional. Pass `out` to accumulate.
   Tensor out;     // [m, n]
-  // Where a library computes the product, it gets the peak after rounding, and no counts.
+  // Where Backend::Traits::rounds_products_early, a gauge without counts gets the peak after
+  // rounding. One with counts costs a second product, in FP32. Neither changes `out`.
   Gauge gauge;
 };
 

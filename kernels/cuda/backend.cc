@@ -4,7 +4,6 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "common/text.h"
@@ -16,7 +15,7 @@ namespace {
 // At 20 bytes a token, room for the batches of any step of up to a million and a half.
 constexpr size_t kStagingBytes = 32 << 20;
 constexpr size_t kMostBytesPerCopy = 4 << 20;
-constexpr int kOldestCapability = 75;
+constexpr int64_t kMaxUnroundedElements = 8 << 20;  // At a time, in scratch memory.
 
 std::string VersionText(int version) {
   return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
@@ -33,14 +32,14 @@ StatusOr<int> CountDevices() {
   int driver = 0;
   cudaDriverGetVersion(&driver);
   if (driver == 0)
-    return absl::UnavailableError("no NVIDIA driver is installed, or this container cannot see it");
+    return absl::NotFoundError("no NVIDIA driver is installed, or this container cannot see it");
   if (result == cudaErrorInsufficientDriver) {
     return Error(StatusCode::kUnavailable,
                  "the NVIDIA driver supports CUDA {}, but this build needs {}; update the driver",
                  VersionText(driver), VersionText(CUDART_VERSION));
   }
   if (result == cudaSuccess || result == cudaErrorNoDevice) {
-    return absl::UnavailableError("the NVIDIA driver shows no GPU; check CUDA_VISIBLE_DEVICES");
+    return absl::NotFoundError("the NVIDIA driver shows no GPU; check CUDA_VISIBLE_DEVICES");
   }
   return Error(StatusCode::kUnavailable, "CUDA cannot start: {}", cudaGetErrorString(result));
 }
@@ -58,7 +57,8 @@ Backend::Traits TraitsOf(int ordinal, const cudaDeviceProp& properties) {
                                      VersionText(driver)),
           .identity = identity,
           .appetite = Backend::kGpuAppetite,
-          .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem)};
+          .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem),
+          .rounds_products_early = true};
 }
 
 }  // namespace
@@ -70,10 +70,10 @@ StatusOr<std::unique_ptr<Backend>> CudaBackend::Open(int ordinal) {
     return Error(StatusCode::kUnavailable, "cannot open GPU {}: {}", ordinal,
                  cudaGetErrorString(result));
   }
-  if (CapabilityOf(properties) < kOldestCapability) {
+  if (CapabilityOf(properties) < kMinCapability) {
     return Error(StatusCode::kUnavailable,
                  "GPU {} ({}) is sm_{}, and the oldest that Halfstep runs on is sm_{}", ordinal,
-                 properties.name, CapabilityOf(properties), kOldestCapability);
+                 properties.name, CapabilityOf(properties), kMinCapability);
   }
   std::unique_ptr<CudaBackend> backend(new CudaBackend(ordinal, properties));
   HS_RETURN_IF_ERROR(Annotate(backend->TakeError(), fmt::format("cannot open GPU {}", ordinal)));
@@ -82,6 +82,7 @@ StatusOr<std::unique_ptr<Backend>> CudaBackend::Open(int ordinal) {
 
 CudaBackend::CudaBackend(int ordinal, const cudaDeviceProp& properties)
     : traits_(TraitsOf(ordinal, properties)),
+      card_name_(properties.name),
       stream_(ordinal, CapabilityOf(properties)),
       multiplier_(stream_) {
   if (stream_.ok())
@@ -126,31 +127,21 @@ Status CudaBackend::AllowTf32(bool allow) {
   return OkStatus();
 }
 
+int CudaBackend::Attribute(cudaDeviceAttr attribute) const {
+  int value = 0;
+  return cudaDeviceGetAttribute(&value, attribute, stream_.ordinal()) == cudaSuccess ? value : 0;
+}
+
 double CudaBackend::PeakFlops(DType dtype) {
-  // Operations of one multiprocessor in one cycle: in FP32, and on tensor cores with FP32 sums.
-  // GeForce cards of sm_75, sm_86 and sm_89 have half of the latter.
-  struct Rates {
-    int capability;
-    double fp32;
-    double tensor;
-  };
-  constexpr std::array kRates = {Rates{75, 128, 1024}, Rates{80, 128, 2048}, Rates{86, 256, 1024},
-                                 Rates{89, 256, 1024}, Rates{90, 256, 4096}};
-  const auto* rates = std::ranges::find(kRates, stream_.capability(), &Rates::capability);
-  int multiprocessors = 0;
-  int kilohertz = 0;
-  if (rates == kRates.end() ||
-      cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, stream_.ordinal()) !=
-          cudaSuccess ||
-      cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, stream_.ordinal()) != cudaSuccess) {
-    return 0;
-  }
-  const bool on_tensor_cores =
-      dtype == DType::kF16 || (dtype == DType::kBF16 && rates->capability >= 80);
-  const double halved = traits_.description.find("GeForce") == std::string::npos ? 1 : 0.5;
-  double rate = on_tensor_cores ? rates->tensor * halved : rates->fp32;
-  if (dtype == DType::kF32 && multiplier_.allows_tf32()) rate = rates->tensor * halved / 2;
-  return rate * multiprocessors * kilohertz * 1e3;
+  const Card card{stream_.capability(), card_name_, Attribute(cudaDevAttrMultiProcessorCount),
+                  1e3 * Attribute(cudaDevAttrClockRate)};
+  return PeakFlopsOf(card, dtype, multiplier_.allows_tf32());
+}
+
+// The clock is in kilohertz and the bus in bits, and data moves twice in a cycle.
+double CudaBackend::PeakBandwidth() {
+  return 2e3 * Attribute(cudaDevAttrMemoryClockRate) * Attribute(cudaDevAttrGlobalMemoryBusWidth) /
+         8;
 }
 
 Status CudaBackend::Health() { return stream_.poisoned() ? TakeError() : OkStatus(); }
@@ -165,9 +156,20 @@ Status CudaBackend::TakeError() {
 
 StatusOr<std::byte*> CudaBackend::Allocate(int64_t bytes) {
   stream_.Bind();
+  const int64_t usable = traits_.memory_bytes - GpuReserveBytes(traits_.memory_bytes);
+  if (bytes > usable - allocated_bytes_) {
+    return Error(StatusCode::kResourceExhausted,
+                 "the GPU is out of memory: tensors may take {} of its {}",
+                 FormatBytes(static_cast<double>(usable)),
+                 FormatBytes(static_cast<double>(traits_.memory_bytes)));
+  }
   void* memory = nullptr;
-  const cudaError_t result = cudaMalloc(&memory, bytes);
-  if (result == cudaSuccess) return static_cast<std::byte*>(memory);
+  const cudaError_t result =
+      stream_.ShortOfMemory(bytes) ? cudaErrorMemoryAllocation : cudaMalloc(&memory, bytes);
+  if (result == cudaSuccess) {
+    allocated_bytes_ += bytes;
+    return static_cast<std::byte*>(memory);
+  }
   if (result != cudaErrorMemoryAllocation) {
     stream_.Check(result, "cudaMalloc");
     return TakeError();
@@ -180,7 +182,8 @@ StatusOr<std::byte*> CudaBackend::Allocate(int64_t bytes) {
                FormatBytes(static_cast<double>(free)), FormatBytes(static_cast<double>(total)));
 }
 
-void CudaBackend::Free(std::byte* memory, int64_t /*bytes*/) {
+void CudaBackend::Free(std::byte* memory, int64_t bytes) {
+  allocated_bytes_ -= bytes;
   stream_.Bind();
   Await();
   stream_.Check(cudaFree(memory), "cudaFree");
@@ -224,8 +227,73 @@ Status CudaBackend::Download(const std::byte* from, std::span<std::byte> to) {
 }
 
 void CudaBackend::Zero(std::byte* memory, int64_t bytes) {
-  if (stream().ok())
+  // Also after running out of memory, since the zeros may be this rank's part in a collective.
+  if (!stream().poisoned())
     stream_.Check(cudaMemsetAsync(memory, 0, bytes, stream_.handle()), "cudaMemsetAsync");
+}
+
+void CudaBackend::Run(const kernels::Matmul& args) {
+  stream_.Bind();
+  // First, since the product may overwrite its addend.
+  if (args.gauge && args.gauge.counts) GaugeUnrounded(args);
+  Multiply(args);
+  if (args.gauge && !args.gauge.counts) Run(kernels::Measure{args.out, args.gauge});
+}
+
+void CudaBackend::Multiply(const kernels::Matmul& args) {
+  if (multiplier_.TryRun(args)) return;
+  NoteSlowPath(
+      fmt::format("cuBLASLt has no algorithm for a {} matrix product with {} columns on {}, so a "
+                  "kernel that is far slower does it",
+                  NameOf(args.a.dtype), args.out.columns, card_name_));
+  RunPlainly(args, stream_);
+}
+
+void CudaBackend::GaugeUnrounded(const kernels::Matmul& args) {
+  const int64_t columns = args.out.columns;
+  const int64_t stride = RoundUp(columns, 8);
+  const int64_t rows_at_once =
+      std::min(args.out.rows, RoundUp(CeilDiv(kMaxUnroundedElements, stride), 64));
+  auto* scratch = reinterpret_cast<std::byte*>(stream_.Scratch(2 * rows_at_once * stride));
+  for (int64_t first = 0; first < args.out.rows && stream_.ok(); first += rows_at_once) {
+    const Range rows{first, std::min(args.out.rows, first + rows_at_once)};
+    const Tensor sums{scratch, DType::kF32, rows.size(), columns, stride};
+    const Tensor discarded{sums.At(rows_at_once), args.out.dtype, rows.size(), columns, stride};
+    Multiply({.a = args.transpose_a ? args.a.Columns(rows) : args.a.Rows(rows),
+              .b = args.b,
+              .transpose_a = args.transpose_a,
+              .transpose_b = args.transpose_b,
+              .out = sums});
+    if (args.bias) {
+      const Tensor in_every_row{args.bias.data, args.bias.dtype, rows.size(), columns, 0};
+      Run(kernels::Axpby{.x = sums, .y = in_every_row, .out = sums});
+    }
+    Run(kernels::Axpby{
+        .x = sums, .y = args.addend.Rows(rows), .out = discarded, .gauge = args.gauge});
+  }
+}
+
+void CudaBackend::NotePath(const kernels::Attention& args, AttentionPath path) {
+  const DType dtype = args.query.dtype;
+  if (path == AttentionPath::kPlain) {
+    NoteSlowPath(
+        fmt::format("attention heads of {} are wider than {}, so a kernel that is far slower than "
+                    "flash attention computes them",
+                    args.head_size(), kMaxFlashHeadSize));
+  } else if (path == AttentionPath::kFloatTiles && dtype != DType::kF32) {
+    NoteSlowPath(fmt::format(
+        "attention runs without tensor cores, and several times slower, because {}",
+        dtype == DType::kBF16 && stream_.capability() < 80
+            ? card_name_ + " has none for BF16; precision.recipe fp16 uses them"
+            : fmt::format("they need heads that are aligned to 8 elements, and these have {}",
+                          args.head_size())));
+  }
+}
+
+// A replica that has missed an update differs from the others, so it must not be used again.
+void CudaBackend::Run(const kernels::OptimizerUpdate& args) {
+  cuda::Run(args, stream());
+  stream_.PoisonIfFailed();
 }
 
 }  // namespace halfstep::cuda

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/backend.h"
+#include "kernels/cuda/architectures.h"
 #include "kernels/cuda/entry_points.h"
 #include "kernels/cuda/matmul.h"
 
@@ -21,10 +22,14 @@ class CudaBackend final : public Backend {
     return stream_;
   }
 
+  // The first error on the stream since the last call.
+  Status TakeError();
+
   const Traits& traits() const override { return traits_; }
   Status AllowTf32(bool allow) override;
   Status Health() override;
   double PeakFlops(DType dtype) override;
+  double PeakBandwidth() override;
   void MarkTime(size_t mark) override;
   double SecondsBetween(size_t earlier, size_t later) override;
   void Label(const char* phase) override;
@@ -36,11 +41,7 @@ class CudaBackend final : public Backend {
   void Zero(std::byte* memory, int64_t bytes) override;
 
   void Run(const kernels::Measure& args) override { cuda::Run(args, stream()); }
-  void Run(const kernels::Matmul& args) override {
-    stream_.Bind();
-    multiplier_.Run(args);
-    if (args.gauge) Run(kernels::Measure{args.out, {.reading = args.gauge.reading}});
-  }
+  void Run(const kernels::Matmul& args) override;
   void Run(const kernels::ColumnSum& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::Gather& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::ScatterAdd& args) override { cuda::Run(args, stream()); }
@@ -50,15 +51,17 @@ class CudaBackend final : public Backend {
   void Run(const kernels::ActivationBackward& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::Rotary& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::DropoutAdd& args) override { cuda::Run(args, stream()); }
-  void Run(const kernels::Attention& args) override { cuda::Run(args, stream()); }
-  void Run(const kernels::AttentionBackward& args) override { cuda::Run(args, stream()); }
+  void Run(const kernels::Attention& args) override { NotePath(args, cuda::Run(args, stream())); }
+  void Run(const kernels::AttentionBackward& args) override {
+    NotePath(args.forward, cuda::Run(args, stream()));
+  }
   void Run(const kernels::CrossEntropy& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::Axpby& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::FixedPointAdd& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::FixedPointRead& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::Digest& args) override { cuda::Run(args, stream()); }
   void Run(const kernels::GradientStatistics& args) override { cuda::Run(args, stream()); }
-  void Run(const kernels::OptimizerUpdate& args) override { cuda::Run(args, stream()); }
+  void Run(const kernels::OptimizerUpdate& args) override;
 
  private:
   CudaBackend(int ordinal, const cudaDeviceProp& properties);
@@ -67,12 +70,19 @@ class CudaBackend final : public Backend {
   // might wait for the stream.
   std::byte* TakeStaging(size_t bytes);
   void Await();
-  Status TakeError();
+  // 0 if CUDA cannot tell.
+  int Attribute(cudaDeviceAttr attribute) const;
+  void NotePath(const kernels::Attention& args, AttentionPath path);
+  void Multiply(const kernels::Matmul& args);
+  // Shows the product's gauge the values before they are rounded. It leaves `out` alone.
+  void GaugeUnrounded(const kernels::Matmul& args);
 
   Traits traits_;
+  const std::string card_name_;
   Stream stream_;
   Multiplier multiplier_;
   std::vector<cudaEvent_t> marks_;
+  int64_t allocated_bytes_ = 0;
   bool labelled_ = false;
   void* staging_ = nullptr;
   size_t staging_used_ = 0;  // Since the stream was last idle.

@@ -16,8 +16,6 @@ void Run(const kernels::Activation& args, Stream& stream);
 void Run(const kernels::ActivationBackward& args, Stream& stream);
 void Run(const kernels::Rotary& args, Stream& stream);
 void Run(const kernels::DropoutAdd& args, Stream& stream);
-void Run(const kernels::Attention& args, Stream& stream);
-void Run(const kernels::AttentionBackward& args, Stream& stream);
 void Run(const kernels::CrossEntropy& args, Stream& stream);
 void Run(const kernels::Axpby& args, Stream& stream);
 void Run(const kernels::FixedPointAdd& args, Stream& stream);
@@ -26,12 +24,21 @@ void Run(const kernels::Digest& args, Stream& stream);
 void Run(const kernels::GradientStatistics& args, Stream& stream);
 void Run(const kernels::OptimizerUpdate& args, Stream& stream);
 
-// For a product that cuBLASLt has no algorithm for. It takes any shape, slowly.
-void RunPlainly(const kernels::Matmul& args, Stream& stream);
+inline constexpr int kMaxFlashHeadSize = 256;
 
-// On tensor cores. These return false, and do nothing, if the card, the type, the head size or the
-// alignment does not allow it. `expected` has room for a float for each query and head.
-bool RunFlash(const kernels::Attention& args, Stream& stream);
-bool RunFlash(const kernels::AttentionBackward& args, float* expected, Stream& stream);
+// How attention ran, from the fastest way to the slowest.
+enum class AttentionPath : uint8_t {
+  kTensorCores,  // FP16, or BF16 from sm_80 on, in aligned heads whose size is a multiple of 8.
+  kFloatTiles,   // FP32, and the rest of the heads up to kMaxFlashHeadSize.
+  kPlain,
+};
+
+AttentionPath Run(const kernels::Attention& args, Stream& stream);
+AttentionPath Run(const kernels::AttentionBackward& args, Stream& stream);
+
+// These take any shape, slowly. `expected` has room for a float for each query and head.
+void RunPlainly(const kernels::Matmul& args, Stream& stream);
+void RunPlainly(const kernels::Attention& args, Stream& stream);
+void RunPlainly(const kernels::AttentionBackward& args, float* expected, Stream& stream);
 
 }  // namespace halfstep::cuda

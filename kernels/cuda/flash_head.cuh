@@ -1,30 +1,15 @@
-// What the passes of flash attention share: a head's place, its mask, and the stream of tiles.
+// What the passes of flash attention share: a head's place, its mask, and its softmax.
 #pragma once
 
 #include <numbers>
 
+#include "kernels/cuda/flash_tiling.cuh"
 #include "kernels/cuda/heads.cuh"
-#include "kernels/cuda/tensor_cores.cuh"
-
-// The host's pass sees the code too, and a card before sm_80 does not.
-#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
-#define HS_HAS_FLASH 1
-#else
-#define HS_HAS_FLASH 0
-#endif
 
 namespace halfstep::cuda {
 
-#if HS_HAS_FLASH
-
 // Scores are kept in powers of two, which is what the hardware's exponential takes.
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
-
-template <typename Tiles>
-__device__ Tiles& SharedTiles() {
-  extern __shared__ uint4 shared_memory[];
-  return *reinterpret_cast<Tiles*>(shared_memory);
-}
 
 __device__ inline float Exp2(float x) {
   float result;
@@ -38,21 +23,30 @@ __device__ inline float Probability(float score, float log_sum_exp) {
   return Exp2(exponent > 0 ? 0 : exponent);
 }
 
-template <int kSize>
+template <typename Tiling>
 struct FlashHead : Head {
-  using Head::Head;
+  using Place = Tiling::Place;
 
-  __device__ Strip OfQueries(const Tensor& tensor) const {
-    return {tensor, query_row, queries, index * kSize};
-  }
-  __device__ Strip OfKeys(const Tensor& tensor) const {
-    return {tensor, key_row, keys, index * kSize};
-  }
+  __device__ FlashHead(const kernels::Attention& args, const kernels::Sequences& tiled,
+                       bool last_first)
+      : Head(args, tiled, Tiling::kOwnRows, last_first) {}
+
+  __device__ Strip OfQueries(const Tensor& tensor) const { return Of(tensor, query_row, queries); }
+  __device__ Strip OfKeys(const Tensor& tensor) const { return Of(tensor, key_row, keys); }
+
+  // Positions in the sequence: of the warp's first row, and of one of this lane's two rows.
+  __device__ int WarpPosition() const { return first + Place::FirstRow(); }
+  __device__ int PositionOf(int half) const { return first + Place::RowOf(half); }
+
+  // How many keys the block's queries see.
   __device__ int VisibleKeys(bool causal) const {
-    return causal ? min(keys, first + kBlockRows) : keys;
+    return causal ? min(keys, first + Tiling::kOwnRows) : keys;
   }
-  // The query of one of this lane's two rows.
-  __device__ int QueryOf(int half) const { return first + Fragment<kSize>::RowOf(half); }
+  // Whether the mask hides all the keys from `first_key` on from the warp's queries.
+  __device__ bool HidesFromWarp(bool causal, int first_key) const {
+    return Tiling::kStreamedRows < Tiling::kOwnRows && causal &&
+           first_key >= WarpPosition() + kWarpRows;
+  }
   __device__ uint64_t DropoutKeyOf(const kernels::Dropout& dropout, int query) const {
     return query < queries ? DropoutKey(dropout, query_row + query, index) : 0;
   }
@@ -67,28 +61,17 @@ struct FlashHead : Head {
         [&](int /*half*/, int /*column*/, float& score) { score = __fmul_rn(score, scale); });
     if (first_key + kKeys <= (args.causal ? min(keys, first + 1) : keys)) return;
     scores.ForEach([&](int half, int column, float& score) {
-      if (first_key + column >= (args.causal ? min(keys, QueryOf(half) + 1) : keys))
+      if (first_key + column >= (args.causal ? min(keys, PositionOf(half) + 1) : keys))
         score = -INFINITY;
     });
   }
-};
 
-// Calls body(first row, buffer) for each tile of `rows`, while begin_copy(first row, buffer)
-// fetches the next.
-template <int kRows, typename BeginCopy, typename Body>
-__device__ void StreamTiles(int begin, int end, BeginCopy begin_copy, Body body) {
-  begin_copy(begin, 0);
-  CommitCopies();
-  AwaitCopies();
-#pragma unroll 1
-  for (int first = begin, buffer = 0; first < end; first += kRows, buffer ^= 1) {
-    if (first + kRows < end) begin_copy(first + kRows, buffer ^ 1);
-    CommitCopies();
-    body(first, buffer);
-    AwaitCopies();
+ private:
+  __device__ Strip Of(const Tensor& tensor, int first_row, int rows) const {
+    Strip strip{tensor.data, Tiling::TypeOf(tensor), rows, size, tensor.stride};
+    strip.data = strip.At(first_row, index * size);
+    return strip;
   }
-}
-
-#endif
+};
 
 }  // namespace halfstep::cuda

@@ -28,6 +28,8 @@ struct Head {
     const unsigned task = blockIdx.x / tiles;
     const unsigned sequence = task / static_cast<unsigned>(args.heads);
     index = static_cast<int>(task % static_cast<unsigned>(args.heads));
+    size = static_cast<int>(static_cast<unsigned>(args.query.columns) /
+                            static_cast<unsigned>(args.heads));
     first = static_cast<int>(last_first ? tiles - 1 - tile : tile) * tile_rows;
     const int32_t* query_offsets = As<int32_t>(args.query_sequences.offsets.data) + sequence;
     const int32_t* key_offsets = As<int32_t>(args.key_sequences.offsets.data) + sequence;
@@ -45,6 +47,7 @@ struct Head {
   }
 
   int index;
+  int size;  // In columns.
   int first;
   int query_row;
   int queries;

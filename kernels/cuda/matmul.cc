@@ -6,16 +6,15 @@
 #include <cublasLt.h>
 #include <fmt/core.h>
 
-#include <atomic>
-#include <optional>
-
-#include "kernels/cuda/entry_points.h"
+#include <span>
+#include <vector>
 
 namespace halfstep::cuda {
 namespace {
 
 constexpr size_t kWorkspaceBytes = 32 << 20;  // What NVIDIA recommends for Hopper.
 constexpr size_t kMostPlans = 4096;
+constexpr int kMaxAlgorithms = 4;  // For one product, in case the best refuses it.
 
 cudaDataType_t TypeOf(const Tensor& tensor) {
   if (tensor.dtype == DType::kF16) return CUDA_R_16F;
@@ -36,24 +35,17 @@ bool IsRefusal(cublasStatus_t status) {
   return status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_ARCH_MISMATCH;
 }
 
+// cuBLASLt loads a kernel at its first use. Without the memory for that, it may give any error.
 bool Check(cublasStatus_t status, const char* call, Stream& stream) {
   if (status == CUBLAS_STATUS_SUCCESS) return true;
-  stream.Fail(status == CUBLAS_STATUS_ALLOC_FAILED ? cudaErrorMemoryAllocation : cudaErrorUnknown,
-              fmt::format("{}: {}", call, cublasLtGetStatusString(status)));
-  return false;
-}
-
-void RunSlowly(const kernels::Matmul& args, Stream& stream) {
-  static std::atomic<bool> warned = false;
-  if (args.out.elements() > 1 << 16 && !warned.exchange(true)) {
-    std::fputs(
-        fmt::format(
-            "cuBLASLt has no algorithm for a {} by {} product of {}, so a slow kernel does it\n",
-            args.out.rows, args.out.columns, NameOf(args.a.dtype))
-            .c_str(),
-        stderr);
+  const char* text = cublasLtGetStatusString(status);
+  if (status == CUBLAS_STATUS_ALLOC_FAILED || stream.ShortOfMemory()) {
+    stream.Fail(cudaErrorMemoryAllocation,
+                fmt::format("the GPU is out of memory inside cuBLASLt ({}: {})", call, text));
+  } else {
+    stream.Fail(cudaErrorUnknown, fmt::format("{}: {}", call, text));
   }
-  RunPlainly(args, stream);
+  return false;
 }
 
 }  // namespace
@@ -83,7 +75,7 @@ struct Multiplier::Plan {
   cublasLtMatmulDesc_t operation = nullptr;
   std::array<cublasLtMatrixLayout_t, 4> layouts{};  // A, B, C and D.
   cublasLtMatmulPreference_t preference = nullptr;
-  std::optional<cublasLtMatmulAlgo_t> algorithm;
+  std::vector<cublasLtMatmulAlgo_t> algorithms;  // The best first.
 };
 
 Multiplier::Multiplier(Stream& stream) : stream_(stream) {
@@ -136,60 +128,70 @@ std::unique_ptr<Multiplier::Plan> Multiplier::MakePlan(const kernels::Matmul& ar
                                CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
   if (!stream_.ok()) return nullptr;
 
-  cublasLtMatmulHeuristicResult_t best{};
+  std::array<cublasLtMatmulHeuristicResult_t, kMaxAlgorithms> results{};
   int found = 0;
   const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
       handle_, plan->operation, plan->layouts[0], plan->layouts[1], plan->layouts[2],
-      plan->layouts[3], plan->preference, 1, &best, &found);
-  if (!IsRefusal(status) && !Check(status, "cublasLtMatmulAlgoGetHeuristic", stream_))
+      plan->layouts[3], plan->preference, kMaxAlgorithms, results.data(), &found);
+  if (IsRefusal(status) || !Check(status, "cublasLtMatmulAlgoGetHeuristic", stream_))
     return nullptr;
-  if (status == CUBLAS_STATUS_SUCCESS && found > 0 && best.state == CUBLAS_STATUS_SUCCESS) {
-    plan->algorithm = best.algo;
+  for (const cublasLtMatmulHeuristicResult_t& result : std::span(results).first(found)) {
+    if (result.state == CUBLAS_STATUS_SUCCESS) plan->algorithms.push_back(result.algo);
   }
   return plan;
 }
 
-void Multiplier::Run(const kernels::Matmul& args) {
-  if (!stream_.ok()) return;
+Multiplier::Key Multiplier::KeyOf(const kernels::Matmul& args) const {
   const Tensor& addend = AddendOf(args);
-  const Key key = {args.a.rows,
-                   args.a.columns,
-                   args.out.columns,
-                   args.transpose_a,
-                   args.transpose_b,
-                   tf32_,
-                   static_cast<int64_t>(args.a.dtype),
-                   static_cast<int64_t>(args.out.dtype),
-                   args.a.stride,
-                   args.b.stride,
-                   addend.stride,
-                   args.out.stride,
-                   AlignmentOf(args.a),
-                   AlignmentOf(args.b),
-                   AlignmentOf(addend),
-                   AlignmentOf(args.out),
-                   args.bias ? AlignmentOf(args.bias) : 0};
-  if (plans_.size() >= kMostPlans) plans_.clear();
-  std::unique_ptr<Plan>& plan = plans_[key];
-  if (plan == nullptr) plan = MakePlan(args);
-  if (plan == nullptr) return;
-  if (!plan->algorithm) return RunSlowly(args, stream_);
+  return {args.a.rows,
+          args.a.columns,
+          args.out.columns,
+          args.transpose_a,
+          args.transpose_b,
+          tf32_,
+          static_cast<int64_t>(args.a.dtype),
+          static_cast<int64_t>(args.out.dtype),
+          args.a.stride,
+          args.b.stride,
+          addend.stride,
+          args.out.stride,
+          AlignmentOf(args.a),
+          AlignmentOf(args.b),
+          AlignmentOf(addend),
+          AlignmentOf(args.out),
+          args.bias ? AlignmentOf(args.bias) : 0};
+}
 
+bool Multiplier::Execute(Plan& plan, const kernels::Matmul& args) {
   if (args.bias &&
-      !Check(plan->Describe<const void*>(CUBLASLT_MATMUL_DESC_BIAS_POINTER, args.bias.data),
+      !Check(plan.Describe<const void*>(CUBLASLT_MATMUL_DESC_BIAS_POINTER, args.bias.data),
              "setting a bias", stream_))
-    return;
+    return false;
   const float alpha = 1;  // Floats, as the scale type says.
   const float beta = args.addend ? 1 : 0;
-  const cublasStatus_t status = cublasLtMatmul(
-      handle_, plan->operation, &alpha, args.b.data, plan->layouts[0], args.a.data,
-      plan->layouts[1], &beta, addend.data, plan->layouts[2], args.out.data, plan->layouts[3],
-      &*plan->algorithm, workspace_, kWorkspaceBytes, stream_.handle());
-  if (IsRefusal(status)) {
-    plan->algorithm.reset();
-    return RunSlowly(args, stream_);
+  for (; !plan.algorithms.empty(); plan.algorithms.erase(plan.algorithms.begin())) {
+    const cublasStatus_t status = cublasLtMatmul(
+        handle_, plan.operation, &alpha, args.b.data, plan.layouts[0], args.a.data, plan.layouts[1],
+        &beta, AddendOf(args).data, plan.layouts[2], args.out.data, plan.layouts[3],
+        plan.algorithms.data(), workspace_, kWorkspaceBytes, stream_.handle());
+    // The next algorithm gives other bits, which a passing lack of memory must not lead to.
+    if (!IsRefusal(status) || stream_.ShortOfMemory())
+      return Check(status, "cublasLtMatmul", stream_);
   }
-  Check(status, "cublasLtMatmul", stream_);
+  return false;
+}
+
+bool Multiplier::TryRun(const kernels::Matmul& args) {
+  if (!stream_.ok()) return true;
+  if (plans_.size() >= kMostPlans) plans_.clear();
+  const Key key = KeyOf(args);
+  std::unique_ptr<Plan>& plan = plans_[key];
+  if (plan == nullptr) plan = MakePlan(args);
+  if (plan != nullptr && Execute(*plan, args)) return true;
+  plans_.erase(key);
+  if (stream_.ok() && stream_.ShortOfMemory())
+    Check(CUBLAS_STATUS_NOT_SUPPORTED, "finding an algorithm", stream_);
+  return !stream_.ok();
 }
 
 }  // namespace halfstep::cuda

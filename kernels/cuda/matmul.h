@@ -21,13 +21,18 @@ class Multiplier {
   bool allows_tf32() const { return tf32_; }
   void AllowTf32(bool allow) { tf32_ = allow; }
 
-  void Run(const kernels::Matmul& args);
+  // Returns false, and does nothing, if cuBLASLt has no algorithm for the product. It is asked
+  // again the next time. If it is short of memory, that is an error instead.
+  bool TryRun(const kernels::Matmul& args);
 
  private:
   struct Plan;
   using Key = std::array<int64_t, 17>;
 
   std::unique_ptr<Plan> MakePlan(const kernels::Matmul& args);
+  Key KeyOf(const kernels::Matmul& args) const;
+  // Drops the algorithms that cuBLASLt refuses. Returns whether one has run.
+  bool Execute(Plan& plan, const kernels::Matmul& args);
 
   Stream& stream_;
   cublasLtContext* handle_ = nullptr;

@@ -8,7 +8,8 @@
 namespace halfstep::cuda {
 
 struct Module {
-  // At least 1, or else an error that says what is missing.
+  // At least 1, or else an error: kNotFound if there is no driver or it shows no GPU, and
+  // another code if something is broken.
   StatusOr<int> (*count_devices)();
   StatusOr<std::unique_ptr<Backend>> (*open)(int ordinal);
 };

@@ -8,6 +8,8 @@
 #include <thread>
 #include <utility>
 
+#include "kernels/backend.h"
+
 namespace halfstep::cuda {
 namespace {
 
@@ -50,6 +52,14 @@ void Stream::Fail(cudaError_t code, std::string message) {
 }
 
 Stream::Failure Stream::TakeFailure() { return poisoned_ ? failure_ : std::exchange(failure_, {}); }
+
+bool Stream::ShortOfMemory(int64_t bytes) {
+  size_t free = 0;
+  size_t total = 0;
+  return Check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo") &&
+         static_cast<int64_t>(free) - bytes <
+             Backend::GpuReserveBytes(static_cast<int64_t>(total)) / 4;
+}
 
 void Stream::LaunchUntyped(const void* kernel, const Grid& grid, const void* arguments) {
   if (ok() && grid.shared_bytes > kSharedBytesWithoutOptIn) {

@@ -45,6 +45,12 @@ class Stream {
   Failure TakeFailure();
   // Whether an error has left the context unusable, which only a new process cures.
   bool poisoned() const { return poisoned_; }
+  // After work that cannot be done again: if it has failed, makes that error permanent.
+  void PoisonIfFailed() { poisoned_ = !ok(); }
+
+  // Whether taking `bytes` more would leave less free memory than CUDA, cuBLASLt and NCCL need for
+  // what they load at first use. When they run out, their error codes often do not say so.
+  bool ShortOfMemory(int64_t bytes = 0);
 
   // Every kernel takes one struct.
   template <typename Arguments>

@@ -34,12 +34,19 @@ void CheckMatmul(Rig& rig, int64_t m, int64_t n, int64_t k) {
     const Matrix product =
         oracle::Product(args.transpose_a ? oracle::Transposed(rig.Get(args.a)) : rig.Get(args.a),
                         args.transpose_b ? oracle::Transposed(rig.Get(args.b)) : rig.Get(args.b));
-    const Matrix expected =
-        oracle::Sum(oracle::Sum(product, rig.Get(args.bias)), rig.Get(args.addend));
+    const Matrix unbiased = oracle::Sum(product, rig.Get(args.addend));
+    const Matrix expected = oracle::Sum(unbiased, rig.Get(args.bias));
     args.gauge = rig.NewGauge();
+    args.gauge.counts = form != 1;
     rig.device().Run(args);
-    rig.Expect(args.out, expected);
-    rig.ExpectPeak(args.gauge, expected, 1e-4 + RoundingError(args.out.dtype));
+    // A library's pass for the bias reads a rounded product, with or without the addend in it.
+    const bool early = rig.device().traits().rounds_products_early;
+    const Matrix before_bias(m, n, [&](int64_t r, int64_t c) {
+      return std::max(std::abs(product(r, c)), std::abs(unbiased(r, c)));
+    });
+    rig.Expect(args.out, expected, 2e-5, early && args.bias ? &before_bias : nullptr);
+    rig.ExpectPeak(args.gauge, expected,
+                   1e-4 + (early && !args.gauge.counts ? RoundingError(args.out.dtype) : 0));
   }
 }
 

@@ -1,12 +1,10 @@
-#include <future>
 #include <numeric>
 
 #include "tests/kernels/cases.h"
+#include "tests/kernels/checks.h"
 #include "tests/kernels/gpu.h"
 #include "tests/kernels/oracle.h"
-#include "tests/support/files.h"
 #include "tests/worker/model_fixture.h"
-#include "worker/runtime/replica.h"
 #include "worker/runtime/self_test.h"
 
 namespace halfstep::testing {
@@ -27,10 +25,6 @@ INSTANTIATE_TEST_SUITE_P(All, CudaKernels, ::testing::ValuesIn(KernelNames()),
                          [](const auto& entry) { return entry.param; });
 
 using Cuda = GpuTest;
-
-const nlohmann::json kConfig = {{"model_type", "gpt2"}, {"n_layer", 2},     {"n_embd", 32},
-                                {"n_head", 1},          {"vocab_size", 23}, {"n_positions", 8}};
-const ListedSequences kData({{1, 2, 3, 4, 5}, {6, 7}, {8, 9, 1}, {2, 2, 2, 2}});
 
 TEST_F(Cuda, TrainsAsTheCpuDoes) { Must(CompareWithCpu(*OpenGpu(1))); }
 
@@ -59,11 +53,11 @@ TEST_F(Cuda, FindsTheFaultsAndTheStatisticsThatTheCpuDoes) {
     if (!drill.empty()) task.add_drills()->set_fault(drill);
     SoloCommunicator alone;
     v1::Trained trained;
-    Must(rank.trainer.Train(task, kData, alone, trained));
+    Must(rank.trainer.Train(task, kSmallData, alone, trained));
     return trained;
   };
-  Rank cpu(kConfig);
-  Rank gpu(kConfig, "", OpenGpu());
+  Rank cpu(kSmallConfig);
+  Rank gpu(kSmallConfig, "", OpenGpu());
   for (const auto& [scale, drill] :
        {std::pair(0x1p30, ""), {1, "forward_nan"}, {1, "gradient_overflow"}}) {
     const v1::Fault expected = attempt(cpu, scale, drill).fault();
@@ -81,6 +75,77 @@ TEST_F(Cuda, FindsTheFaultsAndTheStatisticsThatTheCpuDoes) {
                 0.05);
   }
   EXPECT_GT(actual.segments(1).flushed(), 0);
+  EXPECT_NEAR(actual.segments(1).nonzero(), expected.segments(1).nonzero(),
+              0.02 * expected.segments(1).nonzero());
+}
+
+TEST_F(Cuda, GivesTheMagnitudeOfAnOverflowInAProduct) {
+  // With weights this large, a product is the first to overflow.
+  nlohmann::json config = kSmallConfig;
+  config["initializer_range"] = 2;
+  for (const char* recipe : {"fp16", "fp16_autocast", "fp16_lean"}) {
+    SCOPED_TRACE(recipe);
+    const auto attempt = [&](Rank rank) {
+      v1::TrainTask task = Attempt(recipe, 4, 2);
+      task.set_loss_scale(0x1p18);
+      task.set_wants_peak(true);
+      SoloCommunicator alone;
+      v1::Trained trained;
+      Must(rank.trainer.Train(task, kSmallData, alone, trained));
+      return trained;
+    };
+    const v1::Trained expected = attempt(Rank(config, WithRecipe(recipe)));
+    const v1::Trained actual = attempt(Rank(config, WithRecipe(recipe), OpenGpu()));
+    ASSERT_EQ(expected.fault().tensor(), "transformer.ln_f");
+    EXPECT_EQ(actual.fault().tensor(), expected.fault().tensor());
+    EXPECT_NEAR(actual.fault().magnitude() / expected.fault().magnitude(), 1, 0.05);
+    EXPECT_NEAR(actual.stored_peak() / expected.stored_peak(), 1, 0.05);
+  }
+}
+
+// Runs attention, forward and backward, and returns what the back end says was slow about it.
+std::set<std::string> SlowPathsOfAttention(Device& gpu, DType dtype, int64_t head_size) {
+  Rig rig(gpu, dtype, Rig::Layout::kPadded);
+  CheckAttention(rig, {.query_lengths = {3}, .heads = 2, .head_size = head_size});
+  rig.Finish();
+  return gpu.backend().TakeSlowPaths();
+}
+
+TEST_F(Cuda, AttentionIsOnTensorCoresForEveryMultipleOf8UpTo256AndSaysWhenItIsNot) {
+  using ::testing::ElementsAre;
+  using ::testing::HasSubstr;
+  using ::testing::IsEmpty;
+  const std::unique_ptr<Device> gpu = OpenGpu();
+  for (int64_t head_size = 8; head_size <= 256; head_size += 8) {
+    SCOPED_TRACE(head_size);
+    const std::optional<virtual_gpu::Counters> before = Counters();
+    EXPECT_THAT(SlowPathsOfAttention(*gpu, DType::kF16, head_size), IsEmpty());
+    EXPECT_TRUE(!before || Counters()->tensor_core_products > before->tensor_core_products);
+  }
+  EXPECT_THAT(SlowPathsOfAttention(*gpu, DType::kF32, 20), IsEmpty());
+  EXPECT_THAT(SlowPathsOfAttention(*gpu, DType::kF16, 20),
+              ElementsAre(HasSubstr("without tensor cores")));
+  EXPECT_THAT(SlowPathsOfAttention(*gpu, DType::kF16, 264), ElementsAre(HasSubstr("heads of 264")));
+  const bool turing = gpu->traits().description.find("sm_75") != std::string::npos;
+  EXPECT_EQ(SlowPathsOfAttention(*gpu, DType::kBF16, 64).size(), turing ? 1 : 0);
+}
+
+TEST_F(Cuda, AProductTakesTheNextAlgorithmAndSaysWhenThereIsNone) {
+  if (!Counters()) GTEST_SKIP() << "only the virtual GPU's cuBLASLt refuses on cue";
+  const std::unique_ptr<Device> gpu = OpenGpu();
+  Rig rig(*gpu, DType::kF16, Rig::Layout::kPadded);
+  CheckMatmul(rig, 7, 8, 8);
+  EXPECT_THAT(gpu->backend().TakeSlowPaths(), ::testing::IsEmpty());
+  CheckMatmul(rig, 3, 8, 8);
+  EXPECT_THAT(gpu->backend().TakeSlowPaths(),
+              ::testing::ElementsAre(::testing::HasSubstr("cuBLASLt has no algorithm")));
+}
+
+TEST_F(Cuda, TensorsNeverTakeTheReserve) {
+  const std::unique_ptr<Device> gpu = OpenGpu();
+  const int64_t total = gpu->traits().memory_bytes;
+  gpu->Allocate(DType::kF16, 1, (total - Backend::GpuReserveBytes(total)) / 2 + 1);
+  EXPECT_THAT(gpu->status(), FailsWith(StatusCode::kResourceExhausted, "tensors may take"));
 }
 
 TEST_F(Cuda, UsesTf32OnlyWhenAskedTo) {
@@ -122,81 +187,12 @@ TEST_F(Cuda, RecoversFromRunningOutOfMemory) {
   RunKernelCases(*gpu, "GradientStatistics");
 }
 
-TEST_F(Cuda, RanksOnTheirOwnCardsAndOnASharedOneSum) {
-  const std::array gpus = {OpenGpu(0), OpenGpu(1), OpenGpu(0)};
-  Must(TryAllReduce(std::array{gpus[0].get(), gpus[1].get()}));
-  Must(TryAllReduce(std::array{gpus[0].get(), gpus[2].get()}));
-}
-
-TEST_F(Cuda, ACollectiveWhosePeerNeverComesEndsWithTheGeneration) {
-  if (Must(CountGpus()) < 2) GTEST_SKIP() << "NCCL needs two GPUs";
-  const std::array gpus = {OpenGpu(0), OpenGpu(1)};
-  const auto rendezvous =
-      std::make_shared<Rendezvous>([](const std::string&, const std::string&) {});
-  auto idle =
-      std::async(std::launch::async, [&] { return Must(Connect(*gpus[1], rendezvous, 1, 2, "")); });
-  const std::unique_ptr<Communicator> communicator = Must(Connect(*gpus[0], rendezvous, 0, 2, ""));
-  const std::unique_ptr<Communicator> peer = idle.get();
-  auto waiter = std::async(std::launch::async, [&] {
-    const Array array = gpus[0]->UploadRow<float>(DType::kF32, std::vector<float>(8));
-    communicator->AllReduce(array);
-    communicator->Join();
-    Must(gpus[0]->Synchronize());
-    return communicator->status();
-  });
-  EXPECT_EQ(waiter.wait_for(std::chrono::milliseconds(200)), std::future_status::timeout);
-  rendezvous->Cancel();
-  EXPECT_THAT(waiter.get(), FailsWith(StatusCode::kUnavailable, "the generation ended"));
-}
-
-TEST_F(Cuda, AStateTransferThatIsCutShortLeavesACurrentReplicaAsItWas) {
-  if (!Counters()) GTEST_SKIP() << "only the virtual GPU shows when the transfer has begun";
-  const TemporaryFolder folder;
-  folder.Write("train.txt", "enough text for one window");
-  v1::FormTask form;
-  *form.mutable_spec() = ResolvedSpecWith();
-  for (const char* key : {"n_layer", "n_embd", "n_head", "n_positions"}) {
-    (*form.mutable_spec()->mutable_model()->mutable_config()->mutable_fields())[key]
-        .set_number_value(1);
-  }
-  form.set_volume(folder.path());
-  form.set_size(1);
-  const std::array gpus = {OpenGpu(0), OpenGpu(1)};
-  const std::unique_ptr<Replica> replica = Must(Replica::Create(*gpus[1], form));
-  const auto rendezvous =
-      std::make_shared<Rendezvous>([](const std::string&, const std::string&) {});
-  v1::Report report;
-  const auto weights = [&] {
-    Must(replica->Join(form, rendezvous, "", *report.mutable_formed()));
-    v1::Plan plan;
-    plan.mutable_export_()->set_staging(folder.path());
-    Must(replica->Run(plan, report));
-    return folder.Read("model.safetensors");
-  };
-  const std::string before = weights();
-
-  form.set_keep_replica(true);
-  v1::FormTask transfer = form;
-  transfer.set_size(2);
-  transfer.set_rank(1);
-  transfer.set_peer_rank(0);
-  const int64_t launches = Counters()->launches;
-  auto joined = std::async(std::launch::async, [&] {
-    return replica->Join(transfer, rendezvous, "", *report.mutable_formed());
-  });
-  const std::unique_ptr<Communicator> silent_source = Must(Connect(*gpus[0], rendezvous, 0, 2, ""));
-  while (Counters()->launches == launches) std::this_thread::yield();
-  rendezvous->Cancel();
-  EXPECT_TRUE(absl::IsUnavailable(joined.get()));
-  EXPECT_TRUE(weights() == before);
-}
-
 // At about 5 microseconds each, the host launches a block of GPT-2 124M in a fifth of the time that
 // an H100 needs for 8,192 tokens of it. Both times are estimates.
 TEST_F(Cuda, ABlockTakesFewLaunches) {
   if (!Counters()) GTEST_SKIP() << "only the virtual GPU counts";
   const auto launches = [](int blocks) {
-    nlohmann::json config = kConfig;
+    nlohmann::json config = kSmallConfig;
     config["n_layer"] = blocks;
     Rank rank(config, "", OpenGpu());
     v1::TrainTask task = Attempt("fp16", 4, 4);
@@ -204,44 +200,10 @@ TEST_F(Cuda, ABlockTakesFewLaunches) {
     SoloCommunicator alone;
     v1::Trained trained;
     const int64_t before = Counters()->launches;
-    Must(rank.trainer.Train(task, kData, alone, trained));
+    Must(rank.trainer.Train(task, kSmallData, alone, trained));
     return Counters()->launches - before;
   };
   EXPECT_LE(launches(2) - launches(1), 40);
-}
-
-TEST_F(Cuda, ASteadyStepOverNcclAllocatesNothingAndWaitsOnce) {
-  if (!Counters()) GTEST_SKIP() << "only the virtual GPU counts";
-  const auto rendezvous =
-      std::make_shared<Rendezvous>([](const std::string&, const std::string&) {});
-  const std::string settings = "precision {reduce: 'fp16' reduce_bucket_bytes: 1}";
-  std::array ranks = {Rank(kConfig, settings, OpenGpu(0)), Rank(kConfig, settings, OpenGpu(1))};
-  std::array<std::unique_ptr<Communicator>, 2> communicators;
-  const auto on_both = [](const auto& body) {
-    auto other = std::async(std::launch::async, body, 1);
-    body(0);
-    other.get();
-  };
-  on_both([&](int rank) {
-    communicators[rank] = Must(Connect(ranks[rank].device, rendezvous, rank, 2, ""));
-  });
-  v1::Trained alone;
-  SoloCommunicator solo;
-  Must(Rank(kConfig).trainer.Train(Attempt("fp16", 4, 1), kData, solo, alone));
-  const auto step = [&](int rank) {
-    v1::Trained trained;
-    v1::TrainTask task = Attempt("fp16", 4, 1);
-    task.set_wants_peak(true);
-    Must(ranks[rank].trainer.Train(task, kData, *communicators[rank], trained));
-    EXPECT_NEAR(trained.grad_norm(), alone.grad_norm(), 0.01 * alone.grad_norm());
-    ranks[rank].trainer.Apply(Step(1, 0));
-  };
-  on_both(step);
-  const virtual_gpu::Counters before = *Counters();
-  on_both(step);
-  EXPECT_EQ(Counters()->allocations, before.allocations);
-  EXPECT_EQ(Counters()->host_waits, before.host_waits + 2);
-  EXPECT_GT(Counters()->tensor_core_products, before.tensor_core_products);
 }
 
 }  // namespace

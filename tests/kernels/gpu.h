@@ -6,9 +6,15 @@
 
 #include "tests/support/status.h"
 #include "tests/virtual_gpu/machine/read_counters.h"
+#include "tests/worker/rank.h"
 #include "worker/runtime/back_ends.h"
 
 namespace halfstep::testing {
+
+inline const nlohmann::json kSmallConfig = {{"model_type", "gpt2"}, {"n_layer", 2},
+                                            {"n_embd", 32},         {"n_head", 1},
+                                            {"vocab_size", 23},     {"n_positions", 8}};
+inline const ListedSequences kSmallData({{1, 2, 3, 4, 5}, {6, 7}, {8, 9, 1}, {2, 2, 2, 2}});
 
 // For tests on whichever GPU the process finds, real or virtual. They are skipped if there is none,
 // unless HALFSTEP_REQUIRE_GPU is set.

@@ -100,6 +100,16 @@ void CheckGauges(Rig& rig) {
   EXPECT_EQ(store(DType::kF16, {-INFINITY, 1}).peak, INFINITY);
   EXPECT_TRUE(std::isnan(store(DType::kF16, {1, NAN}).peak));
   EXPECT_TRUE(std::isnan(store(DType::kF16, {INFINITY}).peak));
+
+  // A product that overflows FP16 in one place and underflows it in another.
+  const kernels::Matmul product{.a = rig.Put(DType::kF16, RowOf({0x1p10, 0x1p-14})),
+                                .b = rig.Put(DType::kF16, RowOf({0x1p10, 0x1p-14, 0})),
+                                .transpose_a = true,
+                                .out = rig.Output(DType::kF16, 2, 3),
+                                .gauge = rig.NewGauge()};
+  rig.device().Run(product);
+  reading = rig.Read(product.gauge);
+  EXPECT_EQ(std::tuple(reading.peak, reading.nonzero, reading.flushed), std::tuple(0x1p20F, 4, 1));
 }
 
 }  // namespace halfstep::testing

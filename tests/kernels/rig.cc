@@ -50,7 +50,8 @@ Tensor Rig::Output(DType dtype, int64_t rows, int64_t columns) {
   return Put(dtype, {rows, columns, [](int64_t, int64_t) { return NAN; }});
 }
 
-void Rig::Expect(const Tensor& actual, const Matrix& expected, double noise) {
+void Rig::Expect(const Tensor& actual, const Matrix& expected, double noise,
+                 const Matrix* earlier) {
   const Matrix got = Get(actual);
   ASSERT_EQ(got.rows, expected.rows);
   ASSERT_EQ(got.columns, expected.columns);
@@ -64,10 +65,10 @@ void Rig::Expect(const Tensor& actual, const Matrix& expected, double noise) {
     }
     const double want = expected.values[i];
     const double have = got.values[i];
-    const bool agree =
-        std::isfinite(want)
-            ? std::abs(have - want) <= RoundingError(actual.dtype) * std::abs(want) + floor
-            : have == want || (std::isnan(have) && std::isnan(want));
+    const double rounded = std::abs(want) + (earlier == nullptr ? 0 : earlier->values[i]);
+    const bool agree = std::isfinite(want)
+                           ? std::abs(have - want) <= RoundingError(actual.dtype) * rounded + floor
+                           : have == want || (std::isnan(have) && std::isnan(want));
     ASSERT_TRUE(agree) << "at (" << i / got.columns << ", " << i % got.columns << "): " << have
                        << ", not " << want;
   }

@@ -48,7 +48,9 @@ class Rig {
 
   // Each element must be within one rounding to the tensor's type, plus `noise` times the root mean
   // square of `expected`, or of its row if that is more. The default allows for FP32 arithmetic.
-  void Expect(const Tensor& actual, const Matrix& expected, double noise = 2e-5);
+  // `earlier` has the magnitudes of any values that were rounded on the way, each once more.
+  void Expect(const Tensor& actual, const Matrix& expected, double noise = 2e-5,
+              const Matrix* earlier = nullptr);
 
   // One that has seen nothing, and keeps counts.
   kernels::Gauge NewGauge();

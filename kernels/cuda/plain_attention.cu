@@ -1,4 +1,4 @@
-// Attention for any card, type and head size, where flash_attention.cu does not apply.
+// Attention for heads that are too wide for the tiles of flash_attention.cu.
 //
 // A warp takes one query, or one key. It goes through the other side 32 rows at a time: each lane
 // works out the coefficient of one row, and then all lanes add those rows up, some features each.
@@ -20,8 +20,7 @@ class PlainHead : public Head {
   __device__ PlainHead(const kernels::Attention& args, const kernels::Sequences& tiled)
       : Head(args, tiled, kWarps, false),
         position(first + static_cast<int>(threadIdx.x / kWarp)),
-        args_(args),
-        size_(static_cast<int>(args.query.columns) / static_cast<int>(args.heads)) {}
+        args_(args) {}
 
   __device__ Row OfQuery(const Tensor& tensor, int query) const {
     return Slice(tensor, query_row + query);
@@ -32,7 +31,7 @@ class PlainHead : public Head {
   __device__ float Dot(const Row& left, const Row& right) const {
     float sum = 0;
 #pragma unroll 1
-    for (int feature = 0; feature < size_; feature += kPack) {
+    for (int feature = 0; feature < size; feature += kPack) {
       const Floats a = left.Load(feature);
       const Floats b = right.Load(feature);
       HS_FOR_PACK (i) sum += a[i] * b[i];
@@ -66,14 +65,14 @@ class PlainHead : public Head {
         const Row row = row_of(base + j);
 #pragma unroll
         for (int f = 0; f < kFeaturesPerLane; ++f) {
-          if (first_feature + f * kWarp < size_)
+          if (first_feature + f * kWarp < size)
             sums[f] += weight * row.Get(first_feature + f * kWarp);
         }
       }
     }
 #pragma unroll
     for (int f = 0; f < kFeaturesPerLane; ++f) {
-      if (first_feature + f * kWarp >= size_) continue;
+      if (first_feature + f * kWarp >= size) continue;
       out.Set(first_feature + f * kWarp, scale * sums[f]);
       meter.Note(out.dtype(), scale * sums[f]);
     }
@@ -83,11 +82,10 @@ class PlainHead : public Head {
 
  private:
   __device__ Row Slice(const Tensor& tensor, int row) const {
-    return {Tensor::Dense(tensor.At(row, int64_t{index} * size_), tensor.dtype, 1, size_), 0};
+    return {Tensor::Dense(tensor.At(row, int64_t{index} * size), tensor.dtype, 1, size), 0};
   }
 
   const kernels::Attention& args_;
-  const int size_;
 };
 
 __global__ void __launch_bounds__(kWarps* kWarp, 4)
@@ -184,15 +182,13 @@ Stream::Grid GridFor(const kernels::Attention& args, const kernels::Sequences& t
 
 }  // namespace
 
-void Run(const kernels::Attention& args, Stream& stream) {
-  if (!RunFlash(args, stream))
-    stream.Launch(&PlainForward, GridFor(args, args.query_sequences), args);
+void RunPlainly(const kernels::Attention& args, Stream& stream) {
+  stream.Launch(&PlainForward, GridFor(args, args.query_sequences), args);
 }
 
-void Run(const kernels::AttentionBackward& args, Stream& stream) {
+void RunPlainly(const kernels::AttentionBackward& args, float* expected, Stream& stream) {
   const kernels::Attention& forward = args.forward;
-  const AttentionGradients gradients{args, stream.Scratch(forward.query.rows * forward.heads)};
-  if (RunFlash(args, gradients.expected, stream)) return;
+  const AttentionGradients gradients{args, expected};
   stream.Launch(&PlainQueryGradient, GridFor(forward, forward.query_sequences), gradients);
   stream.Launch(&PlainKeyGradients, GridFor(forward, forward.key_sequences), gradients);
 }

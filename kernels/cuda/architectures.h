@@ -1,0 +1,67 @@
+// The NVIDIA cards that Halfstep has machine code and peak rates for. CMakeLists.txt reads the
+// capabilities from this table, so a new row is all that a new card needs.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "common/dtype.h"
+
+namespace halfstep::cuda {
+
+struct Architecture {
+  int capability;              // 90 for sm_90.
+  std::string_view name_part;  // The row is for cards whose name contains this.
+  // Operations of one multiprocessor in one cycle: in FP32, and on tensor cores with FP32 sums.
+  int fp32_per_cycle;
+  int tensor_per_cycle;
+  // The clock that NVIDIA's tensor core figure assumes, if that is not the card's highest.
+  int tensor_megahertz = 0;
+};
+
+// By rising capability. Among the rows of one capability, the first that matches a name counts.
+inline constexpr std::array kArchitectures = {
+    Architecture{75, "GeForce", 128, 512},    Architecture{75, "", 128, 1024},
+    Architecture{80, "", 128, 2048},          Architecture{86, "GeForce", 256, 512},
+    Architecture{86, "", 256, 1024},          Architecture{89, "GeForce", 256, 512},
+    Architecture{89, "", 256, 1024},          Architecture{90, "H100 PCIe", 256, 4096, 1620},
+    Architecture{90, "NVL", 256, 4096, 1545}, Architecture{90, "", 256, 4096, 1830},
+    Architecture{100, "GB200", 256, 8192},    Architecture{100, "", 256, 8192, 1856},
+    Architecture{120, "GeForce", 256, 512},   Architecture{120, "", 256, 1024},
+};
+
+inline constexpr int kMinCapability = kArchitectures.front().capability;
+
+struct Card {
+  int capability = 0;
+  std::string_view name;
+  int multiprocessors = 0;
+  double hertz = 0;
+};
+
+// The row whose machine code the card runs: the newest of its major version that is not above it.
+// Null for a card that runs the PTX instead.
+constexpr const Architecture* FindArchitecture(const Card& card) {
+  const Architecture* found = nullptr;
+  for (const Architecture& row : kArchitectures) {
+    const bool runs =
+        row.capability / 10 == card.capability / 10 && row.capability <= card.capability;
+    if (runs && card.name.find(row.name_part) != std::string_view::npos &&
+        (found == nullptr || row.capability > found->capability))
+      found = &row;
+  }
+  return found;
+}
+
+// Operations a second in dense matrix products of this type, or 0 for a card that is not known.
+constexpr double PeakFlopsOf(const Card& card, DType dtype, bool tf32) {
+  const Architecture* row = FindArchitecture(card);
+  if (row == nullptr) return 0;
+  const double tensor_hertz = row->tensor_megahertz > 0 ? row->tensor_megahertz * 1e6 : card.hertz;
+  const double tensor = tensor_hertz * card.multiprocessors * row->tensor_per_cycle;
+  if (dtype == DType::kF16 || (dtype == DType::kBF16 && card.capability >= 80)) return tensor;
+  return dtype == DType::kF32 && tf32 ? tensor / 2
+                                      : card.hertz * card.multiprocessors * row->fp32_per_cycle;
+}
+
+}  // namespace halfstep::cuda
