@@ -35,7 +35,9 @@ StatusOr<v1::Probe> Prober::ProbeOf(const Path& file, StatusOr<JobFile> job) con
 
 StatusOr<v1::ProbeResult> Prober::Run(const v1::Probe& probe) {
   if (connection_ == nullptr) HS_RETURN_IF_ERROR(StartLocally());
-  return connection_->RunProbe(probe);
+  HS_ASSIGN_OR_RETURN(v1::ProbeResult result, connection_->RunProbe(probe));
+  for (const std::string& what : result.slow_paths()) Remark(what);
+  return result;
 }
 
 Status Prober::StartLocally() {

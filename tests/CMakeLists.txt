@@ -8,8 +8,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test_bin)
 halfstep_library(halfstep_test_support
   SOURCES support/files.cc support/matrix.cc support/specs.cc
   PUBLIC halfstep_common_job halfstep_kernels GTest::gmock GTest::gtest)
-target_compile_definitions(halfstep_test_support PRIVATE
-  HALFSTEP_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+# The tests find these beside their own folder, so that they can be packed and run elsewhere.
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/fixtures ${PROJECT_BINARY_DIR}/fixtures SYMBOLIC)
 
 # halfstep_test(NAME SOURCES ... LIBRARIES ...)
 function(halfstep_test name)
@@ -31,7 +31,7 @@ halfstep_library(halfstep_kernel_cases
           kernels/range_checks.cc kernels/rig.cc
   PUBLIC halfstep_test_support)
 halfstep_test(kernels_test
-  SOURCES kernels/cpu_test.cc
+  SOURCES kernels/architectures_test.cc kernels/cpu_test.cc
   LIBRARIES halfstep_kernel_cases halfstep_kernels_cpu PkgConfig::hwy)
 
 halfstep_library(halfstep_fake_world
@@ -47,7 +47,8 @@ halfstep_test(sim_test
   LIBRARIES halfstep_coordinator_core halfstep_worker_protocol)
 
 halfstep_test(worker_test
-  SOURCES worker/architectures_test.cc worker/gpt2_test.cc worker/precision_test.cc
+  SOURCES worker/architectures_test.cc worker/gpt2_test.cc worker/nccl_settings_test.cc
+          worker/precision_test.cc
           worker/session_test.cc worker/stages_test.cc worker/trainer_test.cc worker/tuning_test.cc
   LIBRARIES halfstep_kernels_cpu halfstep_worker_runtime)
 
@@ -72,15 +73,15 @@ endif()
 
 # On a real GPU, or skipped. virtual_gpu/ registers the same tests again.
 halfstep_test(cuda_test
-  SOURCES kernels/cuda_test.cc
+  SOURCES kernels/cuda_test.cc worker/nccl_test.cc
   LIBRARIES halfstep_kernel_cases halfstep_worker_runtime)
 
 if(HALFSTEP_NCCL)
   add_subdirectory(virtual_gpu)
   test_on_virtual_gpu(cuda_test 90 "*")
-  # The card with the least shared memory for flash attention, and the one with none of it.
-  test_on_virtual_gpu(cuda_test 86 "*TrainsAs*:*/Attention")
-  test_on_virtual_gpu(cuda_test 75 "*TrainsAs*:*/Attention:*/RangeLimits:*/Axpby")
+  # Cards from sm_80 on share their PTX, and sm_120 has the least shared memory among them.
+  test_on_virtual_gpu(cuda_test 120 "*TrainsAs*:*/Attention")
+  test_on_virtual_gpu(cuda_test 75 "*TrainsAs*:*/Attention:*/RangeLimits:*/Axpby:*TensorCores*")
 else()
   add_test(NAME virtual_gpu.needs_the_cuda_toolkit_and_nccl COMMAND sh -c "exit 77")
   set_tests_properties(virtual_gpu.needs_the_cuda_toolkit_and_nccl PROPERTIES

@@ -132,8 +132,13 @@ class Job {
   void ListMembers();
 
   // job_outcomes.cc.
+  // Once for each.
+  void WarnOfSlowPaths(Context& context, const v1::Report& report);
   void OnOutcome(Context& context, const Crew::Outcome& outcome);
   void OnTaskFailed(Context& context, const Crew::Outcome& outcome);
+  // If a worker that holds the weights has no memory to connect to the others: the rank whose going
+  // loses no step, if there is one. That is a newcomer, or else that worker.
+  std::optional<int> RankToShed(const Crew::Outcome& outcome) const;
   bool CheckData(Context& context, const Crew::Outcome& outcome);
   // Whether the replicas are equal. If not, it has seen to the cure.
   bool CheckReplicas(Context& context, const Crew::Outcome& outcome);
@@ -188,7 +193,8 @@ class Job {
   std::multiset<std::string> absent_;  // The names of the workers that it waits for.
   absl::Duration grace_left_;
   std::set<WorkerId> unfit_;
-  int stalls_ = 0;  // Since the last attempt.
+  std::set<std::string> slow_paths_;  // That it has warned of.
+  int stalls_ = 0;                    // Since the last attempt.
   int64_t generations_without_a_step_ = 0;
   bool suspects_replicas_ = false;
   std::string rollback_reason_;  // For the event, which waits until the checkpoint has loaded.

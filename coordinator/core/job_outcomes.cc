@@ -46,11 +46,20 @@ void Job::OnMessage(Context& context, WorkerId from, v1::ConnectRequest message)
     if (draft_->writers().empty()) Advance(context);
   }
   if (!message.has_report()) return;
+  WarnOfSlowPaths(context, message.report());
   const std::optional<Crew::Outcome> outcome =
       crew_.OnReport(context.now, from, std::move(*message.mutable_report()));
   if (!outcome) return;
   OnOutcome(context, *outcome);
   Advance(context);
+}
+
+void Job::WarnOfSlowPaths(Context& context, const v1::Report& report) {
+  constexpr size_t kMaxSlowPaths = 8;
+  for (const std::string& what : report.slow_paths()) {
+    if (slow_paths_.size() < kMaxSlowPaths && slow_paths_.insert(ReasonText(what)).second)
+      Warn(context, what, v1::WARNING_KIND_SLOW_PATH);
+  }
 }
 
 void Job::OnOutcome(Context& context, const Crew::Outcome& outcome) {
@@ -94,6 +103,8 @@ void Job::OnTaskFailed(Context& context, const Crew::Outcome& outcome) {
     Warn(context, Message(error));
   } else if (outcome.copies_from_peers && !crew_.IsCurrent(members()[outcome.error_rank])) {
     TurnAway(context, outcome.error_rank, error);
+  } else if (const std::optional<int> rank = RankToShed(outcome)) {
+    TurnAway(context, *rank, error);
   } else if (outcome.plan.has_evaluate() && absl::IsResourceExhausted(error)) {
     End(context, v1::JOB_STATE_FAILED,
         Error(error.code(), "validation does not fit: {}; {}", Message(error),
@@ -101,6 +112,16 @@ void Job::OnTaskFailed(Context& context, const Crew::Outcome& outcome) {
   } else {
     End(context, v1::JOB_STATE_FAILED, error);
   }
+}
+
+std::optional<int> Job::RankToShed(const Crew::Outcome& outcome) const {
+  if (!outcome.plan.has_form() || !absl::IsResourceExhausted(outcome.error) || !crew_.holds_state())
+    return std::nullopt;
+  for (int rank = crew_.generation_size(); rank-- > 0;) {
+    if (!crew_.IsCurrent(members()[rank])) return rank;
+  }
+  if (IsSplit(spec()) || crew_.generation_size() == 1) return std::nullopt;
+  return outcome.error_rank;
 }
 
 bool Job::CheckData(Context& context, const Crew::Outcome& outcome) {

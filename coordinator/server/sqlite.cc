@@ -41,7 +41,7 @@ StatusOr<Database> Database::Open(const Path& path) {
   const int result = sqlite3_open(path.c_str(), &connection);
   Database database(path, connection);
   if (result != SQLITE_OK) return database.LastError();
-  // Someone may be looking at the file with the sqlite3 shell.
+  // The sqlite3 shell may have the file open for a moment when a coordinator starts.
   sqlite3_busy_timeout(connection, 5000);
   return database;
 }

@@ -34,6 +34,9 @@ constexpr std::array<const char*, kDatabaseFormatVersion> kMigrations = {R"sql(
 )sql"};
 
 Status Prepare(Database& database, const Path& path) {
+  // Set before the first access, this keeps the write-ahead log's index in this process's memory.
+  // SQLite would otherwise map it from a file, which does not work on NFS or Lustre.
+  HS_RETURN_IF_ERROR(database.Script("PRAGMA locking_mode = EXCLUSIVE"));
   int64_t version = 0;
   HS_RETURN_IF_ERROR(database.Query("PRAGMA user_version", {}, [&](const Database::Row& row) {
     version = row.Integer(0);

@@ -204,6 +204,26 @@ TEST_F(Recovery, AJoinerWithOtherDataIsTurnedAwayAndTheJobGoesOn) {
   ExpectEveryStepOnce(id);
 }
 
+TEST_F(Recovery, AHolderWithNoMemoryToConnectKeepsTheWeightsAndTheJoinerGoes) {
+  const std::string id = Start(1);
+  Join();
+  Report(1, Finish(1));
+  ASSERT_TRUE(plan(1).has_form());
+  Fail(1, StatusCode::kResourceExhausted);
+  EXPECT_THAT(Warnings(), HasSubstr("worker w2 cannot join: worker w1"));
+  ExpectEveryStepOnce(id);
+}
+
+TEST_F(Recovery, ASlowPathIsWarnedOfOnceWhoeverReportsIt) {
+  Start(2);
+  for (const WorkerId worker : {1, 2, 1, 2}) {
+    v1::Report report = Finish(worker);
+    report.add_slow_paths("attention crawls");
+    Report(worker, report);
+  }
+  EXPECT_EQ(Warnings(), "attention crawls\n");
+}
+
 TEST_F(Recovery, ACordonOutlastsBothDaemonsUntilItIsLifted) {
   const std::string id = Start(2);
   EXPECT_THAT(Order(&Cluster::Cordon, "worker: 'w9'"), FailsWith(StatusCode::kNotFound, "w9"));

@@ -49,6 +49,15 @@ TEST(Store, ALoadedJobIsAsFarOnAsItsHistory) {
   EXPECT_EQ(job.progress().attempt(), 2500);
 }
 
+// A network file system cannot share the memory that such a file stands for.
+TEST(Store, MapsNoIndexFileForItsWriteAheadLog) {
+  const testing::TemporaryFolder folder;
+  Store store = Must(Store::Open(folder.path()));
+  Must(store.Write({AppliedSteps(3)}));
+  EXPECT_TRUE(std::filesystem::exists(folder.path() / "coordinator.db-wal"));
+  EXPECT_FALSE(std::filesystem::exists(folder.path() / "coordinator.db-shm"));
+}
+
 TEST(Store, RefusesALaterFormatAndAFileThatIsNoDatabase) {
   const testing::TemporaryFolder folder;
   Must(Must(Database::Open(folder.path() / "coordinator.db")).Script("PRAGMA user_version = 99"));

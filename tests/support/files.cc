@@ -22,6 +22,8 @@ std::string TemporaryFolder::Read(const Path& name) const {
   return Must(ReadFile(path_ / name, 1 << 30));
 }
 
-Path Fixtures() { return HALFSTEP_FIXTURES; }
+Path Fixtures() {
+  return Must(RealPath(Must(RealPath("/proc/self/exe")).parent_path() / "../fixtures"));
+}
 
 }  // namespace halfstep::testing

@@ -14,7 +14,8 @@ function(stand_in name version)
   file(CONFIGURE OUTPUT ${script} CONTENT "lib${name}.so.${version} { global: *; };\n")
   target_link_options(virtual_${name} PRIVATE LINKER:--version-script=${script})
   set_target_properties(virtual_${name} PROPERTIES
-    OUTPUT_NAME ${name} SOVERSION ${version} LIBRARY_OUTPUT_DIRECTORY ${VIRTUAL_GPU_FOLDER})
+    OUTPUT_NAME ${name} SOVERSION ${version} BUILD_RPATH_USE_ORIGIN ON
+    LIBRARY_OUTPUT_DIRECTORY ${VIRTUAL_GPU_FOLDER})
 endfunction()
 
 stand_in(cuda 1 libraries/driver.cc)
@@ -48,7 +49,10 @@ set_target_properties(virtual_gpu_test PROPERTIES CUDA_ARCHITECTURES 80-virtual 
 test_on_virtual_gpu(virtual_gpu_test 90 "*")
 
 # The shipped programs, end to end.
-add_test(NAME virtual_gpu.programs
-  COMMAND /usr/bin/python3 -m pytest tests/virtual_gpu WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-set_tests_properties(virtual_gpu.programs PROPERTIES
-  LABELS virtual_gpu TIMEOUT 900 ENVIRONMENT HALFSTEP_BIN=${PROJECT_BINARY_DIR}/bin)
+foreach(name programs limits gpu_check)
+  add_test(NAME virtual_gpu.${name}
+    COMMAND /usr/bin/python3 -m pytest tests/virtual_gpu/checks/test_${name}.py
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(virtual_gpu.${name} PROPERTIES
+    LABELS virtual_gpu TIMEOUT 900 ENVIRONMENT HALFSTEP_BIN=${PROJECT_BINARY_DIR}/bin)
+endforeach()

@@ -29,7 +29,10 @@ kernels::Gauge Gauges::OnGradient(Slot slot, DType dtype) {
 
 // Those in FP32 do not limit the scale, and the gradient's statistics cover them.
 kernels::Gauge Gauges::OnWeightGradient(DType dtype) const {
-  return At(kWeightGradients, dtype == DType::kF16 && WatchesGradient(dtype));
+  kernels::Gauge gauge = At(kWeightGradients, dtype == DType::kF16 && WatchesGradient(dtype));
+  // No one reads these counts, but they make every back end gauge a product before rounding it.
+  gauge.counts = watch_ == Watch::kEverything;
+  return gauge;
 }
 
 bool Gauges::WatchesGradient(DType dtype) const {

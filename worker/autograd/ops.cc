@@ -30,14 +30,17 @@ Tensor Fitted(const Affine& affine, const Tensor& matrix, const Tensor& y) {
   return affine.layout == WeightLayout::kOutputMajor ? matrix.Rows({0, y.columns}) : matrix;
 }
 
+// Where `y` has padding columns, the product takes in the zeros that follow the bias.
 void AffineForward(Device& device, const Affine& affine, const Tensor& x, const Tensor& addend,
                    const Tensor& y) {
-  device.Run(kernels::Matmul{.a = x,
-                             .b = Fitted(affine, affine.weight->weights, y),
-                             .transpose_b = affine.layout == WeightLayout::kOutputMajor,
-                             .bias = affine.bias == nullptr ? Tensor{} : affine.bias->In(y.dtype),
-                             .addend = addend,
-                             .out = y});
+  const Tensor bias = affine.bias == nullptr ? Tensor{} : affine.bias->In(y.dtype);
+  device.Run(
+      kernels::Matmul{.a = x,
+                      .b = Fitted(affine, affine.weight->weights, y),
+                      .transpose_b = affine.layout == WeightLayout::kOutputMajor,
+                      .bias = Tensor::Dense(bias.data, bias.dtype, bias.rows, bias ? y.columns : 0),
+                      .addend = addend,
+                      .out = y});
 }
 
 // A parameter's gradient, or some of its columns, for a kernel that sums only into FP32. A narrower
@@ -83,7 +86,9 @@ void AffineBackward(Tape& tape, const Affine& affine, const Tensor& x, const Ten
   Parameter& weight = *affine.weight;
   if (IsTrained(affine.bias)) {
     const WideGradient bias(tape, affine.bias);
-    device.Run(kernels::ColumnSum{.in = dy, .out = bias.out(), .accumulate = bias.accumulate()});
+    device.Run(kernels::ColumnSum{.in = dy.Columns({0, OutputsOf(affine)}),
+                                  .out = bias.out(),
+                                  .accumulate = bias.accumulate()});
   }
   if (IsTrained(&weight)) {
     const Tensor gradient = Fitted(affine, weight.gradient, dy);
@@ -281,7 +286,7 @@ Array LinearCrossEntropy(Tape& tape, const Variable& x, const Affine& affine, co
   const int64_t rows = x.value.rows;
   const int64_t classes = OutputsOf(affine);
   // The padding's logits are zeros. Nothing scores them, and they serve as their own gradient.
-  const bool pads = affine.layout == WeightLayout::kOutputMajor && affine.bias == nullptr;
+  const bool pads = affine.layout == WeightLayout::kOutputMajor;
   // With no gradient to take their place they need not be rounded, which matters where all are far
   // from zero: Pythia's are near 1,000. A bias may exist only in the narrow type.
   const DType dtype = tape.training() || affine.bias != nullptr ? x.value.dtype : DType::kF32;

@@ -46,6 +46,7 @@ struct Parameter {
   int64_t padded_rows() const { return is_matrix() ? RoundUp(rows(), 64) : 1; }
 
   // The elements that it takes in a flat buffer, so that the next starts on a 256-byte boundary.
+  // In the weights and the masters, those past its end are zeros.
   int64_t footprint() const { return RoundUp(padded_rows() * columns(), 128); }
   Tensor ViewIn(const Tensor& buffer, int64_t first) const {
     return Tensor::Dense(buffer.At(0, first), buffer.dtype, rows(), columns());

@@ -31,7 +31,8 @@ class Communicator {
   virtual void Join() = 0;
 
   // Of the collectives before the last Join, once the device has been waited for. kUnavailable if a
-  // peer was lost, after which the communicator is of no more use.
+  // peer was lost, and kResourceExhausted if the library ran out of GPU memory. After an error the
+  // communicator is of no more use.
   virtual Status status() = 0;
 };
 

@@ -31,7 +31,10 @@ StatusOr<Team> Team::Connect(const Role& role, const std::set<StageSet>& sharing
 
 Status Team::status() const {
   Status status = all_->status();
-  for (const auto& communicator : owned_) status.Update(communicator->status());
+  for (const auto& communicator : owned_) {
+    const Status own = communicator->status();
+    if (status.ok() || absl::IsResourceExhausted(own)) status = own;
+  }
   return status;
 }
 

@@ -41,7 +41,7 @@ class Team {
   // Every worker of those stages.
   Communicator& sharing(const StageSet& stages) const { return *sharing_.at(stages); }
 
-  // The first error of any of them.
+  // The first error of any of them. Running out of memory comes first, since it ends the others.
   Status status() const;
 
  private:

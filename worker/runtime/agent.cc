@@ -198,6 +198,7 @@ void Agent::Run(const v1::Plan& plan, const std::shared_ptr<Rendezvous>& rendezv
     std::_Exit(1);
   }
   if (!status.ok()) SetError(status, report);
+  ReportSlowPaths(report);
   memory_.Set(static_cast<double>(device_.held_bytes()));
   reported_ = absl::Now();
   report.set_busy_seconds(
@@ -207,6 +208,14 @@ void Agent::Run(const v1::Plan& plan, const std::shared_ptr<Rendezvous>& rendezv
   const std::lock_guard lock(mutex_);
   if (connection == connection_) CarryOut(session_.OnFinished(std::move(report)));
   if (plan.has_snapshot() && replica_ != nullptr) WriteInBackground(plan, connection);
+}
+
+void Agent::ReportSlowPaths(v1::Report& report) {
+  for (const std::string& what : device_.backend().TakeSlowPaths()) {
+    if (logged_slow_paths_.insert(what).second) LogLine(Severity::kWarning, what);
+    report.has_probed() ? report.mutable_probed()->add_slow_paths(what)
+                        : report.add_slow_paths(what);
+  }
 }
 
 void Agent::WriteInBackground(const v1::Plan& plan, uint64_t connection) {
@@ -248,6 +257,7 @@ Status Agent::Form(const v1::Plan& plan, const std::shared_ptr<Rendezvous>& rend
 void Agent::Drop() {
   replica_.reset();
   metrics_.reset();
+  logged_slow_paths_.clear();
   device_.Reset();
   memory_.Set(static_cast<double>(device_.held_bytes()));
   SetLogSubject(subject_ = {.worker = name_});

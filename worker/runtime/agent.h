@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 
 #include "common/executor.h"
 #include "common/process/log.h"
@@ -62,6 +63,7 @@ class Agent {
            const std::string& host, uint64_t connection);
   Status Form(const v1::Plan& plan, const std::shared_ptr<Rendezvous>& rendezvous,
               const std::string& host, v1::Formed& result);
+  void ReportSlowPaths(v1::Report& report);
   // Hands a pending snapshot to the writer's thread, and reports when it is on disk.
   void WriteInBackground(const v1::Plan& plan, uint64_t connection);
   void Drop();
@@ -92,7 +94,8 @@ class Agent {
   absl::Duration settle_time_;  // Since the last report.
   absl::Time reported_;
   LogSubject subject_;
-  Executor device_thread_;  // Owns the six above.
+  std::set<std::string> logged_slow_paths_;
+  Executor device_thread_;  // Owns the members from device_ on.
 };
 
 }  // namespace halfstep

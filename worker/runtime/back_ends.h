@@ -22,6 +22,7 @@ struct OpenedDevice {
   std::string reason;  // For "auto"'s choice.
 };
 
+// "auto" takes the CPU only if there is no GPU to be had. A GPU that is broken is an error.
 StatusOr<OpenedDevice> OpenDevice(const DeviceRequest& request);
 
 // At least 1, or else an error that says what is missing.
@@ -30,7 +31,8 @@ StatusOr<int> CountGpus();
 StatusOr<std::string> NcclVersion();
 
 // Connects to the other members of a generation, who reach this one at `host`. GPUs use NCCL if
-// every member has it and a card of its own, and otherwise Gloo, as CPUs do.
+// every member has the same version of it and a card of its own. Otherwise they use Gloo, as CPUs
+// do, which counts as a slow path of the device.
 StatusOr<std::unique_ptr<Communicator>> Connect(Device& device,
                                                 const std::shared_ptr<Rendezvous>& rendezvous,
                                                 int rank, int size, const std::string& host);

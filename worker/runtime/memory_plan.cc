@@ -11,8 +11,6 @@
 namespace halfstep {
 namespace {
 
-// CUDA's context, cuBLAS's workspace and NCCL's buffers, with a margin. An estimate.
-constexpr int64_t kGpuReserveBytes = int64_t{2} << 30;
 constexpr int64_t kCpuReserveBytes = 128 << 20;
 
 // Sequences of one length, whose ids do not matter.
@@ -184,7 +182,7 @@ class Planner {
 }  // namespace
 
 Hardware Hardware::Gpu(int64_t memory_bytes) {
-  return {Backend::kGpuAppetite, memory_bytes - std::min(kGpuReserveBytes, memory_bytes / 4)};
+  return {Backend::kGpuAppetite, memory_bytes - Backend::GpuReserveBytes(memory_bytes)};
 }
 
 Hardware Hardware::Cpu(int64_t memory_bytes) {

@@ -58,10 +58,25 @@ Status Replica::Join(const v1::FormTask& form, const std::shared_ptr<Rendezvous>
   };
   HS_ASSIGN_OR_RETURN(team_, Team::Connect(Role::Of(form.spec(), form.rank(), form.size()),
                                            store.layout().sharing(), connect));
+  GreetNeighbours();
   if (form.has_peer_rank()) TransferState(form);
   // A replica that is kept must not forget a weight that its last update held back.
   if (!form.keep_replica()) store.MastersChanged();
   return Describe(result);
+}
+
+// NCCL allocates for a send or a receive when it is first made, so that happens here and not in the
+// middle of a step.
+void Replica::GreetNeighbours() {
+  const Relay* relay = workload_.trainer->relay();
+  if (relay == nullptr) return;
+  const Array out = device_.Allocate(DType::kF32, 1, 1);
+  const Array in = device_.Allocate(DType::kF32, 1, 1);
+  device_.Zero(out);
+  const Role& role = team_->role();
+  for (const int peer : {role.stage - 1, role.stage + 1}) {
+    if (peer >= 0 && peer < role.stages) relay->Exchange(team_->lane(), peer, {out}, {in});
+  }
 }
 
 Status Replica::Describe(v1::Formed& result) {
@@ -120,8 +135,13 @@ Status Replica::Run(const v1::Plan& plan, v1::Report& report) {
 
 // Running out of memory is a fault of the attempt, which the coordinator may have a cure for.
 Status Replica::Train(const v1::TrainTask& task, v1::Trained& result) {
+  device_.FailAllocation(std::exchange(unreported_shortage_, OkStatus()));
   Status status = workload_.trainer->Train(task, *workload_.train, *team_, result);
   result.mutable_effort()->set_peak_flops(peak_flops_);
+  if (const Status team = team_->status(); !status.ok() && absl::IsResourceExhausted(team)) {
+    unreported_shortage_ = team;
+    return absl::UnavailableError(team.message());
+  }
   if (!absl::IsResourceExhausted(status)) return status;
   result.Clear();
   result.set_grad_norm(NAN);

@@ -28,6 +28,7 @@ class Replica {
 
  private:
   Replica(Device& device, Workload workload, const v1::JobSpec& spec, Sandbox sandbox);
+  void GreetNeighbours();
   void TransferState(const v1::FormTask& form);
   Status Describe(v1::Formed& result);
   Status Train(const v1::TrainTask& task, v1::Trained& result);
@@ -46,6 +47,9 @@ class Replica {
   const Sandbox sandbox_;
   std::shared_ptr<const CheckpointShare> snapshot_;
   int32_t fitting_micro_size_ = 0;
+  // NCCL's running out of memory ends the generation. The next generation's first attempt reports
+  // it as any other lack of memory, so that the coordinator makes the step smaller.
+  Status unreported_shortage_;
   std::optional<Team> team_;  // Last, as it may still be using the buffers.
 };
 

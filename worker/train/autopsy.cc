@@ -14,16 +14,22 @@ Status Trainer::Examine(const Work& work, const Accumulator::Wire& wire, double 
   // look.
   const bool watched = work.task.wants_peak() && work.options.recipe->stream == DType::kF16;
   const bool bad_norm = !std::isfinite(result.grad_norm());
+  // The first pass shows such a device's overflows as infinities, which the scale cannot go by.
+  const bool lacks_magnitudes = device_.traits().rounds_products_early && work.task.wants_peak() &&
+                                !work.task.wants_segments();
   if (work.team.role().stages > 1) {
     // The stages can only look together, so they go by what all of them know.
     const std::span ranks = readout_.Floats(overview.ranks);
     const bool bad_sum = !std::isfinite(store_.Summarize(readout_.Floats(overview.gradients)).norm);
     if (ranks[1] == static_cast<float>(work.team.role().size()) &&
-        (!std::isfinite(ranks[0]) || (bad_sum && !watched)))
-      HS_RETURN_IF_ERROR(AutopsyInPipeline(work, result));
-  } else if (!std::isfinite(result.scores().loss_sum()) || (bad_norm && !watched) ||
-             (left_out && !result.has_fault())) {
-    HS_RETURN_IF_ERROR(Autopsy(work, result));
+        (!std::isfinite(ranks[0]) || (bad_sum && (!watched || lacks_magnitudes))))
+      HS_RETURN_IF_ERROR(Replay(work, result));
+  } else {
+    if (lacks_magnitudes && result.has_fault() && std::isinf(result.stored_peak()))
+      HS_RETURN_IF_ERROR(Replay(work, result));
+    if (!std::isfinite(result.scores().loss_sum()) || (bad_norm && !watched) ||
+        (left_out && !result.has_fault()))
+      HS_RETURN_IF_ERROR(Autopsy(work, result));
   }
   if (left_out && !result.has_fault()) return BlameLargestGradient(wire_peak, result);
   if (!check_ || bad_norm || result.has_fault()) return OkStatus();
@@ -72,7 +78,7 @@ Status Trainer::Autopsy(const Work& work, v1::Trained& result) {
   return OkStatus();
 }
 
-Status Trainer::AutopsyInPipeline(const Work& work, v1::Trained& result) {
+Status Trainer::Replay(const Work& work, v1::Trained& result) {
   store_.BeginGradients();
   const Range readings = BeginReadout(Gauges::Watch::kEverything, 0);
   HS_RETURN_IF_ERROR(RunPasses(work, {}, nullptr));
@@ -80,6 +86,8 @@ Status Trainer::AutopsyInPipeline(const Work& work, v1::Trained& result) {
   HS_RETURN_IF_ERROR(work.team.status());
   std::optional<v1::Fault> fault = FindingsIn(readings).FirstFault(result.bad_tensor());
   if (!fault) return OkStatus();
+  if (work.task.wants_peak() && fault->cause() == v1::CAUSE_GRADIENT_OVERFLOW)
+    result.set_stored_peak(fault->magnitude());
   work.InvolveAll(*fault);
   *result.mutable_fault() = *std::move(fault);
   return OkStatus();

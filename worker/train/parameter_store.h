@@ -62,6 +62,8 @@ class ParameterStore {
   // The masters, under the model's own names.
   std::vector<NamedTensor> Masters() const { return Named(OwnPartOf(masters_), ""); }
   void MastersChanged();
+  // Makes the next UseWeights convert the working copy from the masters again.
+  void ForgetWeights() { weights_ = {}; }
 
   // Gives each parameter current weights of this type. If it is sharded, they are gathered from
   // the `stage`, so all of that calls it. An update therefore needs no peer.

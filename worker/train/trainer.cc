@@ -156,7 +156,10 @@ Status Trainer::Train(const v1::TrainTask& task, const Dataset& data, const Team
   clock_.BeginAttempt();
   Status status = Attempt(work, result);
   *result.mutable_effort() = clock_.Take();
-  if (absl::IsResourceExhausted(status)) Release();
+  if (absl::IsResourceExhausted(status)) {
+    store_.ForgetWeights();  // The kernel that was to write them may never have run.
+    Release();
+  }
   return status;
 }
 

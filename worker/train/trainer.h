@@ -75,8 +75,9 @@ class Trainer {
   // Runs the rank's micro-batches again with every gauge on, to find what the first time only
   // showed the signs of. It spoils the gradient.
   Status Autopsy(const Work& work, v1::Trained& result);
-  // Likewise, with the other stages of the lane.
-  Status AutopsyInPipeline(const Work& work, v1::Trained& result);
+  // As Autopsy, but over all the micro-batches at once, together with the lane's other stages. It
+  // finds the tensor and the magnitude, and not the sample.
+  Status Replay(const Work& work, v1::Trained& result);
   // After an autopsy that found nothing, which leaves the rank's own gradient.
   Status BlameLargestGradient(double peak, v1::Trained& result);
 

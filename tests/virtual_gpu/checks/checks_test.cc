@@ -5,9 +5,12 @@
 #include <cuda_runtime_api.h>
 #include <gtest/gtest.h>
 #include <nccl.h>
+#include <sys/wait.h>
 
 #include <array>
+#include <csignal>
 #include <functional>
+#include <future>
 
 #include "tests/virtual_gpu/checks/planted_bugs.h"
 #include "tests/virtual_gpu/machine/counters.h"
@@ -212,6 +215,12 @@ const std::vector<Bug> kBugs = {
          pair.AllReduce(rank, wrong ? 63 + rank : 64), Finish(pair.ranks[rank]);
        pair.gpus[0].Wait();
      }},
+    {"NcclTwoCommunicatorsAtOnce", "may deadlock",
+     [](Gpu& /*gpu*/, bool wrong) {
+       setenv("NCCL_LAUNCH_ORDER_IMPLICIT", wrong ? "0" : "1", 1);
+       for (const Pair& pair : std::array<Pair, 2>{Pair(), Pair()})
+         pair.AllReduce(0), Finish(pair.ranks[0]);
+     }},
     {"NcclAfterAbort", "was aborted",
      [](Gpu& /*gpu*/, bool wrong) {
        const Pair pair;
@@ -279,6 +288,37 @@ TEST(VirtualGpu, ACollectiveWithoutItsPeerHangsUntilItIsAborted) {
   for (int i = 0; i < 100; ++i) ASSERT_EQ(cudaStreamQuery(pair.gpus[0].stream), cudaErrorNotReady);
   ncclCommAbort(pair.ranks[0]);
   EXPECT_EQ(pair.gpus[0].Wait(), cudaSuccess);
+}
+
+TEST(VirtualGpu, NcclTakesMemoryAtFirstUse) {
+  const Pair pair;
+  cudaSetDevice(0);
+  size_t free = 0;
+  size_t total = 0;
+  cudaMemGetInfo(&free, &total);
+  float* rest = Allocate(free);
+  pair.AllReduce(0);
+  EXPECT_EQ(Finish(pair.ranks[0]), ncclUnhandledCudaError);
+  cudaFree(rest);
+}
+
+TEST(VirtualGpu, AnAbortWaitsForAFrozenRankOnTheSameHost) {
+  ncclUniqueId id;
+  ncclGetUniqueId(&id);
+  const pid_t child = fork();
+  const int rank = child == 0 ? 1 : 0;
+  cudaSetDevice(rank);
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  ncclComm_t communicator = nullptr;
+  ncclCommInitRankConfig(&communicator, 2, id, rank, &config);
+  EXPECT_EQ(Finish(communicator), ncclSuccess);
+  if (child == 0) std::raise(SIGSTOP);
+  auto aborted = std::async(std::launch::async, &ncclCommAbort, communicator);
+  EXPECT_EQ(aborted.wait_for(std::chrono::milliseconds(100)), std::future_status::timeout);
+  kill(child, SIGKILL);
+  waitpid(child, nullptr, 0);
+  EXPECT_EQ(aborted.get(), ncclSuccess);
 }
 
 }  // namespace

@@ -1,12 +1,13 @@
 // Stands in for cuBLASLt. Quoted titles are from NVIDIA's cuBLAS documentation. Where the real
 // library is free to be awkward, this one is: it wants a workspace, takes all the alignment that it
-// is promised, sums in low precision if it may, and has no algorithm for some products.
+// is promised, sums in low precision if it may, rounds before it adds a bias, loads its kernels at
+// first use, offers algorithms that then refuse, and has no algorithm for some products.
 
 #include <cublasLt.h>
 
 #include <bit>
 #include <cstring>
-#include <map>
+#include <set>
 
 #include "common/float16.h"
 #include "tests/virtual_gpu/machine/machine.h"
@@ -40,6 +41,7 @@ struct Preference {
   uint64_t workspace_bytes = 0;
   uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_MASK;
   std::array<uint32_t, 4> alignments = {256, 256, 256, 256};
+  bool refuses = false;
 };
 static_assert(sizeof(Preference) <= sizeof(cublasLtMatmulAlgo_t));
 
@@ -167,7 +169,9 @@ void Multiply(const Call& call, Memory& memory, const Operation& operation) {
         memory.Write(static_cast<const char*>(call.matrices[3]) + column * d.leading * size,
                      m * size, operation);
     for (uint64_t row = 0; row < m; ++row) {
-      const float value = call.alpha * sums[row] + call.beta * c[column * m + row] + bias[row];
+      // The real library has a pass of its own for the bias, which reads D back.
+      const float value =
+          Rounded(d.type, call.alpha * sums[row] + call.beta * c[column * m + row]) + bias[row];
       const uint16_t narrow = d.type == CUDA_R_16F ? F16FromFloat(value) : BF16FromFloat(value);
       std::memcpy(out + row * size, size == 4 ? static_cast<const void*>(&value) : &narrow, size);
     }
@@ -189,6 +193,20 @@ void CheckContract(const Call& call, size_t workspace_bytes) {
   Require(
       call.matrices[2] != call.matrices[3] || call.product.layouts[2] == call.product.layouts[3],
       "C is D, but their layouts differ");
+}
+
+// Loads the kernel for this kind of product, unless that has been done. False if memory is short.
+bool LoadKernel(Machine& machine, const Product& product) {
+  constexpr size_t kKernelBytes = 16 << 10;
+  static std::set<std::array<int64_t, 6>> loaded;  // Under the machine's lock.
+  const auto& [description, layouts] = product;
+  const std::array<int64_t, 6> kind = {Machine::current_device(), layouts[0].type,
+                                       layouts[3].type,           description.transpose_a,
+                                       description.transpose_b,   description.epilogue};
+  if (!loaded.contains(kind) &&
+      machine.AllocateForLibrary("cublaslt", Machine::current_device(), kKernelBytes))
+    loaded.insert(kind);
+  return loaded.contains(kind);
 }
 
 template <typename Handle, typename T>
@@ -280,14 +298,21 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/,
                                               cublasLtMatmulHeuristicResult_t results[],
                                               int* found) {
   const Product product = ProductOf(description, {a, b, c, d});
-  const cublasStatus_t status = wanted < 1
-                                    ? CUBLAS_STATUS_INVALID_VALUE
-                                    : Validate(product, Machine::Access()->settings.capability);
+  const Machine::Access machine;
+  const cublasStatus_t status =
+      wanted < 1 ? CUBLAS_STATUS_INVALID_VALUE : Validate(product, machine->settings.capability);
   if (status != CUBLAS_STATUS_SUCCESS) return status;
+  // The manual promises no particular error for a kernel that cannot be loaded.
+  if (!LoadKernel(*machine, product)) return CUBLAS_STATUS_NOT_SUPPORTED;
   // "cublasLtMatmulAlgoGetHeuristic" may succeed and find none.
-  *found = product.description.epilogue == CUBLASLT_EPILOGUE_BIAS && product.n() <= 3 ? 0 : 1;
-  results[0] = {.workspaceSize = reinterpret_cast<Preference*>(preference)->workspace_bytes};
-  std::memcpy(&results[0].algo, preference, sizeof(Preference));
+  const bool none = product.description.epilogue == CUBLASLT_EPILOGUE_BIAS && product.n() <= 3;
+  *found = none ? 0 : std::min(wanted, 2);
+  for (int i = 0; i < *found; ++i) {
+    Preference algorithm = *reinterpret_cast<Preference*>(preference);
+    algorithm.refuses = i == 0 && product.n() % 7 == 0;
+    results[i] = {.workspaceSize = algorithm.workspace_bytes};
+    std::memcpy(&results[i].algo, &algorithm, sizeof(Preference));
+  }
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -314,6 +339,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
   if (const cublasStatus_t status = Validate(call.product, machine->settings.capability);
       status != CUBLAS_STATUS_SUCCESS)
     return status;
+  if (call.algorithm.refuses) return CUBLAS_STATUS_NOT_SUPPORTED;
   CheckContract(call, workspace_bytes);
   machine->Launch(stream, "cublasLtMatmul",
                   [call, &memory = machine->memory](const Operation& operation) {

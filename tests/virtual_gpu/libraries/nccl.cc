@@ -1,79 +1,55 @@
-// Stands in for NCCL, between threads or processes, through shared memory. As with the real one, a
-// collective whose peer has died never ends until it is aborted. Quoted titles are from the "NCCL
-// User Guide". Only non-blocking communicators are modelled.
+// Stands in for NCCL, between threads or processes. Quoted titles are from the "NCCL User Guide".
+// Only non-blocking communicators are modelled. As with the real one, a collective whose peer has
+// died never ends until it is aborted, connections take GPU memory when they are first used, and an
+// abort waits for the other ranks on the same host.
 
 #include <fcntl.h>
-#include <nccl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <atomic>
-#include <cstring>
 #include <optional>
 #include <random>
-#include <span>
+#include <set>
 
-#include "common/float16.h"
+#include "tests/virtual_gpu/libraries/nccl_transport.h"
 #include "tests/virtual_gpu/machine/machine.h"
-#include "tests/virtual_gpu/machine/violation.h"
 
 namespace halfstep::virtual_gpu {
 namespace {
 
-constexpr int kMostRanks = 8;
-constexpr size_t kPieceBytes = 256 << 10;
+constexpr size_t kConnectionBytes = 64 << 10;
+constexpr int kAllPeers = -1;  // Stands for the connections that collectives use.
 
-struct Signature {
-  size_t count;
-  ncclDataType_t type;
-  int root;  // -1 for an all-reduce.
-  bool sums = true;
-
-  size_t bytes() const {
-    if (type == ncclFloat16 || type == ncclBfloat16) return 2 * count;
-    return count * (type == ncclInt64 ? 8 : type == ncclFloat32 ? 4 : 1);
-  }
-  bool operator==(const Signature&) const = default;
-};
-
-// For sends from one rank to another, a piece at a time.
-struct Mailbox {
-  std::atomic<uint64_t> posted;
-  std::atomic<uint64_t> collected;
-  size_t message_bytes;
-  std::array<std::byte, kPieceBytes> piece;
-};
-
-// What one rank shows the others. Data moves a piece at a time, numbered through all collectives.
-struct Seat {
-  std::atomic<int> device_plus_one;
-  std::atomic<uint64_t> offered;
-  std::atomic<uint64_t> taken;
-  Signature signature;
-  std::array<std::byte, kPieceBytes> piece;
-  std::array<Mailbox, kMostRanks> mailboxes;  // By the rank that is to receive.
-};
-
-struct Communicator {
+struct Communicator : Membership {
   Communicator() = default;
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
-  ~Communicator() { munmap(seats.data(), kMostRanks * sizeof(Seat)); }
+  ~Communicator() {
+    munmap(seats.data(), kMostRanks * sizeof(Seat));
+    close(file);
+  }
+
+  // A rank locks one byte of the file until it aborts or dies. A frozen one keeps it.
+  void Lock(int byte, int16_t type) const {
+    struct flock range = {.l_type = type, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
+    while (fcntl(file, F_OFD_SETLKW, &range) != 0) Require(errno == EINTR, "cannot lock a seat");
+  }
 
   std::string name;
-  int rank = 0;
+  int file = -1;
   int device = 0;
-  std::span<Seat> seats;
+  std::set<int> connected;  // Peers, or kAllPeers.
+  Clock last_kernel{};
   // The call in progress. It is tried at each poll, and returns ncclInProgress until it is done.
   std::function<ncclResult_t(Machine&)> pending;
   cudaStream_t pending_stream = nullptr;
   ncclResult_t error = ncclSuccess;
   int64_t calls = 0;
-  bool aborted = false;
 };
 
-std::map<ncclComm_t, std::shared_ptr<Communicator>> communicators;  // Under the machine's lock.
+// Under the machine's lock. Never destroyed, since an abort may go on while the process exits.
+auto& communicators = *new std::map<ncclComm_t, std::shared_ptr<Communicator>>();
+const char* last_error = "";
 
 const std::shared_ptr<Communicator>& Find(ncclComm_t handle) {
   Require(communicators.contains(handle),
@@ -81,137 +57,51 @@ const std::shared_ptr<Communicator>& Find(ncclComm_t handle) {
   return communicators.at(handle);
 }
 
-ncclResult_t Meet(const Communicator& communicator) {
+// The error and its words are those of NCCL's src/include/alloc.h.
+ncclResult_t ConnectTo(int peer, Communicator& communicator, Machine& machine) {
+  if (communicator.connected.contains(peer)) return ncclSuccess;
+  if (!machine.AllocateForLibrary(peer == kAllPeers ? "collective" : "send", communicator.device,
+                                  kConnectionBytes)) {
+    last_error = "Failed to CUDA calloc 65536 bytes";
+    return ncclUnhandledCudaError;
+  }
+  communicator.connected.insert(peer);
+  return ncclSuccess;
+}
+
+ncclResult_t Meet(Communicator& communicator, Machine& machine) {
   for (const Seat& seat : communicator.seats) {
     if (seat.device_plus_one == 0) return ncclInProgress;
   }
   shm_unlink(communicator.name.c_str());
-  // "Creating a Communicator": two ranks may not use one GPU.
+  // "Creating a Communicator": two ranks may not use one GPU. NCCL's src/init.cc takes two GPUs to
+  // be one if both their hosts' hashes and their bus ids are equal.
+  const Seat& mine = communicator.seats[communicator.rank];
   const auto sharers = std::ranges::count_if(communicator.seats, [&](const Seat& seat) {
-    return seat.device_plus_one == communicator.device + 1;
+    return seat.device_plus_one == mine.device_plus_one && seat.host == mine.host;
   });
-  return sharers > 1 ? ncclInvalidUsage : ncclSuccess;
+  if (sharers > 1) return ncclInvalidUsage;
+  return Variable("NCCL_RUNTIME_CONNECT") == "0" ? ConnectTo(kAllPeers, communicator, machine)
+                                                 : ncclSuccess;
 }
 
-// Each partial sum is rounded to the type, as it is on its way round a ring.
-template <typename T, typename Add>
-void AddInto(std::byte* sums, const std::byte* terms, size_t bytes, Add add) {
-  for (size_t at = 0; at < bytes; at += sizeof(T)) {
-    T sum{};
-    T term{};
-    std::memcpy(&sum, sums + at, sizeof(T));
-    std::memcpy(&term, terms + at, sizeof(T));
-    sum = add(sum, term);
-    std::memcpy(sums + at, &sum, sizeof(T));
+// "Using multiple NCCL communicators concurrently".
+void CheckOrder(const Communicator& communicator) {
+  if (Variable("NCCL_LAUNCH_ORDER_IMPLICIT") == "1") return;
+  for (const auto& [handle, other] : communicators) {
+    Require(
+        other->device != communicator.device ||
+            std::ranges::equal(other->last_kernel, communicator.last_kernel, std::less_equal<>()),
+        "two NCCL communicators' kernels on one GPU have no order, and may deadlock");
   }
 }
 
-void AddInto(ncclDataType_t type, std::byte* sums, const std::byte* terms, size_t bytes) {
-  if (type == ncclInt64) return AddInto<uint64_t>(sums, terms, bytes, std::plus());
-  if (type == ncclFloat32) return AddInto<float>(sums, terms, bytes, std::plus());
-  AddInto<uint16_t>(sums, terms, bytes, [type](uint16_t a, uint16_t b) {
-    return type == ncclFloat16 ? F16FromFloat(FloatFromF16(a) + FloatFromF16(b))
-                               : BF16FromFloat(FloatFromBF16(a) + FloatFromBF16(b));
-  });
+std::vector<int> PeersOf(const Collective& /*collective*/) { return {kAllPeers}; }
+std::vector<int> PeersOf(const Transfers& work) {
+  std::vector<int> peers(work.transfers.size());
+  std::ranges::transform(work.transfers, peers.begin(), &Transfers::Transfer::peer);
+  return peers;
 }
-
-struct Collective {
-  std::shared_ptr<Communicator> communicator;
-  Signature signature;
-  const std::byte* in;
-  std::byte* out;
-  size_t done_bytes = 0;
-
-  bool Advance(Memory& memory, const Operation& operation) {
-    const std::span<Seat> seats = communicator->seats;
-    Seat& mine = seats[communicator->rank];
-    const bool is_root = signature.root == communicator->rank;
-    const bool receives = signature.root < 0 || !signature.sums || is_root;
-    while (done_bytes < signature.bytes() && !communicator->aborted) {
-      const size_t bytes = std::min(kPieceBytes, signature.bytes() - done_bytes);
-      const uint64_t piece = mine.taken + 1;
-      if (mine.offered < piece) {
-        if (std::ranges::any_of(seats, [&](const Seat& seat) { return seat.taken + 1 < piece; }))
-          return false;
-        if (signature.sums || signature.root == communicator->rank) {
-          std::memcpy(mine.piece.data(), memory.Read(in + done_bytes, bytes, operation), bytes);
-        }
-        mine.signature = signature;
-        mine.offered = piece;
-      }
-      if (std::ranges::any_of(seats, [&](const Seat& seat) { return seat.offered < piece; }))
-        return false;
-      Combine(receives ? memory.Write(out + done_bytes, bytes, operation) : nullptr, bytes);
-      done_bytes += bytes;
-      mine.taken = piece;
-    }
-    // As in NCCL's src/device/prims_ll.h, an aborted kernel stores whatever it has.
-    if (const size_t left = signature.bytes() - done_bytes;
-        left > 0 && receives && (signature.sums || !is_root)) {
-      std::memset(memory.Write(out + done_bytes, left, operation), 0xff, left);
-    }
-    return true;
-  }
-
-  void Combine(std::byte* to, size_t bytes) const {
-    const std::span<const Seat> seats = communicator->seats;
-    for (const Seat& seat : seats) {
-      // "Collective Operations": every rank must use the same count and type.
-      Require(seat.signature == signature, "ranks issued different NCCL collectives");
-    }
-    if (to == nullptr) return;
-    std::memcpy(to, seats[signature.sums ? 0 : signature.root].piece.data(), bytes);
-    if (!signature.sums) return;
-    for (const Seat& seat : seats.subspan(1)) AddInto(signature.type, to, seat.piece.data(), bytes);
-  }
-};
-
-// "Point-to-point communication": a send ends only when its receive has taken all of it, and those
-// of one group go on side by side.
-struct Transfers {
-  struct Transfer {
-    bool sends;
-    int peer;
-    std::byte* data;
-    size_t bytes;
-    size_t done_bytes = 0;
-  };
-
-  std::shared_ptr<Communicator> communicator;
-  std::vector<Transfer> transfers;
-
-  bool Advance(Memory& memory, const Operation& operation) {
-    bool ended = true;
-    for (Transfer& transfer : transfers) ended = Move(transfer, memory, operation) && ended;
-    return ended;
-  }
-
-  bool Move(Transfer& transfer, Memory& memory, const Operation& operation) const {
-    const int rank = communicator->rank;
-    Mailbox& box = transfer.sends ? communicator->seats[rank].mailboxes[transfer.peer]
-                                  : communicator->seats[transfer.peer].mailboxes[rank];
-    const size_t left = transfer.bytes - transfer.done_bytes;
-    std::byte* at = transfer.data + transfer.done_bytes;
-    if (communicator->aborted && !transfer.sends && left > 0)
-      std::memset(memory.Write(at, left, operation), 0xff, left);
-    if (communicator->aborted) return true;
-    const bool is_full = box.posted != box.collected;
-    if (left == 0) return !transfer.sends || !is_full;
-    if (is_full == transfer.sends) return false;
-    const size_t bytes = std::min(kPieceBytes, left);
-    if (transfer.sends) {
-      std::memcpy(box.piece.data(), memory.Read(at, bytes, operation), bytes);
-      box.message_bytes = transfer.bytes;
-      ++box.posted;
-    } else {
-      Require(box.message_bytes == transfer.bytes, "an NCCL send and its receive differ in size");
-      std::memcpy(memory.Write(at, bytes, operation), box.piece.data(), bytes);
-      ++box.collected;
-    }
-    transfer.done_bytes += bytes;
-    return Move(transfer, memory, operation);
-  }
-};
 
 // Between ncclGroupStart and ncclGroupEnd.
 struct Group {
@@ -248,12 +138,19 @@ ncclResult_t Issue(ncclComm_t handle, const Work& work, cudaStream_t stream) {
           "an NCCL call is given another GPU's stream");
   if (machine->sticky_error != cudaSuccess) return ncclUnhandledCudaError;
   const auto launch = [=](Machine& gpu) {
+    const std::shared_ptr<Communicator>& own = Find(handle);
+    for (const int peer : PeersOf(work)) {
+      if (const ncclResult_t result = ConnectTo(peer, *own, gpu); result != ncclSuccess)
+        return result;
+    }
     Work collective = work;
-    collective.communicator = Find(handle);
+    collective.communicator = own;
     gpu.Launch(stream, "an NCCL collective",
                [collective, &gpu](const Operation& operation) mutable {
                  return collective.Advance(gpu.memory, operation);
                });
+    own->last_kernel = gpu.Find(stream).clock;
+    CheckOrder(*own);
     return ncclSuccess;
   };
   if (communicator->calls++ % 2 == 1) return launch(*machine);
@@ -276,14 +173,18 @@ void EndPending(Machine& machine, Communicator& communicator) {
 extern "C" {
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = NCCL_VERSION_CODE;
+  const std::string wanted = Variable("VIRTUAL_GPU_NCCL_VERSION");
+  *version = wanted.empty() ? NCCL_VERSION_CODE : std::stoi(wanted);
   return ncclSuccess;
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {
   return result == ncclInvalidUsage ? "invalid usage" : "unhandled error";
 }
-const char* ncclGetLastError(ncclComm_t /*handle*/) { return ""; }
+const char* ncclGetLastError(ncclComm_t /*handle*/) {
+  const Machine::Access machine;
+  return last_error;
+}
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   // The real one has zeros in it too, so it cannot be passed on as a C string.
@@ -303,18 +204,22 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
   const Machine::Access machine;
   auto communicator = std::make_shared<Communicator>();
   communicator->name = &id.internal[1];
-  const int file = shm_open(communicator->name.c_str(), O_RDWR | O_CREAT, 0600);
+  const int file = communicator->file =
+      shm_open(communicator->name.c_str(), O_RDWR | O_CREAT, 0600);
   Require(file >= 0 && ftruncate(file, kMostRanks * sizeof(Seat)) == 0,
           "an NCCL id is not one that ncclGetUniqueId made");
   communicator->seats = {static_cast<Seat*>(mmap(nullptr, kMostRanks * sizeof(Seat),
                                                  PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)),
                          static_cast<size_t>(size)};
-  close(file);
   communicator->rank = rank;
   communicator->device = Machine::current_device();
-  Require(communicator->seats[rank].device_plus_one.exchange(communicator->device + 1) == 0,
-          "two NCCL ranks have one number");
-  communicator->pending = [self = communicator.get()](Machine& /*gpu*/) { return Meet(*self); };
+  Seat& seat = communicator->seats[rank];
+  Require(seat.device_plus_one == 0, "two NCCL ranks have one number");
+  communicator->Lock(rank, F_WRLCK);
+  seat.process = getpid();
+  seat.host = std::hash<std::string>()(Variable("NCCL_HOSTID"));
+  seat.device_plus_one = communicator->device + 1;
+  communicator->pending = [self = communicator.get()](Machine& gpu) { return Meet(*self, gpu); };
   communicators[*handle = reinterpret_cast<ncclComm_t>(communicator.get())] = communicator;
   return ncclInProgress;
 }
@@ -330,13 +235,28 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
   return ncclSuccess;
 }
 
+// In NCCL's src/proxy.cc the kernels stop first. The abort then joins a thread that serves the
+// ranks on this host until each has closed its connection. Ranks in one process are not waited for
+// here, so that a test can drive them all from one thread.
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
-  const Machine::Access machine;
-  Communicator& communicator = *Find(handle);
-  communicator.aborted = true;
-  EndPending(*machine, communicator);
-  shm_unlink(communicator.name.c_str());
-  communicators.erase(handle);
+  std::shared_ptr<Communicator> communicator;
+  {
+    const Machine::Access machine;
+    communicator = Find(handle);
+    communicator->aborted = true;
+    EndPending(*machine, *communicator);
+    shm_unlink(communicator->name.c_str());
+    communicators.erase(handle);
+  }
+  communicator->Lock(communicator->rank, F_UNLCK);
+  const Seat& mine = communicator->seats[communicator->rank];
+  for (int rank = 0; rank < std::ssize(communicator->seats); ++rank) {
+    const Seat& seat = communicator->seats[rank];
+    if (seat.device_plus_one != 0 && seat.host == mine.host && seat.process != mine.process)
+      communicator->Lock(rank, F_RDLCK);
+  }
+  Machine::Access()->FreeForLibrary(communicator->device,
+                                    communicator->connected.size() * kConnectionBytes);
   return ncclSuccess;
 }
 

@@ -71,6 +71,8 @@ const char* cudaGetErrorName(cudaError_t error) {
 
 const char* cudaGetErrorString(cudaError_t error) {
   if (error == cudaErrorIllegalAddress) return "an illegal memory access was encountered";
+  if (error == cudaErrorSystemDriverMismatch)
+    return "system has unsupported display driver / cuda driver combination";
   return error == cudaErrorMemoryAllocation ? "out of memory"
                                             : "an invalid argument or configuration";
 }
@@ -82,6 +84,7 @@ cudaError_t cudaDriverGetVersion(int* version) {
 
 cudaError_t cudaGetDeviceCount(int* count) {
   return RuntimeCall([&](Machine::Access& machine) {
+    if (machine->settings.broken) return cudaErrorSystemDriverMismatch;
     if (machine->settings.count == 0) return cudaErrorNoDevice;
     *count = machine->settings.count;
     return cudaSuccess;
@@ -100,11 +103,15 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   });
 }
 
-// It has no clock and no multiprocessors.
+// The sizes and clocks are made up. They give the code that computes peak rates something to work
+// on.
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
-  Require(attribute == cudaDevAttrMultiProcessorCount || attribute == cudaDevAttrClockRate,
-          "this device attribute is not modelled");
-  *value = 0;
+  const std::map<cudaDeviceAttr, int> values = {{cudaDevAttrMultiProcessorCount, 1},
+                                                {cudaDevAttrClockRate, 1'000'000},
+                                                {cudaDevAttrMemoryClockRate, 1'000'000},
+                                                {cudaDevAttrGlobalMemoryBusWidth, 64}};
+  Require(values.contains(attribute), "this device attribute is not modelled");
+  *value = values.at(attribute);
   return cudaSuccess;
 }
 
@@ -124,15 +131,14 @@ cudaError_t cudaSetDevice(int device) {
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return RuntimeCall([&](Machine::Access& machine) {
     *total = machine->settings.memory_bytes;
-    *free = *total - machine->memory.used_bytes(Machine::current_device());
+    *free = machine->FreeBytes(Machine::current_device());
   });
 }
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) {
   return RuntimeCall([&](Machine::Access& machine) {
     const int device = Machine::current_device();
-    if (bytes > machine->settings.memory_bytes - machine->memory.used_bytes(device))
-      return cudaErrorMemoryAllocation;
+    if (bytes > machine->FreeBytes(device)) return cudaErrorMemoryAllocation;
     ++machine->counters.allocations;
     *memory = machine->memory.Allocate(device, bytes);
     return cudaSuccess;
@@ -144,6 +150,7 @@ cudaError_t cudaFree(void* memory) {
   return RuntimeCall([&](Machine::Access& machine) {
     if (memory == nullptr) return;
     machine.Synchronize();
+    machine->full = false;
     Require(machine->memory.Free(memory), "cudaFree of what cudaMalloc did not return");
   });
 }

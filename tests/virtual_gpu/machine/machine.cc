@@ -9,16 +9,20 @@ namespace halfstep::virtual_gpu {
 namespace {
 
 int Setting(const char* name, int fallback) {
-  const char* text = std::getenv(name);
-  return text == nullptr ? fallback : std::stoi(text);
+  return Variable(name).empty() ? fallback : std::stoi(Variable(name));
 }
 
 }  // namespace
 
+std::string Variable(const char* name) {
+  const char* text = std::getenv(name);
+  return text == nullptr ? "" : text;
+}
+
 // CUDA C++ Programming Guide, "Technical Specifications per Compute Capability".
 size_t Settings::most_shared_bytes() const {
-  const std::map<int, size_t> kibibytes = {{70, 96}, {75, 64}, {80, 163},
-                                           {86, 99}, {89, 99}, {90, 227}};
+  const std::map<int, size_t> kibibytes = {{70, 96}, {75, 64},  {80, 163},  {86, 99},
+                                           {89, 99}, {90, 227}, {100, 227}, {120, 99}};
   if (!kibibytes.contains(capability)) Violate("sm_{} is not modelled", capability);
   return kibibytes.at(capability) << 10;
 }
@@ -31,7 +35,9 @@ Machine::Machine()
     : settings{.count = Setting("VIRTUAL_GPU_COUNT", 2),
                .capability = Setting("VIRTUAL_GPU_CAPABILITY", 90),
                .memory_bytes = static_cast<size_t>(Setting("VIRTUAL_GPU_MEMORY_MIB", 256)) << 20,
-               .fault_at_launch = Setting("VIRTUAL_GPU_FAULT_AT_LAUNCH", 0)} {
+               .fault_at_launch = Setting("VIRTUAL_GPU_FAULT_AT_LAUNCH", 0),
+               .broken = Setting("VIRTUAL_GPU_BROKEN", 0) == 1,
+               .full_at = Variable("VIRTUAL_GPU_FULL_AT")} {
   if (Setting("VIRTUAL_GPU_TRAFFIC", 0) == 1) traffic.emplace();
 }
 
@@ -59,6 +65,19 @@ void Machine::Access::Synchronize() {
 int& Machine::current_device() {
   thread_local int device = 0;
   return device;
+}
+
+size_t Machine::FreeBytes(int device) const {
+  const size_t libraries = library_bytes_.contains(device) ? library_bytes_.at(device) : 0;
+  return full ? 0 : settings.memory_bytes - memory.used_bytes(device) - libraries;
+}
+
+bool Machine::AllocateForLibrary(std::string_view purpose, int device, size_t bytes) {
+  if (purpose == settings.full_at && !std::exchange(was_full_, true)) full = true;
+  if (bytes > FreeBytes(device)) return false;
+  ++counters.allocations;
+  library_bytes_[device] += bytes;
+  return true;
 }
 
 cudaStream_t Machine::CreateStream() {

@@ -6,8 +6,10 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <utility>
 
 #include "tests/virtual_gpu/machine/memory.h"
@@ -15,12 +17,16 @@
 
 namespace halfstep::virtual_gpu {
 
-// From the environment: VIRTUAL_GPU_COUNT, _CAPABILITY, _MEMORY_MIB and _FAULT_AT_LAUNCH.
+// From the VIRTUAL_GPU_ variables of the environment, which docs/gpu.md lists.
 struct Settings {
   int count;
   int capability;
   size_t memory_bytes;
   int64_t fault_at_launch;  // This launch poisons the context, as an illegal address would.
+  bool broken;              // The driver is there, and cannot start.
+  // Just before the first allocation that a library makes for this purpose, another program takes
+  // all the free memory. It keeps that until this process frees some of its own.
+  std::string full_at;
 
   size_t most_shared_bytes() const;
 };
@@ -68,11 +74,17 @@ class Machine {
   bool Reach(const Clock& clock);
   bool Reached(const Clock& clock) const;
 
+  size_t FreeBytes(int device) const;
+  // For the memory that a library takes behind its caller's back. False if there is too little.
+  bool AllocateForLibrary(std::string_view purpose, int device, size_t bytes);
+  void FreeForLibrary(int device, size_t bytes) { library_bytes_[device] -= bytes; }
+
   const Settings settings;
   Memory memory;
   Counters counters;
   std::optional<Traffic> traffic;  // If VIRTUAL_GPU_TRAFFIC is 1, since it is slow.
   cudaError_t sticky_error = cudaSuccess;
+  bool full = false;  // Another program has all the free memory.
 
  private:
   Machine();
@@ -82,7 +94,12 @@ class Machine {
   std::array<Stream, kMostStreams> streams_;
   Clock done_{};
   Clock host_{};
+  std::map<int, size_t> library_bytes_;  // By device.
+  bool was_full_ = false;
 };
+
+// The value of an environment variable, or else empty.
+std::string Variable(const char* name);
 
 void Merge(const Clock& other, Clock& clock);
 
