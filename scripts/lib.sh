@@ -15,7 +15,10 @@ BUILD_PACKAGES=(
 )
 
 # shellcheck disable=SC2034
-TEST_PACKAGES=(libgtest-dev libgmock-dev libbenchmark-dev python3-pytest git openssl)
+TEST_PACKAGES=(
+  libgtest-dev libgmock-dev libbenchmark-dev python3-pytest git openssl
+  bubblewrap fortunes fortunes-min
+)
 
 # shellcheck disable=SC2034
 PACKAGING_PACKAGES=(dpkg-dev file)

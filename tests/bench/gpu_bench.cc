@@ -1,6 +1,7 @@
 // Times each kernel on a GPU, on the shapes of GPT-2 124M at 8 sequences of 1,024 tokens, and
 // prints a line of JSON with the least bytes and arithmetic that it needs. With --rehearse they are
 // tiny. With --count they are just larger than a cache, and the virtual GPU adds what it counted.
+// With --describe it prints the card's peak rates instead.
 
 #include <chrono>
 
@@ -74,6 +75,7 @@ class Bench {
     const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
     if (sizes_.repeats > 0) line["seconds"] = time.count() / sizes_.repeats;
     if (status_.ok()) std::puts(Dump(line).c_str());
+    std::fflush(stdout);
   }
 
   void Products() {
@@ -185,6 +187,17 @@ class Bench {
 
 Status RunBench(std::string_view mode) {
   HS_ASSIGN_OR_RETURN(const auto gpu, OpenDevice({.name = "cuda"}));
+  if (mode == "--describe") {
+    Backend& backend = gpu.device->backend();
+    HS_ASSIGN_OR_RETURN(const int gpus, CountGpus());
+    const Json card = {{"description", backend.traits().description},
+                       {"gpus", gpus},
+                       {"flops", backend.PeakFlops(DType::kF16)},
+                       {"fp32_flops", backend.PeakFlops(DType::kF32)},
+                       {"bytes_per_second", backend.PeakBandwidth()}};
+    std::puts(Dump(card).c_str());
+    return OkStatus();
+  }
   if (mode != "--count")
     return Bench(*gpu.device, mode == "--rehearse" ? Sizes{1, 8, 1, 64, 32768, 1} : Sizes{}).Run();
   for (const DType dtype : {DType::kF16, DType::kF32}) {

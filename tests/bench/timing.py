@@ -39,6 +39,8 @@ class Measurement:
     peak_bytes: int
     # The part of each step in which the mean worker was at work. Only Halfstep has it.
     busy_seconds: list[float] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def median(self) -> float:
@@ -82,11 +84,16 @@ def time_halfstep(
     with tempfile.TemporaryDirectory() as folder:
         program = str(build / "bin/halfstep")
         command = [program, "run", str(job), "--dir", folder, "--json", *flags]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as run:
             verdicts: list[float] = []
             busy: list[float] = []
+            losses: list[float] = []
+            warnings: list[str] = []
             for event in map(json.loads, run.stdout or []):
+                if event["event"] == "warning":
+                    warnings.append(event["message"])
                 if event.get("verdict") == "apply":
+                    losses.append(event["loss"])
                     verdicts.append(event["time"])
                     busy.append(event["seconds"] - event.get("barrier_seconds", 0))
                 if len(verdicts) > least_steps and verdicts[-1] - verdicts[0] >= seconds:
@@ -98,7 +105,8 @@ def time_halfstep(
             peak = sum(map(peak_bytes, [run.pid, *pids]))
             run.kill()
         time.sleep(0.2)  # Its daemons die with it, and must not take time from the peer.
-    return Measurement([b - a for a, b in itertools.pairwise(verdicts)], peak, busy[1:])
+    gaps = [b - a for a, b in itertools.pairwise(verdicts)]
+    return Measurement(gaps, peak, busy[1:], losses, warnings)
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ volume:
 dataRoots: []
 
 coordinator:
-  # For SQLite, which needs a block device and not a network file system.
+  # For SQLite, which syncs often and so is best on a block device.
   storage: {storageClass: "", size: 10Gi}
   service: {type: ClusterIP, port: 7420, annotations: {}}
   heartbeatTimeoutSeconds: 10

@@ -10,7 +10,6 @@ from harness import (
     BIN,
     FIXTURES,
     FOR_EVER,
-    ROOT,
     applied_steps,
     halfstep,
     history,
@@ -21,32 +20,9 @@ from harness import (
     wreak_havoc,
     write_lines,
 )
+from on_gpu import SMALL, column, log, train
 
-# Heads of 32, so that attention runs on tensor cores.
-SMALL = sets(model__config__n_head=1, model__config__n_layer=1, batch__size=4, data__valid="null")
-
-
-@pytest.fixture(autouse=True)
-def _virtual_gpu(monkeypatch):
-    libraries = BIN.parent / "tests/virtual_gpu/lib"
-    assert libraries.exists()
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(libraries))
-
-
-def train(job, name, device, *flags, status=0):
-    folder = job.parent / name
-    result = halfstep(
-        "run", job, "--dir", folder, "--device", device, *SMALL, *flags, status=status
-    )
-    return folder, result
-
-
-def column(folder, key):
-    return [attempt[key] for attempt in history(folder, "attempt")]
-
-
-def log(folder):
-    return (folder / "logs/worker-0.log").read_text()
+pytestmark = pytest.mark.usefixtures("virtual_gpu")
 
 
 @pytest.mark.parametrize(("gpus", "route"), [(2, "over NCCL"), (1, "because workers share a GPU")])
@@ -182,35 +158,6 @@ def test_verify_and_bench_use_the_device(job):
     assert "Virtual GPU" in timed.stdout
 
 
-def test_a_poisoned_context_ends_the_worker_and_not_the_job(job, monkeypatch):
-    monkeypatch.setenv("VIRTUAL_GPU_FAULT_AT_LAUNCH", "200")
-    folder, result = train(job, "run", "cuda", *sets(steps=6, checkpoint__every_steps=1))
-    assert "an illegal memory access was encountered" in log(folder)
-    assert "worker-0 exited with status 1, and was restarted" in result.stdout
-    assert last_step(folder) == 6
-
-
-def test_a_job_that_cannot_fit_is_refused_and_the_worker_goes_on(job, cluster, monkeypatch):
-    monkeypatch.setenv("VIRTUAL_GPU_MEMORY_MIB", "36")
-    cluster.add_worker("--device", "cuda")
-    large = sets(batch="{size: 8192, micro_size: 8192}", precision__reduce="exact")
-    error = cluster.call("submit", job, "--watch", *SMALL, *large, status=1).stderr
-    assert "one has 27.0 MiB for tensors" in error
-    assert "it would fit with batch.micro_size=1" in error
-    cluster.call("submit", job, "--watch", *SMALL, *sets(steps=1))
-
-
-def test_auto_says_what_it_chose_and_why_and_cuda_what_is_missing(job, monkeypatch):
-    one = sets(steps=1)
-    assert "cuda (GPU 0: Virtual GPU, sm_90" in train(job, "a", "auto", *one)[1].stdout
-    assert "cuda (GPU 1:" in train(job, "b", "cuda:1", *one)[1].stdout
-    assert "there is no GPU 2" in train(job, "c", "cuda:2", status=2)[1].stderr
-    monkeypatch.setenv("VIRTUAL_GPU_CAPABILITY", "70")
-    assert "the oldest that Halfstep runs on" in train(job, "d", "cuda", status=1)[1].stderr
-    monkeypatch.setenv("VIRTUAL_GPU_COUNT", "0")
-    assert "because the NVIDIA driver shows no GPU" in train(job, "e", "auto", *one)[1].stdout
-
-
 def test_tf32_has_its_effect_on_a_gpu_and_is_refused_on_a_cpu(job):
     fp32 = sets(steps=1, precision__recipe="fp32")
     exact, _ = train(job, "exact", "cuda", *fp32)
@@ -232,28 +179,31 @@ def test_the_installed_doctor_checks_every_gpu(tmp_path, monkeypatch):
     assert {("NCCL", "ok"), ("all-reduce", "ok"), ("interface", "warn")} <= set(results)
 
 
-def test_a_packed_gpu_check_is_small_and_writes_its_report(tmp_path):
-    pack = [ROOT / "tests/bench/gpu_check.py", "--build", BIN.parent, "--pack", tmp_path / "p.tgz"]
-    subprocess.run(["/usr/bin/python3", *pack], check=True)
-    assert (tmp_path / "p.tgz").stat().st_size < 60 << 20
-    subprocess.run(["tar", "xf", "p.tgz"], cwd=tmp_path, check=True)
-    subprocess.run(["halfstep-gpu-check/gpu-check", "--rehearse"], cwd=tmp_path, check=True)
-    report = (tmp_path / "gpu-report.md").read_text()
-    assert "Virtual GPU" in report
-    assert "FAILED" not in report
-    assert "| NormBackward |" in report
+# The PTX instructions of one warp that a causal head of 128 tokens takes in plain_attention.cu,
+# forward and backward, by head size.
+PLAIN_INSTRUCTIONS = {
+    32: (615104, 1715008),
+    64: (842624, 2328384),
+    96: (1070144, 2941760),
+    128: (1297664, 3555136),
+    256: (4073600, 11061632),
+}
 
 
-def test_kernels_move_few_bytes_in_wide_accesses_and_attention_has_no_bank_conflicts(monkeypatch):
+def test_kernels_move_few_bytes_and_attention_takes_few_instructions(monkeypatch):
     monkeypatch.setenv("VIRTUAL_GPU_TRAFFIC", "1")
     lines = subprocess.check_output([BIN.parent / "test_bin/gpu_bench", "--count"]).splitlines()
-    assert len(lines) == 18
-    for line in map(json.loads, lines):
-        if line["kernel"].startswith("Attention"):
+    counts = {line["kernel"]: line for line in map(json.loads, lines)}
+    assert len(counts) == 32
+    for name, line in counts.items():
+        if name.startswith("Attention"):
             assert line["bank_conflicts"] == 0, line
         else:
             assert 0.9 < line["moved"] / line["bytes"] <= 1.1, line
             assert line["coalesced"] > 0.9 * line["bytes"], line
+    for size, plain in PLAIN_INSTRUCTIONS.items():
+        for kernel, instructions in zip(("Attention", "AttentionBackward"), plain, strict=True):
+            assert counts[f"{kernel}, F32, heads of {size}"]["instructions"] <= instructions / 5
 
 
 def test_a_profiler_sees_each_phase_as_a_range(job, monkeypatch):
