@@ -306,6 +306,7 @@ TEST(VirtualGpu, AnAbortWaitsForAFrozenRankOnTheSameHost) {
   ncclUniqueId id;
   ncclGetUniqueId(&id);
   const pid_t child = fork();
+  ASSERT_GE(child, 0);
   const int rank = child == 0 ? 1 : 0;
   cudaSetDevice(rank);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
@@ -313,7 +314,7 @@ TEST(VirtualGpu, AnAbortWaitsForAFrozenRankOnTheSameHost) {
   ncclComm_t communicator = nullptr;
   ncclCommInitRankConfig(&communicator, 2, id, rank, &config);
   EXPECT_EQ(Finish(communicator), ncclSuccess);
-  if (child == 0) std::raise(SIGSTOP);
+  while (child == 0) pause();
   auto aborted = std::async(std::launch::async, &ncclCommAbort, communicator);
   EXPECT_EQ(aborted.wait_for(std::chrono::milliseconds(100)), std::future_status::timeout);
   kill(child, SIGKILL);
