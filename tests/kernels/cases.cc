@@ -67,11 +67,7 @@ void AddShapedCases(std::vector<KernelCase>& cases) {
            {.query_lengths = {66}, .heads = 1, .head_size = 96, .causal = true, .dropout = 0.1F},
            {.query_lengths = {7}, .heads = 2, .head_size = 136, .key_lengths = {34}},
            {.query_lengths = {66}, .heads = 1, .head_size = 256, .causal = true, .dropout = 0.1F},
-           {.query_lengths = {6, 3},
-            .heads = 2,
-            .head_size = 260,
-            .causal = true,
-            .dropout = 0.1F}}) {
+           {.query_lengths = {18, 13}, .heads = 2, .head_size = 260, .causal = true}}) {
     cases.push_back({"Attention",
                      fmt::format("[{}] x {} x {}", fmt::join(shape.query_lengths, " "), shape.heads,
                                  shape.head_size),

@@ -106,7 +106,8 @@ TEST_F(Cuda, GivesTheMagnitudeOfAnOverflowInAProduct) {
 // Runs attention, forward and backward, and returns what the back end says was slow about it.
 std::set<std::string> SlowPathsOfAttention(Device& gpu, DType dtype, int64_t head_size) {
   Rig rig(gpu, dtype, Rig::Layout::kPadded);
-  CheckAttention(rig, {.query_lengths = {3}, .heads = 2, .head_size = head_size});
+  // Among very few keys one takes nearly all the weight, and the gradients are mostly rounding.
+  CheckAttention(rig, {.query_lengths = {17}, .heads = 2, .head_size = head_size});
   rig.Finish();
   return gpu.backend().TakeSlowPaths();
 }

@@ -30,7 +30,6 @@ class HostStaging final : public Communicator {
 
   void Join() override {
     host_->Join();
-    // The device may recover, as from running out of memory, so its error is for this round only.
     status_ = host_->status();
     status_.Update(std::exchange(device_status_, OkStatus()));
     for (size_t i = 0; i < pending_ && status_.ok(); ++i) {
@@ -61,7 +60,9 @@ class HostStaging final : public Communicator {
     const std::span bytes(copy.data, copy.bytes());
     const Status status = device_.Download(tensor, bytes);
     if (!status.ok()) std::ranges::fill(bytes, std::byte{0});
-    device_status_.Update(status);
+    // A lack of memory stays the device's error, which it recovers from. The group is still sound.
+    absl::IsResourceExhausted(status) ? device_.FailAllocation(status)
+                                      : device_status_.Update(status);
     return copy;
   }
 

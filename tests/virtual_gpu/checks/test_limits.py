@@ -72,7 +72,8 @@ def test_running_out_of_memory_in_cublaslt_halves_the_pass_and_slows_nothing(
     full, _ = train(job, "full", "cuda", *flags)
     first = history(full, "attempt")[0]
     assert (first["verdict"], first["cause"]) == ("retry", "out_of_memory")
-    assert "inside cuBLASLt" in first["detail"]
+    assert "the GPU is out of memory" in first["detail"]
+    assert workers > 1 or "inside cuBLASLt" in first["detail"]
     assert "no algorithm" not in warnings(full)
     assert model_bytes(full) == model_bytes(calm)
 
