@@ -15,7 +15,7 @@ from gpu_check.host import ROOT, Card, CheckError, NotRunError, Setting, json_li
 
 LLM_C_TOKENS_PER_SECOND = 468_000
 TIMED_SECONDS = 8
-# On a CPU the quickstart's job ends at a validation loss of QQQ.
+# On a CPU the quickstart's job ends at a validation loss of 1.79.
 QUICKSTART_MAX_LOSS = 2.0
 
 GPT2 = Shape(layers=12, heads=12, width=768, length=1024, batch=512, vocabulary=50257)
