@@ -74,9 +74,9 @@ StatusOr<v1::Job> Connection::Export(const std::string& job) {
 }
 
 StatusOr<v1::Job> Connection::Delete(const std::string& job) {
-  HS_ASSIGN_OR_RETURN(const v1::Job found, Get(job));
-  return JobOf(
-      line_->Call(&Service::DeleteJob, About<v1::DeleteJobRequest>(found.id()), std::nullopt));
+  // The call has no deadline, so this is what finds out that no one is there.
+  HS_RETURN_IF_ERROR(Get(job).status());
+  return JobOf(line_->Call(&Service::DeleteJob, About<v1::DeleteJobRequest>(job), std::nullopt));
 }
 
 StatusOr<v1::UpdateJobResponse> Connection::Update(const std::string& job,

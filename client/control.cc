@@ -6,6 +6,7 @@
 #include "common/job/folder.h"
 #include "common/job/job_file.h"
 #include "common/job/json.h"
+#include "common/job/model_files.h"
 #include "common/job/words.h"
 
 namespace halfstep::client {
@@ -42,7 +43,7 @@ StatusOr<Result> Give(Connection& connection, const Arguments& arguments, const 
     const v1::Job& job = update.job();
     if (job.history_size() < (*accepted)->history_size()) return true;
     result.job = job;
-    if (job.state() == v1::JOB_STATE_QUEUED && order.is_pending(job) &&
+    if (job.state() != v1::JOB_STATE_STARTING && order.is_pending(job) && !job.reason().empty() &&
         std::exchange(told, job.reason()) != job.reason())
       Remark(job.reason());
     return order.is_pending(job) ||
@@ -83,8 +84,9 @@ std::string StateAndStep(const v1::Job& job) {
 }  // namespace
 
 Status Cancel(Connection& connection, const Arguments& arguments) {
-  const auto send = [&](const std::string& id) {
-    StatusOr<v1::Job> job = connection.Cancel(id, arguments.skip_checkpoint);
+  const auto send = [&](const std::string& /*id*/) {
+    // As it was typed, for the coordinator to refuse if it could mean two jobs.
+    StatusOr<v1::Job> job = connection.Cancel(arguments.job, arguments.skip_checkpoint);
     if (job.ok() && job->cancelling() && !arguments.skip_checkpoint && !arguments.no_wait)
       Remark("waiting for its checkpoint; `halfstep cancel --now` would not");
     return job;
@@ -130,10 +132,10 @@ Status Export(Connection& connection, const Arguments& arguments) {
   const v1::Job& job = result.job;
   std::optional<int64_t> step;
   // To write it again would take a worker.
-  const Path weights = JobFolder{job.folder()}.model() / "model.safetensors";
+  const Path weights = JobFolder{job.folder()}.model() / kWeightsFile;
   if (job.state() == v1::JOB_STATE_SUCCEEDED &&
       RemoteVolume(connection).Stat(weights).value_or(v1::FileInfo())) {
-    step = job.progress().step();
+    step = job.has_exported_step() ? job.exported_step() : job.progress().step();
   } else {
     HS_ASSIGN_OR_RETURN(result, Give(connection, arguments,
                                      {[&](const std::string& id) { return connection.Export(id); },

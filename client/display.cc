@@ -227,6 +227,8 @@ std::string JobStatus(const v1::Job& job) {
          fmt::format(
              "{}{}", fmt::join(job.checkpoints(), ", "),
              job.has_best_checkpoint() ? fmt::format(" (best: {})", job.best_checkpoint()) : "")});
+  if (job.has_exported_step())
+    rows.push_back({"model:", fmt::format("the weights of step {}", job.exported_step())});
   rows.push_back({"folder:", job.folder()});
   rows.push_back({"submitted:", LocalTime(job.submit_time())});
   return Table(std::move(rows)) + "resolved job:\n" + Yaml(ToJson(job.spec()), "  ");

@@ -12,6 +12,7 @@
 #include "client/display.h"
 #include "client/remote_volume.h"
 #include "common/job/json.h"
+#include "common/job/model_files.h"
 #include "common/job/spec.h"
 #include "common/sandbox.h"
 #include "common/text.h"
@@ -231,10 +232,17 @@ Status DownloadModel(Connection& connection, const v1::Job& job, const std::stri
   HS_ASSIGN_OR_RETURN(const std::vector<v1::FileInfo> files,
                       volume.List(model, /*recursive=*/false));
   std::vector<Item> items;
+  std::vector<std::string> names;
   for (const v1::FileInfo& file : files) {
-    if (!file.is_folder()) items.push_back({file, Path(to) / Path(file.path()).filename()});
+    if (file.is_folder()) continue;
+    names.push_back(Path(file.path()).filename());
+    items.push_back({file, Path(to) / names.back()});
   }
-  return Move(volume, items, /*up=*/false).status();
+  const auto config = [&] { return ReadFile(Path(to) / kConfigFile, 1 << 20).value_or(""); };
+  const std::string earlier_config = config();
+  HS_RETURN_IF_ERROR(Move(volume, items, /*up=*/false).status());
+  const bool same_model = earlier_config.empty() || earlier_config == config();
+  return same_model ? OkStatus() : SetAsideOtherModelsFiles(to, names);
 }
 
 Status ListVolume(Connection& connection, const Arguments& arguments) {

@@ -3,10 +3,13 @@
 #include <absl/time/clock.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <csignal>
 #include <fstream>
 
+#include "common/job/folder.h"
 #include "common/job/json.h"
+#include "common/json_text.h"
 
 namespace halfstep::client {
 namespace {
@@ -27,9 +30,24 @@ Status StartFailure(const std::string& name, int wait_status, const Path& log) {
                "{} could not start: {}", name, last);
 }
 
+Status CheckRunFolderIsFree(const Path& folder) {
+  std::error_code error;
+  if (std::filesystem::exists(folder / "state/coordinator.db", error)) return OkStatus();
+  HS_RETURN_IF_ERROR(CheckFolderIsFree({folder}));
+  const Path path = folder / "run.json";
+  const StatusOr<nlohmann::json> run = ParseJsonObject(ReadFile(path, 1 << 20).value_or(""));
+  if (!std::filesystem::exists(path, error) ||
+      (run.ok() && run->contains("format_version") && run->contains("coordinator")))
+    return OkStatus();
+  return Invalid(
+      "{} is not Halfstep's, and a run there would replace it; move it or use a new folder",
+      path.lexically_normal().string());
+}
+
 }  // namespace
 
 StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Path& folder) {
+  HS_RETURN_IF_ERROR(CheckRunFolderIsFree(folder));
   for (const char* part : {"state", "logs"}) {
     if (const Status made = MakeFolders(folder / part); !made.ok())
       return Invalid("--dir: {}", Message(made));
@@ -60,10 +78,13 @@ Status LocalCluster::AddWorkers(int count, const std::vector<std::string>& flags
   for (int i = 0; i < count; ++i) {
     const std::string name = fmt::format("worker-{}", workers_.size());
     Daemon& worker = workers_.emplace_back(Daemon{name, "halfstep-worker", flags});
-    worker.flags.insert(worker.flags.end(), {"--name", name, "--local-rank", std::to_string(i),
-                                             "--coordinator", address_.ToString(),
-                                             // Whatever the environment says of some other cluster.
-                                             "--token-file", "", "--ca-file", ""});
+    worker.flags.insert(
+        worker.flags.end(),
+        {"--name", name, "--local-rank", std::to_string(i), "--coordinator", address_.ToString(),
+         // Its coordinator is restarted for as long as it takes.
+         "--drain-timeout", "86400",
+         // Whatever the environment says of some other cluster.
+         "--token-file", "", "--ca-file", ""});
     HS_RETURN_IF_ERROR(Launch(worker));
   }
   return WriteRunFile();
@@ -101,10 +122,14 @@ Status LocalCluster::Launch(Daemon& daemon) {
   return OkStatus();
 }
 
-StatusOr<std::vector<std::string>> LocalCluster::Revive() {
+bool LocalCluster::has_live_worker() {
+  return std::ranges::any_of(workers_, [](Daemon& worker) { return !worker.process->Poll(); });
+}
+
+LocalCluster::Revival LocalCluster::Revive() {
   std::vector<Daemon*> daemons = {&coordinator_};
   for (Daemon& worker : workers_) daemons.push_back(&worker);
-  std::vector<std::string> news;
+  Revival revival;
   for (Daemon* daemon : daemons) {
     const std::optional<int> ended = daemon->process->Poll();
     if (!ended) continue;
@@ -114,11 +139,14 @@ StatusOr<std::vector<std::string>> LocalCluster::Revive() {
       daemon->metrics.clear();  // In case another process has taken the port.
       status = Launch(*daemon);
     }
-    HS_RETURN_IF_ERROR(status);
-    HS_RETURN_IF_ERROR(WriteRunFile());
-    news.push_back(fmt::format("{} {}, and was restarted", daemon->name, EndingText(*ended)));
+    revival.failure.Update(status);
+    if (!status.ok()) continue;
+    revival.news.push_back(
+        fmt::format("{} {}, and was restarted", daemon->name, EndingText(*ended)));
+    if (const Status written = WriteRunFile(); !written.ok())
+      revival.news.push_back(Message(written));
   }
-  return news;
+  return revival;
 }
 
 Status LocalCluster::WriteRunFile() const {

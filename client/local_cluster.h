@@ -13,7 +13,8 @@ namespace halfstep::client {
 // The daemons of one run folder, on free loopback ports. They end with it. For the main thread.
 class LocalCluster {
  public:
-  // Locks the folder against another run, and starts the coordinator with it as its volume.
+  // Locks the folder against another run, and starts the coordinator with it as its volume. Refuses
+  // a new folder in which someone's files have the names that a run uses.
   static StatusOr<std::unique_ptr<LocalCluster>> Start(const Path& folder);
 
   ~LocalCluster();
@@ -23,8 +24,14 @@ class LocalCluster {
   // Starts the workers, and writes run.json.
   Status AddWorkers(int count, const std::vector<std::string>& flags);
 
-  // Restarts the daemons that have died, and returns a line about each.
-  StatusOr<std::vector<std::string>> Revive();
+  struct Revival {
+    std::vector<std::string> news;  // A line about each daemon that was restarted.
+    Status failure;                 // Of one that could not be. The next call tries again.
+  };
+  // Restarts the daemons that have died.
+  Revival Revive();
+  bool has_live_worker();
+  bool has_live_coordinator() { return !coordinator_.process->Poll(); }
 
  private:
   struct Daemon {

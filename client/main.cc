@@ -174,7 +174,7 @@ struct Menu {
 
   CLI::App& AddForJob(const char* name, Command command, const char* help) const {
     CLI::App& added = Add(name, command, help);
-    added.add_option("JOB", arguments.job, "Its id, or its name")->required();
+    added.add_option("JOB", arguments.job, "Its id, or its name; id:ID is an id alone")->required();
     return added;
   }
 };

@@ -3,6 +3,7 @@
 #include <absl/time/clock.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "client/commands.h"
 #include "client/display.h"
@@ -49,7 +50,9 @@ class Runner {
     HS_ASSIGN_OR_RETURN(v1::Job job, earlier ? Resume(*earlier, spec) : Submit(spec));
     HS_ASSIGN_OR_RETURN(job, Follow(job, earlier ? earlier->history_size() : 0));
     follower_.ClearBar();
-    if (stop_requests_ > 0 && job.state() == v1::JOB_STATE_CANCELLED) {
+    if (!stop_announced_ && stop_.made()) Say("stopping after a checkpoint");
+    if (stop_.made() && job.state() == v1::JOB_STATE_CANCELLED) {
+      HS_RETURN_IF_ERROR(daemon_failure_);
       return Error(StatusCode::kCancelled, "stopped; the same command {}",
                    job.checkpoints().empty()
                        ? "starts again"
@@ -73,7 +76,8 @@ class Runner {
     const auto own = std::ranges::find(listed.jobs(), ".", &v1::Job::folder);
     if (own == listed.jobs().end()) return std::nullopt;
     if (HasEnded(own->state())) return *own;
-    HS_ASSIGN_OR_RETURN(v1::Job stopped, connection_.Cancel(own->id(), /*skip_checkpoint=*/true));
+    HS_ASSIGN_OR_RETURN(v1::Job stopped,
+                        connection_.Cancel(ById(own->id()), /*skip_checkpoint=*/true));
     return stopped;
   }
 
@@ -83,7 +87,7 @@ class Runner {
     HS_RETURN_IF_ERROR(cluster_.AddWorkers(
         arguments_.workers, {"--device", arguments_.device, "--threads", std::to_string(threads)}));
     for (const absl::Time deadline = absl::Now() + kJoinTimeout; absl::Now() < deadline;) {
-      HS_RETURN_IF_ERROR(Supervise());
+      HS_RETURN_IF_ERROR(Revive());
       const StatusOr<v1::ListWorkersResponse> joined = connection_.ListWorkers();
       if (joined.ok() && joined->workers_size() >= arguments_.workers) {
         for (const v1::Worker& worker : joined->workers()) {
@@ -93,7 +97,7 @@ class Runner {
         }
         return OkStatus();
       }
-      if (AwaitStopSignal(absl::Milliseconds(10)))
+      if (AwaitStopSignal(absl::Milliseconds(10)) != 0)
         return absl::CancelledError("stopped before the job began");
     }
     return Error(StatusCode::kUnavailable, "the workers did not join; see {}/logs",
@@ -133,33 +137,53 @@ class Runner {
     return resumed->job();
   }
 
+  Status Revive() {
+    const LocalCluster::Revival revival = cluster_.Revive();
+    for (const std::string& line : revival.news) Say(line);
+    return revival.failure;
+  }
+
+  // The workers end with this process, so it gives up only when none is left to hold the weights.
   Status Supervise() {
-    HS_ASSIGN_OR_RETURN(const std::vector<std::string> news, cluster_.Revive());
-    for (const std::string& line : news) Say(line);
+    const Status failure = Revive();
+    if (!failure.ok() && !cluster_.has_live_worker()) return failure;
+    if (!failure.ok() && daemon_failure_.ok())
+      Say(Message(failure) + "; trying again, since workers hold steps that are saved nowhere");
+    daemon_failure_ = failure;
+    // With a worker that cannot be had back, the others save what they have.
+    if (!failure.ok() && cluster_.has_live_coordinator()) stop_.Make();
     return OkStatus();
+  }
+
+  void AnnounceStop() {
+    if (stop_.made() && !std::exchange(stop_announced_, true))
+      Say("stopping after a checkpoint; press Ctrl-C again to stop without one");
   }
 
   // It polls, so that one thread can also mind signals and children, and outlast a coordinator.
   StatusOr<v1::Job> Follow(v1::Job job, int64_t seen) {
     while (true) {
       HS_RETURN_IF_ERROR(Supervise());
-      Status polled = Poll(job, seen);
-      if (!polled.ok() && (!absl::IsUnavailable(polled) || stop_requests_ > 1)) return polled;
-      if (polled.ok() && seen < job.history_size()) continue;
-      if (polled.ok() && HasEnded(job.state())) return job;
-      if (AwaitStopSignal(kPollInterval) && ++stop_requests_ == 1) {
-        Say("stopping after a checkpoint; press Ctrl-C again to stop without one");
+      // A coordinator that is stopping or dying can fail a call with nearly any code.
+      const Status polled = Poll(job, seen);
+      if (!polled.ok() && stop_.demands()) return absl::CancelledError("stopped");
+      if (absl::IsInvalidArgument(polled)) return polled;
+      if (polled.ok() && seen < job.history_size()) {
+        stop_.Await(absl::ZeroDuration());
+        continue;
       }
+      if (polled.ok() && HasEnded(job.state())) return job;
+      stop_.Await(kPollInterval);
+      if (stop_.settled()) AnnounceStop();
     }
   }
 
   Status Poll(v1::Job& job, int64_t& seen) {
-    if (stop_requests_ > stops_sent_) {
-      const Status cancelled =
-          connection_.Cancel(job.id(), /*skip_checkpoint=*/stop_requests_ > 1).status();
+    if (stop_.made() && sent_skip_checkpoint_ != stop_.demands()) {
+      const Status cancelled = connection_.Cancel(ById(job.id()), stop_.demands()).status();
       // It may just have ended.
       if (!absl::IsFailedPrecondition(cancelled)) HS_RETURN_IF_ERROR(cancelled);
-      stops_sent_ = stop_requests_;
+      sent_skip_checkpoint_ = stop_.demands();
     }
     HS_ASSIGN_OR_RETURN(job, connection_.Get(job.id()));
     HS_ASSIGN_OR_RETURN(v1::GetHistoryResponse page, connection_.History(job.id(), seen));
@@ -175,8 +199,10 @@ class Runner {
   LocalCluster& cluster_;
   Connection connection_;
   Follower follower_;
-  int stop_requests_ = 0;
-  int stops_sent_ = 0;
+  StopRequest stop_;
+  bool stop_announced_ = false;
+  std::optional<bool> sent_skip_checkpoint_;  // Of the last cancellation that was accepted.
+  Status daemon_failure_;
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
 halfstep_library(halfstep_common
-  SOURCES checksum.cc executor.cc files.cc host.cc json_text.cc mapped_file.cc random.cc
+  SOURCES checked_file.cc checksum.cc executor.cc files.cc host.cc json_text.cc random.cc
           safetensors.cc sandbox.cc sha256.cc status.cc text.cc text_reader.cc
   PUBLIC absl::status absl::statusor absl::strings absl::time fmt::fmt Threads::Threads
   PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::xxhash ZLIB::ZLIB)

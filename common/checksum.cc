@@ -20,6 +20,12 @@ std::string Checksum::Hex() const {
   return fmt::format("{:016x}", XXH3_64bits_digest(state_.get()));
 }
 
+std::string ChecksumOf(std::string_view bytes) {
+  Checksum checksum;
+  checksum.Add(std::as_bytes(std::span(bytes)));
+  return checksum.Hex();
+}
+
 StatusOr<std::string> ChecksumOf(const File& file, const std::function<void()>& on_block) {
   HS_ASSIGN_OR_RETURN(const int64_t size, file.Size());
   Checksum checksum;

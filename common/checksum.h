@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "common/files.h"
 
@@ -25,6 +26,7 @@ class Checksum {
   std::unique_ptr<XXH3_state_s, void (*)(XXH3_state_s*)> state_;
 };
 
+std::string ChecksumOf(std::string_view bytes);
 // It calls `on_block`, if that is given, as it goes.
 StatusOr<std::string> ChecksumOf(const File& file, const std::function<void()>& on_block = nullptr);
 

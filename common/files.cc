@@ -212,8 +212,6 @@ Status MoveIntoPlace(const Path& from, const Path& to) {
 Status MoveFilesInto(const Path& from, const Path& to) {
   HS_RETURN_IF_ERROR(MakeFolders(to));
   HS_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(from));
-  if (names.empty())
-    return Error(StatusCode::kNotFound, "nothing was written in {}", from.string());
   for (const std::string& name : names) {
     HS_RETURN_IF_ERROR(
         FromResult(rename((from / name).c_str(), (to / name).c_str()), "move a file to", to));

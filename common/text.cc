@@ -45,14 +45,28 @@ size_t CharacterLength(std::string_view text) {
   return code >= kLowest[length - 2] && code <= 0x10ffff && !surrogate ? length : 0;
 }
 
-// Likewise, and 0 for a control character.
-size_t PrintableLength(std::string_view text) {
+// The length of the UTF-8 character that `text` starts with, or 0 if that is a control character.
+size_t PlainLength(std::string_view text) {
   const auto lead = static_cast<unsigned char>(text[0]);
   const size_t length = CharacterLength(text);
   const bool is_control =
       lead < 0x20 || lead == 0x7f ||
       (length == 2 && lead == 0xc2 && static_cast<unsigned char>(text[1]) < 0xa0);
   return is_control ? 0 : length;
+}
+
+// Whether a character breaks the line, or makes the text after it appear in another order. UTF-8
+// sorts as its code points do.
+bool ChangesLayout(std::string_view character) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kRanges = {
+      {{"\xd8\x9c", "\xd8\x9c"},          // U+061C
+       {"\xe2\x80\x8e", "\xe2\x80\x8f"},  // U+200E and U+200F
+       {"\xe2\x80\xa8", "\xe2\x80\xae"},  // U+2028 to U+202E  NOLINT(misc-misleading-bidirectional)
+       {"\xe2\x81\xa6",
+        "\xe2\x81\xa9"}}};  // U+2066 to U+2069  NOLINT(misc-misleading-bidirectional)
+  return std::ranges::any_of(kRanges, [&](const auto& range) {
+    return character >= range.first && character <= range.second;
+  });
 }
 
 }  // namespace
@@ -117,10 +131,16 @@ std::string PrintableLines(std::string_view text) {
   return out;
 }
 
+bool HasControlCharacter(std::string_view text) {
+  while (!text.empty() && PlainLength(text) > 0) text.remove_prefix(PlainLength(text));
+  return !text.empty();
+}
+
 std::string Printable(std::string_view text) {
   std::string out;
   while (!text.empty()) {
-    const size_t length = PrintableLength(text);
+    const size_t plain = PlainLength(text);
+    const size_t length = ChangesLayout(text.substr(0, plain)) ? 0 : plain;
     if (length == 0) out += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
     out += text.substr(0, length);
     text.remove_prefix(std::max<size_t>(length, 1));

@@ -23,8 +23,12 @@ bool MatchesAny(std::span<const std::string> globs, const std::string& name);
 size_t Utf8Prefix(std::string_view text);
 inline bool IsUtf8(std::string_view text) { return Utf8Prefix(text) == text.size(); }
 
-// `text` with control characters and broken UTF-8 written as \xNN, so that it is valid in a
-// protobuf string and cannot steer a terminal or forge a log line.
+// Whether `text` has an ASCII or Latin-1 control character, or is not UTF-8.
+bool HasControlCharacter(std::string_view text);
+
+// `text` with the bytes of control characters and of broken UTF-8 written as \xNN, so that it is
+// valid in a protobuf string and cannot steer a terminal or forge a log line. Unicode's line
+// separators and its controls of the writing direction are escaped too.
 std::string Printable(std::string_view text);
 // Likewise, but newlines and tabs stay.
 std::string PrintableLines(std::string_view text);

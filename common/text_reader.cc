@@ -134,17 +134,18 @@ StatusOr<bool> TextReader::Read(std::string& text) {
 
 StatusOr<std::optional<std::string_view>> TextReader::ReadLine() {
   size_t end = lines_.find('\n', line_start_);
-  while (end == std::string::npos) {
+  while (end == std::string::npos && lines_.size() - line_start_ <= kMostLineBytes) {
     lines_.erase(0, std::exchange(line_start_, 0));
     const size_t searched = lines_.size();
-    if (searched > kMostLineBytes)
-      return Invalid("{} has a line of over {}, which is the limit", path_.string(),
-                     FormatBytes(kMostLineBytes));
     HS_ASSIGN_OR_RETURN(const bool more, Read(lines_));
     if (!more && lines_.empty()) return std::nullopt;
     if (!more) lines_ += '\n';
     end = lines_.find('\n', searched);
   }
+  ++lines_read_;
+  if (end - line_start_ > kMostLineBytes)
+    return Invalid("{} line {} is longer than the limit of {}; split it into several lines",
+                   path_.string(), lines_read_, FormatBytes(kMostLineBytes));
   const size_t start = std::exchange(line_start_, end + 1);
   return std::string_view(lines_).substr(start, end - start);
 }

@@ -15,7 +15,7 @@ namespace halfstep {
 // far as the file is sound. Its errors are kInvalidArgument.
 class TextReader {
  public:
-  static constexpr size_t kMostLineBytes = 256 << 20;
+  static constexpr size_t kMostLineBytes = 16 << 20;
 
   static StatusOr<TextReader> Open(const Path& path);
 
@@ -43,6 +43,7 @@ class TextReader {
   bool held_return_ = false;  // A CR that an LF may follow.
   std::string lines_;
   size_t line_start_ = 0;
+  int64_t lines_read_ = 0;
 };
 
 // Whether a file that starts so needs more than to have its mark and its CRs left out.

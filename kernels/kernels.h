@@ -214,10 +214,11 @@ inline constexpr int32_t kIgnoredTarget = -100;
 
 // Softmax cross-entropy of each row. A row whose target is kIgnoredTarget gives zeros.
 struct CrossEntropy {
-  Tensor logits;    // [rows, classes]
-  Tensor targets;   // [1, rows], I32.
-  Tensor results;   // [rows, 2], FP32: the loss, and 1 if the first largest logit is the target's.
-  Tensor gradient;  // As `logits`; optional. Gets gradient_scale (softmax - one-hot).
+  Tensor logits;   // [rows, classes]
+  Tensor targets;  // [1, rows], I32.
+  Tensor results;  // [rows, 2], FP32: the loss, and 1 if the first largest logit is the target's.
+  // The shape of `logits`, in any type; optional. Gets gradient_scale (softmax - one-hot).
+  Tensor gradient;
   float gradient_scale = 1;
   Gauge gauge;  // On the gradient.
   // The share of the one-hot that is spread over all classes, in the loss and in the gradient.
@@ -319,6 +320,16 @@ struct OptimizerUpdate {
   // i).
   uint64_t rounding_key = 0;
   Tensor peaks;  // [chunks, 1], FP32: the largest magnitude among the new values, as in a Reading.
+  // [1, 2], I64; optional. The low half of the first gets the sum of StateTerm over the state as it
+  // was read added to it, modulo 2^32, and that of the second the sum over the state as written.
+  Tensor checksums;
 };
+
+// One element's part in a checksum of an optimizer's state, from the bits of its master as FP32 and
+// of its moments. A change to any one of them changes the term, and a state of zeros adds nothing.
+constexpr uint32_t StateTerm(uint32_t place, uint32_t master, uint32_t first, uint32_t second) {
+  const uint32_t bits = master ^ (first >> 11 | first << 21) ^ (second >> 22 | second << 10);
+  return (bits ^ bits >> 15) * (2 * place + 1);
+}
 
 }  // namespace halfstep::kernels

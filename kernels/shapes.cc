@@ -172,6 +172,7 @@ void CheckShapes(const OptimizerUpdate& args) {
   HS_CHECK(args.step >= 1 && Matches(args.master, args.gradient));
   HS_CHECK(args.master.dtype != DType::kBF16 && AbsentOrShapedAs(args.weights, args.gradient));
   HS_CHECK(Is(args.peaks, DType::kF32, args.chunks.rows, 1));
+  HS_CHECK(!args.checksums || Is(args.checksums, DType::kI64, 1, 2));
   const auto is_moment = [&](const Tensor& moment) {
     return Is(moment, DType::kF32, 1, args.gradient.columns);
   };

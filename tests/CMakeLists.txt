@@ -38,8 +38,9 @@ halfstep_library(halfstep_fake_world
   SOURCES coordinator/fake_world.cc
   PUBLIC halfstep_coordinator_core halfstep_test_support halfstep_worker_protocol)
 halfstep_test(coordinator_test
-  SOURCES coordinator/cluster_test.cc coordinator/faults_test.cc coordinator/recovery_test.cc
-          coordinator/saving_test.cc coordinator/store_test.cc coordinator/training_test.cc
+  SOURCES coordinator/cluster_test.cc coordinator/ending_test.cc coordinator/faults_test.cc
+          coordinator/recovery_test.cc coordinator/saving_test.cc coordinator/store_test.cc
+          coordinator/training_test.cc
   LIBRARIES halfstep_coordinator_server halfstep_fake_world)
 
 halfstep_test(sim_test
@@ -47,13 +48,13 @@ halfstep_test(sim_test
   LIBRARIES halfstep_coordinator_core halfstep_worker_protocol)
 
 halfstep_test(worker_test
-  SOURCES worker/architectures_test.cc worker/gpt2_test.cc worker/nccl_settings_test.cc
-          worker/precision_test.cc
-          worker/session_test.cc worker/stages_test.cc worker/trainer_test.cc worker/tuning_test.cc
+  SOURCES worker/architectures_test.cc worker/checks_test.cc worker/gpt2_test.cc
+          worker/nccl_settings_test.cc worker/precision_test.cc worker/session_test.cc
+          worker/stages_test.cc worker/trainer_test.cc worker/tuning_test.cc
   LIBRARIES halfstep_kernels_cpu halfstep_worker_runtime)
 
 halfstep_test(text_test
-  SOURCES worker/data_test.cc worker/text_test.cc
+  SOURCES worker/data_test.cc worker/reading_test.cc worker/text_test.cc
   LIBRARIES halfstep_worker_data ZLIB::ZLIB)
 
 halfstep_test(client_test

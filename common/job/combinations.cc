@@ -42,11 +42,11 @@ constexpr std::array kConflicts = {
         "precision.reduce_check needs the whole gradient on each worker; remove it, or "
         "workers.pipeline_stages and workers.shard_optimizer"},
     Conflict{[](const v1::JobSpec& spec) {
-               return spec.workers().shard_optimizer() &&
+               return spec.workers().shard_optimizer() && !ChecksEveryUpdate(spec) &&
                       std::ranges::count(spec.drills(), "corrupt_replica", &v1::Drill::fault) > 0;
              },
-             "a corrupt_replica drill could not be found, since under workers.shard_optimizer no "
-             "state has a copy to differ from; remove one"},
+             "under workers.shard_optimizer a corrupt_replica drill is found only if "
+             "workers.compare_every_steps is 1; set that, or remove the drill"},
     Conflict{[](const v1::JobSpec& spec) {
                return RecipeOf(spec).masters != DType::kF32 &&
                       spec.precision().fp32_warmup_steps() > 0;

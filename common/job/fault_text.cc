@@ -75,7 +75,7 @@ std::string DivergenceText(const v1::DivergenceEvent& divergence) {
   for (const v1::OddReplica& replica : divergence.replicas())
     names +=
         fmt::format("{}{} (rank {})", names.empty() ? "" : ", ", replica.worker(), replica.rank());
-  if (!divergence.has_digest())
+  if (!divergence.has_digest() && !divergence.self_checked())
     return fmt::format("the replicas of {} differ, with no majority", names);
   return divergence.replicas_size() == 1 ? fmt::format("the replica of {} is corrupt", names)
                                          : fmt::format("the replicas of {} are corrupt", names);

@@ -1,12 +1,15 @@
 #include "common/job/folder.h"
 
 #include <google/protobuf/util/json_util.h>
+#include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <charconv>
 #include <cmath>
 
+#include "common/checksum.h"
 #include "common/job/spec.h"
+#include "common/json_text.h"
 #include "common/text.h"
 
 namespace halfstep {
@@ -15,6 +18,7 @@ namespace {
 namespace pb = google::protobuf;
 
 constexpr const char* kManifestName = "manifest.json";
+constexpr const char* kChecksumKey = "manifest_xxh3";
 constexpr int64_t kMostManifestBytes = 16 << 20;
 constexpr int64_t kMostCount = int64_t{1} << 62;
 
@@ -22,6 +26,21 @@ bool IsSoundScaler(const v1::ScalerState& scaler) {
   const auto is_peak = [](double peak) { return peak >= 0 && std::isfinite(peak); };
   return scaler.scale() > 0 && scaler.scale() <= 0x1p127 && is_peak(scaler.recent_peak()) &&
          is_peak(scaler.earlier_peak()) && scaler.stride() >= -256 && scaler.stride() <= 256;
+}
+
+// Of the values and not the text, so that a manifest may be reformatted.
+std::string ChecksumOfManifest(nlohmann::json manifest) {
+  manifest.erase(kChecksumKey);
+  return ChecksumOf(manifest.dump());
+}
+
+// By its first line, which for a job is the event that queued it.
+bool IsJobsHistory(const Path& path) {
+  const StatusOr<File> file = File::OpenToRead(path);
+  const std::string head = file.ok() ? file->Head(4096).value_or("") : "";
+  const StatusOr<nlohmann::json> first = ParseJsonObject(head.substr(0, head.find('\n')));
+  return first.ok() && first->contains("time") &&
+         (*first).value("event", nlohmann::json()) == "state";
 }
 
 }  // namespace
@@ -84,6 +103,11 @@ StatusOr<v1::Manifest> ReadManifest(const Path& checkpoint) {
                  "{} has format {}, but this release reads up to {}; use a later Halfstep",
                  path.string(), manifest.format_version(), kCheckpointFormatVersion);
   }
+  if (manifest.format_version() >= 3 || !manifest.manifest_xxh3().empty()) {
+    const StatusOr<nlohmann::json> json = ParseJsonObject(*text);
+    if (!json.ok() || ChecksumOfManifest(*json) != manifest.manifest_xxh3())
+      return damaged("its values are not those that it was written with");
+  }
   if (const Status values = CheckManifest(manifest); !values.ok()) return damaged(Message(values));
   return manifest;
 }
@@ -97,7 +121,31 @@ Status WriteManifest(const Path& checkpoint, const v1::Manifest& manifest) {
   if (const auto printed = pb::util::MessageToJsonString(manifest, &text, options); !printed.ok()) {
     return Error(StatusCode::kInternal, "cannot write a manifest: {}", printed.ToString());
   }
-  return WriteFileAtomically(checkpoint / kManifestName, text);
+  auto json = nlohmann::ordered_json::parse(text);
+  json[kChecksumKey] = ChecksumOfManifest(nlohmann::json::parse(json.dump()));
+  return WriteFileAtomically(checkpoint / kManifestName, json.dump(1) + "\n");
+}
+
+Status CheckFolderIsFree(const JobFolder& folder) {
+  if (IsJobsHistory(folder.history())) return OkStatus();
+  std::vector<Path> taken = {folder.history(), folder.staging(), folder.trash(),
+                             folder.hypotheses()};
+  // People copy a checkpoint here to branch from it. Other trainers use these names too.
+  for (const std::string& name :
+       ListFolder(folder.checkpoints()).value_or(std::vector<std::string>())) {
+    std::error_code error;
+    if (JobFolder::StepOf(name) &&
+        !std::filesystem::exists(folder.checkpoints() / name / kManifestName, error))
+      taken.push_back(folder.checkpoints() / name);
+  }
+  for (const Path& path : taken) {
+    if (std::error_code error;
+        std::filesystem::exists(std::filesystem::symlink_status(path, error)))
+      return Invalid(
+          "{} is not Halfstep's, and a job there would replace it; move it or use a new folder",
+          path.lexically_normal().string());
+  }
+  return OkStatus();
 }
 
 }  // namespace halfstep

@@ -26,7 +26,7 @@ struct JobFolder {
   Path checkpoint(int64_t step) const { return checkpoints() / fmt::format("step-{}", step); }
   // Where a checkpoint that cannot be loaded is set aside.
   Path damaged(int64_t step) const { return checkpoints() / fmt::format("damaged-step-{}", step); }
-  // Where one is set aside when someone resumes from an earlier step.
+  // Where one is set aside when the job goes back to an earlier step, or its weights look broken.
   Path undone(int64_t step) const { return checkpoints() / fmt::format("undone-step-{}", step); }
   // Where a folder goes to be deleted.
   Path trash() const { return root / ".trash"; }
@@ -46,7 +46,11 @@ struct JobFolder {
   static std::optional<int64_t> StepOf(std::string_view name);
 };
 
-inline constexpr int kCheckpointFormatVersion = 2;
+inline constexpr int kCheckpointFormatVersion = 3;
+// For TrainingState. Raise the first with any change to the tokens that a file gives or to a
+// schedule's rates, and the second with any change to the model that a pretrained folder gives.
+inline constexpr int kDataRules = 1;
+inline constexpr int kModelRules = 1;
 
 // Whether a job could have come to this state.
 bool IsSound(const v1::TrainingState& state);
@@ -56,6 +60,10 @@ Status CheckManifest(v1::Manifest& manifest);
 
 // kDataLoss if it is missing or damaged; kFailedPrecondition if a later release wrote it.
 StatusOr<v1::Manifest> ReadManifest(const Path& checkpoint);
+// Adds the manifest's own checksum.
 Status WriteManifest(const Path& checkpoint, const v1::Manifest& manifest);
+
+// Refuses a folder in which a new job would delete, rename or overwrite files that no job wrote.
+Status CheckFolderIsFree(const JobFolder& folder);
 
 }  // namespace halfstep

@@ -57,7 +57,8 @@ void ResolveData(v1::JobSpec& spec, Status& status) {
   });
   section.Number("sequence_length", std::nullopt, {1, kLongestSequence});
   section.Number("valid_fraction", std::nullopt, {0, 1, true, true});
-  if (data.has_format()) section.Choice("format", {"text", "jsonl", "tokens"});
+  if (data.has_format())
+    section.Choice("format", {"text", "jsonl", "tokens", "uint16", "uint32", "uint64"});
 }
 
 void ResolveSample(v1::SampleSpec& sample, const std::string& prefix, int most_prompts,

@@ -22,7 +22,8 @@ void ResolveTop(v1::JobSpec& spec, Status& status) {
   if (spec.name().size() > kMostNameBytes) {
     top.Refuse("name", "has {} bytes; the limit is {}", spec.name().size(), kMostNameBytes);
   }
-  if (Printable(spec.name()) != spec.name()) top.Refuse("name", "holds a control character");
+  if (HasControlCharacter(spec.name())) top.Refuse("name", "holds a control character");
+  spec.set_name(Abridge(Printable(spec.name()), kMostNameBytes));
   top.Number("seed", 1, {0, 1e19});
   ResolveModel(spec, status);
   top.Number("label_smoothing", std::nullopt, kFraction);

@@ -14,7 +14,7 @@ inline constexpr int kLongestSequence = 1 << 20;
 // Large enough that a collective's latency does not show, and small enough to leave little for
 // after the backward pass.
 inline constexpr int64_t kDefaultBucketBytes = 4 << 20;
-inline constexpr int64_t kDefaultCompareSteps = 100;
+inline constexpr int64_t kDefaultCompareSteps = 1;
 inline constexpr double kDefaultStallSeconds = 300;
 
 // Checks all that can be checked without the model's code or the data, and fills in the defaults.
@@ -25,6 +25,11 @@ StatusOr<v1::JobSpec> ResolveProbeSpec(v1::JobSpec spec);
 
 // Of a resolved job: whether it sums gradients as integers, in which order does not matter.
 bool SumsExactly(const v1::JobSpec& spec);
+
+// Of a resolved job: whether each update computes checksums of the state that it reads and writes.
+inline bool ChecksEveryUpdate(const v1::JobSpec& spec) {
+  return spec.workers().compare_every_steps() == 1;
+}
 
 inline bool Validates(const v1::JobSpec& spec) {
   return !spec.data().valid().empty() || spec.data().has_valid_fraction();

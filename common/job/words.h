@@ -22,6 +22,10 @@ std::string WordFor(Enum value) {
   return WordFor(*google::protobuf::GetEnumDescriptor<Enum>(), value);
 }
 
+// Names a job by its id alone, even if another job has that id for a name.
+inline constexpr std::string_view kIdPrefix = "id:";
+inline std::string ById(const std::string& id) { return std::string(kIdPrefix) + id; }
+
 inline bool HasEnded(v1::JobState state) {
   return state == v1::JOB_STATE_SUCCEEDED || state == v1::JOB_STATE_FAILED ||
          state == v1::JOB_STATE_CANCELLED;

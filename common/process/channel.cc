@@ -1,5 +1,6 @@
 #include "common/process/channel.h"
 
+#include <absl/strings/str_replace.h>
 #include <absl/time/clock.h>
 #include <grpc/support/log.h>
 #include <grpcpp/create_channel.h>
@@ -89,6 +90,11 @@ Status Channel::Explain(const grpc::Status& status) const {
                  : "check --coordinator or HALFSTEP_COORDINATOR, and give --ca-file if it uses TLS";
   }
   return Error(result.code(), "cannot reach a coordinator at {} ({}); {}", address_, why, advice);
+}
+
+StatusOr<Address> PeerAddress(const std::string& peer) {
+  return Address::Parse(
+      absl::StrReplaceAll(peer.substr(peer.find(':') + 1), {{"%5B", "["}, {"%5D", "]"}}));
 }
 
 void RouteGrpcLog(bool keep) {

@@ -48,6 +48,9 @@ class Channel {
   bool uses_tls_ = false;
 };
 
+// From gRPC's name for a peer, such as "ipv4:10.0.0.7:4711" or "ipv6:%5B::1%5D:4711".
+StatusOr<Address> PeerAddress(const std::string& peer);
+
 // Sends gRPC's own complaints to the log, or nowhere.
 void RouteGrpcLog(bool keep);
 

@@ -29,7 +29,7 @@ void AddLogFormat(CLI::App& app) {
 void AddGroupWritable(CLI::App& app) {
   app.add_flag_callback(
       "--group-writable", [] { umask(umask(0) & ~S_IRWXG); },
-      "Let the group write what this makes, for daemons that run as different users");
+      "Let the group write what this makes, and use a coordinator that has no tokens");
 }
 
 void AddCredentials(CLI::App& app, Credentials& credentials) {

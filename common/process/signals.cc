@@ -8,8 +8,7 @@ namespace {
 sigset_t StopSignals() {
   sigset_t signals;
   sigemptyset(&signals);
-  sigaddset(&signals, SIGINT);
-  sigaddset(&signals, SIGTERM);
+  for (const int number : {SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU}) sigaddset(&signals, number);
   // `nohup` ignores SIGHUP, but a blocked signal is queued even so.
   struct sigaction hangup{};
   sigaction(SIGHUP, nullptr, &hangup);
@@ -26,10 +25,21 @@ void CatchStopSignals() {
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
-bool AwaitStopSignal(absl::Duration timeout) {
+int AwaitStopSignal(absl::Duration timeout) {
   const sigset_t signals = StopSignals();
   const timespec limit = absl::ToTimespec(timeout);
-  return sigtimedwait(&signals, nullptr, &limit) > 0;
+  return std::max(0, sigtimedwait(&signals, nullptr, &limit));
+}
+
+void StopRequest::Await(absl::Duration timeout) {
+  constexpr absl::Duration kSettlingTime = absl::Milliseconds(400);
+  const absl::Duration left = time_ + kSettlingTime - absl::Now();
+  const int number =
+      AwaitStopSignal(settled_ ? timeout : std::clamp(left, absl::ZeroDuration(), timeout));
+  if (number != 0) Make();
+  demands_ |= settled_ && number == SIGINT;
+  // Only once no signal is left from that time, however long this process was kept from running.
+  settled_ |= number == 0 && absl::Now() >= time_ + kSettlingTime;
 }
 
 }  // namespace halfstep

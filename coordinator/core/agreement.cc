@@ -31,6 +31,30 @@ Agreement CompareDigests(Reports reports, const std::vector<bool>& originals,
   return agreement;
 }
 
+Agreement CompareUpdates(Reports reports, int parts) {
+  Agreement agreement;
+  const auto size = static_cast<int>(reports.size());
+  for (int rank = 0; rank < size; ++rank) {
+    if (reports[rank].state_damaged()) agreement.odd.push_back(rank);
+  }
+  const int copies = size / parts;
+  for (int first = 0; first < size && agreement.odd.empty(); first += copies) {
+    std::map<uint64_t, std::vector<int>> ranks;  // By checksum.
+    size_t voters = 0;
+    for (int rank = first; rank < first + copies; ++rank) {
+      if (!reports[rank].has_update_checksum()) continue;
+      ranks[reports[rank].update_checksum()].push_back(rank);
+      ++voters;
+    }
+    for (const auto& [checksum, group] : ranks) {
+      if (2 * group.size() <= voters) std::ranges::copy(group, std::back_inserter(agreement.odd));
+      if (2 * group.size() > voters && ranks.size() > 1) agreement.digest = checksum;
+    }
+  }
+  std::ranges::sort(agreement.odd);
+  return agreement;
+}
+
 Agreement CompareParts(Reports reports, const std::vector<bool>& originals, int parts,
                        const v1::Bookmark& bookmark, std::vector<uint64_t>& later) {
   const int copies = static_cast<int>(reports.size()) / parts;

@@ -22,8 +22,13 @@ struct Agreement {
 Agreement CompareDigests(Reports reports, const std::vector<bool>& originals,
                          std::optional<uint64_t> agreed);
 
-// Likewise for a state in `parts`, each held by an equal run of the ranks. `digest` is the first
-// part's, and `later` gets the others'; `bookmark` has those that were agreed.
+// Compares what the ranks' last updates wrote, for a state in `parts`. A rank that found its own
+// state damaged is odd, and then no other is. An odd rank has had a part in an update, so the
+// result is never repairable.
+Agreement CompareUpdates(Reports reports, int parts);
+
+// As CompareDigests, for a state in `parts`, each held by an equal run of the ranks. `digest` is
+// the first part's, and `later` gets the others'; `bookmark` has those that were agreed.
 Agreement CompareParts(Reports reports, const std::vector<bool>& originals, int parts,
                        const v1::Bookmark& bookmark, std::vector<uint64_t>& later);
 

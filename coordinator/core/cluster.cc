@@ -19,7 +19,7 @@ constexpr size_t kMostPageBytes = 2 << 20;  // With one more job it still fits i
 
 StatusOr<std::string> CleanFolder(const std::string& folder) {
   const Path path = (Path(folder) / "").lexically_normal();
-  if (path.is_absolute() || *path.begin() == ".." || Printable(folder) != folder ||
+  if (path.is_absolute() || *path.begin() == ".." || HasControlCharacter(folder) ||
       folder.size() > 1024) {
     return Invalid("folder is \"{}\", but must be a relative path inside the shared volume",
                    folder);
@@ -28,11 +28,8 @@ StatusOr<std::string> CleanFolder(const std::string& folder) {
 }
 
 // Through JSON, because protobuf's bytes differ with the order of a map.
-std::string ChecksumOf(const v1::SubmitJobRequest& request) {
-  const std::string text = Dump(ToJson(request));
-  Checksum checksum;
-  checksum.Add(std::as_bytes(std::span(text)));
-  return checksum.Hex();
+std::string ChecksumOfRequest(const v1::SubmitJobRequest& request) {
+  return ChecksumOf(Dump(ToJson(request)));
 }
 
 template <typename Response>
@@ -50,9 +47,11 @@ Status Relate(const StatusOr<Job::Changes>& changes, Response& response) {
 
 }  // namespace
 
-Cluster::Cluster(Context& context, Sandbox sandbox, SavedState saved, Timeouts timeouts)
+Cluster::Cluster(Context& context, Sandbox sandbox, SavedState saved, Timeouts timeouts,
+                 std::string tag)
     : sandbox_(std::move(sandbox)),
       timeouts_(timeouts),
+      tag_(std::move(tag)),
       last_tick_(context.now),
       cordons_(std::move(saved.cordons)) {
   for (v1::JobRecord& record : saved.jobs) {
@@ -88,7 +87,7 @@ StatusOr<v1::SubmitJobResponse> Cluster::Submit(Context& context,
   v1::Job& view = *record.mutable_job();
   HS_ASSIGN_OR_RETURN(*view.mutable_spec(), ResolveSpec(request.spec()));
   record.set_idempotency_key(key);
-  record.set_request_checksum(ChecksumOf(request));
+  record.set_request_checksum(ChecksumOfRequest(request));
   if (const auto earlier = by_key_.find(key); earlier != by_key_.end()) {
     const Job& job = jobs_.at(earlier->second);
     if (job.record().request_checksum() == record.request_checksum())
@@ -101,11 +100,10 @@ StatusOr<v1::SubmitJobResponse> Cluster::Submit(Context& context,
 
   record.set_number(last_number_ + 1);
   view.set_id(fmt::format("job-{}", record.number()));
-  // With the time in it, a coordinator that starts anew on an old volume overwrites nothing.
   const std::string time = absl::FormatTime("%Y%m%d-%H%M%S", context.now, absl::UTCTimeZone());
   HS_ASSIGN_OR_RETURN(
       *view.mutable_folder(),
-      CleanFolder(request.folder().empty() ? fmt::format("jobs/{}-{}", view.id(), time)
+      CleanFolder(request.folder().empty() ? fmt::format("jobs/{}-{}{}", view.id(), time, tag_)
                                            : request.folder()));
   if (const auto owner = by_folder_.find(view.folder()); owner != by_folder_.end()) {
     return Error(StatusCode::kAlreadyExists, "the folder {} belongs to {}", view.folder(),
@@ -133,6 +131,7 @@ StatusOr<Response> Cluster::Tell(Context& context, const std::string& name, Comm
 
 StatusOr<v1::CancelJobResponse> Cluster::Cancel(Context& context,
                                                 const v1::CancelJobRequest& request) {
+  HS_RETURN_IF_ERROR(CheckUnambiguous(request.job(), /*live_only=*/true));
   return Tell<v1::CancelJobResponse>(context, request.job(), [&](Job& job, auto& /*response*/) {
     return job.Cancel(context, request.skip_checkpoint());
   });
@@ -176,6 +175,7 @@ StatusOr<v1::ResumeJobResponse> Cluster::Resume(Context& context,
 
 StatusOr<v1::DeleteJobResponse> Cluster::Delete(Context& context,
                                                 const v1::DeleteJobRequest& request) {
+  HS_RETURN_IF_ERROR(CheckUnambiguous(request.job(), /*live_only=*/false));
   HS_ASSIGN_OR_RETURN(const int64_t number, NumberOf(request.job()));
   const Job& job = jobs_.at(number);
   if (!job.ended()) {
@@ -208,12 +208,28 @@ StatusOr<int64_t> Cluster::StartProbe(Context& context, const v1::Probe& probe) 
 }
 
 StatusOr<int64_t> Cluster::NumberOf(const std::string& job) const {
-  if (const auto found = by_id_.find(job); found != by_id_.end()) return found->second;
+  const std::string id = job.substr(job.starts_with(kIdPrefix) ? kIdPrefix.size() : 0);
+  if (const auto found = by_id_.find(id); found != by_id_.end()) return found->second;
+  const std::string name = Printable(job);
   for (auto named = jobs_.rbegin(); named != jobs_.rend(); ++named) {
-    if (named->second.view().spec().name() == job) return named->first;
+    if (named->second.view().spec().name() == name) return named->first;
   }
   return Error(StatusCode::kNotFound,
                "no job has the id or name \"{}\"; `halfstep list` shows them", job);
+}
+
+Status Cluster::CheckUnambiguous(const std::string& job, bool live_only) const {
+  HS_ASSIGN_OR_RETURN(const int64_t chosen, NumberOf(job));
+  const std::string& id = jobs_.at(chosen).view().id();
+  if (job == ById(id)) return OkStatus();
+  const std::string name = Printable(job);
+  for (const auto& [number, other] : jobs_) {
+    if (number == chosen || other.view().spec().name() != name || (live_only && other.ended()))
+      continue;
+    return Invalid("\"{0}\" could mean {1} or {2}; say which, as {3} or {4}", job, id,
+                   other.view().id(), ById(id), ById(other.view().id()));
+  }
+  return OkStatus();
 }
 
 StatusOr<const v1::Job*> Cluster::Get(const std::string& job) const {

@@ -26,8 +26,10 @@ struct Timeouts {
 // that job_service.proto and worker_service.proto list.
 class Cluster {
  public:
-  // Jobs that were at work are queued again.
-  Cluster(Context& context, Sandbox sandbox, SavedState saved, Timeouts timeouts = {});
+  // Jobs that were at work are queued again. `tag` ends the names of new jobs' folders, and tells
+  // them from those of any other coordinator on the volume.
+  Cluster(Context& context, Sandbox sandbox, SavedState saved, Timeouts timeouts = {},
+          std::string tag = "");
 
   StatusOr<v1::SubmitJobResponse> Submit(Context& context, const v1::SubmitJobRequest& request);
   StatusOr<v1::CancelJobResponse> Cancel(Context& context, const v1::CancelJobRequest& request);
@@ -47,7 +49,8 @@ class Cluster {
   StatusOr<int64_t> StartProbe(Context& context, const v1::Probe& probe);
   Probes& probes() { return probes_; }
 
-  // By id, or else by name. The pointer is good until the job is deleted.
+  // By id, or else the newest of that name; after "id:", by id alone. The pointer is good until the
+  // job is deleted.
   StatusOr<const v1::Job*> Get(const std::string& job) const;
   StatusOr<v1::ListJobsResponse> ListJobs(const v1::ListJobsRequest& request) const;
   v1::ListWorkersResponse ListWorkers() const;
@@ -74,6 +77,9 @@ class Cluster {
   };
 
   StatusOr<int64_t> NumberOf(const std::string& job) const;
+  // For a command that ends or removes a job: refuses a name that could also mean another than the
+  // one that NumberOf gives. With `live_only`, jobs that have ended are not counted as others.
+  Status CheckUnambiguous(const std::string& job, bool live_only) const;
   Status CheckRoom() const;
   Job& Add(v1::JobRecord&& record, v1::Bookmark&& bookmark = {});
   // Runs command(job, response), and fills in the response's job.
@@ -98,6 +104,7 @@ class Cluster {
 
   const Sandbox sandbox_;
   const Timeouts timeouts_;
+  const std::string tag_;
   absl::Time last_tick_;
   v1::Cordons cordons_;
   std::map<int64_t, Job> jobs_;

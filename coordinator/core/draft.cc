@@ -9,7 +9,7 @@ namespace halfstep::coordinator {
 Draft::Draft(v1::TaskId task, Path staging, const v1::JobSpec& spec, const v1::TrainingState& state,
              std::map<WorkerId, std::string> writers)
     : task_(std::move(task)), staging_(std::move(staging)), writers_(std::move(writers)) {
-  manifest_.set_format_version(GoesBeyondBytes(spec) ? kCheckpointFormatVersion : 1);
+  manifest_.set_format_version(kCheckpointFormatVersion);
   *manifest_.mutable_spec() = spec;
   *manifest_.mutable_state() = state;
 }
@@ -19,9 +19,10 @@ void Draft::OnReport(WorkerId from, const v1::Report& report) {
   const auto writer = writers_.extract(from);
   if (!writer) return;
   manifest_.mutable_shards()->MergeFrom(report.saved().shards());
-  if (!report.has_saved())
-    error_.Update(
-        Error(StatusCode::kAborted, "worker {}: {}", writer.mapped(), report.error().message()));
+  if (report.has_saved()) return;
+  const auto code = static_cast<StatusCode>(report.error().code());
+  error_.Update(Error(code == StatusCode::kOk ? StatusCode::kInternal : code, "worker {}: {}",
+                      writer.mapped(), report.error().message()));
 }
 
 StatusOr<v1::Manifest> Draft::Finish() {

@@ -32,6 +32,7 @@ class Draft {
 
   Stage stage = Stage::kSnapshot;
   bool answers_command = false;
+  bool sets_aside = false;  // Its weights look broken, so no resume is to start from it.
 
  private:
   const v1::TaskId task_;

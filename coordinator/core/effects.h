@@ -60,9 +60,11 @@ struct OpenFolder {
   JobFolder folder;
   // So a model there, unless a checkpoint comes with it, is someone else's.
   bool first_start = false;
-  std::optional<int64_t> last_step;  // The checkpoints after it are retired first.
-  bool keeps_retired = false;
-  bool tentative = false;  // They are only left out.
+  std::optional<int64_t> last_step;  // The checkpoints after it are set aside first.
+  // Set if the job went back of its own accord. Only this many of the checkpoints that it has ever
+  // set aside in that way stay.
+  std::optional<int> max_undone;
+  bool tentative = false;  // The later checkpoints are only left out.
 };
 
 // Durably moves a staged checkpoint into place whole, with its manifest. A model has none, and its
@@ -73,6 +75,8 @@ struct Commit {
   Path staging;
   Path destination;
   std::optional<v1::Manifest> manifest;
+  bool sets_aside = false;  // The checkpoint takes the first free name after `destination`.
+  std::vector<v1::ExportedFile> exported_files;  // Of a model: what the job's exports have written.
 };
 
 // Moves a folder aside, so that it is never seen half deleted, and then deletes it unless `keep`.

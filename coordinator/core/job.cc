@@ -76,13 +76,31 @@ void Job::End(Context& context, v1::JobState state, const Status& why,
       return ForgetReplicas(context);
     }
   }
+  if (record_.has_ending() && crew_.holds_state() && !pending().export_())
+    return OnLastSaveFailed(context, why);
   job().mutable_pending()->clear_export_();
   v1::StateEvent& ending = *record_.mutable_ending() = v1::StateEvent();
   ending.set_state(state);
   if (!why.ok()) ending.set_reason(ReasonText(Message(why)));
   if (recovery != nullptr) *ending.mutable_recovery() = *recovery;
   record_.set_ending_invalid(absl::IsInvalidArgument(why));
-  ForgetReplicas(context);
+  generations_without_a_step_ = failed_step_ = 0;
+  // A job that succeeds has its weights in the model, even if its last checkpoint failed.
+  state == v1::JOB_STATE_SUCCEEDED || !OwesSnapshot() ? ForgetReplicas(context) : Save(context);
+}
+
+void Job::OnLastSaveFailed(Context& context, const Status& why) {
+  Warn(context, fmt::format("the checkpoint at step {} failed: {}", step(), Message(why)),
+       v1::WARNING_KIND_CHECKPOINT_FAILED);
+  // A worker that has all of the state can save it alone, with no network.
+  std::vector<WorkerId> others;
+  bool has_saver = false;
+  for (const Crew::Member& member : members()) {
+    if (!crew_.IsCurrent(member) || std::exchange(has_saver, true)) others.push_back(member.id);
+  }
+  if (IsSplit(spec()) || others.empty()) return ForgetReplicas(context);
+  Release(context, others);
+  generations_without_a_step_ = 0;
 }
 
 void Job::Stop(Context& context, const v1::StateEvent& state) {
@@ -91,6 +109,7 @@ void Job::Stop(Context& context, const v1::StateEvent& state) {
   job().clear_pending();
   record_.clear_ending();
   record_.clear_ending_invalid();
+  record_.clear_doubts_weights();
   if (v1::Setbacks& setbacks = *record_.mutable_setbacks(); setbacks.tentative()) {
     setbacks.clear_tentative();
     setbacks.clear_retiring();
@@ -105,7 +124,8 @@ void Job::Stop(Context& context, const v1::StateEvent& state) {
   ledger_ = {};
   unfit_.clear();
   rollback_reason_.clear();
-  generations_without_a_step_ = stalls_ = export_retries_ = 0;
+  evaluation_limit_.reset();
+  generations_without_a_step_ = stalls_ = 0;
 }
 
 void Job::Warn(Context& context, const std::string& message, v1::WarningKind kind) {
@@ -142,7 +162,9 @@ void Job::ForgetReplicas(Context& context) {
   training_.reset();
   source_.reset();
   failed_step_ = 0;
-  export_delay_ = {};
+  awaits_disk_ = owes_expiry_ = false;
+  save_delay_ = {};
+  passed_check_.reset();
   crew_.Disband();
   bookmark_.clear_update();
   bookmark_.clear_digest();

@@ -20,12 +20,16 @@ namespace halfstep::coordinator {
 inline constexpr absl::Duration kRedialGrace = absl::Seconds(2);
 // Rollbacks for replicas that differ, with no checkpoint between them.
 inline constexpr int kMostDivergences = 3;
-// A job that has finished on a full disk keeps its workers while it tries to save the result.
-inline constexpr absl::Duration kExportRetryInterval = absl::Seconds(10);
-inline constexpr int kMostExportRetries = 30;
+// A job that cannot save its steps keeps its workers, and tries again this often.
+inline constexpr absl::Duration kSaveRetryInterval = absl::Seconds(3);
+// Updates check only what they write, so frozen weights are compared at this interval.
+inline constexpr int64_t kFrozenCompareSteps = 100;
 
 // One job's life. Every event updates what is known and then calls Advance, which works out the one
 // thing to do next. A task that is cut short is therefore simply still owed.
+//
+// Invariant: a job lets go of sound weights only once they are saved, unless it is cancelled with
+// `skip_checkpoint`.
 class Job {
  public:
   using Changes = std::vector<std::string>;
@@ -109,9 +113,9 @@ class Job {
   Status ResumeTraining(v1::FormTask& form);
   void StartNextTask(Context& context);
   void StartComparison(Context& context);
-  // The checkpoints whose mean is the job's result; none if that is its weights as they are.
-  std::vector<std::string> CheckpointsToAverage() const;
-  void StartValidation(Context& context, const std::vector<std::string>& average);
+  bool ComparisonDue() const;
+  void StartValidation(Context& context, const std::vector<int64_t>& average);
+  void StartEvaluation(Context& context, v1::EvaluateTask task);
 
   // job_commands.cc.
   Status CheckOpenToCommands() const;
@@ -142,6 +146,10 @@ class Job {
   bool CheckData(Context& context, const Crew::Outcome& outcome);
   // Whether the replicas are equal. If not, it has seen to the cure.
   bool CheckReplicas(Context& context, const Crew::Outcome& outcome);
+  // Whether every replica's last update wrote the same state. If not, it has seen to the cure.
+  bool CheckUpdates(Context& context, const Crew::Outcome& outcome);
+  void OnDiverged(Context& context, const std::string& text);
+  void OnEvaluationShortOfMemory(Context& context, const Crew::Outcome& outcome);
   void OnFormed(Context& context, const Crew::Outcome& outcome);
   void FitSpec(Reports reports);
   void OnSampled(Context& context, const Crew::Outcome& outcome);
@@ -159,19 +167,36 @@ class Job {
   void ReadFolder(Context& context);
   Status CheckSpace(Context& context, const v1::Formed& formed);
   void StartSnapshot(Context& context);
-  void StartExport(Context& context, bool final);
   void AdvanceDraft(Context& context);
   void AbandonDraft(Context& context);
   void OnCheckpointEnded(Context& context, const Status& status);
-  void OnExportEnded(Context& context, const Status& status);
+  void OnCheckpointFailed(Context& context, const Draft& draft, const Status& status);
+  // Keeps the workers, whose weights are saved nowhere, and tries again after a while.
+  void AwaitDisk(Context& context, const std::string& why, v1::WarningKind kind);
+  void ExpireCheckpoints(Context& context);
   void ListCheckpoints();
+
+  // job_exports.cc.
+  // The newest checkpoints that count towards checkpoint.average_last, newest first.
+  std::vector<int64_t> CheckpointsToAverage() const;
+  // The checkpoints whose mean is the job's result; none if that is its weights as they are.
+  std::vector<int64_t> SourcesOfExport() const;
+  bool ExportsBest() const;
+  void StartWeightCheck(Context& context);
+  void OnWeightsChecked(Context& context, const Crew::Outcome& outcome);
+  void StartExport(Context& context, bool final);
+  void CommitExport(Context& context, const v1::Saved& saved);
+  void OnExportEnded(Context& context, const Status& status);
 
   // job.cc: the record.
   void SetState(Context& context, v1::JobState state);
   void Enter(Context& context, const v1::StateEvent& state);
-  // Ends the job as soon as no checkpoint is on its way, unless it has settings to fall back on.
+  // Ends the job once the steps that its workers hold are saved, unless it has settings to fall
+  // back on. For weights that are not to be saved, call ForgetReplicas first.
   void End(Context& context, v1::JobState state, const Status& why = OkStatus(),
            const v1::Recovery* recovery = nullptr);
+  // The job was already ending, and its workers could not come together to save their weights.
+  void OnLastSaveFailed(Context& context, const Status& why);
   void Stop(Context& context, const v1::StateEvent& state);
   void Warn(Context& context, const std::string& message, v1::WarningKind kind = {});
   // Appends an event to the history, and returns it with its index and time.
@@ -197,6 +222,10 @@ class Job {
   int stalls_ = 0;                    // Since the last attempt.
   int64_t generations_without_a_step_ = 0;
   bool suspects_replicas_ = false;
+  int64_t compared_step_ = 0;  // The last at which the replicas were found equal.
+  double guessing_loss_ = 0;   // As in Formed.
+  // After running out of memory: the most samples that an evaluation takes at once.
+  std::optional<int32_t> evaluation_limit_;
   std::string rollback_reason_;  // For the event, which waits until the checkpoint has loaded.
 
   DiskWork disk_work_ = DiskWork::kNone;
@@ -205,10 +234,18 @@ class Job {
   int64_t free_bytes_ = 0;  // At that time.
   std::optional<Draft> draft_;
   int64_t failed_step_ = 0;  // Of the last checkpoint that could not be written.
+  bool owes_expiry_ = false;
+  bool awaits_disk_ = false;  // And has said so.
+  absl::Duration save_delay_;
+
+  struct WeightCheck {
+    int64_t step = 0;
+    double loss = 0;
+  };
+  std::optional<WeightCheck> passed_check_;
   Path export_staging_;
   bool export_is_final_ = false;
-  int export_retries_ = 0;
-  absl::Duration export_delay_;
+  std::vector<v1::ExportedFile> staged_files_;
 };
 
 }  // namespace halfstep::coordinator

@@ -25,7 +25,7 @@ Status FailureOf(const Training::Judgement& judgement) {
 }
 
 // Why a drill that was due had no effect that can be found, if it had none.
-std::optional<std::string> WhyIdle(const v1::Drill& drill, Reports reports, int lanes) {
+std::optional<std::string> WhyIdle(const v1::Drill& drill, Reports reports, bool has_checks) {
   if (drill.fault() != "corrupt_replica") {
     if (drill.rank() < std::ssize(reports) && HadSamples(reports[drill.rank()].trained()))
       return std::nullopt;
@@ -33,7 +33,9 @@ std::optional<std::string> WhyIdle(const v1::Drill& drill, Reports reports, int 
   }
   if (drill.rank() >= std::ssize(reports))
     return fmt::format("did not fire, since there was no rank {}", drill.rank());
-  if (lanes == 1) return "did not fire, since one replica has no other to differ from";
+  if (!has_checks)
+    return "did not fire, since one replica has no other to differ from, and "
+           "workers.compare_every_steps is not 1";
   return std::nullopt;
 }
 
@@ -69,13 +71,14 @@ void Job::OnTrained(Context& context, const Crew::Outcome& outcome) {
   NoteAttempt(context, outcome, judgement);
   const v1::AttemptEvent& attempt = judgement.attempt;
   for (const v1::Drill& drill : outcome.plan.train().drills()) {
-    if (const std::optional<std::string> why =
-            WhyIdle(drill, outcome.reports, members().front().role.lanes))
+    if (const std::optional<std::string> why = WhyIdle(
+            drill, outcome.reports, members().front().role.lanes > 1 || ChecksEveryUpdate(spec())))
       Warn(context, fmt::format("the drill at attempt {} {}", attempt.attempt(), *why));
   }
   if (attempt.verdict() == v1::VERDICT_APPLY) {
     *bookmark_.mutable_update() = judgement.decision;
     bookmark_.clear_digest();
+    if (owes_expiry_) ExpireCheckpoints(context);
   }
   Mark(context, outcome.plan.id());
   crew_.Decide(std::move(judgement.decision));
@@ -91,6 +94,8 @@ void Job::OnTrained(Context& context, const Crew::Outcome& outcome) {
   if (attempt.verdict() == v1::VERDICT_FAIL) {
     const v1::Recovery recovery =
         SuggestRecovery(spec(), attempt, ledger_.steps(), bookmark_.state().trouble().first_step());
+    record_.set_doubts_weights(judgement.doubts_weights);
+    if (attempt.cause() == v1::CAUSE_NON_FINITE_WEIGHT) ForgetReplicas(context);
     return End(context, v1::JOB_STATE_FAILED, FailureOf(judgement), &recovery);
   }
   if (judgement.micro_size || judgement.recomputes) return SaveMemory(context, judgement);

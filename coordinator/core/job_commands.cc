@@ -47,7 +47,8 @@ Status Job::CheckOpenToCommands() const {
 void Job::Accept(Context& context, const char* command, const Changes& changes) {
   Note(context, CommandAt(view().progress().step(), command, changes));
   failed_step_ = 0;
-  export_delay_ = {};
+  awaits_disk_ = false;
+  save_delay_ = {};
   generations_without_a_step_ = 0;
   Save(context);
 }

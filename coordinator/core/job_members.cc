@@ -139,9 +139,18 @@ void Job::TurnAway(Context& context, int rank, const Status& why) {
 void Job::OnWorkerLost(Context& context, WorkerId worker, const std::string& name,
                        const Status& why) {
   const bool held_state = crew_.holds_state();
+  const bool held_weights = std::ranges::any_of(members(), [&](const Crew::Member& member) {
+    return member.id == worker && crew_.IsCurrent(member);
+  });
   crew_.Remove(worker);
   ListMembers();
-  Warn(context, fmt::format("lost worker {}{}", name, why.ok() ? "" : ": " + Message(why)),
+  // Its gradients are in the weights that the others go on with.
+  const bool unchecked = held_weights && crew_.holds_state() && step() > compared_step_;
+  Warn(context,
+       fmt::format("lost worker {}{}{}", name, why.ok() ? "" : ": " + Message(why),
+                   unchecked ? fmt::format("; its replica could not be checked after step {}",
+                                           compared_step_)
+                             : ""),
        v1::WARNING_KIND_LOST_WORKER);
   if (draft_ && draft_->writers().contains(worker)) AbandonDraft(context);
   // It may have lost no more than its stream.
@@ -159,7 +168,7 @@ void Job::OnWorkerLost(Context& context, WorkerId worker, const std::string& nam
 std::vector<WorkerId> Job::OnTick(Context& context, absl::Duration elapsed) {
   if (stopped()) return {};
   grace_left_ = std::max(grace_left_ - elapsed, absl::ZeroDuration());
-  export_delay_ = std::max(export_delay_ - elapsed, absl::ZeroDuration());
+  save_delay_ = std::max(save_delay_ - elapsed, absl::ZeroDuration());
   if (grace_left_ == absl::ZeroDuration()) absent_.clear();
   if (awaits_workers())
     ExplainWait(

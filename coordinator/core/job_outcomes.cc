@@ -20,6 +20,7 @@ v1::Event DescribeDivergence(const Agreement& agreement, Reports reports,
   v1::DivergenceEvent& divergence = *event.mutable_divergence();
   divergence.set_step(step);
   divergence.set_repaired(agreement.repairable);
+  if (reports[agreement.odd.front()].state_damaged()) divergence.set_self_checked(true);
   if (agreement.digest && members.front().role.parts() == 1)
     divergence.set_digest(fmt::format("{:016x}", *agreement.digest));
   for (const int rank :
@@ -27,7 +28,9 @@ v1::Event DescribeDivergence(const Agreement& agreement, Reports reports,
     v1::OddReplica& replica = *divergence.add_replicas();
     replica.set_rank(rank);
     replica.set_worker(members[rank].name);
-    replica.set_digest(fmt::format("{:016x}", reports[rank].digest()));
+    replica.set_digest(fmt::format("{:016x}", reports[rank].has_digest()
+                                                  ? reports[rank].digest()
+                                                  : reports[rank].update_checksum()));
   }
   return event;
 }
@@ -64,6 +67,7 @@ void Job::WarnOfSlowPaths(Context& context, const v1::Report& report) {
 
 void Job::OnOutcome(Context& context, const Crew::Outcome& outcome) {
   const v1::Plan& plan = outcome.plan;
+  if (!CheckUpdates(context, outcome)) return;
   if (plan.has_snapshot()) {
     if (!CheckReplicas(context, outcome) || !draft_) return;
     for (int rank = 0; rank < std::ssize(outcome.reports); ++rank)
@@ -72,14 +76,15 @@ void Job::OnOutcome(Context& context, const Crew::Outcome& outcome) {
   } else if (plan.has_export_()) {
     if (!CheckReplicas(context, outcome)) return;
     if (!outcome.error.ok()) return OnExportEnded(context, outcome.error);
-    disk_work_ = DiskWork::kExport;
-    context.effects.emplace_back(Commit{view().id(), export_staging_, folder().model()});
+    CommitExport(context, outcome.reports.front().saved());
   } else if (!outcome.error.ok()) {
     OnTaskFailed(context, outcome);
   } else if (plan.has_form()) {
     if (CheckData(context, outcome) && CheckReplicas(context, outcome)) OnFormed(context, outcome);
   } else if (plan.has_train()) {
     OnTrained(context, outcome);
+  } else if (plan.evaluate().training_samples() > 0) {
+    OnWeightsChecked(context, outcome);
   } else if (plan.has_evaluate()) {
     v1::Event event;
     *event.mutable_validation() =
@@ -106,12 +111,28 @@ void Job::OnTaskFailed(Context& context, const Crew::Outcome& outcome) {
   } else if (const std::optional<int> rank = RankToShed(outcome)) {
     TurnAway(context, *rank, error);
   } else if (outcome.plan.has_evaluate() && absl::IsResourceExhausted(error)) {
-    End(context, v1::JOB_STATE_FAILED,
-        Error(error.code(), "validation does not fit: {}; {}", Message(error),
-              AboutMemory(spec())));
+    OnEvaluationShortOfMemory(context, outcome);
+  } else if (outcome.plan.has_sample() && absl::IsResourceExhausted(error)) {
+    Warn(context, fmt::format("no sample at step {}: {}", step(), Message(error)));
+    training_->SkipSample();
+    Mark(context, outcome.plan.id());
   } else {
     End(context, v1::JOB_STATE_FAILED, error);
   }
+}
+
+void Job::OnEvaluationShortOfMemory(Context& context, const Crew::Outcome& outcome) {
+  // Translation starts with batches of its own choosing, so even micro-batches of 1 get a second
+  // try.
+  if (evaluation_limit_ == 1) {
+    return End(context, v1::JOB_STATE_FAILED,
+               Error(outcome.error.code(), "validation does not fit: {}; {}",
+                     Message(outcome.error), AboutMemory(spec())));
+  }
+  evaluation_limit_ = (outcome.plan.evaluate().micro_size() + 1) / 2;
+  generations_without_a_step_ = 0;
+  Warn(context, fmt::format("validation takes {} at a time from here on, to save memory",
+                            Count(*evaluation_limit_, "sample")));
 }
 
 std::optional<int> Job::RankToShed(const Crew::Outcome& outcome) const {
@@ -127,9 +148,11 @@ std::optional<int> Job::RankToShed(const Crew::Outcome& outcome) const {
 bool Job::CheckData(Context& context, const Crew::Outcome& outcome) {
   for (int rank = 0; rank < std::ssize(outcome.reports); ++rank) {
     const v1::Formed& formed = outcome.reports[rank].formed();
+    std::vector<std::string> notes;
     Status status = formed.sequence_length() > 0 && formed.sequence_length() <= kLongestSequence
-                        ? training_->UseData(formed)
+                        ? training_->UseData(formed, notes)
                         : absl::InternalError("a worker reported no sequence length");
+    for (const std::string& note : notes) Warn(context, note, v1::WARNING_KIND_INPUT);
     if (status.ok()) continue;
     if (outcome.copies_from_peers && !crew_.IsCurrent(members()[rank])) {
       TurnAway(context, rank, status);
@@ -159,23 +182,40 @@ bool Job::CheckReplicas(Context& context, const Crew::Outcome& outcome) {
     if (agreement.digest) bookmark_.set_digest(*agreement.digest);
     bookmark_.mutable_later_digests()->Assign(later_digests.begin(), later_digests.end());
     crew_.SetCurrent(agreement.stale);
+    compared_step_ = step();
     Mark(context, outcome.plan.id());
     return equal;
   }
-  // The odd replica's gradients are in every other by now.
+  OnDiverged(context, text);
+  return false;
+}
+
+bool Job::CheckUpdates(Context& context, const Crew::Outcome& outcome) {
+  const Agreement agreement = CompareUpdates(outcome.reports, members().front().role.parts());
+  if (agreement.odd.empty()) {
+    if (std::ranges::all_of(outcome.reports, &v1::Report::has_update_checksum))
+      compared_step_ = step();
+    return true;
+  }
+  const v1::Event& event =
+      Note(context, DescribeDivergence(agreement, outcome.reports, members(), step()));
+  OnDiverged(context, DivergenceText(event.divergence()));
+  return false;
+}
+
+// The odd replica's gradients are in every other by now.
+void Job::OnDiverged(Context& context, const std::string& text) {
   v1::Setbacks& setbacks = *record_.mutable_setbacks();
   setbacks.set_divergences(setbacks.divergences() + 1);
   rollback_reason_ = text;
-  if (setbacks.divergences() <= kMostDivergences) {
-    ForgetReplicas(context);
-  } else {
+  ForgetReplicas(context);
+  if (setbacks.divergences() > kMostDivergences) {
     End(context, v1::JOB_STATE_FAILED,
         Error(StatusCode::kAborted,
               "{}, even after {} rollbacks; keep a faulty device out with `halfstep workers "
               "--cordon NAME`, and give all workers one build and one kind of processor",
               text, kMostDivergences));
   }
-  return false;
 }
 
 void Job::FitSpec(Reports reports) {
@@ -203,10 +243,20 @@ void Job::OnFormed(Context& context, const Crew::Outcome& outcome) {
     if (const Status space = CheckSpace(context, formed); !space.ok())
       return End(context, v1::JOB_STATE_FAILED, space);
     record_.mutable_setbacks()->set_earliest_step(step());
-    constexpr int kMostNotes = 10;
+    constexpr int kMostNotes = 20;
     for (int i = 0; i < std::min(kMostNotes, formed.notes_size()); ++i)
       Warn(context, formed.notes(i), v1::WARNING_KIND_INPUT);
+    if (training_->complete() && !record_.setbacks().tentative()) {
+      Warn(context,
+           fmt::format("no step was left after step {}, so nothing was trained and the weights are "
+                       "as they were; raise {}, or start again with --from-step 0",
+                       step(),
+                       training_->out_of_patience() ? "validate.patience"
+                       : spec().has_epochs()        ? "epochs"
+                                                    : "steps"));
+    }
   }
+  guessing_loss_ = formed.guessing_loss();
   FitSpec(outcome.reports);
   training_->ForgetRanks();
   // Only now is it certain that there is something good to go on from.

@@ -111,6 +111,7 @@ void Job::Regroup(Context& context) {
   Mark(context, task);
   Save(context);
   *form.mutable_spec() = spec();
+  form.set_model_rules(training_->state().model_rules());
   sandbox_.CopyTo(form);
   crew_.Form(context, record_.generation(), std::move(form));
   ListMembers();
@@ -130,6 +131,13 @@ Status Job::ResumeTraining(v1::FormTask& form) {
     form.set_checkpoint(folder().checkpoint(newest->state().step()));
   } else if (record_.has_ending()) {
     return absl::NotFoundError("it has no checkpoint to export");
+  } else if (const bool meant = setbacks.tentative() ||
+                                (setbacks.has_earliest_step() && setbacks.earliest_step() == 0);
+             record_.has_exported_loss() && !meant) {
+    return Invalid(
+        "{} has no checkpoint to go on from, and to train from the start would replace the model "
+        "there; put the checkpoints back, or start again with --from-step 0",
+        folder().root.string());
   }
   if (record_.ending().state() == v1::JOB_STATE_SUCCEEDED &&
       newest->state().step() < view().progress().step())
@@ -141,7 +149,6 @@ Status Job::ResumeTraining(v1::FormTask& form) {
 }
 
 void Job::StartNextTask(Context& context) {
-  if (export_delay_ > absl::ZeroDuration() && !Halting()) return;
   const bool trains = !Halting() && crew_.generation_size() >= spec().workers().min();
   v1::Plan plan;
   if (trains && training_->validation_owed()) return StartValidation(context, {});
@@ -157,41 +164,47 @@ void Job::StartNextTask(Context& context) {
   const bool snapshots =
       OwesSnapshot() && (asked || feeds_export || training_->checkpoint_due(last_try));
   const bool finishes = trains && training_->complete();
-  if (snapshots || finishes || pending().export_()) {
-    if (draft_) return;  // One at a time, which bounds the memory and the space.
+  const bool exports = finishes || pending().export_();
+  // Before the last checkpoint, which might otherwise take the place of a sound one.
+  if (exports && !ExportsBest() && !(passed_check_ && passed_check_->step == step()))
+    return StartWeightCheck(context);
+  if (snapshots || exports) {
+    // One at a time, which bounds the memory and the space.
+    if (draft_ || save_delay_ > absl::ZeroDuration()) return;
     if (snapshots) return StartSnapshot(context);
-    const std::vector<std::string> average = CheckpointsToAverage();
-    if (finishes && !average.empty() && training_->averaged_validation_owed())
-      return StartValidation(context, average);
+    const std::vector<int64_t> sources = SourcesOfExport();
+    if (finishes && sources.size() > 1 && training_->averaged_validation_owed())
+      return StartValidation(context, sources);
     return StartExport(context, finishes);
   }
-  if (!trains) return;
-  const int64_t interval = spec().workers().compare_every_steps();
-  if ((suspects_replicas_ || (interval > 0 && step() % interval == 0 && !bookmark_.has_digest())) &&
-      CanCompare())
-    return StartComparison(context);
+  // A lost worker would take its share of the draft with it, and the step could not be had again.
+  if (!trains || (draft_ && training_->step_must_be_kept())) return;
+  if (ComparisonDue() && CanCompare()) return StartComparison(context);
   *plan.mutable_train() = training_->NextAttempt();
   crew_.Start(context, std::move(plan));
 }
 
-std::vector<std::string> Job::CheckpointsToAverage() const {
-  std::vector<std::string> folders;
-  // Without the last step's, the mean would leave out what the job has learnt since.
-  if (!training_->complete() || saved_step() != step()) return folders;
-  for (auto saved = view().checkpoints().rbegin();
-       saved != view().checkpoints().rend() &&
-       std::ssize(folders) < spec().checkpoint().average_last();
-       ++saved)
-    folders.push_back(folder().checkpoint(*saved));
-  if (folders.size() == 1) folders.clear();
-  return folders;
+bool Job::ComparisonDue() const {
+  const int64_t interval = !ChecksEveryUpdate(spec()) ? spec().workers().compare_every_steps()
+                           : view().progress().has_trained_parameters() ? kFrozenCompareSteps
+                                                                        : 0;
+  return suspects_replicas_ || (interval > 0 && step() % interval == 0 && !bookmark_.has_digest());
 }
 
-void Job::StartValidation(Context& context, const std::vector<std::string>& average) {
-  v1::Plan plan;
-  v1::EvaluateTask& task = *plan.mutable_evaluate() = training_->NextValidation();
+void Job::StartValidation(Context& context, const std::vector<int64_t>& average) {
+  v1::EvaluateTask task = training_->NextValidation();
   task.set_hypotheses(folder().hypotheses(step(), !average.empty()));
-  task.mutable_average()->Assign(average.begin(), average.end());
+  for (const int64_t saved : average) task.add_average(folder().checkpoint(saved));
+  StartEvaluation(context, std::move(task));
+}
+
+void Job::StartEvaluation(Context& context, v1::EvaluateTask task) {
+  if (evaluation_limit_) {
+    task.set_micro_size(std::min(task.micro_size(), *evaluation_limit_));
+    task.set_beam_batch_limit(*evaluation_limit_);
+  }
+  v1::Plan plan;
+  *plan.mutable_evaluate() = std::move(task);
   crew_.Start(context, std::move(plan));
 }
 

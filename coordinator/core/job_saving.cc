@@ -1,4 +1,4 @@
-// A Job's checkpoints and exports.
+// A Job's folder and its checkpoints.
 
 #include <algorithm>
 
@@ -13,7 +13,7 @@ void Job::ReadFolder(Context& context) {
   disk_work_ = DiskWork::kOpen;
   OpenFolder open{view().id(), folder(), record_.generation() == 0};
   if (record_.setbacks().retiring()) open.last_step = record_.setbacks().rollback_step();
-  open.keeps_retired = record_.setbacks().keeps_retired();
+  if (!record_.setbacks().keeps_retired()) open.max_undone = spec().checkpoint().keep();
   open.tentative = record_.setbacks().tentative();
   context.effects.emplace_back(std::move(open));
 }
@@ -33,6 +33,8 @@ void Job::OnFolderOpened(Context& context, StatusOr<FolderContents> contents) {
     record_.mutable_setbacks()->set_keeps_retired(false);
   }
   free_bytes_ = contents->free_bytes;
+  contents->has_model ? record_.set_exported_loss(record_.exported_loss())
+                      : record_.clear_exported_loss();
   source_.emplace(ledger_.Open(std::move(contents->checkpoints)));
   // The coordinator before us may have died between a commit and its line.
   const int64_t newest = ledger_.steps().empty() ? 0 : *ledger_.steps().rbegin();
@@ -93,10 +95,12 @@ void Job::StartSnapshot(Context& context) {
   draft_.emplace(task, folder().staging(task.generation(), task.sequence()), spec(),
                  training_->state(), std::move(writers));
   draft_->answers_command = pending().checkpoint();
+  draft_->sets_aside = record_.doubts_weights();
   v1::Plan plan;
   plan.mutable_snapshot()->set_staging(draft_->staging());
-  // With no step to follow, a copy would only cost memory.
-  plan.mutable_snapshot()->set_background(!Halting() && !training_->complete());
+  // With no step to overlap, a copy would only cost memory.
+  plan.mutable_snapshot()->set_background(!Halting() && !training_->complete() &&
+                                          !training_->step_must_be_kept());
   crew_.Start(context, std::move(plan));
 }
 
@@ -107,9 +111,11 @@ void Job::AdvanceDraft(Context& context) {
   StatusOr<v1::Manifest> manifest = draft_->Finish();
   if (!manifest.ok()) return OnCheckpointEnded(context, manifest.status());
   draft_->stage = Draft::Stage::kCommitting;
-  context.effects.emplace_back(Commit{view().id(), draft_->staging(),
-                                      folder().checkpoint(draft_->state().step()),
-                                      *std::move(manifest)});
+  const int64_t saved = draft_->state().step();
+  context.effects.emplace_back(
+      Commit{view().id(), draft_->staging(),
+             draft_->sets_aside ? folder().undone(saved) : folder().checkpoint(saved),
+             *std::move(manifest), draft_->sets_aside});
 }
 
 void Job::AbandonDraft(Context& context) {
@@ -133,22 +139,64 @@ void Job::OnCheckpointEnded(Context& context, const Status& status) {
   draft_.reset();
   const int64_t saved = draft.state().step();
   if (draft.answers_command) job().mutable_pending()->clear_checkpoint();
-  if (status.ok()) {
-    for (const int64_t expired : ledger_.Add(draft.state(), spec().checkpoint().keep(),
-                                             bookmark_.state().trouble().first_step()))
-      context.effects.emplace_back(Retire{folder().checkpoint(expired), folder().trash()});
-    ListCheckpoints();
-    if (saved == step() || crew_.holds_state()) record_.mutable_setbacks()->clear_divergences();
-    v1::Event event;
-    event.mutable_checkpoint()->set_step(saved);
-    Note(context, std::move(event));
-    return Save(context);
+  if (!status.ok()) return OnCheckpointFailed(context, draft, status);
+  if (std::exchange(awaits_disk_, false)) ExplainWait("");
+  if (draft.sets_aside) {
+    Warn(context,
+         fmt::format("the weights of step {} look broken, so no resume will start from them; they "
+                     "are in {}",
+                     saved, folder().undone(saved).string()));
+    return ForgetReplicas(context);
   }
-  failed_step_ = saved;
+  ledger_.Add(draft.state());
+  // Its weights may be those that ruined the run, so older ones stay until a step has been taken
+  // from them. A job that fails keeps all that it has.
+  owes_expiry_ = true;
+  const bool stops_soundly =
+      (Halting() && !record_.has_ending()) || (training_ && training_->complete());
+  if (record_.ending().state() != v1::JOB_STATE_FAILED && (saved < step() || stops_soundly))
+    ExpireCheckpoints(context);
+  ListCheckpoints();
+  if (saved == step() || crew_.holds_state()) record_.mutable_setbacks()->clear_divergences();
+  v1::Event event;
+  event.mutable_checkpoint()->set_step(saved);
+  Note(context, std::move(event));
+  Save(context);
+}
+
+void Job::ExpireCheckpoints(Context& context) {
+  if (!training_) return;
+  owes_expiry_ = false;
+  for (const int64_t expired : ledger_.Expire(spec().checkpoint().keep(), CheckpointsToAverage(),
+                                              bookmark_.state().trouble().first_step()))
+    context.effects.emplace_back(Retire{folder().checkpoint(expired), folder().trash()});
+  ListCheckpoints();
+}
+
+void Job::AwaitDisk(Context& context, const std::string& why, v1::WarningKind kind) {
+  save_delay_ = kSaveRetryInterval;
+  failed_step_ = 0;
+  if (std::exchange(awaits_disk_, true)) return;
+  const std::string message = fmt::format(
+      "{}; the steps after {} are saved nowhere, so the job keeps trying until you make room or "
+      "mend "
+      "that; a second Ctrl-C or `halfstep cancel --now` gives them up",
+      why, saved_step());
+  Warn(context, message, kind);
+  ExplainWait(Abridge(Printable(message), 1500));
+}
+
+void Job::OnCheckpointFailed(Context& context, const Draft& draft, const Status& status) {
+  const int64_t saved = draft.state().step();
   // What was written would fill the disk for the next try too.
   context.effects.emplace_back(Retire{draft.staging(), folder().trash()});
-  Warn(context, fmt::format("the checkpoint at step {} failed: {}", saved, Message(status)),
-       v1::WARNING_KIND_CHECKPOINT_FAILED);
+  const std::string why =
+      fmt::format("the checkpoint at step {} failed: {}", saved, Message(status));
+  const bool lets_go = view().cancelling() || record_.has_ending() || !crew_.stayers_hold_state();
+  if (lets_go && saved == step() && crew_.holds_state() && !absl::IsAborted(status))
+    return AwaitDisk(context, why, v1::WARNING_KIND_CHECKPOINT_FAILED);
+  failed_step_ = saved;
+  if (!awaits_disk_) Warn(context, why, v1::WARNING_KIND_CHECKPOINT_FAILED);
   const bool drops_command = saved == step() && (pending().pause() || pending().has_spec());
   if (drops_command) {
     Warn(context,
@@ -160,66 +208,6 @@ void Job::OnCheckpointEnded(Context& context, const Status& status) {
   }
   // Otherwise nothing here is worth a synced write, on a disk that may be full.
   if (drops_command || draft.answers_command) Save(context);
-}
-
-// The model.
-
-void Job::StartExport(Context& context, bool final) {
-  const v1::TaskId task = crew_.next_task();
-  export_is_final_ = final;
-  export_staging_ = folder().staging(task.generation(), task.sequence());
-  v1::Plan plan;
-  plan.mutable_export_()->set_staging(export_staging_);
-  const std::vector<std::string> average = CheckpointsToAverage();
-  plan.mutable_export_()->mutable_average()->Assign(average.begin(), average.end());
-  if (const int wanted = spec().checkpoint().average_last();
-      final && export_retries_ == 0 && wanted > std::max(1, plan.export_().average_size())) {
-    Warn(context,
-         fmt::format(
-             "checkpoint.average_last is {}, but the model is {}; lower checkpoint.every_steps",
-             wanted,
-             average.empty() ? "the last weights alone"
-                             : fmt::format("the mean of the {} that there are", average.size())));
-  }
-  if (IsSplit(spec()) && average.empty()) {
-    if (saved_step() != step()) {
-      OnExportEnded(
-          context,
-          absl::ResourceExhaustedError(
-              "a model that is split is exported from a checkpoint, and none could be written"));
-      return Proceed(context);
-    }
-    if (step() > 0) plan.mutable_export_()->add_average(folder().checkpoint(step()));
-  }
-  crew_.Start(context, std::move(plan));
-}
-
-void Job::OnExportEnded(Context& context, const Status& status) {
-  if (pending().export_()) job().mutable_pending()->clear_export_();
-  if (status.ok()) {
-    if (export_is_final_) WarnOfDrillsLeft(context);
-    v1::Event event;
-    event.mutable_export_()->set_step(step());
-    Note(context, std::move(event));
-    return export_is_final_ ? End(context, v1::JOB_STATE_SUCCEEDED) : Save(context);
-  }
-  context.effects.emplace_back(Retire{export_staging_, folder().trash()});
-  const Status error = Annotate(status, "cannot export the model");
-  if (!export_is_final_) {
-    Warn(context, Message(error), v1::WARNING_KIND_EXPORT_FAILED);
-    return Save(context);
-  }
-  if (!absl::IsResourceExhausted(status) || step() == saved_step() ||
-      ++export_retries_ > kMostExportRetries)
-    return End(context, v1::JOB_STATE_FAILED, error);
-  Warn(context,
-       fmt::format("{}; the job keeps trying for {}, since its last steps are in no checkpoint",
-                   Message(error),
-                   FormatSeconds(absl::ToDoubleSeconds(
-                       kExportRetryInterval * (kMostExportRetries + 1 - export_retries_)))),
-       v1::WARNING_KIND_EXPORT_FAILED);
-  export_delay_ = kExportRetryInterval;
-  failed_step_ = 0;
 }
 
 }  // namespace halfstep::coordinator

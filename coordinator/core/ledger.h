@@ -16,6 +16,7 @@ using FoundCheckpoints = std::map<int64_t, StatusOr<v1::Manifest>>;
 struct FolderContents {
   FoundCheckpoints checkpoints;
   int64_t free_bytes = INT64_MAX;
+  bool has_model = false;
 };
 
 // Which checkpoints a job has, which to resume from, and which to let go. The folder is the truth:
@@ -30,19 +31,21 @@ class Ledger {
   // Forgets the damaged checkpoints, and returns them with their faults.
   std::map<int64_t, Status> TakeDamaged();
 
-  // Records a committed checkpoint, and returns the old ones that no longer fit in `keep`. The best
-  // stays besides, and so does the last one from before `first_troubled_step`, if that is not 0.
-  std::vector<int64_t> Add(const v1::TrainingState& state, int keep, int64_t first_troubled_step);
+  // Records a committed checkpoint.
+  void Add(const v1::TrainingState& state);
+  // Forgets the old checkpoints that no longer fit in `keep`, and returns them. These stay besides:
+  // the best, those in `needed`, and the last from before `first_troubled_step`, if that is not 0.
+  std::vector<int64_t> Expire(int keep, const std::vector<int64_t>& needed,
+                              int64_t first_troubled_step);
 
   const std::set<int64_t>& steps() const { return steps_; }
-  // Of those that were validated, the first with the lowest loss.
+  // The checkpoint that early stopping counts as the best. Otherwise, of those that were validated
+  // on the newest one's data, the first with the lowest loss.
   std::optional<int64_t> best() const;
 
  private:
-  void Enter(const v1::TrainingState& state);
-
   std::set<int64_t> steps_;
-  std::set<std::pair<double, int64_t>> scores_;  // Validation losses, each with its step.
+  std::map<int64_t, v1::TrainingState> states_;  // Of those whose manifests could be read.
   std::map<int64_t, Status> damaged_;
 };
 

@@ -23,6 +23,8 @@ inline void ShowEvent(const v1::Event& event, v1::Job& job) {
     *job.mutable_state_time() = event.time();
   } else if (event.has_checkpoint()) {
     *job.mutable_checkpoint_time() = event.time();
+  } else if (event.has_export_()) {
+    job.set_exported_step(event.export_().step());
   } else if (event.has_generation()) {
     progress.set_step(event.generation().step());
   } else if (event.has_rollback()) {

@@ -19,7 +19,8 @@ double LearningRate(const v1::JobSpec& spec, int64_t step, int64_t total_steps) 
   if (schedule.kind() == "inverse_sqrt") {
     return std::max(floor, peak * std::sqrt(std::max(warmup, 1.0) / now));
   }
-  const double done = (now - warmup) / (static_cast<double>(total_steps) - warmup);
+  // The share of the decay that lies before this step, so that the last step still has a rate.
+  const double done = (now - 1 - warmup) / (static_cast<double>(total_steps) - warmup);
   if (schedule.kind() == "linear") return std::lerp(peak, floor, done);
   HS_CHECK(schedule.kind() == "cosine");
   return std::lerp(floor, peak, (1 + std::cos(std::numbers::pi * done)) / 2);

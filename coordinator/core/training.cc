@@ -4,12 +4,31 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "common/job/bleu.h"
+#include "common/job/folder.h"
 #include "common/job/spec.h"
 #include "common/text.h"
 
 namespace halfstep::coordinator {
+
+namespace {
+
+// Whether early stopping under `spec` can go on from a checkpoint's best score. Its data is
+// compared once a worker has read that, or by name if the checkpoint has no checksum of it.
+bool ScoresAlike(const v1::Manifest& checkpoint, const v1::JobSpec& spec) {
+  const auto scoring = [](const v1::ValidateSpec& validate) {
+    const bool by_bleu = validate.metric() == "bleu";
+    return std::tuple(validate.has_patience(), by_bleu, by_bleu ? validate.beam_size() : 0,
+                      by_bleu ? validate.length_penalty() : 0);
+  };
+  return scoring(checkpoint.spec().validate()) == scoring(spec.validate()) &&
+         (!checkpoint.state().valid_fingerprint().empty() ||
+          std::ranges::equal(checkpoint.spec().data().valid(), spec.data().valid()));
+}
+
+}  // namespace
 
 Training::Training(const v1::JobSpec& spec, v1::Setbacks& setbacks, v1::TrainingState state)
     : spec_(spec),
@@ -31,21 +50,24 @@ Training::Training(const v1::JobSpec& spec, v1::Setbacks& setbacks, const v1::Ma
   *state_.mutable_scaler() = same_start ? scaler_.Adopt(state_.scaler()) : scaler_.Initial();
   if (!state_.has_wire_scaler()) *state_.mutable_wire_scaler() = wire_scaler_.Initial();
   state_.set_attempt(std::max(state_.attempt(), highest_attempt));
-  if (checkpoint != nullptr && checkpoint->spec().validate().metric() != spec.validate().metric()) {
-    state_.clear_best_score();
-    state_.clear_stale_validations();
+  awaits_first_load_ = true;
+  if (checkpoint == nullptr) {
+    state_.set_data_rules(kDataRules);
+    state_.set_model_rules(kModelRules);
+  } else if (!ScoresAlike(*checkpoint, spec)) {
+    ForgetBest();
   }
   ladder_.OnBatchDone();
 }
 
 template <typename Section>
-bool Training::Due(const Section& section, int64_t since) const {
-  const auto ticks = [&](int64_t step) {
-    const double in_epochs = static_cast<double>(step) * section.per_epoch() / steps_per_epoch_;
-    return std::pair(section.every_steps() > 0 ? step / section.every_steps() : 0,
+bool Training::Due(const Section& section, int64_t since, int64_t step) const {
+  const auto ticks = [&](int64_t steps) {
+    const double in_epochs = static_cast<double>(steps) * section.per_epoch() / steps_per_epoch_;
+    return std::pair(section.every_steps() > 0 ? steps / section.every_steps() : 0,
                      std::floor(in_epochs * (1 + 1e-14)));
   };
-  return state_.step() > since && (complete() || ticks(state_.step()) != ticks(since));
+  return step > since && ((complete() && step == state_.step()) || ticks(step) != ticks(since));
 }
 
 bool Training::out_of_patience() const {
@@ -55,25 +77,50 @@ bool Training::out_of_patience() const {
 
 bool Training::validation_owed() const {
   return Validates(spec_) &&
-         Due(spec_.validate(), std::max(state_.validated_step(), state_.step() - 1));
+         Due(spec_.validate(), std::max(state_.validated_step(), state_.step() - 1), state_.step());
 }
 
 bool Training::sample_owed() const {
   return spec_.has_sample() &&
-         Due(spec_.sample(), std::max(state_.sampled_step(), state_.step() - 1));
+         Due(spec_.sample(), std::max(state_.sampled_step(), state_.step() - 1), state_.step());
 }
 
 bool Training::averaged_validation_owed() const {
   return Validates(spec_) && state_.averaged_step() != state_.step();
 }
 
-bool Training::checkpoint_due(int64_t since) const { return Due(spec_.checkpoint(), since); }
+bool Training::checkpoint_due(int64_t since) const {
+  return Due(spec_.checkpoint(), since, state_.step()) ||
+         (state_.step() > since && step_must_be_kept());
+}
 
-Status Training::UseData(const v1::Formed& formed) {
-  if (state_.data_fingerprint().empty()) {
+bool Training::IsScheduledCheckpoint(int64_t step) const {
+  return Due(spec_.checkpoint(), step - 1, step);
+}
+
+bool Training::step_must_be_kept() const {
+  return state_.best_step() == state_.step() ||
+         (spec_.checkpoint().average_last() > 1 && IsScheduledCheckpoint(state_.step()));
+}
+
+void Training::AdoptDataRules(const v1::Formed& formed, std::vector<std::string>& notes) {
+  if (formed.data_rules_matter() && state_.data_fingerprint() != formed.data_fingerprint()) {
     state_.set_data_fingerprint(formed.data_fingerprint());
-    state_.set_frozen_fingerprint(formed.frozen_fingerprint());
+    notes.push_back(fmt::format(
+        "data.train gives other tokens than it did under the release that began this job, which "
+        "misread some data; from step {} on the job has the corrected reading",
+        state_.step() + 1));
   }
+  if (const std::string& kind = spec_.schedule().kind(); kind == "linear" || kind == "cosine") {
+    notes.push_back(fmt::format(
+        "the release that began this job ran the {} schedule one step ahead; from step {} on the "
+        "job has the corrected rates",
+        kind, state_.step() + 1));
+  }
+  state_.set_data_rules(kDataRules);
+}
+
+Status Training::CheckInputs(const v1::Formed& formed) const {
   if (state_.data_fingerprint() != formed.data_fingerprint()) {
     return Invalid(
         "data.train is not the text that the job began with, or its tokenizer is another (the "
@@ -85,6 +132,37 @@ Status Training::UseData(const v1::Formed& formed) {
         "model.pretrained does not have the frozen weights that the job began with; give every "
         "worker that model, or use a new folder");
   }
+  if (state_.config_fingerprint() != formed.config_fingerprint()) {
+    return Invalid(
+        "the config.json of model.pretrained describes another model than the job began with; give "
+        "every worker the first one, or use a new folder");
+  }
+  if (state_.valid_fingerprint() != formed.valid_fingerprint()) {
+    return Invalid(
+        "data.valid is not the text that the job's other workers have; give every worker that "
+        "text, or pause the job and resume it");
+  }
+  return OkStatus();
+}
+
+Status Training::UseData(const v1::Formed& formed, std::vector<std::string>& notes) {
+  if (state_.data_fingerprint().empty()) {
+    state_.set_data_fingerprint(formed.data_fingerprint());
+    state_.set_frozen_fingerprint(formed.frozen_fingerprint());
+  }
+  if (state_.data_rules() < kDataRules) AdoptDataRules(formed, notes);
+  if (state_.config_fingerprint().empty())
+    state_.set_config_fingerprint(formed.config_fingerprint());
+  if (state_.valid_fingerprint().empty()) state_.set_valid_fingerprint(formed.valid_fingerprint());
+  if (std::exchange(awaits_first_load_, false) &&
+      state_.valid_fingerprint() != formed.valid_fingerprint()) {
+    if (state_.has_best_score())
+      notes.emplace_back("the validation data has changed, so the best score starts again");
+    ForgetBest();
+    state_.clear_validation_loss();
+    state_.set_valid_fingerprint(formed.valid_fingerprint());
+  }
+  HS_RETURN_IF_ERROR(CheckInputs(formed));
   steps_per_epoch_ =
       static_cast<double>(std::max<int64_t>(1, formed.samples())) / spec_.batch().size();
   if (!spec_.has_epochs()) return OkStatus();
@@ -185,9 +263,18 @@ void Training::TrackBest(v1::ValidationEvent& validation) {
   const bool beats = !state_.has_best_score() ||
                      (by_bleu ? score > state_.best_score() : score < state_.best_score());
   const bool is_best = beats && std::isfinite(score);
-  if (is_best) state_.set_best_score(score);
+  if (is_best) {
+    state_.set_best_score(score);
+    state_.set_best_step(state_.step());
+  }
   state_.set_stale_validations(is_best ? 0 : state_.stale_validations() + 1);
   if (out_of_patience()) validation.set_stops(true);
+}
+
+void Training::ForgetBest() {
+  state_.clear_best_score();
+  state_.clear_best_step();
+  state_.clear_stale_validations();
 }
 
 v1::SampleEvent Training::Sample(Reports reports) {

@@ -27,6 +27,7 @@ class Training {
     std::optional<int32_t> micro_size;  // For the spec, from the next attempt on.
     bool recomputes = false;            // Likewise.
     std::string gives_up;               // Why, if the verdict is to fail.
+    bool doubts_weights = false;        // It gives up on the weights, and not on its settings.
   };
 
   // From the start, or from a checkpoint. Attempts go on above `highest_attempt`, so that no number
@@ -48,10 +49,18 @@ class Training {
   bool averaged_validation_owed() const;
   // Whether one has come due after the step `since`, so that one which was cut short is still owed.
   bool checkpoint_due(int64_t since) const;
+  // Whether the job's interval, or its end, asks for a checkpoint at this step.
+  bool IsScheduledCheckpoint(int64_t step) const;
+  // Whether the job's result may be made from this very step's checkpoint, so that no later one
+  // can stand in for it.
+  bool step_must_be_kept() const;
+  bool out_of_patience() const;
   bool rollback_owed() const { return state_.trouble().owes_rollback(); }
 
-  // Refuses text other than what the cursor has been moving through, and other frozen weights.
-  Status UseData(const v1::Formed& formed);
+  // Refuses text other than what the cursor has been moving through, and another model. Only the
+  // first worker to load a checkpoint may bring other validation data. It adds to `notes` what the
+  // user should know of.
+  Status UseData(const v1::Formed& formed, std::vector<std::string>& notes);
   // Ranks have been dealt anew.
   void ForgetRanks() {
     if (state_.has_trouble()) state_.mutable_trouble()->clear_suspect_rank();
@@ -67,6 +76,7 @@ class Training {
   // `averaged` is the number of checkpoints whose mean was scored, or 0.
   v1::ValidationEvent Validate(Reports reports, int averaged = 0);
   v1::SampleEvent Sample(Reports reports);
+  void SkipSample() { state_.set_sampled_step(state_.step()); }
 
   // Records a rollback in the setbacks. This object is of no use afterwards.
   v1::RollbackEvent RollBack(const std::set<int64_t>& checkpoints) {
@@ -76,11 +86,13 @@ class Training {
  private:
   const Recipe& NextRecipe() const;
   bool ScalesWire() const;
-  bool out_of_patience() const;
-  // Whether a section's interval has ended in the steps after `since`.
+  // Whether a section's interval, or the job, has ended in the steps after `since` up to `step`.
   template <typename Section>
-  bool Due(const Section& section, int64_t since) const;
+  bool Due(const Section& section, int64_t since, int64_t step) const;
   void TrackBest(v1::ValidationEvent& validation);
+  void ForgetBest();
+  void AdoptDataRules(const v1::Formed& formed, std::vector<std::string>& notes);
+  Status CheckInputs(const v1::Formed& formed) const;
 
   // training_verdicts.cc.
   // The part of an attempt's line in the history that does not depend on its verdict.
@@ -98,6 +110,7 @@ class Training {
   Ladder ladder_;
   int64_t total_steps_;
   double steps_per_epoch_ = 1;
+  bool awaits_first_load_ = false;
 };
 
 }  // namespace halfstep::coordinator

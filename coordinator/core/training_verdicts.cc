@@ -22,6 +22,11 @@ void Blame(v1::Cause cause, const std::string& tensor, int rank, double magnitud
   if (std::isfinite(magnitude)) attempt.set_magnitude(magnitude);
 }
 
+bool IsFaultOfWeights(v1::Cause cause) {
+  return cause == v1::CAUSE_FORWARD_NAN || cause == v1::CAUSE_FORWARD_OVERFLOW ||
+         cause == v1::CAUSE_NON_FINITE_WEIGHT || cause == v1::CAUSE_WEIGHT_TOO_LARGE;
+}
+
 // As torch.nn.utils.clip_grad_norm_.
 double ClipFactor(double limit, double norm) {
   return limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1;
@@ -69,6 +74,8 @@ Training::Judgement Training::Judge(Reports reports) {
     if (!advice.empty() && diagnosis)
       *attempt.mutable_batch()->mutable_involved() = diagnosis->fault.involved();
   }
+  judgement.doubts_weights |= attempt.verdict() == v1::VERDICT_FAIL &&
+                              IsFaultOfWeights(attempt.cause()) && !attempt.drill();
   *judgement.decision.mutable_task() = reports.front().task();
   MoveOn(task, judgement);
   return judgement;
@@ -166,6 +173,7 @@ v1::Verdict Training::Escalate(const Diagnosis& diagnosis, Judgement& judgement)
   judgement.changed_setbacks = state_.trouble().lost_batches() > lost;
   if (rung == Ladder::Rung::kRollBack && !ladder_.may_roll_back()) {
     judgement.gives_up = fmt::format("cannot be trained, even after {} rollbacks", kMostRollbacks);
+    judgement.doubts_weights = true;
     return v1::VERDICT_FAIL;
   }
   state_.mutable_trouble()->set_owes_rollback(rung == Ladder::Rung::kRollBack);
@@ -176,6 +184,13 @@ void Training::MoveOn(const v1::TrainTask& task, Judgement& judgement) {
   const v1::AttemptEvent& attempt = judgement.attempt;
   judgement.decision.set_verdict(attempt.verdict());
   if (attempt.verdict() == v1::VERDICT_RETRY) return;
+  if (attempt.verdict() == v1::VERDICT_FAIL) {
+    // A job that resumes from here takes this batch again, and not at the scale that it gave up at.
+    if (attempt.cause() != v1::CAUSE_OUT_OF_MEMORY && attempt.cause() != v1::CAUSE_REDUCE_MISMATCH)
+      *state_.mutable_scaler() = scaler_.Initial();
+    state_.set_stalled_attempts(0);
+    return;
+  }
   if (attempt.verdict() == v1::VERDICT_APPLY) {
     state_.set_step(task.step());
     state_.set_stalled_attempts(0);

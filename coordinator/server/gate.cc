@@ -1,12 +1,14 @@
 #include "coordinator/server/gate.h"
 
 #include <absl/time/clock.h>
+#include <unistd.h>
 
 #include <array>
 
 #include "common/process/channel.h"
 #include "common/sha256.h"
 #include "common/text.h"
+#include "coordinator/server/peer_account.h"
 
 namespace halfstep::coordinator {
 namespace {
@@ -76,7 +78,34 @@ Status Gate::Check(const grpc::ServerContext& call, Role needed) {
   return Identify(call, needed).status();
 }
 
+void Gate::OnListening(const Address& address) {
+  address_ = address;
+  listening_.Notify();
+}
+
+Status Gate::CheckAccount(const grpc::ServerContext& call) {
+  if (!folder_.empty() || audience_ == Audience::kAnyone) return OkStatus();
+  listening_.WaitForNotification();
+  const Address peer = PeerAddress(call.peer()).value_or(Address());
+  Address own = address_;
+  if (Lowercase(own.host) == "localhost") own.host = peer.host == "::1" ? "::1" : "127.0.0.1";
+  const std::optional<uid_t> account = OwnerOfConnection(peer, own);
+  if (account == geteuid() ||
+      (account && audience_ == Audience::kOwnGroup && IsInGroup(*account, getegid())))
+    return OkStatus();
+  return Error(StatusCode::kPermissionDenied,
+               "this coordinator has no tokens, so it serves only the account that started it{}, "
+               "and {}; to let others in, start it with {}--token-dir",
+               audience_ == Audience::kOwnGroup ? " and its group" : "",
+               account ? fmt::format("this call is from uid {}", *account)
+                       : "the kernel does not say whose call this is",
+               !account                           ? "--insecure or "
+               : audience_ == Audience::kOwnGroup ? ""
+                                                  : "--group-writable or ");
+}
+
 Status Gate::Admit(grpc::ServerContext& call, Role needed) {
+  HS_RETURN_IF_ERROR(CheckAccount(call));
   const std::lock_guard lock(mutex_);
   HS_ASSIGN_OR_RETURN(Caller * caller, Identify(call, needed));
   if (rate_ == 0) return OkStatus();

@@ -7,6 +7,7 @@
 #include "common/job/spec.h"
 #include "common/job/words.h"
 #include "common/process/channel.h"
+#include "common/process/log.h"
 #include "coordinator/server/services.h"
 #include "coordinator/server/shell.h"
 #include "coordinator/server/volume.h"
@@ -55,7 +56,7 @@ class JobService final : public v1::JobService::Service {
 
   grpc::Status ResumeJob(grpc::ServerContext* call, const v1::ResumeJobRequest* request,
                          v1::ResumeJobResponse* response) override {
-    return Command(*call, &Cluster::Resume, *request, response);
+    return Answer(*call, Role::kSubmitter, response, [&] { return Resume(*request); });
   }
 
   grpc::Status PauseJob(grpc::ServerContext* call, const v1::PauseJobRequest* request,
@@ -161,18 +162,38 @@ class JobService final : public v1::JobService::Service {
     const Sandbox& sandbox = shell_.sandbox();
     for (const std::string& path : DataPaths(request.spec()))
       HS_RETURN_IF_ERROR(sandbox.LocateInput(path).status());
-    if (!request.folder().empty())
-      HS_RETURN_IF_ERROR(CheckWritable(sandbox, {sandbox.volume / request.folder()}));
+    if (!request.folder().empty()) {
+      const JobFolder folder{sandbox.volume / request.folder()};
+      HS_RETURN_IF_ERROR(CheckWritable(sandbox, folder));
+      HS_RETURN_IF_ERROR(CheckFolderIsFree(folder));
+    }
     return shell_.Call(
         [&](Cluster& cluster, Context& context) { return cluster.Submit(context, request); });
   }
 
+  // Refuses to take a job's model from under another job that starts from it.
+  Status CheckModelIsUnused(const std::string& job) {
+    HS_ASSIGN_OR_RETURN(const v1::WatchJobResponse read, shell_.Read(job, 0, 0));
+    const JobFolder folder{shell_.sandbox().volume / read.job().folder()};
+    return CheckNotRead(shell_.sandbox(), shell_.Uses(), folder.model(), read.job().id());
+  }
+
+  StatusOr<v1::ResumeJobResponse> Resume(const v1::ResumeJobRequest& request) {
+    HS_RETURN_IF_ERROR(CheckModelIsUnused(request.job()));
+    return shell_.Call(
+        [&](Cluster& cluster, Context& context) { return cluster.Resume(context, request); });
+  }
+
   StatusOr<v1::DeleteJobResponse> Delete(const v1::DeleteJobRequest& request) {
+    HS_RETURN_IF_ERROR(CheckModelIsUnused(request.job()));
     HS_ASSIGN_OR_RETURN(v1::DeleteJobResponse response,
                         shell_.Call([&](Cluster& cluster, Context& context) {
                           return cluster.Delete(context, request);
                         }));
-    const Status removed = RemoveJobFiles(shell_.sandbox(), response.job().folder());
+    const v1::Job& job = response.job();
+    Log(Severity::kInfo, "deleted {} ({}), and its files in {}", job.id(), job.spec().name(),
+        job.folder());
+    const Status removed = RemoveJobFiles(shell_.sandbox(), job);
     if (removed.ok()) return response;
     return Error(StatusCode::kInternal, "{} is forgotten, but some of its files are left: {}",
                  response.job().id(), Message(removed));

@@ -29,6 +29,7 @@ struct Options {
   std::vector<std::string> data_roots;
   std::optional<double> rate_limit;
   bool insecure = false;
+  bool group_writable = false;
   bool no_legacy_metrics = false;
   double heartbeat_seconds = absl::ToDoubleSeconds(Timeouts().heartbeat);
   double reconnect_seconds = absl::ToDoubleSeconds(Timeouts().reconnect);
@@ -77,7 +78,7 @@ Status CheckSafety(const Options& options, const Address& address, const Sandbox
 
 void RunUntilStopped(Shell& shell, Gate& gate) {
   Status tokens;
-  for (int64_t tick = 1; !AwaitStopSignal(absl::Milliseconds(200)); ++tick) {
+  for (int64_t tick = 1; AwaitStopSignal(absl::Milliseconds(200)) == 0; ++tick) {
     shell.OnTick();
     MetricsServer::Pulse(true);
     if (tick % 5 != 0) continue;
@@ -93,6 +94,9 @@ Status Serve(const Options& options) {
   HS_ASSIGN_OR_RETURN(const Sandbox sandbox, SandboxFor(options));
   HS_RETURN_IF_ERROR(CheckSafety(options, address, sandbox));
   Gate gate(options.token_folder,
+            options.insecure         ? Gate::Audience::kAnyone
+            : options.group_writable ? Gate::Audience::kOwnGroup
+                                     : Gate::Audience::kOwnAccount,
             options.rate_limit.value_or(options.token_folder.empty() ? 0 : kUsualRateLimit));
   HS_RETURN_IF_ERROR(gate.Load());
   HS_ASSIGN_OR_RETURN(Store store, Store::Open(options.state_folder));
@@ -114,6 +118,7 @@ Status Serve(const Options& options) {
   const std::unique_ptr<WorkerService> workers = WorkerService::Register(shell, gate, builder);
   HS_ASSIGN_OR_RETURN(const std::unique_ptr<grpc::Server> server,
                       Listen(builder, options.tls, address));
+  gate.OnListening(address);
   workers->Start();
   Log(Severity::kInfo, "coordinator {} listens on {}, with metrics on {} and the volume {}",
       Version(), address.ToString(), metrics->address().ToString(), sandbox.volume.string());
@@ -182,12 +187,13 @@ int main(int argc, char** argv) {
                  "Calls a second for each token; default 500 with tokens, and 0 is none")
       ->check(CLI::Range(0.0, 1e6));
   app.add_flag("--insecure", options.insecure,
-               "Allow --listen beyond loopback without TLS and tokens");
+               "Without tokens, serve anyone; and allow --listen beyond loopback without TLS");
   app.add_flag("--no-legacy-metrics", options.no_legacy_metrics,
                "Leave out the names that have a successor");
   halfstep::AddLogFormat(app);
   halfstep::AddGroupWritable(app);
   if (const std::optional<int> exit_status = halfstep::ParseCommandLine(app, argc, argv))
     return *exit_status;
+  options.group_writable = app.count("--group-writable") > 0;
   return halfstep::Conclude(app.get_name(), halfstep::coordinator::Serve(options));
 }

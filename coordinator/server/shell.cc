@@ -1,6 +1,9 @@
 #include "coordinator/server/shell.h"
 
+#include <random>
+
 #include "common/job/json.h"
+#include "common/job/model_files.h"
 #include "common/job/words.h"
 #include "common/overloaded.h"
 #include "common/process/log.h"
@@ -12,7 +15,8 @@ Shell::Shell(Store store, SavedState saved, Sandbox sandbox, Timeouts timeouts,
              ClusterMetrics& metrics)
     : sandbox_(std::move(sandbox)), journal_(std::move(store), sandbox_), metrics_(metrics) {
   Handle([&](Context& context) {
-    cluster_ = std::make_unique<Cluster>(context, sandbox_, std::move(saved), timeouts);
+    cluster_ = std::make_unique<Cluster>(context, sandbox_, std::move(saved), timeouts,
+                                         fmt::format("-{:08x}", std::random_device()()));
     for (const v1::Job* job : cluster_->AllJobs()) metrics_.ShowState(*job);
     metrics_.Count(*cluster_, context.now);
   });
@@ -120,7 +124,12 @@ void Shell::Act(Effect& effect) {
                  },
                  [&](Commit& commit) {
                    disk_.Post([this, commit] {
-                     const Status status = CarryOut(commit);
+                     Status status =
+                         commit.manifest
+                             ? OkStatus()
+                             : CheckNotRead(sandbox_, Uses(), commit.destination / kWeightsFile,
+                                            commit.job_id);
+                     if (status.ok()) status = CarryOut(commit);
                      Handle([&](Context& context) {
                        cluster_->OnCommitted(context, commit.job_id, status);
                      });

@@ -11,6 +11,7 @@
 #include "coordinator/core/cluster.h"
 #include "coordinator/server/cluster_metrics.h"
 #include "coordinator/server/journal.h"
+#include "coordinator/server/uses.h"
 
 namespace halfstep::coordinator {
 
@@ -42,6 +43,10 @@ class Shell {
     auto result = work(*cluster_, context);
     CarryOutAll(context);
     return result;
+  }
+
+  std::vector<Use> Uses() {
+    return Call([](Cluster& cluster, Context& /*context*/) { return UsesOf(cluster); });
   }
 
   // The job as it is now, with up to `most` of its events.

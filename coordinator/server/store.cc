@@ -8,7 +8,8 @@ namespace halfstep::coordinator {
 namespace {
 
 // Each takes the database from the format of its index to the next.
-constexpr std::array<const char*, kDatabaseFormatVersion> kMigrations = {R"sql(
+constexpr std::array<const char*, kDatabaseFormatVersion> kMigrations = {
+    R"sql(
   CREATE TABLE jobs (
     number INTEGER PRIMARY KEY,
     record BLOB NOT NULL  -- halfstep.v1.JobRecord
@@ -21,7 +22,7 @@ constexpr std::array<const char*, kDatabaseFormatVersion> kMigrations = {R"sql(
   ) WITHOUT ROWID;
   PRAGMA user_version = 1;
 )sql",
-                                                                         R"sql(
+    R"sql(
   CREATE TABLE bookmarks (
     job_id TEXT PRIMARY KEY,
     bookmark BLOB NOT NULL  -- halfstep.v1.Bookmark
@@ -31,7 +32,9 @@ constexpr std::array<const char*, kDatabaseFormatVersion> kMigrations = {R"sql(
     cordons BLOB NOT NULL  -- halfstep.v1.Cordons
   );
   PRAGMA user_version = 2;
-)sql"};
+)sql",
+    // Records and bookmarks gained fields that an earlier release would not keep up to date.
+    "PRAGMA user_version = 3"};
 
 Status Prepare(Database& database, const Path& path) {
   // Set before the first access, this keeps the write-ahead log's index in this process's memory.

@@ -7,7 +7,7 @@
 
 namespace halfstep::coordinator {
 
-inline constexpr int kDatabaseFormatVersion = 2;
+inline constexpr int kDatabaseFormatVersion = 3;
 
 // Jobs and their histories, in the state folder's SQLite database. For one thread at a time.
 class Store {

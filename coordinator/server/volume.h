@@ -16,6 +16,6 @@ Status CarryOut(const Retire& retire);
 // volume.
 Status CheckWritable(const Sandbox& sandbox, const JobFolder& folder);
 // Removes what a job wrote, and its folder if that leaves it empty.
-Status RemoveJobFiles(const Sandbox& sandbox, const std::string& folder);
+Status RemoveJobFiles(const Sandbox& sandbox, const v1::Job& job);
 
 }  // namespace halfstep::coordinator

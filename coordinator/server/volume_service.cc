@@ -5,6 +5,7 @@
 
 #include "common/job/spec.h"
 #include "common/process/channel.h"
+#include "common/process/log.h"
 #include "common/sha256.h"
 #include "common/text.h"
 #include "coordinator/server/services.h"
@@ -32,13 +33,6 @@ StatusOr<v1::FilePrefix> Summarize(const Path& path) {
   whole.set_sha256(hash.Hex());
   return whole;
 }
-
-// Where a job writes and reads.
-struct Use {
-  std::string id;
-  std::string folder;
-  std::vector<std::string> inputs;
-};
 
 // No listing shows what is left of an upload that was given up.
 void SweepPartialFiles(const Path& folder) {
@@ -113,7 +107,7 @@ class VolumeService final : public v1::VolumeService::Service {
 
   // Hidden files are the daemons' own, or else someone's keys and settings.
   StatusOr<Path> Resolve(const std::string& path) const {
-    if (path.size() > kMostPathBytes || Printable(path) != path || path.starts_with('/') ||
+    if (path.size() > kMostPathBytes || HasControlCharacter(path) || path.starts_with('/') ||
         HasHiddenName(path)) {
       return Invalid(
           "\"{}\" is not a path on the volume: that starts at its root without a \"/\", has up to "
@@ -126,35 +120,11 @@ class VolumeService final : public v1::VolumeService::Service {
     return real;
   }
 
-  // The model is left open to change, since people put a tokenizer beside it.
   Status CheckUnused(const Path& real) {
     if (IsWithin(state_folder_, real)) return Invalid("the coordinator's state is in there");
-    const auto jobs = shell_.Call([](Cluster& cluster, Context& /*context*/) {
-      std::vector<Use> uses;
-      for (const v1::Job* job : cluster.LiveJobs())
-        uses.push_back({job->id(), job->folder(), DataPaths(job->spec())});
-      return uses;
-    });
-    const auto overlaps = [&](const Path& other) {
-      const Path path = FollowLinks(other).value_or(other);
-      return IsWithin(real, path) || IsWithin(path, real);
-    };
-    std::error_code error;
-    const bool exists = fs::exists(real, error);
-    for (const auto& [id, name, inputs] : jobs) {
-      const JobFolder folder{root_ / name};
-      if (overlaps(folder.checkpoints()) || overlaps(folder.history()) ||
-          overlaps(folder.tensorboard()))
-        return Error(StatusCode::kFailedPrecondition, "{} writes there, and has not ended", id);
-      // A worker that joins the job will read them again.
-      for (const std::string& input : exists ? inputs : std::vector<std::string>()) {
-        if (std::ranges::any_of(shell_.sandbox().Expand(input).value_or(std::vector<Path>()),
-                                overlaps))
-          return Error(StatusCode::kFailedPrecondition, "{} reads {}, and has not ended", id,
-                       input);
-      }
-    }
-    return OkStatus();
+    const std::vector<Use> uses = shell_.Uses();
+    HS_RETURN_IF_ERROR(CheckNotWritten(shell_.sandbox(), uses, real));
+    return CheckNotRead(shell_.sandbox(), uses, real);
   }
 
   std::optional<v1::FileInfo> Describe(const Path& path) const {
@@ -308,7 +278,9 @@ class VolumeService final : public v1::VolumeService::Service {
     HS_ASSIGN_OR_RETURN(const Path parent, FollowLinks(named.parent_path()));
     if (!IsWithin(parent, root_)) return Invalid("{} leads out of the volume", request.path());
     HS_RETURN_IF_ERROR(RemoveTree(PartialPath(real)));
-    return RemoveTree(named);
+    HS_RETURN_IF_ERROR(RemoveTree(named));
+    Log(Severity::kInfo, "removed {} from the volume", request.path());
+    return OkStatus();
   }
 
   Shell& shell_;

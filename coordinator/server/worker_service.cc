@@ -1,5 +1,3 @@
-#include <absl/strings/str_replace.h>
-
 #include <deque>
 #include <mutex>
 #include <optional>
@@ -12,13 +10,6 @@
 
 namespace halfstep::coordinator {
 namespace {
-
-// gRPC names a peer "ipv4:10.0.0.7:4711" or "ipv6:%5B::1%5D:4711".
-std::string HostOf(const std::string& peer) {
-  const StatusOr<Address> address = Address::Parse(
-      absl::StrReplaceAll(peer.substr(peer.find(':') + 1), {{"%5B", "["}, {"%5D", "]"}}));
-  return address.ok() ? address->host : "";
-}
 
 // A completion queue's tag, which is called once and then deleted.
 using Continuation = std::function<void(bool ok)>;
@@ -34,6 +25,8 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
                            Then([this, accept_next = std::move(accept_next)](bool ok) {
                              if (!ok) return;
                              accept_next();
+                             const Status account = gate_.CheckAccount(call_);
+                             if (!account.ok()) return Close(account);
                              if (IsAllowed()) Read();
                            }));
   }
@@ -83,7 +76,8 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
       shell_.OnWorkerMessage(id_, std::move(incoming_));
     } else if (incoming_.has_hello()) {
       greeted_ = true;
-      shell_.OnWorkerJoined(id_, shared_from_this(), incoming_.hello(), HostOf(call_.peer()));
+      shell_.OnWorkerJoined(id_, shared_from_this(), incoming_.hello(),
+                            PeerAddress(call_.peer()).value_or(Address()).host);
     } else {
       return Close(Invalid("a worker's first message must be Hello"));
     }

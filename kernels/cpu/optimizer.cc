@@ -5,6 +5,7 @@
 #include <hwy/foreach_target.h>
 // foreach_target.h must come before the other headers.
 
+#include <atomic>
 #include <cmath>
 
 #include "kernels/cpu/entry_points.h"
@@ -57,8 +58,27 @@ HWY_INLINE Vector RoundStochastically(Vector value, Words random) {
   return hn::Mul(hn::Floor(hn::Add(hn::Div(value, spacing), draw)), spacing);
 }
 
-// Runs the part that all rules share, and returns the chunk's peak. move(i, gradient) updates the
-// moments at i, and returns what to take off the weight.
+// Sums kernels::StateTerm over one chunk.
+class StateChecksum {
+ public:
+  HWY_INLINE StateChecksum() : sums_(hn::Zero(kWords)) {}
+  HWY_INLINE void Add(Words odd_places, Vector master, Vector first, Vector second) {
+    const Words bits = hn::Xor(hn::BitCast(kWords, master),
+                               hn::Xor(hn::RotateRight<11>(hn::BitCast(kWords, first)),
+                                       hn::RotateRight<22>(hn::BitCast(kWords, second))));
+    sums_ = hn::Add(sums_, hn::Mul(hn::Xor(bits, hn::ShiftRight<15>(bits)), odd_places));
+  }
+  HWY_INLINE void AddTo(int64_t* total) const {
+    std::atomic_ref(*reinterpret_cast<uint32_t*>(total)) +=
+        hn::GetLane(hn::SumOfLanes(kWords, sums_));
+  }
+
+ private:
+  Words sums_;
+};
+
+// Runs the part that all rules share, and returns the chunk's peak. move(gradient, first, second)
+// updates the moments, and returns what to take off the weight.
 template <typename Move>
 HWY_INLINE float UpdateChunk(const kernels::OptimizerUpdate& args, const Chunk& chunk,
                              const Move& move) {
@@ -75,11 +95,22 @@ HWY_INLINE float UpdateChunk(const kernels::OptimizerUpdate& args, const Chunk& 
   const Words low = hn::Set(kWords, static_cast<uint32_t>(key));
   const Words high = hn::Set(kWords, static_cast<uint32_t>(key >> 32));
   const Words lanes = hn::Iota(kWords, 0);
+  const Row firsts = ChunkOf(args.first_moment, chunk);
+  const Row seconds = ChunkOf(args.second_moment, chunk);
+  const bool checks = static_cast<bool>(args.checksums);
+  StateChecksum read;
+  StateChecksum written;
   Peak peak;
   for (int64_t i = 0, end = chunk.size; i < end; i += kLanes) {
     const Vector old = masters.Load(i);
+    Vector first = firsts ? firsts.Load(i) : Splat(0);
+    Vector second = seconds ? seconds.Load(i) : Splat(0);
+    // Lanes past the chunk's end hold zeros, which the update leaves as they are.
+    const Words odd_places = hn::Add(
+        hn::Add(lanes, lanes), hn::Set(kWords, static_cast<uint32_t>(2 * (chunk.place() + i) + 1)));
+    if (checks) read.Add(odd_places, old, first, second);
     const Vector gradient = hn::MulAdd(penalty, old, hn::Mul(gradients.Load(i), scale));
-    Vector updated = hn::Sub(old, hn::MulAdd(shrink, old, move(i, gradient)));
+    Vector updated = hn::Sub(old, hn::MulAdd(shrink, old, move(gradient, first, second)));
     peak.Note(updated);
     updated = hn::IfThenElse(hn::Le(hn::Abs(updated), largest), updated, old);
     if (masters.dtype() == DType::kF16) {
@@ -87,21 +118,27 @@ HWY_INLINE float UpdateChunk(const kernels::OptimizerUpdate& args, const Chunk& 
       updated = RoundStochastically(updated, RandomBits(low, high, columns));
     }
     masters.Store(i, updated);
+    if (firsts) firsts.Store(i, first);
+    if (seconds) seconds.Store(i, second);
     if (weights) weights.Store(i, updated);
+    if (checks) written.Add(odd_places, updated, first, second);
+  }
+  if (checks) {
+    read.AddTo(args.checksums.RowAs<int64_t>());
+    written.AddTo(args.checksums.RowAs<int64_t>() + 1);
   }
   return peak.value();
 }
 
 float UpdateWithSgd(const kernels::OptimizerUpdate& args, const Chunk& chunk) {
-  const Row velocities = ChunkOf(args.first_moment, chunk);
   const Vector momentum = SplatRounded(args.beta1);
   const Vector rate = Splat(args.learning_rate * chunk.rate_factor);
-  return UpdateChunk(args, chunk, [&](int64_t i, Vector gradient) HWY_ATTR {
-    if (!velocities) return hn::Mul(rate, gradient);
-    const Vector velocity = hn::MulAdd(momentum, velocities.Load(i), gradient);
-    velocities.Store(i, velocity);
-    return hn::Mul(rate, velocity);
-  });
+  return UpdateChunk(args, chunk,
+                     [&](Vector gradient, Vector& velocity, Vector& /*second*/) HWY_ATTR {
+                       if (!args.first_moment) return hn::Mul(rate, gradient);
+                       velocity = hn::MulAdd(momentum, velocity, gradient);
+                       return hn::Mul(rate, velocity);
+                     });
 }
 
 float UpdateWithAdam(const kernels::OptimizerUpdate& args, const Chunk& chunk) {
@@ -112,15 +149,9 @@ float UpdateWithAdam(const kernels::OptimizerUpdate& args, const Chunk& chunk) {
   const Vector first_share = SplatRounded(1 - args.beta1);
   const Vector second_share = SplatRounded(1 - args.beta2);
   const Vector epsilon = Splat(args.epsilon);
-  const Row firsts = ChunkOf(args.first_moment, chunk);
-  const Row seconds = ChunkOf(args.second_moment, chunk);
-  return UpdateChunk(args, chunk, [&](int64_t i, Vector gradient) HWY_ATTR {
-    Vector first = firsts.Load(i);
-    Vector second = seconds.Load(i);
+  return UpdateChunk(args, chunk, [&](Vector gradient, Vector& first, Vector& second) HWY_ATTR {
     first = hn::MulAdd(first_share, hn::Sub(gradient, first), first);
     second = hn::MulAdd(second_share, hn::MulSub(gradient, gradient, second), second);
-    firsts.Store(i, first);
-    seconds.Store(i, second);
     return hn::Div(hn::Mul(rate, first), hn::MulAdd(hn::Sqrt(second), unbias, epsilon));
   });
 }

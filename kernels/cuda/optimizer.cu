@@ -52,6 +52,21 @@ __device__ float RoundStochastically(float value, uint32_t random) {
   return floorf(value / spacing + static_cast<float>(random >> 19) * 0x1p-13F) * spacing;
 }
 
+__device__ uint32_t StateTerm(int64_t place, float master, float first, float second) {
+  return kernels::StateTerm(static_cast<uint32_t>(place), __float_as_uint(master),
+                            __float_as_uint(first), __float_as_uint(second));
+}
+
+// Each warp adds its lanes' sums to the low half of `total`, with one atomic.
+__device__ void AddToChecksum(uint32_t sum, const void* total) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2)
+    sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  const size_t address = __cvta_generic_to_global(total);
+  if (threadIdx.x % kWarp == 0)
+    asm volatile("red.global.add.u32 [%0], %1;" ::"l"(address), "r"(sum));
+}
+
 template <DType kMaster>
 __global__ void __launch_bounds__(kThreads) OptimizerUpdate(const Update update) {
   const kernels::OptimizerUpdate& args = update.args;
@@ -65,12 +80,17 @@ __global__ void __launch_bounds__(kThreads) OptimizerUpdate(const Update update)
   const Row firsts = ChunkOf(args.first_moment, chunk);
   const Row seconds = ChunkOf(args.second_moment, chunk);
   float peak = 0;
+  uint32_t read = 0;
+  uint32_t written = 0;
   for (int at = static_cast<int>(threadIdx.x) * kPack; at < chunk.size; at += kThreads * kPack) {
     const Floats gradients = ChunkOf(args.gradient, chunk, kMaster).Load(at);
     Floats master = masters.Load(at);
     Floats first = firsts.Load(at);
     Floats second = seconds.Load(at);
     HS_FOR_PACK (i) {
+      // Elements past the chunk's end are zeros, which the update leaves as they are.
+      const int64_t place = chunk.place() + at + i;
+      read += StateTerm(place, master[i], first[i], second[i]);
       const float gradient = gradients[i] * args.gradient_scale + penalty * master[i];
       float denominator = 1;
       if (args.rule == UpdateRule::kSgd) {
@@ -85,11 +105,16 @@ __global__ void __launch_bounds__(kThreads) OptimizerUpdate(const Update update)
       if (fabsf(updated) <= LargestOf(kMaster)) master[i] = updated;
       if (kMaster == DType::kF16)
         master[i] = RoundStochastically(master[i], ColumnBits(key, at + i));
+      written += StateTerm(place, master[i], args.first_moment ? first[i] : 0, second[i]);
     }
     masters.Store(at, master);
     firsts.Store(at, first);
     seconds.Store(at, second);
     ChunkOf(args.weights, chunk, args.weights.dtype).Store(at, master);
+  }
+  if (args.checksums) {
+    AddToChecksum(read, args.checksums.data);
+    AddToChecksum(written, args.checksums.At(0, 1));
   }
   peak = BlockReduce({peak, 0}, Peak{}, Plus{}).x;
   if (threadIdx.x == 0) *As<float>(args.peaks.At(blockIdx.x)) = peak;

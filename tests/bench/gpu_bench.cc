@@ -149,14 +149,15 @@ class Bench {
       picks[i] = static_cast<int32_t>(Mix64(i) % sizes_.vocabulary);
     const Array indices = device_.UploadRow<int32_t>(DType::kI32, picks);
     const Array x = Halves(tokens_, width_);
-    const Array logits = Halves(tokens_, sizes_.vocabulary);
+    const Array logits = Floats(tokens_, sizes_.vocabulary);
+    const Array gradient = Halves(tokens_, sizes_.vocabulary);
     Time("Gather",
          kernels::Gather{.table = Halves(sizes_.vocabulary, width_), .indices = indices, .out = x},
          2 * x.bytes());
     Time("ScatterAdd", kernels::ScatterAdd{x, indices, Floats(sizes_.vocabulary, width_)},
          5 * x.bytes());
-    Time("CrossEntropy", kernels::CrossEntropy{logits, indices, Floats(tokens_, 2), logits},
-         2 * logits.bytes());
+    Time("CrossEntropy", kernels::CrossEntropy{logits, indices, Floats(tokens_, 2), gradient},
+         logits.bytes() + gradient.bytes());
   }
 
   void Optimizer() {

@@ -1,9 +1,7 @@
 #include "tests/support/files.h"
 
-#include <fstream>
-
+#include "common/checked_file.h"
 #include "common/checksum.h"
-#include "common/mapped_file.h"
 #include "common/process/address.h"
 #include "common/safetensors.h"
 #include "common/text.h"
@@ -21,25 +19,22 @@ TEST(Files, MovingIntoPlaceReplacesTheOldFolderWhole) {
   EXPECT_THAT(Must(ListFolder(folder.path() / "old")), ::testing::ElementsAre("b"));
 }
 
-TEST(MappedFile, WhatWasReadDoesNotStayInMemory) {
-  const auto resident_kibibytes = [] {
-    std::ifstream status("/proc/self/status");
-    std::string word;
-    while (status >> word && word != "RssFile:") continue;
-    int64_t kibibytes = -1;
-    status >> kibibytes;
-    return kibibytes;
-  };
-  constexpr int64_t kBytes = 32 << 20;
+TEST(CheckedFile, GivesTheBytesThatItFirstGaveOrAnError) {
   const TemporaryFolder folder;
-  const MappedFile file =
-      Must(MappedFile::Map(Must(File::OpenToRead(folder.Write("text", std::string(kBytes, 'x'))))));
-  const int64_t before = resident_kibibytes();
-  ASSERT_GT(before, 0);
-  for (int64_t offset = kBytes - 3; offset > 0; offset -= 30'000)
-    ASSERT_EQ(file.ReadUpTo(offset, 3), "xxx");
-  EXPECT_LT(resident_kibibytes() - before, 4 << 10);
-  EXPECT_EQ(file.ReadUpTo(kBytes - 1, 3), "x");
+  const std::string text(100'000, 'x');
+  const Path path = folder.Write("text", text);
+  const CheckedFile file = Must(CheckedFile::Open(Must(File::OpenToRead(path))));
+  EXPECT_EQ(Must(file.ReadUpTo(0, 200'000)), text);
+  const auto written = std::filesystem::last_write_time(path);
+  folder.Write("text", text.substr(0, 50'000) + "y" + text.substr(50'001));
+  std::filesystem::last_write_time(path, written);
+  EXPECT_EQ(Must(file.ReadUpTo(10, 3)), "xxx");
+  EXPECT_THAT(file.ReadUpTo(49'999, 3), FailsWith(StatusCode::kInvalidArgument, "was changed"));
+  folder.Write("text", "");
+  EXPECT_THAT(file.ReadUpTo(10, 3), FailsWith(StatusCode::kInvalidArgument, "was changed"));
+  folder.Write("text", text);
+  Must(ReplaceFile(folder.Write("other", "other"), path));
+  EXPECT_EQ(Must(file.ReadUpTo(49'999, 3)), "xxx");
 }
 
 TEST(Files, ALockHasOneHolder) {

@@ -118,7 +118,13 @@ v1::Report FakeWorld::Finish(WorkerId id) {
         "sequence_length: 8 tokens_per_pass: 2048 parameters: 250 checkpoint_bytes: 3000",
         *report.mutable_formed());
     report.mutable_formed()->set_data_fingerprint(fingerprint);
-    if (!task.form().keep_replica()) worker.digest = 0;
+    report.mutable_formed()->set_valid_fingerprint(valid_fingerprint);
+    report.mutable_formed()->set_guessing_loss(5);
+    if (!task.form().keep_replica()) {
+      worker.digest = 0;
+      worker.update_checksum.reset();
+      worker.damaged = false;
+    }
   } else if (task.has_train()) {
     report.mutable_trained()->mutable_scores()->set_tokens(8);
     report.mutable_trained()->set_stored_peak(10'000);
@@ -127,6 +133,9 @@ v1::Report FakeWorld::Finish(WorkerId id) {
     report.mutable_probed();
   } else if (task.has_compare()) {
     report.mutable_compared();
+  } else if (task.evaluate().training_samples() > 0) {
+    report.mutable_evaluated()->set_tokens(1);
+    report.mutable_evaluated()->set_loss_sum(checked_loss);
   } else if (task.has_evaluate()) {
     const int64_t step = job(task.id().job_id()).progress().step();
     report.mutable_evaluated()->set_tokens(8);
@@ -137,6 +146,8 @@ v1::Report FakeWorld::Finish(WorkerId id) {
   } else {
     report.mutable_saved()->add_shards()->set_file("shard");
   }
+  if (worker.update_checksum) report.set_update_checksum(*worker.update_checksum);
+  report.set_state_damaged(worker.damaged);
   if (task.wants_digest()) report.set_digest(worker.digest);
   return report;
 }
@@ -220,7 +231,8 @@ FolderContents FakeWorld::Scan(const OpenFolder& open) {
   std::erase_if(disk, [&](const auto& entry) {
     return !open.tentative && entry.second.state().step() > open.last_step.value_or(INT64_MAX);
   });
-  FolderContents contents{.free_bytes = free_bytes};
+  FolderContents contents{.free_bytes = free_bytes,
+                          .has_model = disk.contains(open.folder.model())};
   for (const auto& [path, manifest] : disk) {
     if (path == open.folder.checkpoint(manifest.state().step()) &&
         manifest.state().step() <= open.last_step.value_or(INT64_MAX))

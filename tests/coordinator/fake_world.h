@@ -19,11 +19,13 @@ class FakeWorld {
   struct Worker {
     v1::Hello hello;
     protocol::Session session;
-    std::optional<v1::Plan> plan;  // Not yet answered.
-    std::vector<int64_t> applied;  // The steps of its decisions.
-    uint64_t digest = 0;           // Until it copies or loads a replica.
-    bool deaf = false;             // What is sent to it is lost.
-    bool silent = false;           // It sends no heartbeats.
+    std::optional<v1::Plan> plan;             // Not yet answered.
+    std::vector<int64_t> applied;             // The steps of its decisions.
+    std::optional<uint64_t> update_checksum;  // Until it copies or loads a replica.
+    bool damaged = false;                     // Until it copies or loads a replica.
+    uint64_t digest = 0;                      // Until it copies or loads a replica.
+    bool deaf = false;                        // What is sent to it is lost.
+    bool silent = false;                      // It sends no heartbeats.
     v1::Heartbeat heartbeat;
   };
 
@@ -104,6 +106,8 @@ class FakeWorld {
   // Changes what a worker reports on an attempt.
   std::function<void(WorkerId, const v1::TrainTask&, v1::Trained&)> spoil;
   std::function<double(int64_t step)> validation_loss;
+  double checked_loss = 0;  // Of the weights that are about to be exported.
+  std::string valid_fingerprint = "valid";
   absl::Time now = absl::UnixEpoch();
   std::string fingerprint = "text";
   bool slow_disk = false;  // Snapshots that may be written in the background are.

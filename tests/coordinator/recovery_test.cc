@@ -254,7 +254,7 @@ TEST_F(Recovery, AnOddReplicaThatHadAPartInAnUpdateIsNamedAndTheJobRollsBack) {
 }
 
 TEST_F(Recovery, WithNoUpdateSinceTheyAgreedTheOddReplicaIsRepairedInPlace) {
-  const std::string id = Start(3, "workers {min: 3 compare_every_steps: 1}");
+  const std::string id = Start(3, "workers {min: 3 compare_every_steps: 3}");
   Lose(3);
   workers.at(1).digest = 7;
   Join();

@@ -96,7 +96,7 @@ TEST_F(Saving, AJobThatFinishesOnAFullDiskKeepsItsWeightsUntilThereIsRoom) {
     Report(2, Finish(2));
   }
   EXPECT_THAT(Warnings(), HasSubstr("keeps trying"));
-  Pass(kExportRetryInterval);
+  Pass(kSaveRetryInterval);
   RunAll();
   EXPECT_EQ(only().state(), v1::JOB_STATE_SUCCEEDED);
   EXPECT_THAT(only().checkpoints(), ElementsAre(10));
@@ -176,6 +176,7 @@ TEST_F(Saving, CountsThatCouldOverflowASumAreRefused) {
   v1::Report report = Finish(1);
   report.mutable_trained()->mutable_scores()->set_tokens(INT64_MIN);
   Report(1, report);
+  RunAll();
   EXPECT_THAT(only().reason(), HasSubstr("worker w1: its report does not fit"));
 }
 

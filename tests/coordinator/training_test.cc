@@ -1,6 +1,7 @@
 #include "coordinator/core/training.h"
 
 #include <cmath>
+#include <numbers>
 
 #include "coordinator/core/schedule.h"
 #include "tests/support/specs.h"
@@ -254,7 +255,8 @@ TEST(Training, EpochsRoundUpToWholeSteps) {
     course.spec.set_epochs(epochs);
     v1::Formed formed;
     formed.set_samples(samples);
-    testing::Must(course.training->UseData(formed));
+    std::vector<std::string> notes;
+    testing::Must(course.training->UseData(formed, notes));
     EXPECT_EQ(course.training->total_steps(), steps);
   }
 }
@@ -264,15 +266,22 @@ TEST(Schedule, WarmsUpInALineAndThenFollowsItsKind) {
     const v1::JobSpec spec =
         ResolvedSpecWith("optimizer {lr: 1} steps: 16 schedule {warmup_steps: 4 " + schedule + "}");
     return std::vector{LearningRate(spec, 1, 16), LearningRate(spec, 4, 16),
-                       LearningRate(spec, 8, 16), LearningRate(spec, 16, 16)};
+                       LearningRate(spec, 9, 16), LearningRate(spec, 16, 16)};
   };
   const auto near = [](const std::vector<double>& values) {
     return ::testing::Pointwise(::testing::DoubleNear(1e-12), values);
   };
   EXPECT_THAT(rates("kind: 'constant'"), near({0.25, 1, 1, 1}));
-  EXPECT_THAT(rates("kind: 'linear' min_lr: 0.1"), near({0.25, 1, 0.7, 0.1}));
-  EXPECT_THAT(rates("kind: 'cosine' min_lr: 0.2"), near({0.25, 1, 0.8, 0.2}));
-  EXPECT_THAT(rates("kind: 'inverse_sqrt' min_lr: 0.6"), near({0.25, 1, std::sqrt(0.5), 0.6}));
+  EXPECT_THAT(rates("kind: 'linear' min_lr: 0.1"), near({0.25, 1, 0.7, 0.175}));
+  EXPECT_THAT(rates("kind: 'cosine' min_lr: 0.2"),
+              near({0.25, 1, 0.8, 0.2 + 0.8 * std::pow(std::sin(std::numbers::pi / 24), 2)}));
+  EXPECT_THAT(rates("kind: 'inverse_sqrt' min_lr: 0.6"), near({0.25, 1, 2.0 / 3, 0.6}));
+}
+
+TEST(Schedule, WithNoWarmUpBeginsAtThePeakAndNeverWastesAStep) {
+  const v1::JobSpec spec = testing::ResolvedSpecWith("optimizer {lr: 1} schedule {kind: 'linear'}");
+  for (int step = 1; step <= 4; ++step) EXPECT_EQ(LearningRate(spec, step, 4), 1.25 - 0.25 * step);
+  EXPECT_EQ(LearningRate(spec, 1, 1), 1);
 }
 
 }  // namespace

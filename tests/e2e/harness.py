@@ -150,6 +150,34 @@ def read_tensors(*paths):
     return tensors
 
 
+def write_tensors(path, tensors):
+    """Writes an FP32 file of (shape, list of floats), by name."""
+    header, body = {}, b""
+    for name, (shape, values) in tensors.items():
+        packed = struct.pack(f"<{len(values)}f", *values)
+        offsets = [len(body), len(body) + len(packed)]
+        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": offsets}
+        body += packed
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + body)
+
+
+def edit_tensors(path, edit):
+    """`edit` changes a dictionary as write_tensors takes."""
+    shapes = tensor_shapes(path)
+    tensors = {name: (shapes[name][1], values) for name, values in read_tensors(path).items()}
+    edit(tensors)
+    write_tensors(path, tensors)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def checkpoints(folder):
+    return sorted(int(path.name[5:]) for path in folder.glob("checkpoints/step-*"))
+
+
 def write_lines(path, objects):
     path.write_text("".join(json.dumps(one) + "\n" for one in objects))
     return path
@@ -201,12 +229,12 @@ def scrape(address):
 class Cluster:
     """A coordinator and its workers, as an operator would start them."""
 
-    def __init__(self, volume, *flags):
+    def __init__(self, volume, *flags, address="127.0.0.1:0"):
         self.volume = volume
         self.flags = flags
         self.processes = []
         self.workers = []
-        self.address = "127.0.0.1:0"
+        self.address = address
         self.start_coordinator()
 
     def _start(self, program, *flags):

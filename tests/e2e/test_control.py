@@ -3,7 +3,16 @@
 import re
 import shlex
 
-from harness import applied_steps, halfstep, history, model_bytes, sets, wait_for_steps
+from harness import (
+    applied_steps,
+    checkpoints,
+    last_step,
+    halfstep,
+    history,
+    model_bytes,
+    sets,
+    wait_for_steps,
+)
 
 
 def commands(folder):
@@ -30,12 +39,16 @@ def test_pausing_saving_and_exporting_leave_no_mark_on_the_model(cluster, job, t
     assert model_bytes(folder) == model_bytes(tmp_path / "calm")
 
 
-def test_cancel_says_if_its_checkpoint_failed(cluster, job):
+def test_cancel_waits_until_its_checkpoint_can_be_written(cluster, job, background):
     cluster.add_worker()
     folder = cluster.submit_endless(job, *sets(checkpoint__every_steps=0))
     (folder / "checkpoints").rmdir()
     (folder / "checkpoints").touch()
-    assert "it would resume from step 0" in cluster.call("cancel", "rhyme", status=1).stderr
+    cancel = background("cancel", "rhyme", "--coordinator", cluster.address)
+    next(line for line in cancel.stdout if "keeps trying" in line)
+    (folder / "checkpoints").unlink()
+    assert cancel.wait(60) == 0
+    assert checkpoints(folder) == [last_step(folder)]
 
 
 def test_each_setting_takes_effect_at_the_step_that_the_history_names(cluster, job):

@@ -9,6 +9,7 @@ import pytest
 from harness import (
     alive,
     applied_steps,
+    checkpoints,
     halfstep,
     history,
     model_bytes,
@@ -128,6 +129,7 @@ def test_a_full_disk_is_found_at_the_start_and_later_costs_only_checkpoints(
 
 def test_a_kill_during_a_save_leaves_a_checkpoint_that_loads(job, folder, background):
     flags = sets(checkpoint="{every_steps: 1, keep: 1}", model__config__n_embd=128)
+    committed = []
     for _ in range(3):
         saved = len(history(folder, "checkpoint"))
         run = background("run", job, "--dir", folder, *flags, *sets(steps=10**9))
@@ -136,9 +138,10 @@ def test_a_kill_during_a_save_leaves_a_checkpoint_that_loads(job, folder, backgr
         run.send_signal(signal.SIGKILL)
         run.wait()
         wait_for(lambda: not any(map(alive, pids(folder))))
+        committed.append(checkpoints(folder)[-1])
     halfstep("run", job, "--dir", folder, *flags, *sets(steps=applied_steps(folder)[-1] + 2))
     assert "aside" not in warnings(folder)
-    assert all(rollback["step"] > 0 for rollback in history(folder, "rollback"))
+    assert [line["step"] for line in history(folder, "generation")] == [0, *committed]
 
 
 def test_a_coordinator_that_is_stopped_in_mid_step_exits_cleanly(job, cluster):

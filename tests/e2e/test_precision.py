@@ -123,7 +123,8 @@ def test_epochs_take_the_place_of_steps(job, folder):
     windows = ((job.parent / "train.txt").stat().st_size - 1) // 16
     halfstep("run", job, "--dir", folder, *sets(epochs=0.1, schedule__kind="linear"))
     last = history(folder, "attempt")[-1]
-    assert (last["step"], last["lr"]) == (math.ceil(0.1 * windows / 6), 0)
+    assert last["step"] == math.ceil(0.1 * windows / 6)
+    assert last["lr"] == pytest.approx(3e-3 / last["step"])
 
 
 @pytest.mark.parametrize("initial", [2.0**-100, 1, 2.0**120])

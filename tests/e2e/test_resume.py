@@ -17,6 +17,7 @@ from harness import (
     pids,
     sets,
     wait_for,
+    warnings,
 )
 
 # The scale keeps growing into overflows, so every part of its state matters.
@@ -162,3 +163,26 @@ def test_a_stored_run_folder_opens_whole(tmp_path, release):
     assert history(stored)[: len(before)] == before
     expected = json.loads((stored / "next_losses.json").read_text())
     assert [a["loss"] for a in history(stored, "attempt")[3:]] == pytest.approx(expected, abs=2e-3)
+
+
+def test_a_stored_job_goes_on_with_its_model_under_the_corrected_data_and_schedule(tmp_path):
+    """Its first two steps learnt a turn of weight 0, on a folder that would now be refused or untied."""
+    stored = tmp_path / "stored"
+    shutil.copytree(ROOT / "tests/fixtures/format_2_chats", stored)
+    shutil.copytree(ROOT / "tests/fixtures/text/chatml", stored / "tok")
+    manifest = stored / "checkpoints/step-2/manifest.json"
+    manifest.write_text(manifest.read_text().replace("/tmp/stored", str(stored)))
+    halfstep("run", stored / "job.yaml", "--dir", stored)
+    attempts = [(a["step"], a["lr"], a["tokens"]) for a in history(stored, "attempt")]
+    assert attempts == [(3, 0.005, 2), (4, 0.0025, 2)]
+    halfstep("run", stored / "job.yaml", "--dir", stored, *sets(steps=5))
+    assert warnings(stored).count("from step 3 on the job has the corrected") == 2
+    assert json.loads((stored / "model/config.json").read_text())["tie_word_embeddings"]
+
+
+def test_a_stored_job_whose_text_has_changed_is_still_refused(tmp_path):
+    stored = tmp_path / "stored"
+    shutil.copytree(ROOT / "tests/fixtures/format_2", stored)
+    (stored / "text.txt").write_text((stored / "text.txt").read_text().upper())
+    error = halfstep("run", stored / "job.yaml", "--dir", stored, *sets(steps=6), status=2).stderr
+    assert "is not the text that the job began with" in error

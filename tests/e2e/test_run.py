@@ -125,12 +125,12 @@ def test_a_terminal_gets_a_progress_bar(job, folder, background):
 
 def test_files_that_are_not_the_jobs_survive_it(job, folder):
     (folder / "model").mkdir(parents=True)
-    for name in ("model/notes.py", "model/config.json", "history.jsonl"):
+    for name in ("model/notes.py", "model/config.json"):
         (folder / name).write_text("mine")
     assert "is not this job's" in halfstep("run", job, "--dir", folder, status=2).stderr
     (folder / "model/config.json").rename(folder / "model/old.json")
     halfstep("run", job, "--dir", folder)
-    for name in ("model/notes.py", "model/old.json", "history.jsonl.1"):
+    for name in ("model/notes.py", "model/old.json"):
         assert (folder / name).read_text() == "mine"
 
 

@@ -1,6 +1,7 @@
 """A sharded optimizer, pipeline stages, and the memory plan."""
 
 import json
+import math
 import os
 import signal
 
@@ -46,14 +47,26 @@ def column(folder, key, event="attempt"):
     return [line.get(key) for line in history(folder, event)]
 
 
+def initial_weights(run):
+    """Those that the job in this folder began with."""
+    manifest = json.loads(next(run.glob("checkpoints/*/manifest.json")).read_text())
+    spec = manifest["spec"] | {"steps": 1}
+    spec["optimizer"]["lr"] = 0
+    (run / "still.json").write_text(json.dumps(spec))
+    halfstep("run", run / "still.json", "--dir", run / "still")
+    return read_tensors(run / "still/model/model.safetensors")
+
+
 def expect_alike(split, plain, tolerance):
     assert column(split, "verdict") == column(plain, "verdict")
     for key, event in (("loss", "attempt"), ("grad_norm", "attempt"), ("loss", "validation")):
         assert column(split, key, event) == pytest.approx(column(plain, key, event), rel=tolerance)
     ours, theirs = (read_tensors(run / "model/model.safetensors") for run in (split, plain))
     assert ours.keys() == theirs.keys()
+    start = initial_weights(plain)
     for name, values in theirs.items():
-        assert ours[name] == pytest.approx(values, abs=tolerance), name
+        moved, apart = math.dist(values, start[name]), math.dist(values, ours[name])
+        assert apart <= 3 * tolerance * moved + 1e-6, name
 
 
 @pytest.mark.parametrize(

@@ -174,4 +174,5 @@ def test_it_stops_when_its_patience_runs_out_and_goes_on_with_more(job, folder):
     halfstep("run", job, "--dir", folder, *idle, *sets(validate="{every_steps: 3, patience: 2}"))
     assert [line.get("stops") for line in history(folder, "validation")] == [None, None, True]
     halfstep("run", job, "--dir", folder, *idle, *sets(validate="{every_steps: 3, patience: 3}"))
-    assert [line["step"] for line in history(folder, "export")] == [9, 12]
+    assert [line["step"] for line in history(folder, "validation")] == [3, 6, 9, 12]
+    assert [line["step"] for line in history(folder, "export")] == [3, 3]

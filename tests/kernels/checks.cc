@@ -284,12 +284,12 @@ void CheckCrossEntropy(Rig& rig, int64_t rows, int64_t columns, float smoothing)
     for (int64_t i = 0; i < columns; ++i) loss -= wanted(r, i) * std::log(probabilities(r, i));
     return loss;
   });
-  kernels::CrossEntropy args{.logits = rig.Put(rig.dtype(), scores),
+  kernels::CrossEntropy args{.logits = rig.Put(kF32, scores),
                              .targets = rig.Row(DType::kI32, targets),
                              .gradient_scale = 64,
                              .gauge = rig.NewGauge(),
                              .smoothing = smoothing};
-  for (const Tensor& gradient : {Tensor{}, args.logits}) {
+  for (const Tensor& gradient : {Tensor{}, rig.Output(rows, columns)}) {
     args.results = rig.Output(kF32, rows, 2);
     args.gradient = gradient;
     rig.device().Run(args);

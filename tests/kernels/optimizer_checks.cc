@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "tests/kernels/checks.h"
@@ -17,6 +18,31 @@ constexpr int64_t kFlatSize = 34'000;
 Tensor ChunkTable(Rig& rig) {
   return Tensor::Dense(rig.Row(DType::kI64, kChunks).data, DType::kI64, std::ssize(kChunks),
                        kernels::kChunkColumns);
+}
+
+// The checksum of the state as it now is on the device.
+uint64_t ChecksumOfState(Rig& rig, const kernels::OptimizerUpdate& args) {
+  const std::array state = {rig.Get(args.master), rig.Get(args.first_moment),
+                            rig.Get(args.second_moment)};
+  uint32_t sum = 0;
+  for (const kernels::Chunk& chunk : kChunks) {
+    for (int64_t i = chunk.begin; i < chunk.begin + chunk.size; ++i) {
+      const auto bits = [&](int part) {
+        return std::bit_cast<uint32_t>(static_cast<float>(state[part].OrZero(0, i)));
+      };
+      sum += kernels::StateTerm(static_cast<uint32_t>(i), bits(0), bits(1), bits(2));
+    }
+  }
+  return sum;
+}
+
+void RunAndCheckChecksums(Rig& rig, kernels::OptimizerUpdate args) {
+  args.checksums = rig.Row(DType::kI64, std::vector<int64_t>(2));
+  const uint64_t before = ChecksumOfState(rig, args);
+  rig.device().Run(args);
+  std::array<uint64_t, 2> sums{};
+  EXPECT_TRUE(rig.device().Download(args.checksums, std::as_writable_bytes(std::span(sums))).ok());
+  EXPECT_EQ(sums, (std::array{before, ChecksumOfState(rig, args)}));
 }
 
 void CheckOptimizer(Rig& rig, kernels::UpdateRule rule, double beta1) {
@@ -54,7 +80,7 @@ void CheckOptimizer(Rig& rig, kernels::UpdateRule rule, double beta1) {
       if (args.weights) weights(0, i) = next.weight;
     }
   }
-  rig.device().Run(args);
+  RunAndCheckChecksums(rig, args);
   rig.Expect(args.master, master, 2e-6);
   rig.Expect(args.peaks, peaks, 2e-6);
   if (args.first_moment) rig.Expect(args.first_moment, first, 2e-6);
@@ -165,7 +191,7 @@ void CheckStochasticRounding(Rig& rig) {
                                         .master = filled(start),
                                         .rounding_key = 7,
                                         .peaks = rig.Output(kF32, std::ssize(kChunks), 1)};
-    rig.device().Run(args);
+    RunAndCheckChecksums(rig, args);
     const Matrix master = rig.Get(args.master);
     const kernels::Chunk& chunk = kChunks[1];
     for (int32_t i = 0; i < chunk.size; ++i) {

@@ -100,6 +100,33 @@ def test_the_validation_loss_matches(name, texts, tmp_path):
 
 
 @pytest.mark.parametrize("name", DECODERS, indirect=True)
+def test_a_training_step_has_the_loss_and_gradient_of_unrounded_logits(name, texts, tmp_path):
+    """Pythia's logits are near 1,000, where FP16 has steps of 0.5."""
+    (tmp_path / "text.txt").write_text((texts / "valid.txt").read_text()[:2000])
+    windows = ids_of(name, tmp_path / "text.txt").unfold(0, LENGTH + 1, LENGTH)
+    config = NO_DROPOUT if "gpt2" in name else {}
+    job = {
+        "model": {"pretrained": name, "config": config},
+        "data": {"train": "text.txt", "valid": "text.txt", "sequence_length": LENGTH},
+        "steps": 1,
+        "batch": {"size": len(windows)},
+        "optimizer": {"lr": 0},
+    }
+    model = load("CausalLM", name, **config)
+    loss = loss_of(model, windows)
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
+    for recipe, run in run_in_each_recipe(job, tmp_path).items():
+        attempt, validation = history(run, "attempt")[-1], history(run, "validation")[-1]
+        print(f"{name}, {recipe}: {attempt['loss'] - loss.item():+.1e} from transformers")
+        assert attempt["loss"] == pytest.approx(validation["loss"], abs=1e-5)
+        assert attempt["loss"] == pytest.approx(loss.item(), abs=TOLERANCES[recipe])
+        assert attempt["grad_norm"] == pytest.approx(norm, rel=5 * TOLERANCES[recipe])
+
+
+# Not Pythia, whose training magnifies rounding so much that PyTorch's two kinds of attention come
+# 0.05 apart within these steps.
+@pytest.mark.parametrize("name", DECODERS[:-1], indirect=True)
 def test_fifty_steps_track_pytorch_and_transformers_generates_the_same_from_the_export(
     name, texts, tmp_path
 ):
@@ -113,14 +140,11 @@ def test_fifty_steps_track_pytorch_and_transformers_generates_the_same_from_the_
     }
     windows = ids_of(name, texts / "train.txt").unfold(0, LENGTH + 1, LENGTH)
 
-    def pytorch(attention, weights=torch.float32):
-        model = load("CausalLM", name, attn_implementation=attention, **config)
-        return fine_tune(model, windows, weights)
-
     # The first updates are smaller than FP16's spacing, so any model with FP16 weights lags.
-    expected = {"fp32": pytorch("sdpa"), "fp16": pytorch("sdpa", torch.float16)}
-    # Some models magnify rounding so much that PyTorch does not track itself closely.
-    noise = distance(expected["fp32"], pytorch("eager"))
+    expected = {
+        recipe: fine_tune(load("CausalLM", name, **config), windows, weights)
+        for recipe, weights in (("fp32", torch.float32), ("fp16", torch.float16))
+    }
     losses = {
         recipe: [a["loss"] for a in history(run, "attempt") if a["verdict"] == "apply"]
         for recipe, run in run_in_each_recipe(job, tmp_path).items()
@@ -130,7 +154,6 @@ def test_fifty_steps_track_pytorch_and_transformers_generates_the_same_from_the_
         f"{name}: the largest difference in a step's loss is",
         *(f"{r} {distance(ours, expected['fp32']):.1e}" for r, ours in losses.items()),
         f"and from PyTorch with FP16 weights {worst['fp16']:.1e}",
-        f"and between PyTorch's two kinds of attention {noise:.1e}",
     )
 
     exported = tmp_path / "fp16/model"
@@ -142,8 +165,7 @@ def test_fifty_steps_track_pytorch_and_transformers_generates_the_same_from_the_
         "generate", exported, "The king", "--tokens", 20, *sets(precision__recipe="fp32")
     )
     assert ours.stdout == tokenizer.decode(ids[0], skip_special_tokens=True) + "\n"
-    assert worst["fp32"] < 1e-3 + 3 * noise
-    assert worst["fp16"] < 1e-2 + 10 * noise
+    assert worst == {recipe: pytest.approx(0, abs=most) for recipe, most in TOLERANCES.items()}
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct"], indirect=True)

@@ -1,5 +1,6 @@
 #include "tests/sim/daemon.h"
 
+#include "common/job/words.h"
 #include "common/overloaded.h"
 
 namespace halfstep::sim {
@@ -52,9 +53,10 @@ void Daemon::Die() {
   world_.After(fate.downtime, [this] { Start(); });
 }
 
-std::optional<Stream> Daemon::Accept(const v1::Hello& hello) {
+std::optional<Stream> Daemon::Accept(const v1::Hello& hello, Replica replica) {
   if (!cluster_) return std::nullopt;
   const WorkerId id = ++last_id_;
+  replicas_[id] = std::move(replica);
   Stream stream = streams_[id] = {std::make_shared<Pipe<v1::ConnectRequest>>(world_),
                                   std::make_shared<Pipe<v1::ConnectResponse>>(world_)};
   world_.Trace([&] { return fmt::format("#{} is {}", id, hello.worker().name()); });
@@ -81,8 +83,10 @@ void Daemon::OnMessage(WorkerId id, v1::ConnectRequest message) {
     world_.Trace([&] { return fmt::format("#{} > {}", id, message.ShortDebugString()); });
   if (world_.bug == Bug::kAcceptsStaleReports && message.report().has_trained())
     *message.mutable_report()->mutable_task() = last_tasks_[id];
-  if (world_.bug == Bug::kIgnoresDigests && message.report().has_digest())
+  if (world_.bug == Bug::kIgnoresDigests && message.has_report()) {
     message.mutable_report()->set_digest(0);
+    message.mutable_report()->clear_update_checksum();
+  }
   Handle([&](Cluster& cluster, Context& context) {
     cluster.OnWorkerMessage(context, id, std::move(message));
   });
@@ -92,6 +96,7 @@ bool Daemon::Handle(const Event& event) {
   if (!cluster_) return false;
   Context context{world_.now()};
   event(*cluster_, context);
+  WatchStops(context.effects);
   for (coordinator::Effect& effect : context.effects) {
     if (fate_ && fate_->effects_left-- <= 0) {
       Die();
@@ -106,6 +111,22 @@ bool Daemon::Handle(const Event& event) {
   }
   Flush();
   return true;
+}
+
+void Daemon::WatchStops(const std::vector<coordinator::Effect>& effects) {
+  for (const coordinator::Effect& effect : effects) {
+    const auto* append = std::get_if<coordinator::AppendEvent>(&effect);
+    if (append == nullptr || !HasStopped(append->event.state().state())) continue;
+    std::vector<Referee::Replica> released;
+    for (const coordinator::Effect& other : effects) {
+      const auto* send = std::get_if<coordinator::Send>(&other);
+      if (send == nullptr || send->message.directive().release() != append->job_id) continue;
+      for (const WorkerId id : send->to) {
+        if (const auto replica = replicas_.at(id)(append->job_id)) released.push_back(*replica);
+      }
+    }
+    world_.referee.OnStopped(append->job_id, released);
+  }
 }
 
 void Daemon::Flush() {

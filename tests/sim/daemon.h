@@ -21,8 +21,10 @@ class Daemon {
 
   // Whether it lived to carry out all of the event's effects.
   bool Handle(const Event& event);
-  // It listens on the way up; the caller is to listen on the way down.
-  std::optional<Stream> Accept(const v1::Hello& hello);
+  // It listens on the way up; the caller is to listen on the way down. `replica` is for the
+  // referee, and gives what the worker has of a job.
+  using Replica = std::function<std::optional<Referee::Replica>(const std::string& job)>;
+  std::optional<Stream> Accept(const v1::Hello& hello, Replica replica);
   // It dies within its next few effects. With its machine, it also loses unsynced writes.
   void Doom(bool with_machine, absl::Duration downtime);
 
@@ -38,6 +40,8 @@ class Daemon {
   void Tick();
   void Act(const coordinator::Effect& effect);
   void Flush();
+  // Shows the referee each job that these effects stop.
+  void WatchStops(const std::vector<coordinator::Effect>& effects);
   // Runs it later unless this process has died by then.
   void Later(absl::Time time, std::function<void()> work);
   void OnDisk(std::function<Event()> work);
@@ -49,6 +53,7 @@ class Daemon {
   coordinator::Batch batch_;
   std::map<coordinator::WorkerId, Stream> streams_;
   std::map<coordinator::WorkerId, v1::TaskId> last_tasks_;
+  std::map<coordinator::WorkerId, Replica> replicas_;
   coordinator::WorkerId last_id_ = 0;
   absl::Time disk_free_;
   std::optional<Fate> fate_;

@@ -1,6 +1,7 @@
 #include "tests/sim/node.h"
 
 #include "common/job/protocol.h"
+#include "common/job/spec.h"
 #include "common/overloaded.h"
 
 namespace halfstep::sim {
@@ -80,7 +81,14 @@ void Node::Connect() {
   v1::Hello hello = hello_;
   if (const auto standing = session_.standing(); standing && world_.bug != Bug::kHidesStanding)
     *hello.mutable_standing() = *standing;
-  if (world_.now() >= reachable_) stream_ = daemon_.Accept(hello);
+  if (world_.now() >= reachable_) {
+    stream_ =
+        daemon_.Accept(hello, [this](const std::string& job) -> std::optional<Referee::Replica> {
+          const std::optional<v1::Standing> standing = session_.standing();
+          if (!alive_ || job != job_ || !standing || !weights_) return std::nullopt;
+          return Referee::Replica{*weights_, standing->task().generation()};
+        });
+  }
   if (!stream_) return Later(world_.UpTo(absl::Seconds(1)), [this] { Connect(); });
   stream_->down->on_message = [this](const v1::ConnectResponse& message) {
     Receive([this, message] { OnDirective(message.directive()); });
@@ -159,6 +167,7 @@ void Node::Pump() {
     }
     if (PlanOf(work.effect).wants_digest() && weights_)
       report.set_digest(weights_->bits + weights_->part.begin + weights_->part.end);
+    if (update_checksum_) report.set_update_checksum(*update_checksum_);
     SetResult(*status, report);
     if (work.connection == connection_) effects = session_.OnFinished(std::move(report));
   }
@@ -175,6 +184,7 @@ void Node::Settle(const v1::Decision& decision) {
   Referee::Require(weights_.has_value(), "a verdict came for no replica");
   world_.referee.OnUpdate(form_.spec(), *weights_, gradient_, taken);
   weights_ = Updated(*weights_, gradient_, taken);
+  if (ChecksEveryUpdate(form_.spec())) update_checksum_ = weights_->bits;
   world_.referee.OnReplica(job_, *weights_);
 }
 
@@ -182,11 +192,14 @@ std::optional<Status> Node::Run(Work& work, v1::Report& report) {
   const v1::Plan& plan = PlanOf(work.effect);
   if (plan.has_form()) return Form(work, report);
   Referee::Require(weights_ && job_ == plan.id().job_id(), "a task came for no replica");
+  if ((plan.has_train() || plan.has_evaluate()) && std::exchange(data_spoilt_, false))
+    return Invalid("the data was changed");
   if (plan.has_train()) return Train(work, report);
   if (plan.has_snapshot()) return Snapshot(work, report);
   if (plan.has_evaluate()) {
     report.mutable_evaluated()->set_tokens(1);
-    report.mutable_evaluated()->set_loss_sum(static_cast<double>(weights_->bits % 100));
+    if (plan.evaluate().training_samples() == 0)
+      report.mutable_evaluated()->set_loss_sum(static_cast<double>(weights_->bits % 100));
   } else if (plan.has_export_()) {
     report.mutable_saved();
     if (form_.rank() == 0) return Export(plan.export_());
@@ -211,7 +224,10 @@ std::optional<Status> Node::Form(Work& work, v1::Report& report) {
   form_ = plan.form();
   job_ = plan.id().job_id();
   role_ = Role::Of(form_.spec(), form_.rank(), form_.size());
-  if (!form_.keep_replica()) weights_ = Initial(Part::Of(role_));
+  if (!form_.keep_replica()) {
+    weights_ = Initial(Part::Of(role_));
+    update_checksum_.reset();
+  }
   Referee::Require(weights_.has_value(), "a worker was told to keep a replica that it lacks");
   if (form_.has_checkpoint()) {
     const Volume::Folder* folder = world_.volume.Find(form_.checkpoint());

@@ -33,6 +33,8 @@ class Node {
   // Neither does, until a timeout.
   void Partition(absl::Duration time);
   void Corrupt();
+  // Its next attempt or validation finds that the data has changed, which ends the job.
+  void SpoilData() { data_spoilt_ = true; }
 
  private:
   struct Work {
@@ -73,6 +75,7 @@ class Node {
   std::deque<std::function<void()>> inbox_;
   bool alive_ = true;
   bool draining_ = false;
+  bool data_spoilt_ = false;
   absl::Time thaw_;
   absl::Time reachable_;
   int connection_ = 0;
@@ -86,6 +89,7 @@ class Node {
   Role role_;
   std::optional<Weights> weights_;
   Gradient gradient_;
+  std::optional<uint64_t> update_checksum_;
 };
 
 }  // namespace halfstep::sim

@@ -7,6 +7,9 @@ void Referee::OnSent(const v1::Directive& directive) {
     const v1::TaskId& task = directive.plan().id();
     Require(seats_.emplace(task.job_id(), task.generation(), directive.plan().form().rank()).second,
             "generation {} was announced twice", task.generation());
+    if (const v1::FormTask& form = directive.plan().form();
+        !form.keep_replica() && !form.has_peer_rank())
+      last_loads_[task.job_id()] = task.generation();
   }
   if (!directive.has_decision()) return;
   const v1::TaskId& task = directive.decision().task();
@@ -46,6 +49,7 @@ void Referee::OnCommitted(const std::string& job, const Volume::Folder& folder) 
     Require(!folder.manifest || weights.step == folder.manifest->state().step(),
             "a checkpoint holds the weights of another step");
     OnReplica(job, weights);
+    saved_steps_[job] = std::max(saved_steps_[job], weights.step);
   }
   int covered = 0;
   for (const Part& part : parts) covered = part.begin == covered ? part.end : -1;
@@ -56,6 +60,20 @@ void Referee::OnCommitted(const std::string& job, const Volume::Folder& folder) 
 void Referee::OnRetired(const std::string& job, const Volume::Folder& folder) {
   Require(!folder.manifest || folder.manifest->state().step() != newest_checkpoints_[job],
           "the last good checkpoint was deleted");
+}
+
+void Referee::OnStopped(const std::string& job, const std::vector<Replica>& released) {
+  if (given_up_.erase(job) > 0) return;
+  std::set<Part> parts;
+  for (const auto& [weights, generation] : released) {
+    // A worker may come back after the job has taken it for dead, and gone on from a checkpoint.
+    if (!weights.corrupt && weights.step > saved_steps_[job] && generation >= last_loads_[job])
+      parts.insert(weights.part);
+  }
+  int covered = 0;
+  for (const Part& part : parts) covered = part.begin == covered ? part.end : covered;
+  Require(covered < Part::kUnits, "{} stopped with sound weights unsaved, after step {}", job,
+          saved_steps_[job]);
 }
 
 int64_t Referee::CheckHistory(std::span<const v1::Event* const> history) {

@@ -31,6 +31,14 @@ class Referee {
                 const v1::Decision& decision);
   void OnCommitted(const std::string& job, const Volume::Folder& folder);
   void OnRetired(const std::string& job, const Volume::Folder& folder);
+  // Someone has said that the job need not wait for a checkpoint.
+  void OnGivenUp(const std::string& job) { given_up_.insert(job); }
+  // The job has stopped, and let go of workers that had these replicas.
+  struct Replica {
+    Weights weights;
+    int64_t generation = 0;  // The last that its worker was in.
+  };
+  void OnStopped(const std::string& job, const std::vector<Replica>& released);
   // Returns how many steps it redid.
   static int64_t CheckHistory(std::span<const v1::Event* const> history);
 
@@ -39,6 +47,10 @@ class Referee {
   std::map<std::tuple<std::string, int64_t, int64_t>, std::string> decisions_;  // By task.
   std::set<std::tuple<std::string, int64_t, int>> seats_;  // Job, generation and rank.
   std::map<std::string, int64_t> newest_checkpoints_;
+  std::map<std::string, int64_t> saved_steps_;  // The latest in a checkpoint or a model.
+  std::map<std::string, int64_t>
+      last_loads_;  // The last generation that had no replica to go on from.
+  std::set<std::string> given_up_;
 };
 
 }  // namespace halfstep::sim

@@ -22,9 +22,9 @@ TEST_P(Storms, BreakNoRuleAndChangeNoBit) {
     failures += summary.violation.empty() ? 0 : 1;
     for (const auto& [what, count] : summary.counts) counts[what] += count;
   }
-  for (const char* what :
-       {"retry", "skip", "lost_worker", "stall", "rollback", "lost part", "divergence", "repair",
-        "checkpoint_failed", "export_failed", "command_failed", "pause", "set", "cordon"})
+  for (const char* what : {"retry", "skip", "lost_worker", "stall", "rollback", "lost part",
+                           "divergence", "repair", "checkpoint_failed", "export_failed",
+                           "command_failed", "pause", "set", "cordon", "failure"})
     EXPECT_GT(counts[what], 0) << "no storm brought a " << what;
 }
 
@@ -55,7 +55,8 @@ TEST(PlantedBugs, AreEachCaughtByTheirOwnRule) {
                                   {Bug::kSnapshotsLiveWeights, "weights of another step"},
                                   {Bug::kCommitsUnwritten, "lacks a file"},
                                   {Bug::kNeverTimesOut, "did not finish"},
-                                  {Bug::kIgnoresDigests, "corrupt weights were saved"}}) {
+                                  {Bug::kIgnoresDigests, "corrupt weights were saved"},
+                                  {Bug::kCancelsAtOnce, "unsaved"}}) {
     int seed = 0;
     while (seed < 500 && Simulate(seed, bug).violation.find(rule) == std::string::npos) ++seed;
     EXPECT_LT(seed, 500) << "nothing was caught by \"" << rule << "\"";

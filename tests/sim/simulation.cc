@@ -127,7 +127,7 @@ class Simulation {
 
   void Harm(Node& node) {
     const absl::Duration spell = world_.UpTo(absl::Seconds(20));
-    const int64_t harm = weather_ == Weather::kDrains ? 1 : world_.Below(7);
+    const int64_t harm = weather_ == Weather::kDrains ? 1 : world_.Below(8);
     world_.Trace([&] {
       return fmt::format("harm {} to {} for {}", harm, node.name(), absl::FormatDuration(spell));
     });
@@ -145,21 +145,26 @@ class Simulation {
       world_.volume.full = true;
       world_.After(spell / 3, [this] { world_.volume.full = false; });
     }
+    if (harm == 7 && weather_ == Weather::kAnything) node.SpoilData();
   }
 
   // None of them changes what the model is to learn.
   void Command(const Node& node) {
-    const std::string job = fmt::format("job: '{}' ", jobs_[world_.Below(std::ssize(jobs_))]);
+    const std::string& id = jobs_[world_.Below(std::ssize(jobs_))];
+    const std::string job = fmt::format("job: '{}' ", id);
     const int64_t command = world_.Below(weather_ == Weather::kAnything      ? 7
                                          : weather_ == Weather::kOneSurvives ? 2
                                                                              : 5);
     if (command == 0) Order(&Cluster::Checkpoint, job);
     if (command == 1) Order(&Cluster::Export, job);
     if (command == 2) Order(&Cluster::Pause, job);
-    if (command == 3) Order(&Cluster::Cancel, job);
+    if (command == 3)
+      Order(&Cluster::Cancel,
+            fmt::format("{} skip_checkpoint: {}", job, world_.bug == Bug::kCancelsAtOnce));
     if (command == 4)
       Order(&Cluster::Update,
             fmt::format("{} amendment {{set {{workers {{max: {}}}}}}}", job, 2 + world_.Below(4)));
+    if (command == 5) world_.referee.OnGivenUp(id);
     if (command == 5) Order(&Cluster::Cancel, job + "skip_checkpoint: true");
     if (command == 6) Order(&Cluster::Cordon, fmt::format("worker: '{}'", node.name()));
     if (command >= 2) world_.After(world_.UpTo(absl::Seconds(3)), [this] { ResumeStopped(); });
@@ -176,6 +181,7 @@ class Simulation {
       // A storm may use up the patience that a job has with workers that keep dying.
       Referee::Require(state != v1::JOB_STATE_FAILED ||
                            (*job)->reason().find("keep dying") != std::string::npos ||
+                           (*job)->reason() == "the data was changed" ||
                            (*job)->reason().find("the disk is full") != std::string::npos,
                        "{} failed: {}", id, (*job)->reason());
       succeeded += state == v1::JOB_STATE_SUCCEEDED ? 1 : 0;
@@ -208,6 +214,7 @@ class Simulation {
     const int64_t redone = Referee::CheckHistory(history);
     Referee::Require(redone == 0 || weather_ >= Weather::kCorruption, "{} steps were lost", redone);
     for (const v1::Event* event : history) {
+      if (event->state().reason() == "the data was changed") ++(*counts_)["failure"];
       if (event->has_rollback()) ++(*counts_)["rollback"];
       if (event->rollback().reason().find("only copy") != std::string::npos)
         ++(*counts_)["lost part"];

@@ -26,6 +26,7 @@ enum class Bug : uint8_t {
   kCommitsUnwritten,
   kNeverTimesOut,
   kIgnoresDigests,
+  kCancelsAtOnce,
 };
 
 class World {

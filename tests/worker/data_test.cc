@@ -1,7 +1,7 @@
-#include <zlib.h>
 
 #include <set>
 
+#include "tests/worker/data_fixture.h"
 #include "tests/worker/text_fixture.h"
 #include "worker/data/objectives.h"
 
@@ -10,55 +10,6 @@ namespace {
 
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
-
-class Data : public ::testing::Test {
- protected:
-  StatusOr<std::unique_ptr<Dataset>> Open(std::vector<std::string> patterns, int64_t length,
-                                          int64_t vocabulary = 400,
-                                          std::vector<std::string> targets = {}) {
-    options_.sequence_length = length;
-    options_.vocabulary = vocabulary;
-    notes_.clear();
-    HS_ASSIGN_OR_RETURN(
-        examples_,
-        OpenCorpus(options_, {"data.train", std::move(patterns), std::move(targets)}, notes_));
-    return ApplyObjective(options_, examples_);
-  }
-
-  static HostBatch All(const Dataset& data, uint64_t key = 0) {
-    HostBatch batch;
-    int64_t targets = 0;
-    for (int64_t i = 0; i < data.size(); ++i) {
-      Must(data.Append(i, ChildKey(key, i), batch));
-      targets += data.CountTargets(i);
-    }
-    EXPECT_EQ(targets, std::ssize(batch.targets));
-    return batch;
-  }
-
-  std::string TextOf(const std::vector<int32_t>& ids) const {
-    std::string text;
-    for (const int32_t id : ids) text += (*options_.codec)->tokenizer.PieceOf(id);
-    return text;
-  }
-  // Every sample's tokens, a bar, then every sample's targets.
-  std::string Dump(const Dataset& data) const {
-    return TextOf(All(data).tokens.ids) + "|" + TextOf(All(data).targets);
-  }
-
-  Path WriteGzip(const Path& name, const std::string& content) const {
-    gzFile file = gzopen((folder_.path() / name).c_str(), "wb");
-    gzwrite(file, content.data(), content.size());
-    gzclose(file);
-    return folder_.path() / name;
-  }
-
-  TemporaryFolder folder_;
-  DataOptions options_{
-      .sandbox = {folder_.path()}, .codec = FixtureCodec(""), .cache = folder_.path() / "cache"};
-  SharedExamples examples_;
-  std::vector<std::string> notes_;
-};
 
 using TextWindows = Data;
 
@@ -207,7 +158,7 @@ TEST_F(Data, OnlyCompletionsCountAndWhatIsCutOrLeftOutIsTold) {
   EXPECT_THAT(All(*data).scored, ElementsAre(1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12));
   EXPECT_EQ(data->Locate(1)->line, 4);
   EXPECT_THAT(
-      notes_,
+      findings_.notes,
       ElementsAre(HasSubstr("cut 1 of 5 samples to data.sequence_length, 6, which loses 3 tokens"),
                   HasSubstr("1 of 5 samples as too long"), HasSubstr("1 of 5 samples as empty")));
   options_.text_field = "doc.body";
@@ -257,9 +208,9 @@ TEST_F(Data, ParallelTextGoesLineForLine) {
   const auto data = Must(Open({sources}, 4, 256, {WriteGzip("t.gz", "X \r\nY\nZ\nUVW")}));
   EXPECT_EQ(Dump(*data), "\2X\2UVW|X\nUVW\n");
   EXPECT_EQ(TextOf(All(*data).source.ids), "ab\nc\n");
-  EXPECT_EQ(examples_->Reference(1), "UVW");
-  EXPECT_THAT(notes_, ElementsAre(HasSubstr("1 of 4 pairs as too long"),
-                                  HasSubstr("1 of 4 pairs as empty")));
+  EXPECT_EQ(Must(examples_->Reference(1)), "UVW");
+  EXPECT_THAT(findings_.notes, ElementsAre(HasSubstr("1 of 4 pairs as too long"),
+                                           HasSubstr("1 of 4 pairs as empty")));
   EXPECT_THAT(
       Open({sources}, 4, 256, {folder_.Write("t.txt", "X\nY\n")}),
       IsRefusedWith("s.txt has 4 lines, but " + (folder_.path() / "t.txt").string() + " has 2"));

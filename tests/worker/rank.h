@@ -81,7 +81,9 @@ struct Rank {
     return Must(trainer.UseRecipe(name, Team(alone)));
   }
   Status Export(DType dtype, const Path& folder) {
-    return ExportModel(device, *model, store->source(), Trained::kOnDevice, dtype, {}, folder);
+    return ExportModel(device, *model, store->source(), Trained::kOnDevice,
+                       store->frozen().fingerprint(), dtype, {}, folder)
+        .status();
   }
 
   std::unique_ptr<Device> owned;

@@ -40,10 +40,10 @@ TEST_P(Tokenizers, GiveTheIdsOfHuggingFace) {
   }
   EXPECT_EQ(pair, expected["pair"]);
 
+  text::Encoder encoder(codec->tokenizer);
   for (const Json& one : expected["chats"]) {
-    EXPECT_EQ(IdsOf(*codec, Must(Must(codec->chat).Render(one["chat"], false))),
-              one["ids"].get<Ids>());
-    EXPECT_EQ(Must(codec->chat->Render(one["chat"], true)), one["prompt"].get<std::string>());
+    EXPECT_EQ(Must(Must(codec->chat).Encode(one["chat"], encoder)).ids, one["ids"].get<Ids>());
+    EXPECT_EQ(Must(codec->chat->Prompt(one["chat"])), one["prompt"].get<std::string>());
   }
 }
 
@@ -71,13 +71,11 @@ TEST(TokenizerFiles, APartThatIsNotSupportedIsRefusedByName) {
   }
 }
 
-TEST(ChatTemplates, AnotherFormatOrAnEndlessOneIsRefused) {
-  const auto render = [](const std::string& source) -> StatusOr<std::string> {
+TEST(ChatTemplates, WhatIsNotSupportedOrIsEndlessIsRefused) {
+  const auto render = [](const std::string& source) -> StatusOr<text::Template::Output> {
     HS_ASSIGN_OR_RETURN(const text::Template parsed, text::Template::Parse(source));
     return parsed.Render(Json::object());
   };
-  EXPECT_THAT(text::ChatFormat::Create("[INST] {{ x }}", FixtureCodec("chatml")->tokenizer, {}),
-              IsRefusedWith("is Mistral's"));
   EXPECT_THAT(render("{% macro f() %}"), IsRefusedWith("\"macro\" is not supported"));
   EXPECT_THAT(render("{{ [] | selectattr('a') }}"), IsRefusedWith("selectattr is not supported"));
   EXPECT_THAT(render("{{ raise_exception('no') }}"), IsRefusedWith("no"));

@@ -144,8 +144,10 @@ TEST_F(Tuning, EachFaultOfAFolderHasItsOwnMessage) {
               IsRefusedWith("its weights lack model.layers.2."));
   EXPECT_THAT(open(fixture.folder(), with("num_hidden_layers", 1)),
               IsRefusedWith("note: model.pretrained has model.layers.1."));
+  EXPECT_THAT(open(fixture.folder(), with("vocab_size", 30)),
+              IsRefusedWith("is [37, 16], but the config makes that [30, 16]"));
   EXPECT_THAT(open(fixture.folder(), with("vocab_size", 40)),
-              IsRefusedWith("is [37, 16], but the config makes that [40, 16]"));
+              IsRefusedWith("note: the vocabulary grows from 37 to 40"));
   EXPECT_THAT(open(fixture.folder(), "model {layers: 2}"), IsRefusedWith("model.layers has 2"));
   EXPECT_THAT(open(fixture.folder(), "model {trainable: '*.bais'}"),
               IsRefusedWith("matches no parameter"));

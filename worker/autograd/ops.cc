@@ -30,17 +30,25 @@ Tensor Fitted(const Affine& affine, const Tensor& matrix, const Tensor& y) {
   return affine.layout == WeightLayout::kOutputMajor ? matrix.Rows({0, y.columns}) : matrix;
 }
 
-// Where `y` has padding columns, the product takes in the zeros that follow the bias.
-void AffineForward(Device& device, const Affine& affine, const Tensor& x, const Tensor& addend,
-                   const Tensor& y) {
-  const Tensor bias = affine.bias == nullptr ? Tensor{} : affine.bias->In(y.dtype);
-  device.Run(
-      kernels::Matmul{.a = x,
-                      .b = Fitted(affine, affine.weight->weights, y),
-                      .transpose_b = affine.layout == WeightLayout::kOutputMajor,
-                      .bias = Tensor::Dense(bias.data, bias.dtype, bias.rows, bias ? y.columns : 0),
-                      .addend = addend,
-                      .out = y});
+void AffineForward(Device& device, const Affine& affine, const Tensor& x, const Tensor& bias,
+                   const Tensor& addend, const Tensor& y) {
+  device.Run(kernels::Matmul{.a = x,
+                             .b = Fitted(affine, affine.weight->weights, y),
+                             .transpose_b = affine.layout == WeightLayout::kOutputMajor,
+                             .bias = bias,
+                             .addend = addend,
+                             .out = y});
+}
+
+// The bias of a product with FP32 logits, which some recipes keep only in a narrower type. Columns
+// past its end get the zeros that follow it.
+Array BiasOfLogits(Tape& tape, const Affine& affine, int64_t columns) {
+  if (affine.bias == nullptr) return {};
+  const Tensor& narrow = affine.bias->weights;
+  Array wide = tape.device().Allocate(DType::kF32, 1, columns);
+  tape.device().Run(
+      kernels::Axpby{.x = Tensor::Dense(narrow.data, narrow.dtype, 1, columns), .out = wide});
+  return wide;
 }
 
 // A parameter's gradient, or some of its columns, for a kernel that sums only into FP32. A narrower
@@ -193,7 +201,9 @@ Variable Linear(Tape& tape, const Variable& x, const Affine& affine, const Varia
   const bool differentiates = IsTrained(affine) || tape.Wants(x.slot);
   Variable y = tape.NewVariable(affine.name, TypeOfSum(x, residual), x.value.rows,
                                 OutputsOf(affine), differentiates || IsTrained(tape, residual));
-  AffineForward(tape.device(), affine, x.value, ValueOf(residual), y.value);
+  AffineForward(tape.device(), affine, x.value,
+                affine.bias == nullptr ? Tensor{} : affine.bias->In(y.value.dtype),
+                ValueOf(residual), y.value);
   // Only the weight's gradient reads the input.
   Variable kept{IsTrained(affine.weight) ? x.value : Array{}, x.slot};
   tape.Record(y, [&tape, x = std::move(kept), y = y.slot, affine, differentiates,
@@ -280,38 +290,52 @@ Variable DropoutAdd(Tape& tape, std::string_view name, const Variable& x,
   return y;
 }
 
+Array Logits(Tape& tape, const Variable& x, const Affine& affine) {
+  Array logits = tape.NewArray(DType::kF32, x.value.rows, OutputsOf(affine));
+  AffineForward(tape.device(), affine, x.value, BiasOfLogits(tape, affine, logits.columns), {},
+                logits);
+  return logits;
+}
+
 Array LinearCrossEntropy(Tape& tape, const Variable& x, const Affine& affine, const Tensor& targets,
                          float loss_weight, float smoothing) {
   Device& device = tape.device();
   const int64_t rows = x.value.rows;
   const int64_t classes = OutputsOf(affine);
-  // The padding's logits are zeros. Nothing scores them, and they serve as their own gradient.
-  const bool pads = affine.layout == WeightLayout::kOutputMajor;
-  // With no gradient to take their place they need not be rounded, which matters where all are far
-  // from zero: Pythia's are near 1,000. A bias may exist only in the narrow type.
-  const DType dtype = tape.training() || affine.bias != nullptr ? x.value.dtype : DType::kF32;
-  const int64_t most_rows = std::max<int64_t>(
-      1, device.traits().appetite.logits_at_once * SizeOf(x.value.dtype) / SizeOf(dtype) / classes);
-  const int64_t chunks = CeilDiv(rows, most_rows);
+  // The padding's logits are zeros, and nothing scores them.
+  const int64_t columns =
+      affine.layout == WeightLayout::kOutputMajor ? affine.weight->padded_rows() : classes;
+  const int64_t chunks =
+      CeilDiv(rows, std::max<int64_t>(1, device.traits().appetite.logits_at_once / classes));
   const Variable buffer =
-      tape.NewVariable(affine.name, dtype, std::min(rows, most_rows),
-                       pads ? affine.weight->padded_rows() : classes, /*trained=*/true);
+      tape.NewVariable(affine.name, DType::kF32, CeilDiv(rows, chunks), columns, /*trained=*/true);
+  const Array gradients = !tape.training() || x.value.dtype == DType::kF32
+                              ? buffer.value
+                              : tape.NewArray(x.value.dtype, buffer.value.rows, columns);
+  const Array bias = BiasOfLogits(tape, affine, columns);
   Array results = device.Allocate(DType::kF32, rows, 2);
   const Tape::GradientWrite dx = WriteIfWanted(tape, x.slot);
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
     const Range part = Share(rows, chunks, chunk);
     const Tensor logits = buffer.value.Rows({0, part.size()});
-    AffineForward(device, affine, x.value.Rows(part), {}, logits);
+    const Tensor dy = gradients.Rows({0, part.size()});
+    AffineForward(device, affine, x.value.Rows(part), bias, {}, logits);
     const Tensor scored = logits.Columns({0, classes});
     tape.Measure(buffer.slot, scored);
-    device.Run(kernels::CrossEntropy{.logits = scored,
-                                     .targets = targets.Columns(part),
-                                     .results = results.Rows(part),
-                                     .gradient = tape.training() ? scored : Tensor{},
-                                     .gradient_scale = loss_weight,
-                                     .gauge = tape.gauges().OnGradient(buffer.slot, logits.dtype),
-                                     .smoothing = smoothing});
-    if (tape.training()) AffineBackward(tape, affine, x.value.Rows(part), logits, dx, part);
+    device.Run(
+        kernels::CrossEntropy{.logits = scored,
+                              .targets = targets.Columns(part),
+                              .results = results.Rows(part),
+                              .gradient = tape.training() ? dy.Columns({0, classes}) : Tensor{},
+                              .gradient_scale = loss_weight,
+                              .gauge = tape.gauges().OnGradient(buffer.slot, dy.dtype),
+                              .smoothing = smoothing});
+    if (!tape.training()) continue;
+    // The padding's zeros serve as its own gradient.
+    if (dy.data != logits.data && columns > classes)
+      device.Run(kernels::Axpby{.x = logits.Columns({classes, columns}),
+                                .out = dy.Columns({classes, columns})});
+    AffineBackward(tape, affine, x.value.Rows(part), dy, dx, part);
   }
   return results;
 }

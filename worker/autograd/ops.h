@@ -53,7 +53,11 @@ Variable Activate(Tape& tape, std::string_view name, const Variable& x,
 Variable DropoutAdd(Tape& tape, std::string_view name, const Variable& x,
                     const kernels::Dropout& dropout, const Variable* residual = nullptr);
 
-// Scores the logits affine(x) against `targets`, and returns kernels::CrossEntropy's results. It
+// affine(x), in FP32 and with no gradient. Logits are never rounded to 16 bits, since they may
+// share a large offset: Pythia's are near 1,000, where FP16 has steps of 0.5.
+Array Logits(Tape& tape, const Variable& x, const Affine& affine);
+
+// Scores Logits(x) against `targets`, and returns kernels::CrossEntropy's results. It
 // holds the logits of only a few rows at a time. So in training it differentiates at once, and
 // starts the backward pass with the gradient of `loss_weight` times the summed loss.
 Array LinearCrossEntropy(Tape& tape, const Variable& x, const Affine& affine, const Tensor& targets,

@@ -25,25 +25,23 @@ void KeepTokens(std::string& block, size_t size) {
 
 }  // namespace
 
-StatusOr<std::unique_ptr<TokenStream>> ByteText::Open(const File& file, int64_t vocabulary,
+StatusOr<std::unique_ptr<TokenStream>> ByteText::Open(File file, int64_t vocabulary,
                                                       Checksum& checksum, LoadProgress& progress) {
   HS_ASSIGN_OR_RETURN(const std::string head, file.Head(4));
   auto text = std::make_unique<ByteText>();
   text->start_ = head.starts_with(kByteOrderMark) ? std::ssize(kByteOrderMark) : 0;
   text->vocabulary_ = vocabulary;
-  if (std::ssize(head) == text->start_) return Invalid("{} is empty", file.path().string());
-  HS_ASSIGN_OR_RETURN(text->file_, MappedFile::Map(file));
-  HS_RETURN_IF_ERROR(text->Index(file, checksum, progress));
+  HS_ASSIGN_OR_RETURN(text->file_, CheckedFile::Open(std::move(file)));
+  HS_RETURN_IF_ERROR(text->Index(checksum, progress));
   return text;
 }
 
-// With read calls, because the mapping does not read ahead.
-Status ByteText::Index(const File& file, Checksum& checksum, LoadProgress& progress) {
+Status ByteText::Index(Checksum& checksum, LoadProgress& progress) {
   std::string block;
   for (int64_t offset = start_; offset < file_.size(); offset += kBlockBytes) {
     block.resize(
         std::min(kBlockBytes + 1, file_.size() - offset));  // One more, to see an LF coming.
-    HS_RETURN_IF_ERROR(file.ReadAt(offset, std::as_writable_bytes(std::span(block))));
+    HS_RETURN_IF_ERROR(file_.Read(offset, std::as_writable_bytes(std::span(block))));
     if (vocabulary_ < 256) {
       const auto high =
           std::ranges::find_if(block, [&](unsigned char byte) { return byte >= vocabulary_; });
@@ -51,7 +49,7 @@ Status ByteText::Index(const File& file, Checksum& checksum, LoadProgress& progr
         return Invalid(
             "{} has the byte {} at offset {}, but the model has only {} tokens; set "
             "model.config.vocab_size to 256",
-            file.path().string(), static_cast<unsigned char>(*high),
+            file_.path().string(), static_cast<unsigned char>(*high),
             offset + (high - block.begin()), vocabulary_);
       }
     }
@@ -65,11 +63,11 @@ Status ByteText::Index(const File& file, Checksum& checksum, LoadProgress& progr
   return OkStatus();
 }
 
-int64_t ByteText::OffsetOf(int64_t token) const {
+StatusOr<int64_t> ByteText::OffsetOf(int64_t token) const {
   if (tokens_before_.empty()) return start_ + token;
   const auto block = std::ranges::upper_bound(tokens_before_, token) - 1;
   const int64_t offset = start_ + (block - tokens_before_.begin()) * kBlockBytes;
-  const std::string bytes = file_.ReadUpTo(offset, kBlockBytes + 1);
+  HS_ASSIGN_OR_RETURN(const std::string bytes, file_.ReadUpTo(offset, kBlockBytes + 1));
   int64_t at = 0;
   for (int64_t skip = token - *block; at < std::ssize(bytes); ++at) {
     if (!IsDropped(bytes, at) && skip-- == 0) break;
@@ -78,8 +76,8 @@ int64_t ByteText::OffsetOf(int64_t token) const {
 }
 
 Status ByteText::Read(int64_t first, std::span<int32_t> out) const {
-  HS_RETURN_IF_ERROR(file_.CheckWhole());
-  std::string bytes = file_.ReadUpTo(OffsetOf(first), 2 * std::ssize(out));
+  HS_ASSIGN_OR_RETURN(const int64_t offset, OffsetOf(first));
+  HS_ASSIGN_OR_RETURN(std::string bytes, file_.ReadUpTo(offset, 2 * std::ssize(out)));
   KeepTokens(bytes, bytes.size());
   if (bytes.size() < out.size()) return file_.Changed();
   for (size_t i = 0; i < out.size(); ++i) {

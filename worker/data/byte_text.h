@@ -2,8 +2,8 @@
 
 #include <vector>
 
+#include "common/checked_file.h"
 #include "common/checksum.h"
-#include "common/mapped_file.h"
 #include "worker/data/examples.h"
 #include "worker/data/progress.h"
 
@@ -15,18 +15,20 @@ class ByteText final : public TokenStream {
  public:
   // Reads the file once, to index it and to add its tokens to `checksum`. Refuses one that has a
   // byte which is not below `vocabulary`.
-  static StatusOr<std::unique_ptr<TokenStream>> Open(const File& file, int64_t vocabulary,
+  static StatusOr<std::unique_ptr<TokenStream>> Open(File file, int64_t vocabulary,
                                                      Checksum& checksum, LoadProgress& progress);
 
   int64_t size() const override { return size_; }
   Status Read(int64_t first, std::span<int32_t> out) const override;
-  SampleLocation Locate(int64_t token) const override { return {file_.path(), OffsetOf(token)}; }
+  SampleLocation Locate(int64_t token) const override {
+    return {file_.path(), OffsetOf(token).value_or(0)};
+  }
 
  private:
-  Status Index(const File& file, Checksum& checksum, LoadProgress& progress);
-  int64_t OffsetOf(int64_t token) const;
+  Status Index(Checksum& checksum, LoadProgress& progress);
+  StatusOr<int64_t> OffsetOf(int64_t token) const;
 
-  MappedFile file_;
+  CheckedFile file_;
   int64_t start_ = 0;  // After the byte order mark.
   int64_t size_ = 0;
   int64_t vocabulary_ = 0;

@@ -1,16 +1,24 @@
 #include "worker/data/corpus.h"
 
+#include <fmt/format.h>
+#include <sys/stat.h>
+
 #include <algorithm>
+#include <atomic>
 #include <cmath>
+#include <set>
 
 #include "common/text.h"
+#include "common/text_reader.h"
+#include "worker/data/file_kinds.h"
 #include "worker/data/text_windows.h"
+#include "worker/data/token_file.h"
 #include "worker/data/tokenize.h"
 
 namespace halfstep {
 namespace {
 
-constexpr size_t kMostFiles = 50'000;  // Each is one of the 65,530 mappings that Linux allows.
+constexpr size_t kMostFiles = 50'000;
 
 // Files with an example to a line.
 class Records final : public Examples {
@@ -32,12 +40,18 @@ class Records final : public Examples {
   bool uniform() const override { return false; }
 
   Size SizeOf(int64_t example) const override {
-    const Record record = Find(example).second;
+    const auto [file, found] = Find(example);
+    // Callers have no use for an error here, so the next Read gives it.
+    if (!found.ok()) damaged_ = file;
+    const Record record = found.value_or(Record());
     return {std::max(record.tokens, 1), std::max(record.predicted, 1)};
   }
 
   Status Read(int64_t example, std::vector<int32_t>& tokens) const override {
-    const auto [file, record] = Find(example);
+    if (const Source* damaged = damaged_) return damaged->cache.Damaged();
+    const auto [file, found] = Find(example);
+    HS_RETURN_IF_ERROR(found.status());
+    const Record& record = *found;
     const int64_t context = int64_t{record.tokens} - record.predicted;
     const bool fits =
         objective_ == Objective::kTranslation
@@ -51,14 +65,16 @@ class Records final : public Examples {
     return sound ? OkStatus() : file->cache.Damaged();
   }
 
-  std::string Reference(int64_t example) const override {
+  StatusOr<std::string> Reference(int64_t example) const override {
     const auto [file, record] = Find(example);
-    return file->cache.ReferenceOf(record);
+    HS_RETURN_IF_ERROR(record.status());
+    return file->cache.ReferenceOf(*record);
   }
 
   std::optional<SampleLocation> Locate(int64_t example) const override {
     const auto [file, record] = Find(example);
-    return SampleLocation{file->path, record.offset_bytes, record.line};
+    if (!record.ok()) return std::nullopt;
+    return SampleLocation{file->path, record->offset_bytes, record->line};
   }
 
  private:
@@ -67,7 +83,7 @@ class Records final : public Examples {
     TokenCache cache;
   };
 
-  std::pair<const Source*, Record> Find(int64_t example) const {
+  std::pair<const Source*, StatusOr<Record>> Find(int64_t example) const {
     const int64_t file = std::ranges::upper_bound(starts_, example) - starts_.begin() - 1;
     return {&files_[file], files_[file].cache.RecordAt(example - starts_[file])};
   }
@@ -78,6 +94,7 @@ class Records final : public Examples {
   std::vector<int64_t> starts_ = {0};
   Tally tally_;
   Checksum checksum_;
+  mutable std::atomic<const Source*> damaged_ = nullptr;
 };
 
 class Subset final : public Examples {
@@ -93,7 +110,9 @@ class Subset final : public Examples {
   Status Read(int64_t example, std::vector<int32_t>& tokens) const override {
     return all_->Read(Within(example), tokens);
   }
-  std::string Reference(int64_t example) const override { return all_->Reference(Within(example)); }
+  StatusOr<std::string> Reference(int64_t example) const override {
+    return all_->Reference(Within(example));
+  }
   std::optional<SampleLocation> Locate(int64_t example) const override {
     return all_->Locate(Within(example));
   }
@@ -148,11 +167,36 @@ bool IsJsonLines(const DataOptions& options, const Path& path) {
   if (!options.format.empty()) return options.format == "jsonl";
   std::string name = Lowercase(path.filename().string());
   if (name.ends_with(".gz")) name.resize(name.size() - 3);
-  // To a model of bytes, a .json is as likely to be plain text.
-  const bool may_be_text = options.codec.ok() && (*options.codec)->tokenizer.is_bytes() &&
-                           options.objective == Objective::kNextToken && options.text_field.empty();
-  return name.ends_with(".jsonl") ||
-         (!may_be_text && (name.ends_with(".json") || name.ends_with(".ndjson")));
+  return name.ends_with(".jsonl") || name.ends_with(".json") || name.ends_with(".ndjson");
+}
+
+// One that cannot be read is not, so that its reader says why.
+bool IsEmpty(const Path& path) {
+  StatusOr<TextReader> reader = TextReader::Open(path);
+  std::string head;
+  return reader.ok() && reader->Read(head).ok() && head.empty();
+}
+
+// Jobs that write shards often leave an empty one. An empty file that is named by itself is more
+// likely a mistake.
+StatusOr<std::vector<Path>> ExpandWithoutEmpty(const Sandbox& sandbox, const CorpusFiles& files,
+                                               std::vector<std::string>& notes) {
+  std::vector<Path> kept;
+  std::vector<Path> skipped;
+  for (const std::string& pattern : files.patterns) {
+    HS_ASSIGN_OR_RETURN(const std::vector<Path> paths, ExpandAll(sandbox, {pattern}));
+    const size_t before = kept.size();
+    for (const Path& path : paths) (IsEmpty(path) ? skipped : kept).push_back(path);
+    if (kept.size() == before) return Invalid("{} is empty", paths.front().string());
+    if (kept.size() > kMostFiles)
+      return Invalid("it names over {} files, which is the limit", kMostFiles);
+  }
+  if (!skipped.empty())
+    notes.push_back(fmt::format("{}: skipped {}, {} empty", files.key, skipped[0].string(),
+                                skipped.size() == 1
+                                    ? "which is"
+                                    : fmt::format("and {} more, which are", skipped.size() - 1)));
+  return kept;
 }
 
 void Describe(const DataOptions& options, const Records& records, const std::string& key,
@@ -170,11 +214,27 @@ void Describe(const DataOptions& options, const Records& records, const std::str
   if (tally.empty > 0)
     notes.push_back(fmt::format("{}: left out {} of {} as empty, or with nothing to predict", key,
                                 tally.empty, all));
+  if (!tally.unused_fields.empty())
+    notes.push_back(fmt::format(
+        "{}: the model sees nothing of the field{} `{}`; data.text_field and data.target_field "
+        "name "
+        "what it is to see, and a plus joins fields",
+        key, tally.unused_fields.size() == 1 ? "" : "s", fmt::join(tally.unused_fields, "`, `")));
+  if (tally.chats > 0 && (*options.codec)->chat->turn_ends().empty())
+    notes.push_back(
+        fmt::format("{}: the chat template ends no turn with a token of its own, so the model will "
+                    "not learn to "
+                    "stop; have the template write eos_token after each answer",
+                    key));
 }
 
 StatusOr<SharedExamples> OpenFiles(const DataOptions& options, const CorpusFiles& files,
-                                   std::vector<std::string>& notes) {
-  HS_ASSIGN_OR_RETURN(const std::vector<Path> paths, ExpandAll(options.sandbox, files.patterns));
+                                   CorpusFindings& findings) {
+  // Parallel text goes file for file, so none may be left out.
+  HS_ASSIGN_OR_RETURN(const std::vector<Path> paths,
+                      files.translations.empty()
+                          ? ExpandWithoutEmpty(options.sandbox, files, findings.notes)
+                          : ExpandAll(options.sandbox, files.patterns));
   HS_ASSIGN_OR_RETURN(const std::vector<Path> translations,
                       ExpandAll(options.sandbox, files.translations));
   const auto is_json = [&](const Path& path) { return IsJsonLines(options, path); };
@@ -193,17 +253,21 @@ StatusOr<SharedExamples> OpenFiles(const DataOptions& options, const CorpusFiles
       lines != paths.end() && other != paths.end())
     return Invalid("{} is JSON Lines and {} is not, and the two cannot be mixed", lines->string(),
                    other->string());
-  if (lines == paths.end() && !(options.text_field + options.target_field).empty())
+  const bool names_fields = !(options.text_field + options.target_field).empty();
+  if (lines == paths.end() && !parallel && !translates && !names_fields)
+    return OpenTextWindows(options, paths, findings.tally);
+  for (const std::vector<Path>* side : {&paths, &translations}) {
+    for (const Path& path : options.format == "text" ? std::vector<Path>() : *side)
+      HS_RETURN_IF_ERROR(CheckFileKind(path, parallel ? ReadAs::kPlainText : ReadAs::kJsonLines));
+  }
+  if (lines == paths.end() && names_fields)
     return Invalid(
         "data.text_field and data.target_field are for JSON Lines, which {} is not; set "
         "data.format",
         paths[0].string());
-  if (lines == paths.end() && !parallel) {
-    if (translates)
-      return Invalid("a model that translates needs JSON Lines, or {}_targets", files.key);
-    return OpenTextWindows(options, paths);
-  }
-  if (parallel && options.format == "tokens")
+  if (lines == paths.end() && !parallel)
+    return Invalid("a model that translates needs JSON Lines, or {}_targets", files.key);
+  if (parallel && NamesTokenFiles(options.format))
     return Invalid("parallel text cannot be token files, which have no lines");
 
   auto records = std::make_shared<Records>(options);
@@ -213,7 +277,12 @@ StatusOr<SharedExamples> OpenFiles(const DataOptions& options, const CorpusFiles
                                  : Tokenize(options, TextForm::kJsonLines, paths[i]));
     records->Add(paths[i], std::move(cache));
   }
-  Describe(options, *records, files.key, notes);
+  Describe(options, *records, files.key, findings.notes);
+  findings.tally.Add(records->tally());
+  // To a model of bytes, these other names of JSON Lines used to mean plain text.
+  if (!parallel && (*options.codec)->tokenizer.is_bytes() && options.format.empty() &&
+      Lowercase(paths[0].filename().string()).find(".jsonl") == std::string::npos)
+    ++findings.tally.reread;
   if (records->size() > 0) return records;
   return Invalid("it has no sample to learn from{}",
                  records->tally().too_long > 0 ? "; raise data.sequence_length" : "");
@@ -222,10 +291,24 @@ StatusOr<SharedExamples> OpenFiles(const DataOptions& options, const CorpusFiles
 }  // namespace
 
 StatusOr<SharedExamples> OpenCorpus(const DataOptions& options, const CorpusFiles& files,
-                                    std::vector<std::string>& notes) {
-  StatusOr<SharedExamples> examples = OpenFiles(options, files, notes);
+                                    CorpusFindings& findings) {
+  StatusOr<SharedExamples> examples = OpenFiles(options, files, findings);
   if (examples.ok() || absl::IsResourceExhausted(examples.status())) return examples;
   return Invalid("{}: {}", files.key, Message(examples.status()));
+}
+
+std::optional<Path> FindSharedFile(const Sandbox& sandbox, const CorpusFiles& one,
+                                   const CorpusFiles& other) {
+  std::set<std::pair<dev_t, ino_t>> seen;
+  for (const CorpusFiles* files : {&one, &other}) {
+    for (const Path& path : ExpandAll(sandbox, files->patterns).value_or(std::vector<Path>())) {
+      struct stat info{};
+      if (stat(path.c_str(), &info) != 0 || info.st_size == 0) continue;
+      if (files == &one) seen.emplace(info.st_dev, info.st_ino);
+      if (files == &other && seen.contains({info.st_dev, info.st_ino})) return path;
+    }
+  }
+  return std::nullopt;
 }
 
 StatusOr<std::pair<SharedExamples, SharedExamples>> HoldOut(const SharedExamples& all,

@@ -11,37 +11,9 @@
 namespace halfstep {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 std::string_view Trimmed(std::string_view line) {
   line.remove_prefix(std::min(line.size(), line.find_first_not_of(" \t\r\n")));
   return line.substr(0, line.find_last_not_of(" \t\r\n") + 1);
-}
-
-// Null if it is missing or null.
-const Json* FieldOf(const Json& object, const std::string& name) {
-  if (!object.is_object()) return nullptr;
-  if (const auto field = object.find(name); field != object.end())
-    return field->is_null() ? nullptr : &*field;
-  const size_t dot = name.find('.');
-  const Json* inner = dot == std::string::npos ? nullptr : FieldOf(object, name.substr(0, dot));
-  return inner == nullptr ? nullptr : FieldOf(*inner, name.substr(dot + 1));
-}
-
-// `setting` is the key that names another field, if there is one.
-StatusOr<std::string_view> TextOf(const Json& object, const std::string& name,
-                                  std::string_view setting) {
-  const Json* field = FieldOf(object, name);
-  if (field != nullptr && field->is_string()) return field->get_ref<const std::string&>();
-  if (field != nullptr)
-    return Invalid("has a `{}` that is a JSON {}, but must be text", name, field->type_name());
-  std::vector<std::string> names;
-  for (const auto& [key, value] : object.items()) {
-    if (!value.is_null()) names.push_back(key);
-  }
-  return Invalid("has no `{}`, only {{{}}}{}", name,
-                 Abridge(fmt::format("{}", fmt::join(names, ", ")), 200),
-                 setting.empty() ? "" : fmt::format("; set {}", setting));
 }
 
 std::string Or(const std::string& given, const char* fallback) {
@@ -50,15 +22,23 @@ std::string Or(const std::string& given, const char* fallback) {
 
 }  // namespace
 
+Status ExampleMaker::Make(const Piece& piece) {
+  try {
+    return form_ == TextForm::kStream      ? FromStream(piece)
+           : form_ == TextForm::kJsonLines ? FromJson(piece.text)
+                                           : FromPair(piece.text, piece.translation);
+  } catch (const std::bad_alloc&) {
+    return Invalid("has {}, which there is not the memory to tokenise; split it into several lines",
+                   FormatBytes(static_cast<double>(piece.text.size())));
+  }
+}
+
 Status ExampleMaker::Add(const Piece& piece, TokenBlock& block) {
   tokens_.clear();
   reference_.clear();
   tally_ = {};
   if (form_ == TextForm::kJsonLines && Trimmed(piece.text).empty()) return OkStatus();
-  const Status status = form_ == TextForm::kStream      ? FromStream(piece)
-                        : form_ == TextForm::kJsonLines ? FromJson(piece.text)
-                                                        : FromPair(piece.text, piece.translation);
-  if (!status.ok()) {
+  if (const Status status = Make(piece); !status.ok()) {
     const std::string_view sound = std::string_view(piece.text).substr(0, Utf8Prefix(piece.text));
     return Invalid("line {} {}", piece.line + std::ranges::count(sound, '\n'), Message(status));
   }
@@ -75,6 +55,10 @@ Status ExampleMaker::Add(const Piece& piece, TokenBlock& block) {
         options_.vocabulary, codec_.tokenizer.size());
   }
   if (tokens_.empty() && tally_.too_long == 0 && form_ != TextForm::kStream) ++tally_.empty;
+  for (size_t i = 0; form_ != TextForm::kStream && i < tokens_.size(); ++i) {
+    if (const int32_t id = IdIn(tokens_[i]); codec_.tokenizer.IsAdded(id))
+      tally_.added_tokens.insert(id);
+  }
   block.tally.Add(tally_);
   if (tokens_.empty()) return OkStatus();
   block.records.push_back({std::ssize(block.words), piece.offset_bytes, piece.line,
@@ -88,11 +72,16 @@ Status ExampleMaker::Add(const Piece& piece, TokenBlock& block) {
   return OkStatus();
 }
 
-Status ExampleMaker::Encode(std::string_view text, int32_t marks, text::Place place) {
-  const size_t first = tokens_.size();
-  HS_RETURN_IF_ERROR(encoder_.Encode(text, tokens_, place));
-  for (int32_t& token : std::span(tokens_).subspan(first)) token |= marks;
-  return OkStatus();
+StatusOr<std::vector<int32_t>> ExampleMaker::Bare(std::string_view text,
+                                                  std::span<const int32_t> prefix,
+                                                  std::span<const int32_t> suffix,
+                                                  text::Place place) {
+  std::vector<int32_t> ids;
+  HS_RETURN_IF_ERROR(encoder_.Encode(text, ids, place));
+  const size_t framed = ids.size();
+  codec_.StripFrame(prefix, suffix, ids);
+  if (ids.size() < framed) tally_.reread = 1;
+  return ids;
 }
 
 void ExampleMaker::Append(std::span<const int32_t> ids, int32_t marks) {
@@ -106,8 +95,8 @@ void ExampleMaker::NoteCut(int64_t tokens) {
 }
 
 Status ExampleMaker::FromStream(const Piece& piece) {
-  return Encode(piece.text, 0,
-                piece.offset_bytes == 0 ? text::Place::kFirst : text::Place::kContinued);
+  return encoder_.Encode(piece.text, tokens_,
+                         piece.offset_bytes == 0 ? text::Place::kFirst : text::Place::kContinued);
 }
 
 Status ExampleMaker::FromJson(std::string_view line) {
@@ -117,67 +106,80 @@ Status ExampleMaker::FromJson(std::string_view line) {
     return Invalid(
         "starts a list, but JSON Lines has an object to a line; convert the file with `jq -c "
         "'.[]'`");
-  HS_ASSIGN_OR_RETURN(const Json object, ParseOrderedJsonObject(line));
-  if (options_.objective == Objective::kNextToken) return FromDocument(object);
+  if (Trimmed(line) == "{")
+    return Invalid(
+        "starts an object that goes on over several lines, but JSON Lines has one to a line; "
+        "convert the file with `jq -c .`");
+  HS_ASSIGN_OR_RETURN(const LineFields::Json object, ParseOrderedJsonObject(line));
+  LineFields fields(object, /*has_targets=*/options_.objective != Objective::kMaskedToken);
+  HS_RETURN_IF_ERROR(options_.objective == Objective::kNextToken ? FromDocument(fields)
+                                                                 : FromTwoTexts(fields));
+  for (std::string& name : fields.Unused()) tally_.unused_fields.insert(std::move(name));
+  return OkStatus();
+}
+
+Status ExampleMaker::FromTwoTexts(LineFields& fields) {
   const bool translates = options_.objective == Objective::kTranslation;
-  const bool prompts =
-      translates && FieldOf(object, "source") == nullptr && FieldOf(object, "prompt") != nullptr;
-  HS_ASSIGN_OR_RETURN(const std::string_view first,
-                      TextOf(object,
-                             Or(options_.text_field, prompts      ? "prompt"
-                                                     : translates ? "source"
-                                                                  : "text"),
-                             "data.text_field"));
+  const bool prompts = translates && !fields.Has("source") && fields.Has("prompt");
+  const char* usual = translates ? "source" : "text";
+  HS_ASSIGN_OR_RETURN(
+      const std::string first,
+      fields.Text(Or(options_.text_field, prompts ? "prompt" : usual), "data.text_field"));
   const std::string other = Or(options_.target_field, prompts      ? "completion"
                                                       : translates ? "target"
                                                                    : "text_pair");
-  if (!translates && options_.target_field.empty() && FieldOf(object, other) == nullptr)
+  if (!translates && options_.target_field.empty() && !fields.Has(other))
     return FromMaskable(first, "");
-  HS_ASSIGN_OR_RETURN(const std::string_view second, TextOf(object, other, "data.target_field"));
+  HS_ASSIGN_OR_RETURN(const std::string second, fields.Text(other, "data.target_field"));
   return translates ? FromPair(first, second) : FromMaskable(first, second);
 }
 
-Status ExampleMaker::FromDocument(const Json& object) {
+Status ExampleMaker::FromDocument(LineFields& fields) {
   const bool named = !options_.text_field.empty();
-  if (!named && options_.target_field.empty() && FieldOf(object, "messages") != nullptr)
-    return FromChat(object);
+  if (!named && options_.target_field.empty() && fields.Has("messages")) return FromChat(fields);
   if (!codec_.end)
     return Invalid(
         "needs a token to end with, but the tokenizer names none; set model.config.eos_token_id");
-  Append(codec_.Prefix(), kContextMark);
+  const std::vector<int32_t> prefix = codec_.Prefix();
+  const std::array end = {*codec_.end};
+  Append(prefix, kContextMark);
   const bool completes =
       !options_.target_field.empty() ||
-      (!named && (FieldOf(object, "completion") != nullptr ||
-                  (FieldOf(object, "prompt") != nullptr && FieldOf(object, "text") == nullptr)));
+      (!named && (fields.Has("completion") || (fields.Has("prompt") && !fields.Has("text"))));
+  HS_ASSIGN_OR_RETURN(
+      const std::string first,
+      fields.Text(Or(options_.text_field, completes ? "prompt" : "text"), "data.text_field"));
   if (completes) {
-    HS_ASSIGN_OR_RETURN(const std::string_view prompt,
-                        TextOf(object, Or(options_.text_field, "prompt"), "data.text_field"));
+    HS_ASSIGN_OR_RETURN(const std::string completion,
+                        fields.Text(Or(options_.target_field, "completion"), "data.target_field"));
+    HS_ASSIGN_OR_RETURN(const std::vector<int32_t> prompt, Bare(first, prefix, {}));
     HS_ASSIGN_OR_RETURN(
-        const std::string_view completion,
-        TextOf(object, Or(options_.target_field, "completion"), "data.target_field"));
-    HS_RETURN_IF_ERROR(Encode(prompt, kContextMark));
-    HS_RETURN_IF_ERROR(
-        Encode(completion, 0, prompt.empty() ? text::Place::kFirst : text::Place::kContinued));
+        const std::vector<int32_t> answer,
+        Bare(completion, {}, end, first.empty() ? text::Place::kFirst : text::Place::kContinued));
+    Append(prompt, kContextMark);
+    Append(answer, 0);
   } else {
-    HS_ASSIGN_OR_RETURN(const std::string_view text,
-                        TextOf(object, Or(options_.text_field, "text"), "data.text_field"));
-    if (text.empty()) tokens_.clear();
-    HS_RETURN_IF_ERROR(Encode(text, 0));
+    HS_ASSIGN_OR_RETURN(const std::vector<int32_t> ids, Bare(first, prefix, end));
+    if (ids.empty()) tokens_.clear();
+    Append(ids, 0);
   }
-  tokens_.push_back(*codec_.end);
+  Append(end, 0);
   FinishShifted();
   return OkStatus();
 }
 
-Status ExampleMaker::FromChat(const Json& object) {
+Status ExampleMaker::FromChat(LineFields& fields) {
   if (!codec_.chat.ok()) return Invalid("has `messages`, but {}", Message(codec_.chat.status()));
-  HS_ASSIGN_OR_RETURN(const std::string text, codec_.chat->Render(object, /*prompts=*/false));
-  HS_RETURN_IF_ERROR(Encode(text, 0));
-  const std::vector<Range> turns = codec_.chat->AssistantTurns(codec_.tokenizer, tokens_);
-  for (int32_t& token : tokens_) token |= kContextMark;
-  for (const Range& turn : turns) {
-    for (int32_t& token : std::span(tokens_).subspan(turn.begin, turn.size())) token = IdIn(token);
+  HS_ASSIGN_OR_RETURN(const text::ChatFormat::Encoded chat,
+                      codec_.chat->Encode(fields.object(), encoder_));
+  for (const char* key : {"messages", "tools", "documents"}) {
+    if (codec_.chat->Reads(key)) fields.MarkUsed(key);
   }
+  Append(chat.ids, kContextMark);
+  for (const Range& run : chat.learnt) {
+    for (int32_t& token : std::span(tokens_).subspan(run.begin, run.size())) token = IdIn(token);
+  }
+  tally_.chats = 1;
   FinishShifted();
   return OkStatus();
 }
@@ -205,13 +207,16 @@ Status ExampleMaker::FromPair(std::string_view source, std::string_view target) 
   for (const auto& [text, marks] :
        {std::pair(Trimmed(source), kContextMark), {Trimmed(target), 0}}) {
     const int64_t first = std::ssize(tokens_);
+    const StatusOr<std::vector<int32_t>> ids = Bare(text, codec_.Prefix(), suffix);
+    if (!ids.ok())
+      return marks == 0 ? Invalid("has a translation that {}", Message(ids.status()))
+                        : ids.status();
     Append(codec_.Prefix(), marks);
-    if (const Status status = Encode(text, marks); !status.ok())
-      return marks == 0 ? Invalid("has a translation that {}", Message(status)) : status;
+    Append(*ids, marks);
     const int64_t end = first + options_.sequence_length - std::ssize(suffix);
     if (std::ssize(tokens_) > end && (!options_.cuts_pairs || end <= first)) {
       tokens_.clear();
-      tally_ = {.too_long = 1};
+      tally_ = {.too_long = 1, .reread = tally_.reread};
       return OkStatus();
     }
     NoteCut(std::ssize(tokens_) - end);
@@ -225,8 +230,8 @@ Status ExampleMaker::FromPair(std::string_view source, std::string_view target) 
 Status ExampleMaker::FromMaskable(std::string_view first, std::string_view second) {
   using Slot = text::Tokenizer::Slot;
   std::array<std::vector<int32_t>, 2> texts;
-  HS_RETURN_IF_ERROR(encoder_.Encode(first, texts[0]));
-  HS_RETURN_IF_ERROR(encoder_.Encode(second, texts[1]));
+  HS_ASSIGN_OR_RETURN(texts[0], Bare(first, codec_.Prefix(), codec_.Suffix()));
+  HS_ASSIGN_OR_RETURN(texts[1], Bare(second, codec_.Prefix(), codec_.Suffix()));
   if (texts[0].empty() && texts[1].empty()) return OkStatus();
   const text::Tokenizer::Frame& frame =
       second.empty() ? codec_.tokenizer.single_frame() : codec_.tokenizer.pair_frame();

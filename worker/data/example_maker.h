@@ -1,6 +1,7 @@
 #pragma once
 
 #include "worker/data/data_options.h"
+#include "worker/data/line_fields.h"
 #include "worker/data/text_pieces.h"
 #include "worker/data/token_cache.h"
 
@@ -24,17 +25,19 @@ class ExampleMaker {
   Status Add(const Piece& piece, TokenBlock& block);
 
  private:
-  using Json = nlohmann::ordered_json;
-
   Status FromStream(const Piece& piece);
   Status FromJson(std::string_view line);
-  Status FromDocument(const Json& object);
-  Status FromChat(const Json& object);
+  Status FromDocument(LineFields& fields);
+  Status FromChat(LineFields& fields);
+  Status FromTwoTexts(LineFields& fields);
+  Status Make(const Piece& piece);
   Status FromPair(std::string_view source, std::string_view target);
   Status FromMaskable(std::string_view first, std::string_view second);
 
-  // Appends the text's tokens, with these marks.
-  Status Encode(std::string_view text, int32_t marks, text::Place place = text::Place::kFirst);
+  // The text's ids, without the `prefix` and the `suffix` that it may have been saved with.
+  StatusOr<std::vector<int32_t>> Bare(std::string_view text, std::span<const int32_t> prefix,
+                                      std::span<const int32_t> suffix,
+                                      text::Place place = text::Place::kFirst);
   void Append(std::span<const int32_t> ids, int32_t marks);
   // Cuts a sequence whose tokens each predict the next.
   void FinishShifted();

@@ -32,7 +32,7 @@ class Examples {
   virtual Size SizeOf(int64_t example) const = 0;
   virtual Status Read(int64_t example, std::vector<int32_t>& tokens) const = 0;
   // A translation as it was written, if it was kept.
-  virtual std::string Reference(int64_t /*example*/) const { return ""; }
+  virtual StatusOr<std::string> Reference(int64_t /*example*/) const { return ""; }
   // Empty if they come from no file.
   virtual std::optional<SampleLocation> Locate(int64_t /*example*/) const { return std::nullopt; }
 };

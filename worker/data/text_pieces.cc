@@ -92,7 +92,8 @@ StatusOr<std::optional<Piece>> TextPieces::NextRun(text::Encoder& encoder) {
           IsSeam(pending_, at) && ++tries <= kMostTries && CutChangesNothing(encoder, pending_, at);
     if (found) break;
     if (pending_.size() > TextReader::kMostLineBytes)
-      return Invalid("{} goes on for over {} with no space to cut it at", reader_.path().string(),
+      return Invalid("{} line {} goes on for over {} with no space to cut it at",
+                     reader_.path().string(), line_ + std::ranges::count(pending_, '\n'),
                      FormatBytes(TextReader::kMostLineBytes));
     HS_ASSIGN_OR_RETURN(const bool more, reader_.Read(pending_));
     if (!more) at = pending_.size();

@@ -5,6 +5,7 @@
 
 #include "common/text.h"
 #include "worker/data/byte_text.h"
+#include "worker/data/file_kinds.h"
 #include "worker/data/token_file.h"
 #include "worker/data/tokenize.h"
 
@@ -25,10 +26,11 @@ class CachedText final : public TokenStream {
 
   // Exact unless the tokenizer changes the text.
   SampleLocation Locate(int64_t token) const override {
+    const auto record_at = [&](int64_t index) { return cache_.RecordAt(index).value_or(Record()); };
     const auto later = std::views::iota(int64_t{1}, cache_.records());
     const auto next = std::ranges::upper_bound(
-        later, token, {}, [&](int64_t index) { return cache_.RecordAt(index).begin; });
-    const Record record = cache_.RecordAt(next - later.begin());
+        later, token, {}, [&](int64_t index) { return record_at(index).begin; });
+    const Record record = record_at(next - later.begin());
     std::vector<int32_t> before(std::clamp<int64_t>(token - record.begin, 0, token));
     SampleLocation location{path_, record.offset_bytes};
     if (!Read(record.begin, before).ok()) return location;
@@ -57,21 +59,26 @@ Status AddAsBytes(const TokenStream& stream, Checksum& checksum) {
 }
 
 StatusOr<std::unique_ptr<TokenStream>> OpenStream(const DataOptions& options, const Path& path,
-                                                  Checksum& checksum) {
-  HS_ASSIGN_OR_RETURN(const File file, File::OpenToRead(path));
+                                                  Checksum& checksum, Tally& tally) {
+  HS_ASSIGN_OR_RETURN(File file, File::OpenToRead(path));
   HS_ASSIGN_OR_RETURN(const std::string head, file.Head(4096));
   HS_RETURN_IF_ERROR(CheckIsText(path, head));
   const bool in_bytes = options.codec.ok() && (*options.codec)->tokenizer.is_bytes();
   const std::string name = Lowercase(path.filename().string());
   const bool is_binary = name.ends_with(".bin") || name.ends_with(".bin.gz");
-  if (options.format == "tokens" || (options.format.empty() && is_binary &&
-                                     (!in_bytes || LooksLikeTokenFile(head, options.vocabulary))))
-    return OpenTokenFile(file, options.vocabulary, checksum, *options.progress);
+  const bool has_ids = NamesTokenFiles(options.format) ||
+                       (options.format.empty() && is_binary &&
+                        (!in_bytes || LooksLikeTokenFile(head, options.vocabulary)));
+  // A model of bytes may learn a .bin of any bytes.
+  if (options.format != "text")
+    HS_RETURN_IF_ERROR(
+        CheckFileKind(path, has_ids || is_binary ? ReadAs::kTokens : ReadAs::kPlainText));
+  if (has_ids) return OpenTokenFile(options, std::move(file), checksum, tally);
   if (in_bytes && !NeedsDecoding(head))
-    return ByteText::Open(file, options.vocabulary, checksum, *options.progress);
+    return ByteText::Open(std::move(file), options.vocabulary, checksum, *options.progress);
 
   HS_ASSIGN_OR_RETURN(TokenCache cache, Tokenize(options, TextForm::kStream, path));
-  if (cache.records() == 0) return Invalid("{} is empty", path.string());
+  tally.Add(cache.tally());
   const std::string fingerprint = cache.fingerprint();
   auto text = std::make_unique<CachedText>(path, std::move(cache), *options.codec);
   if (in_bytes) HS_RETURN_IF_ERROR(AddAsBytes(*text, checksum));
@@ -81,7 +88,7 @@ StatusOr<std::unique_ptr<TokenStream>> OpenStream(const DataOptions& options, co
 
 class TextWindows final : public Examples {
  public:
-  Status Open(const DataOptions& options, std::span<const Path> paths) {
+  Status Open(const DataOptions& options, std::span<const Path> paths, Tally& tally) {
     if (options.objective == Objective::kMaskedToken) {
       HS_RETURN_IF_ERROR(options.codec.status());
       prefix_ = (*options.codec)->Prefix();
@@ -97,7 +104,7 @@ class TextWindows final : public Examples {
       return Invalid(
           "data.sequence_length has room only for the tokenizer's special tokens; raise it");
     for (const Path& path : paths) {
-      HS_ASSIGN_OR_RETURN(files_.emplace_back(), OpenStream(options, path, checksum_));
+      HS_ASSIGN_OR_RETURN(files_.emplace_back(), OpenStream(options, path, checksum_, tally));
       starts_.push_back(starts_.back() + files_.back()->size());
     }
     if (size() > 0) return OkStatus();
@@ -151,9 +158,9 @@ class TextWindows final : public Examples {
 }  // namespace
 
 StatusOr<std::unique_ptr<Examples>> OpenTextWindows(const DataOptions& options,
-                                                    std::span<const Path> paths) {
+                                                    std::span<const Path> paths, Tally& tally) {
   auto windows = std::make_unique<TextWindows>();
-  HS_RETURN_IF_ERROR(windows->Open(options, paths));
+  HS_RETURN_IF_ERROR(windows->Open(options, paths, tally));
   return windows;
 }
 

@@ -6,25 +6,13 @@
 
 #include <array>
 
+#include "common/checked_file.h"
 #include "common/checksum.h"
-#include "common/mapped_file.h"
 #include "worker/data/examples.h"
 #include "worker/data/progress.h"
+#include "worker/data/tally.h"
 
 namespace halfstep {
-
-// What became of the examples that did not go in whole.
-struct Tally {
-  int64_t cut = 0;
-  int64_t cut_tokens = 0;
-  int64_t empty = 0;     // Left out.
-  int64_t too_long = 0;  // Likewise.
-
-  void Add(const Tally& more) {
-    *this = {cut + more.cut, cut_tokens + more.cut_tokens, empty + more.empty,
-             too_long + more.too_long};
-  }
-};
 
 // An example, or a piece of a stream of text.
 struct Record {
@@ -47,40 +35,43 @@ class TokenCache {
  public:
   using Sink = absl::FunctionRef<Status(const TokenBlock& block)>;
 
-  // Opens the cache that `key` names, after it has had `make` fill it if there is none. Of the
-  // processes that want one at once, one makes it and the others wait.
+  // Opens the cache that `key` names, after it has had `make` fill it if there is none or it is
+  // damaged. Of the processes that want one at once, one makes it and the others wait.
   static StatusOr<TokenCache> Open(const Path& folder, const std::string& key, int64_t vocabulary,
                                    LoadProgress& progress, absl::FunctionRef<Status(Sink)> make);
 
   int64_t words() const { return footer_.words; }
   int64_t records() const { return footer_.records; }
-  const Tally& tally() const { return footer_.tally; }
+  const Tally& tally() const { return tally_; }
   // Of the words.
   std::string fingerprint() const {
     return {footer_.fingerprint.begin(), footer_.fingerprint.end()};
   }
 
-  Record RecordAt(int64_t index) const;
-  // These refuse a range or an id that a sound cache would not have.
+  // These refuse a cache that has changed since it was opened.
+  StatusOr<Record> RecordAt(int64_t index) const;
   Status Read(int64_t first_word, std::span<int32_t> out) const;
-  std::string ReferenceOf(const Record& record) const;
+  StatusOr<std::string> ReferenceOf(const Record& record) const;
   Status Damaged() const;
 
  private:
   struct Footer {
     int64_t words = 0;
     int64_t records = 0;
-    Tally tally;
+    int64_t tally_bytes = 0;
     std::array<char, 16> fingerprint{};
-    int64_t version = 1;
+    std::array<char, 16> checksum{};  // Of all the bytes before it.
+    int64_t version = 2;
     std::array<char, 8> magic = {'H', 'S', 'T', 'O', 'K', 'E', 'N', 'S'};
   };
 
-  static StatusOr<TokenCache> Map(const Path& path, int64_t vocabulary);
+  static StatusOr<TokenCache> Load(const Path& path, int64_t vocabulary, LoadProgress& progress);
+  Status Verify(LoadProgress& progress) const;
   static Status Write(const Path& path, absl::FunctionRef<Status(Sink)> make);
 
-  MappedFile file_;
+  CheckedFile file_;
   Footer footer_;
+  Tally tally_;
   int64_t vocabulary_ = 0;
 };
 

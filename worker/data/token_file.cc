@@ -4,7 +4,7 @@
 #include <array>
 #include <cstring>
 
-#include "common/mapped_file.h"
+#include "common/checked_file.h"
 #include "common/text.h"
 
 namespace halfstep {
@@ -27,15 +27,31 @@ Layout LayoutOf(std::string_view head) {
   return {};
 }
 
-uint32_t IdAt(const char* ids, int64_t index, int64_t width) {
-  uint32_t id = 0;
-  width == 2 ? std::memcpy(&id, ids + 2 * index, 2) : std::memcpy(&id, ids + 4 * index, 4);
+uint64_t IdAt(const char* ids, int64_t index, int64_t width) {
+  uint64_t id = 0;
+  std::memcpy(&id, ids + width * index, width);
   return id;
+}
+
+// Wide ids show by their high bytes, which are nearly all zero. As 16-bit ids, every second token
+// would then be among the vocabulary's first few, which no text is like.
+int64_t WidthOfBareIds(std::string_view head, int64_t file_bytes) {
+  for (const int64_t width : {8, 4}) {
+    uint64_t largest = 0;
+    uint64_t largest_low = 0;
+    for (int64_t i = 0; i < std::ssize(head) / width; ++i) {
+      largest = std::max(largest, IdAt(head.data(), i, width));
+      largest_low = std::max(largest_low, IdAt(head.data(), i, width) & 0xffff);
+    }
+    const uint64_t limit = largest_low < 256 ? 256 : 1 << 20;
+    if (file_bytes % width == 0 && largest > 0 && largest < limit) return width;
+  }
+  return 2;
 }
 
 class TokenFile final : public TokenStream {
  public:
-  TokenFile(MappedFile file, const Layout& layout, int64_t vocabulary)
+  TokenFile(CheckedFile file, const Layout& layout, int64_t vocabulary)
       : file_(std::move(file)), layout_(layout), vocabulary_(vocabulary) {}
 
   int64_t size() const override { return (file_.size() - layout_.start) / layout_.width; }
@@ -44,33 +60,33 @@ class TokenFile final : public TokenStream {
   }
 
   Status Read(int64_t first, std::span<int32_t> out) const override {
-    HS_RETURN_IF_ERROR(file_.CheckWhole());
-    const std::string ids =
-        file_.ReadUpTo(layout_.start + first * layout_.width, std::ssize(out) * layout_.width);
+    HS_ASSIGN_OR_RETURN(const std::string ids, file_.ReadUpTo(Locate(first).offset_bytes,
+                                                              std::ssize(out) * layout_.width));
     for (int64_t i = 0; i < std::ssize(out); ++i) {
-      const uint32_t id = IdAt(ids.data(), i, layout_.width);
+      const uint64_t id = IdAt(ids.data(), i, layout_.width);
       if (id >= vocabulary_) return file_.Changed();
       out[i] = static_cast<int32_t>(id);
     }
     return OkStatus();
   }
 
-  // With read calls, because the mapping does not read ahead.
-  Status Scan(const File& file, Checksum& checksum, LoadProgress& progress) const {
+  Status Scan(Checksum& checksum, LoadProgress& progress) const {
     constexpr int64_t kBlockTokens = 1 << 18;
     std::string block;
     for (int64_t first = 0; first < size(); first += kBlockTokens, progress.Tick()) {
       const int64_t count = std::min(kBlockTokens, size() - first);
       block.resize(count * layout_.width);
       HS_RETURN_IF_ERROR(
-          file.ReadAt(Locate(first).offset_bytes, std::as_writable_bytes(std::span(block))));
+          file_.Read(Locate(first).offset_bytes, std::as_writable_bytes(std::span(block))));
       checksum.Add(std::as_bytes(std::span(block)));
       for (int64_t i = 0; i < count; ++i) {
-        if (const uint32_t id = IdAt(block.data(), i, layout_.width); id >= vocabulary_) {
+        if (const uint64_t id = IdAt(block.data(), i, layout_.width); id >= vocabulary_) {
           return Invalid(
               "{} has the token id {} at offset {}, but the model has only {} tokens; was it made "
-              "with another tokenizer?",
-              file.path().string(), id, Locate(first + i).offset_bytes, vocabulary_);
+              "with another tokenizer? If its ids are not {} bits wide, set data.format to uint16, "
+              "uint32 or uint64",
+              file_.path().string(), id, Locate(first + i).offset_bytes, vocabulary_,
+              8 * layout_.width);
         }
       }
     }
@@ -78,31 +94,36 @@ class TokenFile final : public TokenStream {
   }
 
  private:
-  MappedFile file_;
+  CheckedFile file_;
   Layout layout_;
-  int64_t vocabulary_;
+  uint64_t vocabulary_;
 };
 
 }  // namespace
 
-StatusOr<std::unique_ptr<TokenStream>> OpenTokenFile(const File& file, int64_t vocabulary,
-                                                     Checksum& checksum, LoadProgress& progress) {
-  HS_ASSIGN_OR_RETURN(const std::string head, file.Head(12));
-  if (head.empty()) return Invalid("{} is empty", file.path().string());
+StatusOr<std::unique_ptr<TokenStream>> OpenTokenFile(const DataOptions& options, File file,
+                                                     Checksum& checksum, Tally& tally) {
+  const std::string path = file.path();
+  HS_ASSIGN_OR_RETURN(CheckedFile checked, CheckedFile::Open(std::move(file)));
+  HS_ASSIGN_OR_RETURN(const std::string head, checked.ReadUpTo(0, 1 << 20));
   if (head.starts_with("\x1f\x8b\x08"))
     return Invalid("{} is compressed, but token files are read in place; unpack it with gunzip",
-                   file.path().string());
-  HS_ASSIGN_OR_RETURN(MappedFile mapped, MappedFile::Map(file));
-  const Layout layout = LayoutOf(head);
+                   path);
+  Layout layout = LayoutOf(head);
   if (layout.count &&
-      (*layout.count < 0 || mapped.size() != layout.start + *layout.count * layout.width))
+      (*layout.count < 0 || checked.size() != layout.start + *layout.count * layout.width))
     return Invalid("{} has {} bytes, but its header says that it holds {} tokens; is it cut short?",
-                   file.path().string(), mapped.size(), *layout.count);
-  if (mapped.size() % 2 != 0)
-    return Invalid("{} has an odd number of bytes, so it is cut short, or is not 16-bit token ids",
-                   file.path().string());
-  auto tokens = std::make_unique<TokenFile>(std::move(mapped), layout, vocabulary);
-  HS_RETURN_IF_ERROR(tokens->Scan(file, checksum, progress));
+                   path, checked.size(), *layout.count);
+  if (!layout.count) {
+    layout.width = options.format.starts_with("uint") ? std::stoi(options.format.substr(4)) / 8
+                                                      : WidthOfBareIds(head, checked.size());
+    tally.reread += layout.width > 2 ? 1 : 0;
+  }
+  if (checked.size() % layout.width != 0)
+    return Invalid("{} has {} bytes, so it is cut short, or is not {}-bit token ids", path,
+                   checked.size(), 8 * layout.width);
+  auto tokens = std::make_unique<TokenFile>(std::move(checked), layout, options.vocabulary);
+  HS_RETURN_IF_ERROR(tokens->Scan(checksum, *options.progress));
   return tokens;
 }
 

@@ -14,13 +14,16 @@ namespace halfstep {
 namespace {
 
 // Raise it with any change to what the same file and options give.
-constexpr int kTokenizingVersion = 1;
+constexpr int kTokenizingVersion = 2;
 constexpr size_t kTaskBytes = 128 << 10;
+// Tokenising a line takes many times its size, so long lines do not share a round.
+constexpr size_t kRoundBytes = 16 << 20;
 constexpr int kTasksPerThread = 4;
 constexpr int kMostThreads = 32;
 
 struct TokenizingTask {
   std::vector<Piece> pieces;
+  size_t bytes = 0;
   TokenBlock block;
   Status status;
 };
@@ -42,9 +45,7 @@ StatusOr<std::string> KeyFor(const DataOptions& options, TextForm form,
                         ChecksumOf(file, [&] { options.progress->Tick(); }));
     key += checksum;
   }
-  Checksum checksum;
-  checksum.Add(std::as_bytes(std::span(key)));
-  return checksum.Hex();
+  return ChecksumOf(key);
 }
 
 // Reads a few tasks for each thread, runs them, and passes them on in order. So memory is bounded.
@@ -64,7 +65,9 @@ class Tokenizing {
     const absl::Cleanup fall_silent = [&] { options_.progress->Say(""); };
     while (!ended_) {
       std::vector<TokenizingTask> tasks;
-      while (!ended_ && tasks.size() < kTasksPerThread * makers_.size())
+      for (size_t bytes = 0;
+           !ended_ && tasks.size() < kTasksPerThread * makers_.size() && bytes < kRoundBytes;
+           bytes += tasks.back().bytes)
         HS_RETURN_IF_ERROR(Fill(tasks.emplace_back()));
       Work(tasks);
       for (const TokenizingTask& task : tasks) {
@@ -78,12 +81,12 @@ class Tokenizing {
 
  private:
   Status Fill(TokenizingTask& task) {
-    for (size_t bytes = 0; bytes < kTaskBytes && !ended_;) {
+    while (task.bytes < kTaskBytes && !ended_) {
       HS_ASSIGN_OR_RETURN(std::optional<Piece> piece, form_ == TextForm::kStream
                                                           ? pieces_.NextRun(cutter_)
                                                           : pieces_.NextLine());
       ended_ = !piece;
-      if (piece) bytes += sizeof(Piece) + piece->text.size() + piece->translation.size();
+      if (piece) task.bytes += sizeof(Piece) + piece->text.size() + piece->translation.size();
       if (piece) task.pieces.push_back(*std::move(piece));
     }
     return OkStatus();

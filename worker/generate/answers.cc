@@ -82,16 +82,16 @@ StatusOr<Ids> Prompts::Encode(text::Encoder& encoder, const std::string& prompt,
   if (fills && codec_->tokenizer.is_bytes()) absl::StrReplaceAll({{"[MASK]", "\xff"}}, &text);
   if (chats_) {
     const nlohmann::ordered_json turn = {{"role", "user"}, {"content", prompt}};
-    HS_ASSIGN_OR_RETURN(text,
-                        codec_->chat->Render({{"messages", nlohmann::ordered_json::array({turn})}},
-                                             /*prompts=*/true));
+    HS_ASSIGN_OR_RETURN(
+        text, codec_->chat->Prompt({{"messages", nlohmann::ordered_json::array({turn})}}));
   }
-  Ids ids = chats_ ? Ids() : codec_->Prefix();
+  Ids ids;
   HS_RETURN_IF_ERROR(encoder.Encode(text, ids));
-  std::ranges::copy(translates ? codec_->SentenceSuffix()
-                    : fills    ? codec_->Suffix()
-                               : Ids(),
-                    std::back_inserter(ids));
+  const Ids prefix = chats_ ? Ids() : codec_->Prefix();
+  const Ids suffix = translates ? codec_->SentenceSuffix() : fills ? codec_->Suffix() : Ids();
+  codec_->StripFrame(prefix, suffix, ids);
+  ids.insert(ids.begin(), prefix.begin(), prefix.end());
+  ids.insert(ids.end(), suffix.begin(), suffix.end());
   if (ids.empty() && codec_->end) ids.push_back(*codec_->end);  // As between two documents.
   if (ids.empty()) return Invalid("has no tokens");
   if (fills && std::ranges::count(ids, codec_->mask.value_or(-1)) == 0)
@@ -136,7 +136,7 @@ StatusOr<std::vector<std::string>> Prompts::Answer(Decoder& decoder,
   }
   std::vector<int64_t> lengths(prompts_.size());
   std::ranges::transform(prompts_, lengths.begin(), std::ranges::ssize);
-  for (std::vector<int64_t>& batch : BatchByLength(lengths, decoder.model(), beams_.beams)) {
+  for (std::vector<int64_t>& batch : BatchByLength(lengths, decoder.model(), beams_)) {
     if (!wanted()) return abandoned;
     std::erase_if(batch, [&](int64_t index) { return lengths[index] == 0; });
     if (batch.empty()) continue;

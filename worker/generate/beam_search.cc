@@ -118,9 +118,11 @@ StatusOr<std::vector<Ids>> SearchBeams(Decoder& decoder, std::span<const Ids> so
 }
 
 std::vector<std::vector<int64_t>> BatchByLength(std::span<const int64_t> lengths,
-                                                const Model& model, int64_t beams) {
+                                                const Model& model, const BeamOptions& options) {
   // These bound the logits, and the cache.
-  const int64_t most_sequences = std::min<int64_t>(160, (8 << 20) / model.vocabulary);
+  const int64_t beams = options.beams;
+  const int64_t most_sequences =
+      std::min({int64_t{160}, (8 << 20) / model.vocabulary, options.max_sentences * beams});
   constexpr int64_t kMostTokens = 8192;
   std::vector<int64_t> order(lengths.size());
   std::iota(order.begin(), order.end(), 0);

@@ -55,7 +55,7 @@ StatusOr<Array> Decoder::ComputeLogits(const Batch& batch, int64_t first) {
     relay->Exchange(*lane, lane->rank() + 1, relay->Pack(bundle, batch, own.end), {});
 
   Array logits = device_.Allocate(
-      recipe_.activations, (batch.scored.columns > 0 ? batch.scored : batch.tokens.ids).columns,
+      DType::kF32, (batch.scored.columns > 0 ? batch.scored : batch.tokens.ids).columns,
       model_.vocabulary);
   HS_RETURN_IF_ERROR(device_.status());
   if (is_last) device_.Run(kernels::Axpby{.x = bundle.scores, .out = logits});

@@ -23,6 +23,7 @@ struct BeamOptions {
   int64_t most_tokens = 0;  // 0 for twice the source's, and ten.
   Ids start;                // What every translation begins with.
   int32_t end = 0;
+  int64_t max_sentences = INT32_MAX;  // In one batch.
 };
 
 // The best translation of each source, without its start and its end. One is done when it has as
@@ -32,6 +33,6 @@ StatusOr<std::vector<Ids>> SearchBeams(Decoder& decoder, std::span<const Ids> so
 
 // Deals things of these lengths into batches for SearchBeams, with like lengths together.
 std::vector<std::vector<int64_t>> BatchByLength(std::span<const int64_t> lengths,
-                                                const Model& model, int64_t beams);
+                                                const Model& model, const BeamOptions& options);
 
 }  // namespace halfstep

@@ -60,8 +60,8 @@ Status ScoreBatch(Decoder& decoder, const BeamOptions& options, const text::Code
   HS_RETURN_IF_ERROR(translations.status());
   for (size_t i = 0; i < batch.size(); ++i) {
     const std::string line = AsOneLine(codec.tokenizer.Decode((*translations)[i]));
-    CountNgrams(SplitForBleu(line), SplitForBleu(pairs.Reference(batch[i])),
-                *scores.mutable_words());
+    HS_ASSIGN_OR_RETURN(const std::string reference, pairs.Reference(batch[i]));
+    CountNgrams(SplitForBleu(line), SplitForBleu(reference), *scores.mutable_words());
     CountNgrams(AsWords(codec.tokenizer, (*translations)[i]),
                 AsWords(codec.tokenizer, references[i]), *scores.mutable_subwords());
     lines += line + "\n";
@@ -79,7 +79,7 @@ StatusOr<std::string> ScoreTranslations(Device& device, Decoder& decoder,
   for (int64_t i = 0; i < pairs.size(); ++i)
     lengths[i] = pairs.SizeOf(i).tokens - pairs.SizeOf(i).predicted;
   const std::vector<std::vector<int64_t>> batches =
-      BatchByLength(lengths, decoder.model(), options.beams);
+      BatchByLength(lengths, decoder.model(), options);
   std::string own;
   for (size_t batch = communicator.rank(); batch < batches.size(); batch += communicator.size())
     HS_RETURN_IF_ERROR(ScoreBatch(decoder, options, codec, pairs, batches[batch], scores, own));

@@ -22,7 +22,6 @@ namespace {
 
 constexpr int64_t kMostSmallFileBytes = 128 << 20;
 constexpr size_t kMostWeightFiles = 1000;
-constexpr const char* kWeightsName = "model.safetensors";
 constexpr const char* kIndexName = "model.safetensors.index.json";
 
 // As huggingface_hub finds it.
@@ -125,13 +124,13 @@ Status ModelFolder::ExplainMissingWeights() const {
         "safetensors, or load it with transformers and call save_pretrained",
         path_.string(), *pickle);
   }
-  return Invalid("{} has no {}", path_.string(), kWeightsName);
+  return Invalid("{} has no {}", path_.string(), kWeightsFile);
 }
 
 StatusOr<StoredTensors> ModelFolder::OpenWeights() const {
   std::set<std::string> names;
-  if (Has(kWeightsName)) {
-    names.insert(kWeightsName);
+  if (Has(kWeightsFile)) {
+    names.insert(kWeightsFile);
   } else if (Has(kIndexName)) {
     HS_ASSIGN_OR_RETURN(const nlohmann::json index, ReadJson(kIndexName));
     for (const nlohmann::json& name : index.value("weight_map", nlohmann::json())) {
@@ -155,10 +154,7 @@ StatusOr<StoredTensors> ModelFolder::OpenWeights() const {
 }
 
 Status ModelFolder::ReadTokenizerFiles(SmallFiles& files) const {
-  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-                           "added_tokens.json", "chat_template.jinja", "vocab.json", "merges.txt",
-                           "vocab.txt", "tokenizer.model", "spiece.model"})
-    HS_RETURN_IF_ERROR(ReadIfThere(name, files));
+  for (const char* name : kTokenizerFiles) HS_RETURN_IF_ERROR(ReadIfThere(name, files));
   return OkStatus();
 }
 
@@ -189,7 +185,7 @@ Status WriteModelFolder(const Path& folder, std::span<const TensorInfo> tensors,
     std::memcpy(out.data(), values.data(), out.size());
     return OkStatus();
   };
-  HS_RETURN_IF_ERROR(WriteIfThereIsRoom(folder / kWeightsName, tensors, convert).status());
+  HS_RETURN_IF_ERROR(WriteIfThereIsRoom(folder / kWeightsFile, tensors, convert).status());
   for (const auto& [name, content] : files)
     HS_RETURN_IF_ERROR(WriteFileAtomically(folder / name, content));
   return OkStatus();

@@ -5,6 +5,7 @@
 
 #include <functional>
 
+#include "common/job/model_files.h"
 #include "common/sandbox.h"
 #include "worker/io/stored_tensors.h"
 
@@ -18,17 +19,17 @@ class ModelFolder {
   // `name` is a path in the sandbox, or else a model in this machine's Hugging Face cache.
   static StatusOr<ModelFolder> Find(const std::string& name, const Sandbox& sandbox);
 
+  bool Has(const std::string& name) const;
   StatusOr<nlohmann::json> ReadConfig() const;
   StatusOr<StoredTensors> OpenWeights() const;
   // These add the ones that it has.
   Status ReadTokenizerFiles(SmallFiles& files) const;
   Status ReadGenerationConfig(SmallFiles& files) const {
-    return ReadIfThere("generation_config.json", files);
+    return ReadIfThere(kGenerationConfigFile, files);
   }
 
  private:
   ModelFolder(Path path, Sandbox sandbox) : path_(std::move(path)), sandbox_(std::move(sandbox)) {}
-  bool Has(const std::string& name) const;
   StatusOr<nlohmann::json> ReadJson(const std::string& name) const;
   Status ReadIfThere(const std::string& name, SmallFiles& files) const;
   Status ExplainMissingWeights() const;

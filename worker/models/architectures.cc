@@ -27,6 +27,7 @@ StatusOr<std::unique_ptr<Model>> BuildArchitecture(const nlohmann::json& config,
   auto model = std::make_unique<Model>();
   model->lora = lora;
   HS_RETURN_IF_ERROR(builders.at(type)(reader, *model));
+  model->config_fingerprint = reader.Fingerprint();
   return model;
 }
 

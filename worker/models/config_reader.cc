@@ -126,8 +126,11 @@ int64_t ConfigReader::DivideAmong(const std::string& heads_key, const std::strin
 
 const Json& ConfigReader::Take(const std::string& key, Json fallback) {
   known_.push_back(key);
-  if (config_[key].is_null()) config_[key] = std::move(fallback);
-  return config_[key];
+  Json& value = config_[key];
+  if (!value.is_null() && value != fallback)
+    chosen_[key] = value.is_number() ? Json(value.get<double>()) : value;
+  if (value.is_null()) value = std::move(fallback);
+  return value;
 }
 
 int64_t ConfigReader::Size(const std::string& key, int64_t fallback, int64_t most) {

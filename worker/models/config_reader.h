@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "common/checksum.h"
 #include "common/status.h"
 #include "kernels/kernels.h"
 
@@ -51,6 +52,9 @@ class ConfigReader {
 
   // The first fault, or the first key that nothing has asked for.
   Status Finish() const;
+  // A checksum of the values that were read, but for those that are the defaults. So it stays the
+  // same when a release learns to read another key.
+  std::string Fingerprint() const { return ChecksumOf(chosen_.dump()); }
   // config.json, with the defaults filled in.
   std::string Export(const std::string& architecture) const;
 
@@ -59,6 +63,7 @@ class ConfigReader {
   void RefuseValue(const std::string& key, const std::string& wanted);
 
   nlohmann::json config_;
+  nlohmann::json chosen_;
   std::vector<std::string> known_;
   Status status_;
 };

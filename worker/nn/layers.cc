@@ -75,13 +75,16 @@ Head::Head(Model& model, const std::string& name, const Embedding& words, bool t
                                               {.deviation = deviation}),
               .bias = bias} {
   model.CountWork(words.table()->elements());
+  model.by_token = {words.table()};
+  if (!tied) model.by_token.push_back(affine_.weight);
+  if (bias != nullptr) model.by_token.push_back(bias);
   if (!tied) return;
   model.Reuse(words.table());
   model.layout.aliases[words.table()->name].push_back(name + ".weight");
 }
 
 Bundle Head::operator()(Tape& tape, const Batch& batch, const Variable& x) const {
-  if (!batch.targets) return {.hidden = x, .scores = ops::Linear(tape, x, affine_).value};
+  if (!batch.targets) return {.hidden = x, .scores = ops::Logits(tape, x, affine_)};
   return {.hidden = x,
           .scores = ops::LinearCrossEntropy(tape, x, affine_, batch.targets, batch.loss_weight,
                                             batch.label_smoothing)};

@@ -142,10 +142,13 @@ class Model {
   int64_t vocabulary = 0;
   int64_t width = 0;  // Of what one segment hands to the next.
   int64_t token_types = 0;
-  int64_t positions = 0;      // The longest sequence that it takes.
-  std::string positions_key;  // The config key that sets that.
-  std::string config_json;    // With the defaults filled in.
+  int64_t positions = 0;           // The longest sequence that it takes.
+  std::string positions_key;       // The config key that sets that.
+  std::string config_json;         // With the defaults filled in.
+  std::string config_fingerprint;  // Of the keys that bear on training.
   FileLayout layout;
+  // Those with a row or an element for each token: the embedding, the head, and the head's bias.
+  std::vector<const Parameter*> by_token;
   LoraOptions lora;                              // Set before any layer is made.
   std::map<const Parameter*, Adapter> adapters;  // By the weight that each adds to.
 

@@ -185,7 +185,9 @@ void Agent::Run(const v1::Plan& plan, const std::shared_ptr<Rendezvous>& rendezv
     status = replica_->Run(plan, report);
   }
   // Also after a failure to save, which a corrupt replica may be the cause of.
-  if (plan.wants_digest() && replica_ != nullptr && (status.ok() || !plan.has_form())) {
+  const bool has_state = replica_ != nullptr && (status.ok() || !plan.has_form());
+  if (has_state) status.Update(replica_->ReportChecks(plan, report));
+  if (has_state && plan.wants_digest()) {
     const StatusOr<uint64_t> digest = replica_->Digest();
     if (digest.ok()) report.set_digest(*digest);
     status.Update(digest.status());

@@ -66,18 +66,19 @@ v1::Hello Introduce(const Options& options, const OpenedDevice& opened) {
 // and its peers see its connections close.
 [[noreturn]] void Leave(const Status& status) { std::_Exit(Conclude(kProgram, status)); }
 
-// Sends heartbeats. A stop signal begins a drain, and a second one ends the process at once.
+// Sends heartbeats. A stop signal begins a drain, and a second Ctrl-C ends the process at once.
 [[noreturn]] void KeepWatch(Agent& agent, const Link& link, absl::Duration patience) {
-  const auto await_signal = [&] {
+  StopRequest stop;
+  const auto beat = [&] {
     MetricsServer::Pulse(link.connected());
-    return AwaitStopSignal(agent.Beat());
+    stop.Await(agent.Beat());
   };
-  while (!await_signal()) {
-  }
-  if (agent.Drain()) Log(Severity::kInfo, "draining; a second signal stops it at once");
+  while (!stop.made()) beat();
+  if (agent.Drain()) Log(Severity::kInfo, "draining; a second Ctrl-C or SIGKILL stops it at once");
   for (absl::Time connected = absl::Now(); agent.Drain() && absl::Now() - connected < patience;) {
     if (link.connected()) connected = absl::Now();
-    if (await_signal()) break;
+    beat();
+    if (stop.demands()) break;
   }
   Log(Severity::kInfo, "stopping");
   Leave(OkStatus());

@@ -2,31 +2,20 @@
 
 #include <absl/strings/ascii.h>
 
+#include <utility>
+
 #include "common/job/changes.h"
 #include "common/job/folder.h"
 #include "common/job/inputs.h"
 #include "common/job/json.h"
 #include "worker/models/architectures.h"
+#include "worker/runtime/pretrained_config.h"
 
 namespace halfstep {
 namespace {
 
 Status AboutKey(const char* key, const Status& status) {
   return status.ok() ? status : Invalid("{}: {}", key, Message(status));
-}
-
-StatusOr<std::unique_ptr<Model>> BuildFrom(const ModelFolder& folder, const v1::ModelSpec& spec) {
-  StatusOr<nlohmann::json> config = folder.ReadConfig();
-  HS_RETURN_IF_ERROR(AboutKey("model.pretrained", config.status()));
-  const nlohmann::json overrides(ToJson(spec.config()));
-  for (const auto& [key, value] : overrides.items())
-    value.is_null() ? void(config->erase(key)) : void((*config)[key] = value);
-  StatusOr<std::unique_ptr<Model>> model = BuildModel(*config, OptionsOf(spec));
-  if (Message(model.status()).find("is not a key of this model") == std::string::npos) return model;
-  return Invalid(
-      "{} (if the key is in config.json and does not change the maths, set it to null in "
-      "model.config)",
-      Message(model.status()));
 }
 
 // So that `transformers` takes a tokenizer.json that came alone as it is, and generation ends where
@@ -44,6 +33,175 @@ void DescribeTokenizer(const text::Codec& codec, Model& model, SmallFiles& files
   files.try_emplace("tokenizer_config.json", settings.dump(2) + "\n");
 }
 
+// Makes a ModelSource, one step after another.
+class SourceReader {
+ public:
+  SourceReader(const v1::JobSpec& spec, const Sandbox& sandbox, int32_t rules,
+               std::vector<std::string>& notes)
+      : spec_(spec),
+        sandbox_(sandbox),
+        checks_(rules >= 1),
+        notes_(notes),
+        overrides_(ConfigJson(ToJson(spec.model().config()))),
+        config_(overrides_),
+        source_{.weights = WeightSource(spec.seed())} {}
+
+  StatusOr<ModelSource> Read() {
+    HS_RETURN_IF_ERROR(spec_.model().has_pretrained() ? OpenPretrained() : BuildAndCheck());
+    HS_ASSIGN_OR_RETURN(const std::shared_ptr<text::Codec> codec, ReadCodec());
+    if (tensors_) {
+      if (checks_ && codec) HS_RETURN_IF_ERROR(MakeRoomForAddedTokens(codec->tokenizer));
+      HS_RETURN_IF_ERROR(AboutKey("model.pretrained", UseWeights()));
+    }
+    if (codec && names_tokenizer()) DescribeTokenizer(*codec, *source_.model, source_.files);
+    return std::move(source_);
+  }
+
+ private:
+  bool names_tokenizer() const {
+    return !spec_.data().tokenizer().empty() && spec_.data().tokenizer() != kByteTokenizer;
+  }
+
+  Status Build() {
+    StatusOr<std::unique_ptr<Model>> model = BuildModel(config_, OptionsOf(spec_.model()));
+    if (model.ok()) source_.model = *std::move(model);
+    if (!spec_.model().has_pretrained() ||
+        Message(model.status()).find("is not a key of this model") == std::string::npos)
+      return model.status();
+    return Invalid(
+        "{} (if the key is in config.json and does not change the maths, set it to null in "
+        "model.config)",
+        Message(model.status()));
+  }
+
+  Status BuildAndCheck() {
+    HS_RETURN_IF_ERROR(Build());
+    return checks_ ? CheckArchitecture(config_, *source_.model) : OkStatus();
+  }
+
+  Status OpenPretrained() {
+    const StatusOr<ModelFolder> folder = ModelFolder::Find(spec_.model().pretrained(), sandbox_);
+    HS_RETURN_IF_ERROR(AboutKey("model.pretrained", folder.status()));
+    const StatusOr<ConfigJson> config = folder->ReadConfig();
+    HS_RETURN_IF_ERROR(AboutKey("model.pretrained", config.status()));
+    config_ = checks_ ? OverrideConfig(*config, overrides_) : *config;
+    // A job that began under rules 0 was trained with each override replacing its key whole.
+    for (const auto& [key, value] : overrides_.items()) {
+      if (!checks_) value.is_null() ? void(config_.erase(key)) : void(config_[key] = value);
+    }
+    HS_RETURN_IF_ERROR(BuildAndCheck());
+    return AboutKey("model.pretrained", ReadFiles(*folder));
+  }
+
+  Status ReadFiles(const ModelFolder& folder) {
+    HS_ASSIGN_OR_RETURN(tensors_, folder.OpenWeights());
+    HS_RETURN_IF_ERROR(folder.ReadGenerationConfig(source_.files));
+    HS_RETURN_IF_ERROR(OverrideGeneration());
+    if (spec_.data().tokenizer().empty())
+      HS_RETURN_IF_ERROR(folder.ReadTokenizerFiles(source_.files));
+    if (!checks_) return OkStatus();
+    HS_RETURN_IF_ERROR(
+        CheckFolderFits(folder, *tensors_, source_.files, overrides_, *source_.model));
+    return KeepOwnHead(*tensors_);
+  }
+
+  // `transformers` generates by that file, and not by the config's keys of the same names.
+  Status OverrideGeneration() {
+    HS_ASSIGN_OR_RETURN(const ConfigJson before,
+                        text::ReadCompanion(source_.files, kGenerationConfigFile));
+    ConfigJson after = before;
+    for (const auto& [key, value] : overrides_.items()) {
+      if (!before.empty() && (key.ends_with("_token_id") || before.contains(key)))
+        after[key] = value;
+    }
+    if (after != before) source_.files[kGenerationConfigFile] = after.dump(2) + "\n";
+    return OkStatus();
+  }
+
+  // `transformers` ties two weights only if a folder's values for them are equal.
+  Status KeepOwnHead(const StoredTensors& tensors) {
+    if (overrides_.value("tie_word_embeddings", ConfigJson()) == true) return OkStatus();
+    HS_ASSIGN_OR_RETURN(const std::string name, WeightSource::FindUntied(*source_.model, tensors));
+    if (name.empty()) return OkStatus();
+    config_["tie_word_embeddings"] = false;
+    if (!Build().ok())
+      return Invalid(
+          "its {} differs from the weight that this kind of model ties it to, which is not "
+          "supported; to leave it out, set model.config.tie_word_embeddings to true",
+          name);
+    notes_.push_back(fmt::format(
+        "model.pretrained has a {} of its own, so that is not tied, whatever its config says",
+        name));
+    return OkStatus();
+  }
+
+  // Null if the model has no tokenizer that can be used. That matters only to a job that needs one.
+  StatusOr<std::shared_ptr<text::Codec>> ReadCodec() {
+    const std::string& tokenizer = spec_.data().tokenizer();
+    SmallFiles& files = source_.files;
+    if (names_tokenizer())
+      HS_RETURN_IF_ERROR(
+          AboutKey("data.tokenizer", ReadTokenizerFiles(tokenizer, sandbox_, files)));
+    // A model of bytes is exported with no tokenizer.
+    if (tokenizer.empty() && !files.contains("tokenizer.json") &&
+        (source_.model->vocabulary > 256 || files.contains("tokenizer_config.json"))) {
+      source_.codec =
+          Invalid("model.pretrained has no tokenizer.json; set data.tokenizer to one, or to bytes");
+      return nullptr;
+    }
+    StatusOr<text::Codec> made =
+        text::Codec::Create(files, ConfigJson::parse(source_.model->config_json));
+    if (names_tokenizer()) HS_RETURN_IF_ERROR(AboutKey("data.tokenizer", made.status()));
+    if (!made.ok()) {
+      source_.codec = AboutKey("model.pretrained", made.status());
+      return nullptr;
+    }
+    auto codec = std::make_shared<text::Codec>(*std::move(made));
+    // The pretrained folder's ids are those of its own tokenizer, and may be words in this one.
+    if (names_tokenizer())
+      std::erase_if(codec->stops, [&](int32_t id) {
+        return id != codec->end && !codec->tokenizer.IsSpecial(id);
+      });
+    source_.codec = codec;
+    return codec;
+  }
+
+  // Other tokens beyond the embedding would mean that the tokenizer is not this model's.
+  Status MakeRoomForAddedTokens(const text::Tokenizer& tokenizer) {
+    const int64_t vocabulary = source_.model->vocabulary;
+    if (tokenizer.size() <= vocabulary || overrides_.contains("vocab_size")) return OkStatus();
+    for (auto id = static_cast<int32_t>(vocabulary); id < tokenizer.size(); ++id) {
+      if (!tokenizer.IsAdded(id)) return OkStatus();
+    }
+    grows_ = true;
+    config_["vocab_size"] = tokenizer.size();
+    return Build();
+  }
+
+  Status UseWeights() {
+    WeightSource& weights = source_.weights;
+    HS_RETURN_IF_ERROR(weights.UsePretrained(*source_.model, *std::exchange(tensors_, std::nullopt),
+                                             grows_ || overrides_.contains("vocab_size"), notes_));
+    if (const std::optional<int64_t> first = weights.first_new_token())
+      notes_.push_back(
+          fmt::format("the vocabulary grows from {} to {} tokens; each new one starts at the mean "
+                      "of the others",
+                      *first, source_.model->vocabulary));
+    return OkStatus();
+  }
+
+  const v1::JobSpec& spec_;
+  const Sandbox& sandbox_;
+  const bool
+      checks_;  // Otherwise the job began under rules 0, which took any folder for a stock one.
+  std::vector<std::string>& notes_;
+  const ConfigJson overrides_;
+  ConfigJson config_;
+  ModelSource source_;
+  std::optional<StoredTensors> tensors_;
+  bool grows_ = false;
+};
+
 }  // namespace
 
 ModelOptions OptionsOf(const v1::ModelSpec& model) {
@@ -53,60 +211,24 @@ ModelOptions OptionsOf(const v1::ModelSpec& model) {
           .lora = {lora.rank(), lora.alpha(), {lora.targets().begin(), lora.targets().end()}}};
 }
 
-StatusOr<ModelSource> ModelSource::Open(const v1::JobSpec& spec, const Sandbox& sandbox,
+StatusOr<ModelSource> ModelSource::Open(const v1::JobSpec& spec, const Options& options,
                                         std::vector<std::string>& notes) {
-  ModelSource source{.weights = WeightSource(spec.seed())};
-  const std::string& tokenizer = spec.data().tokenizer();
-  if (spec.model().has_pretrained()) {
-    const StatusOr<ModelFolder> folder = ModelFolder::Find(spec.model().pretrained(), sandbox);
-    HS_RETURN_IF_ERROR(AboutKey("model.pretrained", folder.status()));
-    HS_ASSIGN_OR_RETURN(source.model, BuildFrom(*folder, spec.model()));
-    StatusOr<StoredTensors> tensors = folder->OpenWeights();
-    Status status = tensors.ok()
-                        ? source.weights.UsePretrained(*source.model, *std::move(tensors), notes)
-                        : tensors.status();
-    status.Update(folder->ReadGenerationConfig(source.files));
-    if (tokenizer.empty()) status.Update(folder->ReadTokenizerFiles(source.files));
-    HS_RETURN_IF_ERROR(AboutKey("model.pretrained", status));
-  } else {
-    HS_ASSIGN_OR_RETURN(source.model, BuildModel(nlohmann::json(ToJson(spec.model().config())),
-                                                 OptionsOf(spec.model())));
+  if (options.checkpoint.empty())
+    return SourceReader(spec, options.sandbox, options.rules, notes).Read();
+  constexpr const char* kFlag = "--checkpoint takes one of the job's checkpoints/step-N folders";
+  HS_ASSIGN_OR_RETURN(const Path folder, options.sandbox.LocateFolder(options.checkpoint));
+  const StatusOr<v1::Manifest> manifest = ReadManifest(folder);
+  HS_RETURN_IF_ERROR(AboutKey(kFlag, manifest.status()));
+  for (const std::string& change : ListChanges(manifest->spec(), spec)) {
+    if (ChangesModel(change))
+      return Invalid("{}: this one is of another model ({})", kFlag, change);
   }
-  const bool names_file = !tokenizer.empty() && tokenizer != kByteTokenizer;
-  if (names_file)
-    HS_RETURN_IF_ERROR(
-        AboutKey("data.tokenizer", ReadTokenizerFiles(tokenizer, sandbox, source.files)));
-
-  // A model of bytes is exported with no tokenizer.
-  if (tokenizer.empty() && !source.files.contains("tokenizer.json") &&
-      (source.model->vocabulary > 256 || source.files.contains("tokenizer_config.json"))) {
-    source.codec =
-        Invalid("model.pretrained has no tokenizer.json; set data.tokenizer to one, or to bytes");
-    return source;
-  }
-  StatusOr<text::Codec> codec =
-      text::Codec::Create(source.files, nlohmann::json::parse(source.model->config_json));
-  if (names_file) HS_RETURN_IF_ERROR(AboutKey("data.tokenizer", codec.status()));
-  if (names_file) DescribeTokenizer(*codec, *source.model, source.files);
-  if (codec.ok()) {
-    source.codec = std::make_shared<const text::Codec>(*std::move(codec));
-  } else {
-    source.codec = AboutKey("model.pretrained", codec.status());
-  }
+  HS_ASSIGN_OR_RETURN(
+      ModelSource source,
+      SourceReader(spec, options.sandbox, manifest->state().model_rules(), notes).Read());
+  HS_RETURN_IF_ERROR(
+      AboutKey(kFlag, source.weights.UseCheckpoints(*source.model, std::span(&folder, 1))));
   return source;
-}
-
-Status ModelSource::UseCheckpoint(const v1::JobSpec& spec, const Sandbox& sandbox,
-                                  const Path& checkpoint) {
-  HS_ASSIGN_OR_RETURN(const Path folder, sandbox.LocateFolder(checkpoint));
-  const Status status = [&] {
-    HS_ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(folder));
-    for (const std::string& change : ListChanges(manifest.spec(), spec)) {
-      if (ChangesModel(change)) return Invalid("this one is of another model ({})", change);
-    }
-    return weights.UseCheckpoints(*model, std::span(&folder, 1));
-  }();
-  return AboutKey("--checkpoint takes one of the job's checkpoints/step-N folders", status);
 }
 
 }  // namespace halfstep

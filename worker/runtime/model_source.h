@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "common/job/folder.h"
 #include "halfstep/v1/job_spec.pb.h"
 #include "worker/io/model_folder.h"
 #include "worker/models/architectures.h"
@@ -14,12 +15,15 @@ ModelOptions OptionsOf(const v1::ModelSpec& model);
 
 // A job's model with its tokenizer, and where its first weights are. It holds no device memory.
 struct ModelSource {
-  // `spec` is resolved. It adds to `notes` what of a pretrained model is missing or left over.
-  static StatusOr<ModelSource> Open(const v1::JobSpec& spec, const Sandbox& sandbox,
-                                    std::vector<std::string>& notes);
+  struct Options {
+    Sandbox sandbox;
+    Path checkpoint;              // If it is set, the first weights and the rules are its.
+    int32_t rules = kModelRules;  // As TrainingState.model_rules.
+  };
 
-  // Takes the weights from a checkpoint of the job instead.
-  Status UseCheckpoint(const v1::JobSpec& spec, const Sandbox& sandbox, const Path& checkpoint);
+  // `spec` is resolved. It adds to `notes` what of a pretrained model is missing, left over or new.
+  static StatusOr<ModelSource> Open(const v1::JobSpec& spec, const Options& options,
+                                    std::vector<std::string>& notes);
 
   std::unique_ptr<Model> model;
   WeightSource weights;

@@ -18,9 +18,8 @@ Status Generate(Device& device, const v1::ProbeTask& task, const std::function<b
   HS_RETURN_IF_ERROR(
       Annotate(device.backend().AllowTf32(spec.precision().tf32()), "precision.tf32"));
   std::vector<std::string> notes;
-  HS_ASSIGN_OR_RETURN(ModelSource source, ModelSource::Open(spec, Sandbox::Of(task), notes));
-  if (!probe.checkpoint().empty())
-    HS_RETURN_IF_ERROR(source.UseCheckpoint(spec, Sandbox::Of(task), probe.checkpoint()));
+  HS_ASSIGN_OR_RETURN(ModelSource source,
+                      ModelSource::Open(spec, {Sandbox::Of(task), probe.checkpoint()}, notes));
   HS_RETURN_IF_ERROR(source.codec.status());
   HS_RETURN_IF_ERROR(CheckSettingsFit(spec, *source.model));
   HS_ASSIGN_OR_RETURN(const Prompts prompts,

@@ -22,6 +22,7 @@ StatusOr<std::unique_ptr<Replica>> Replica::Create(Device& device, const v1::For
                                                    std::shared_ptr<LoadProgress> progress) {
   HS_ASSIGN_OR_RETURN(const v1::JobSpec spec, ResolveSpec(form.spec()));
   HS_ASSIGN_OR_RETURN(Workload workload, Workload::Open(spec, {.sandbox = Sandbox::Of(form),
+                                                               .model_rules = form.model_rules(),
                                                                .progress = std::move(progress)}));
   HS_ASSIGN_OR_RETURN(const v1::MemoryPlan plan,
                       PlanMemory(spec, workload, form.size(), Hardware::Of(device)));
@@ -45,6 +46,8 @@ Status Replica::Join(const v1::FormTask& form, const std::shared_ptr<Rendezvous>
                      const std::string& host, v1::Formed& result) {
   ParameterStore& store = *workload_.store;
   team_.reset();
+  // The task that ended the last generation may have run out of memory.
+  if (form.keep_replica() && !device_.status().ok()) workload_.trainer->RecoverFromShortage();
   if (form.has_checkpoint()) {
     HS_ASSIGN_OR_RETURN(const Path checkpoint, Sandbox::Of(form).LocateFolder(form.checkpoint()));
     HS_RETURN_IF_ERROR(LoadCheckpoint(device_, store.StateTensors(), checkpoint));
@@ -87,6 +90,7 @@ Status Replica::Describe(v1::Formed& result) {
   team_->lane().Join();
   HS_RETURN_IF_ERROR(device_.Download(sum, std::as_writable_bytes(std::span(&frozen, 1))));
   HS_RETURN_IF_ERROR(team_->status());
+  frozen_fingerprint_ = frozen;
   if (frozen != 0) result.set_frozen_fingerprint(fmt::format("{:016x}", frozen));
   const int64_t trained = workload_.model->CountParameters(/*frozen=*/false);
   result.set_frozen_parameters(workload_.model->CountParameters(/*frozen=*/true));
@@ -95,6 +99,10 @@ Status Replica::Describe(v1::Formed& result) {
   result.set_sequence_length(workload_.sequence_length);
   result.set_sample_tokens(workload_.sample_tokens);
   result.set_data_fingerprint(workload_.train->fingerprint());
+  if (workload_.valid) result.set_valid_fingerprint(workload_.valid->fingerprint());
+  result.set_config_fingerprint(workload_.model->config_fingerprint);
+  result.set_data_rules_matter(workload_.data_rules_matter);
+  result.set_guessing_loss(std::log(workload_.model->vocabulary));
   result.set_samples(workload_.train->size());
   result.set_tokens_per_pass(device_.traits().appetite.tokens_per_pass);
   result.set_fitting_micro_size(fitting_micro_size_);
@@ -123,13 +131,30 @@ void Replica::TransferState(const v1::FormTask& form) {
 Status Replica::Run(const v1::Plan& plan, v1::Report& report) {
   if (!team_) return absl::InternalError("a task came before its generation had formed");
   if (plan.has_train()) return Train(plan.train(), *report.mutable_trained());
-  if (plan.has_evaluate() && workload_.valid != nullptr)
+  if (plan.has_evaluate() && (workload_.valid != nullptr || plan.evaluate().training_samples() > 0))
     return Evaluate(plan.evaluate(), *report.mutable_evaluated());
   if (plan.has_sample() && workload_.prompts)
     return Sample(plan.sample(), *report.mutable_generated());
   if (plan.has_snapshot() || plan.has_export_()) return Save(plan, *report.mutable_saved());
   if (!plan.has_compare()) return absl::UnimplementedError("this worker does not know the task");
   report.mutable_compared();
+  return OkStatus();
+}
+
+Status Replica::ReportChecks(const v1::Plan& plan, v1::Report& report) {
+  ParameterStore& store = *workload_.store;
+  const bool saves = plan.has_snapshot() || plan.has_export_();
+  // An attempt has just read the checksums along with its own results.
+  if (saves || plan.has_form() || plan.has_compare())
+    HS_RETURN_IF_ERROR(workload_.trainer->CheckUpdate());
+  const ParameterStore::UpdateCheck check = store.update_check();
+  if (check.written) report.set_update_checksum(*check.written);
+  report.set_state_damaged(check.damaged);
+  // A replica that has copies is compared with them by its digest, which may show a cheaper cure.
+  if (saves && team_ && team_->role().lanes == team_->role().shards()) {
+    HS_ASSIGN_OR_RETURN(const bool drifted, store.HasFrozenDrift());
+    report.set_state_damaged(check.damaged || drifted);
+  }
   return OkStatus();
 }
 
@@ -164,9 +189,12 @@ StatusOr<WeightSource> Replica::MeanOf(
 }
 
 Status Replica::Evaluate(const v1::EvaluateTask& task, v1::Scores& result) {
-  if (task.average().empty()) return Score(task, result);
   HS_ASSIGN_OR_RETURN(const WeightSource mean, MeanOf(task.average()));
-  return workload_.store->WithMasters(mean, [&] { return Score(task, result); });
+  const auto score = [&] { return Score(task, result); };
+  Status status = task.average().empty() ? score() : workload_.store->WithMasters(mean, score);
+  // The job goes on, to try again with less or to save its weights.
+  if (!status.ok()) workload_.trainer->RecoverFromShortage();
+  return status;
 }
 
 Decoder::Stage Replica::DecoderStage() const {
@@ -175,15 +203,18 @@ Decoder::Stage Replica::DecoderStage() const {
 }
 
 Status Replica::Score(const v1::EvaluateTask& task, v1::Scores& result) {
+  if (task.training_samples() > 0)
+    return workload_.trainer->Evaluate(task, *workload_.train, *team_, result);
   HS_RETURN_IF_ERROR(workload_.trainer->Evaluate(task, *workload_.valid, *team_, result));
   if (!workload_.beams) return OkStatus();
+  BeamOptions beams = *workload_.beams;
+  if (task.beam_batch_limit() > 0) beams.max_sentences = task.beam_batch_limit();
   // Every stage comes to the same translations, and the first answers for them.
   v1::Scores repeated;
   const StatusOr<std::string> lines = [&] {
     Decoder decoder(device_, *workload_.model, *FindRecipe(task.recipe()), DecoderStage());
-    return ScoreTranslations(device_, decoder, *workload_.beams, *workload_.codec,
-                             *workload_.valid_examples, team_->stage(),
-                             team_->role().stage == 0 ? result : repeated);
+    return ScoreTranslations(device_, decoder, beams, *workload_.codec, *workload_.valid_examples,
+                             team_->stage(), team_->role().stage == 0 ? result : repeated);
   }();
   device_.Trim();
   if (!lines.ok() || team_->role().rank() != 0 || task.hypotheses().empty()) return lines.status();
@@ -213,20 +244,27 @@ Status Replica::Sample(const v1::SampleTask& task, v1::Generated& result) {
   return OkStatus();
 }
 
-Status Replica::Export(const v1::SaveTask& task) {
+Status Replica::Export(const v1::SaveTask& task, v1::Saved& saved) {
   if (team_->role().rank() != 0) return OkStatus();
   HS_ASSIGN_OR_RETURN(const WeightSource source, MeanOf(task.average()));
   // Before its first step, the source has what a model that is split would.
   const bool on_device = task.average().empty() && team_->role().parts() == 1;
-  return ExportModel(device_, *workload_.model, source,
-                     on_device ? Trained::kOnDevice : Trained::kInSource, export_type_,
-                     workload_.files, task.staging());
+  HS_ASSIGN_OR_RETURN(
+      const std::vector<v1::ExportedFile> files,
+      ExportModel(device_, *workload_.model, source,
+                  on_device ? Trained::kOnDevice : Trained::kInSource, frozen_fingerprint_,
+                  export_type_, workload_.files, task.staging()));
+  saved.mutable_exported_files()->Add(files.begin(), files.end());
+  return OkStatus();
 }
 
 Status Replica::Save(const v1::Plan& plan, v1::Saved& saved) {
   ParameterStore& store = *workload_.store;
+  // Saving needs a little memory, and the last pass may hold all that there is.
+  if (!device_.status().ok()) workload_.trainer->RecoverFromShortage();
+  if (!plan.snapshot().background()) workload_.trainer->Release();
   HS_RETURN_IF_ERROR(store.CheckFinite());
-  if (plan.has_export_()) return Export(plan.export_());
+  if (plan.has_export_()) return Export(plan.export_(), saved);
   const Role& role = team_->role();
   CheckpointShare share(device_, store.StateTensors(), role.sharded ? 0 : role.lane,
                         role.lanes / role.shards(), role.rank());

@@ -23,6 +23,8 @@ class Replica {
   // Any task but a FormTask. After a snapshot that is reported as pending, call TakeSnapshot.
   Status Run(const v1::Plan& plan, v1::Report& report);
   void Apply(const v1::Decision& decision) { workload_.trainer->Apply(decision); }
+  // Reports the checksum of the last update, and whether the state has been found damaged.
+  Status ReportChecks(const v1::Plan& plan, v1::Report& report);
   StatusOr<uint64_t> Digest() { return workload_.store->Digest(); }
   std::shared_ptr<const CheckpointShare> TakeSnapshot() { return std::move(snapshot_); }
 
@@ -34,7 +36,7 @@ class Replica {
   Status Train(const v1::TrainTask& task, v1::Trained& result);
   Status Save(const v1::Plan& plan, v1::Saved& saved);
   StatusOr<WeightSource> MeanOf(const google::protobuf::RepeatedPtrField<std::string>& checkpoints);
-  Status Export(const v1::SaveTask& task);
+  Status Export(const v1::SaveTask& task, v1::Saved& saved);
   Status Evaluate(const v1::EvaluateTask& task, v1::Scores& result);
   Status Score(const v1::EvaluateTask& task, v1::Scores& result);
   Decoder::Stage DecoderStage() const;
@@ -47,6 +49,7 @@ class Replica {
   const Sandbox sandbox_;
   std::shared_ptr<const CheckpointShare> snapshot_;
   int32_t fitting_micro_size_ = 0;
+  uint64_t frozen_fingerprint_ = 0;  // Of all stages.
   // NCCL's running out of memory ends the generation. The next generation's first attempt reports
   // it as any other lack of memory, so that the coordinator makes the step smaller.
   Status unreported_shortage_;

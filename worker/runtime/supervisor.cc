@@ -50,10 +50,11 @@ Status Supervise(const std::vector<std::vector<std::string>>& workers) {
   for (bool stopping = false; !stopping || std::ranges::any_of(children, is_running);) {
     for (size_t i = 0; i < children.size() && !stopping; ++i)
       HS_RETURN_IF_ERROR(Revive(program, workers[i], i, children[i]));
-    if (!AwaitStopSignal(absl::Milliseconds(50))) continue;
+    const int number = AwaitStopSignal(absl::Milliseconds(50));
+    if (number == 0) continue;
     stopping = true;
     for (Child& child : children) {
-      if (child.process) child.process->Signal(SIGTERM);
+      if (child.process) child.process->Signal(number);
     }
   }
   return OkStatus();

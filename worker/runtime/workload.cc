@@ -1,10 +1,8 @@
 #include "worker/runtime/workload.h"
 
-#include <unistd.h>
-
-#include <cstdlib>
-
+#include "worker/data/cache_folder.h"
 #include "worker/data/objectives.h"
+#include "worker/runtime/special_tokens.h"
 
 namespace halfstep {
 namespace {
@@ -32,25 +30,12 @@ StatusOr<int32_t> ChooseSequenceLength(const v1::JobSpec& spec, const Model& mod
   return length;
 }
 
-// A cluster's workers share one on the volume. Elsewhere it is the user's own, for all of their
-// jobs.
-Path TokenCacheFolder(const Sandbox& sandbox) {
-  if (const char* chosen = std::getenv("HALFSTEP_CACHE"); chosen != nullptr && *chosen != '\0')
-    return chosen;
-  for (const auto& [variable, below] :
-       {std::pair("XDG_CACHE_HOME", "halfstep"), {"HOME", ".cache/halfstep"}}) {
-    const char* value = std::getenv(variable);
-    if (!sandbox.confines() && value != nullptr && access(value, W_OK) == 0)
-      return Path(value) / below;
-  }
-  return sandbox.volume / "token-cache";
-}
-
 CorpusFiles FilesOf(const char* key, const auto& patterns, const auto& translations) {
   return {key, {patterns.begin(), patterns.end()}, {translations.begin(), translations.end()}};
 }
 
-Status OpenData(const v1::JobSpec& spec, DataOptions options, Workload& workload) {
+// Returns what was met in the training data.
+StatusOr<Tally> OpenData(const v1::JobSpec& spec, DataOptions options, Workload& workload) {
   const v1::DataSpec& data = spec.data();
   const bool translates = options.objective == Objective::kTranslation;
   options.keeps_references = translates && data.has_valid_fraction();
@@ -58,20 +43,27 @@ Status OpenData(const v1::JobSpec& spec, DataOptions options, Workload& workload
   SharedExamples train =
       RandomExamples(options, int64_t{spec.batch().size()} * (spec.batch().has_tokens() ? 2 : 1));
   SharedExamples& valid = workload.valid_examples;
+  const CorpusFiles train_files = FilesOf("data.train", data.train(), data.train_targets());
+  CorpusFindings findings;
   if (!data.train().empty()) {
-    HS_ASSIGN_OR_RETURN(
-        train, OpenCorpus(options, FilesOf("data.train", data.train(), data.train_targets()),
-                          workload.notes));
+    HS_ASSIGN_OR_RETURN(train, OpenCorpus(options, train_files, findings));
   }
+  const Tally tally = findings.tally;
   if (data.has_valid_fraction()) {
     HS_ASSIGN_OR_RETURN(std::tie(train, valid), HoldOut(train, data.valid_fraction()));
   } else if (!data.valid().empty()) {
     // BLEU is of all the pairs, and against all of each reference.
     options.keeps_references = options.cuts_pairs = translates;
-    HS_ASSIGN_OR_RETURN(
-        valid, OpenCorpus(options, FilesOf("data.valid", data.valid(), data.valid_targets()),
-                          workload.notes));
+    const CorpusFiles files = FilesOf("data.valid", data.valid(), data.valid_targets());
+    HS_ASSIGN_OR_RETURN(valid, OpenCorpus(options, files, findings));
+    const std::optional<Path> shared = FindSharedFile(options.sandbox, train_files, files);
+    if (shared || valid->fingerprint() == train->fingerprint())
+      findings.notes.push_back(fmt::format(
+          "data.train and data.valid both have {}, so validation scores text that the model has "
+          "trained on",
+          shared ? shared->string() : "the same text"));
   }
+  workload.notes.insert(workload.notes.end(), findings.notes.begin(), findings.notes.end());
 
   // Two windows, or a pair of the longest sentences.
   const int64_t pack_tokens =
@@ -86,6 +78,22 @@ Status OpenData(const v1::JobSpec& spec, DataOptions options, Workload& workload
   workload.sample_tokens = spec.batch().has_tokens() ? pack_tokens
                            : train->uniform()        ? 0
                                                      : MeanTokens(*train);
+  return tally;
+}
+
+// What follows for the export and the frozen weights from the tokens in the training data.
+Status HeedTokens(const v1::JobSpec& spec, const Tally& tally, Workload& workload) {
+  workload.data_rules_matter = tally.chats > 0 || tally.reread > 0;
+  if (workload.codec == nullptr) return OkStatus();
+  workload.data_rules_matter |= workload.codec->amended;
+  const Model& model = *workload.model;
+  if (model.objective != Objective::kNextToken) return OkStatus();
+  HS_RETURN_IF_ERROR(DescribeStops(model, *workload.codec, tally.chats > 0 || spec.sample().chat(),
+                                   workload.files));
+  HS_ASSIGN_OR_RETURN(
+      const std::optional<std::string> untrained,
+      FindUntrainedTokens(model, workload.weights, workload.codec->tokenizer, tally.added_tokens));
+  if (untrained) workload.notes.push_back(*untrained);
   return OkStatus();
 }
 
@@ -103,9 +111,10 @@ Status CheckSettingsFit(const v1::JobSpec& spec, const Model& model) {
 
 StatusOr<Workload> Workload::Open(const v1::JobSpec& spec, const Options& options) {
   Workload workload;
-  HS_ASSIGN_OR_RETURN(ModelSource source, ModelSource::Open(spec, options.sandbox, workload.notes));
-  if (!options.checkpoint.empty())
-    HS_RETURN_IF_ERROR(source.UseCheckpoint(spec, options.sandbox, options.checkpoint));
+  HS_ASSIGN_OR_RETURN(
+      ModelSource source,
+      ModelSource::Open(spec, {options.sandbox, options.checkpoint, options.model_rules},
+                        workload.notes));
   workload.model = std::move(source.model);
   workload.weights = std::move(source.weights);
   workload.files = std::move(source.files);
@@ -129,19 +138,20 @@ StatusOr<Workload> Workload::Open(const v1::JobSpec& spec, const Options& option
   if (model.objective == Objective::kTranslation) {
     HS_ASSIGN_OR_RETURN(workload.beams, BeamOptionsFor(spec, model, *workload.codec));
   }
-  HS_RETURN_IF_ERROR(OpenData(spec,
-                              {.sandbox = options.sandbox,
-                               .codec = source.codec,
-                               .objective = model.objective,
-                               .sequence_length = workload.sequence_length,
-                               .vocabulary = model.vocabulary,
-                               .token_types = model.token_types,
-                               .format = spec.data().format(),
-                               .text_field = spec.data().text_field(),
-                               .target_field = spec.data().target_field(),
-                               .cache = TokenCacheFolder(options.sandbox),
-                               .progress = options.progress},
-                              workload));
+  HS_ASSIGN_OR_RETURN(const Tally tally, OpenData(spec,
+                                                  {.sandbox = options.sandbox,
+                                                   .codec = source.codec,
+                                                   .objective = model.objective,
+                                                   .sequence_length = workload.sequence_length,
+                                                   .vocabulary = model.vocabulary,
+                                                   .token_types = model.token_types,
+                                                   .format = spec.data().format(),
+                                                   .text_field = spec.data().text_field(),
+                                                   .target_field = spec.data().target_field(),
+                                                   .cache = TokenCacheFolder(options.sandbox),
+                                                   .progress = options.progress},
+                                                  workload));
+  HS_RETURN_IF_ERROR(HeedTokens(spec, tally, workload));
   return workload;
 }
 

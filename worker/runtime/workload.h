@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "common/job/folder.h"
 #include "worker/data/corpus.h"
 #include "worker/generate/answers.h"
 #include "worker/runtime/model_source.h"
@@ -14,6 +15,7 @@ struct Workload {
   struct Options {
     Sandbox sandbox;
     Path checkpoint;  // If it is set, the first weights are its.
+    int32_t model_rules = kModelRules;
     std::shared_ptr<LoadProgress> progress = std::make_shared<LoadProgress>();
   };
 
@@ -26,6 +28,7 @@ struct Workload {
   int32_t sequence_length = 0;
   int64_t sample_tokens = 0;  // As in Formed.
   std::vector<std::string> notes;
+  bool data_rules_matter = false;  // As in Formed.
   std::unique_ptr<Model> model;
   WeightSource weights;
   std::shared_ptr<const text::Codec> codec;  // Null if the job needs none.

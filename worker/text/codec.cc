@@ -10,13 +10,6 @@ namespace {
 
 using Json = nlohmann::json;
 
-StatusOr<Json> ReadSettings(const Companions& files, const std::string& name) {
-  if (!files.contains(name)) return StatusOr<Json>(absl::in_place, Json::object());
-  StatusOr<Json> json = ParseJsonObject(files.at(name));
-  if (!json.ok()) return Invalid("{} {}", name, Message(json.status()));
-  return json;
-}
-
 // A config has none, one, or a list.
 std::vector<int32_t> IdsUnder(const Json& config, const char* key) {
   std::vector<int32_t> ids;
@@ -26,16 +19,15 @@ std::vector<int32_t> IdsUnder(const Json& config, const char* key) {
   return ids;
 }
 
-// eos_token and its like, which are text or else objects with a `content`.
-nlohmann::ordered_json NamedTokens(const Json& older, const Json& newer) {
-  nlohmann::ordered_json names = nlohmann::ordered_json::object();
-  for (const Json* settings : {&older, &newer}) {
-    for (const auto& [key, token] : settings->items()) {
-      const Json content = token.is_object() ? token.value("content", Json()) : token;
-      if (key.ends_with("_token") && content.is_string()) names[key] = content.get<std::string>();
-    }
-  }
-  return names;
+Status ReadTokenizer(const Companions& files, const Json& settings, Codec& codec) {
+  if (!files.contains("tokenizer.json")) return OkStatus();
+  StatusOr<Json> json = ParseJsonObject(files.at("tokenizer.json"));
+  if (!json.ok()) return Invalid("tokenizer.json: it {}", Message(json.status()));
+  HS_ASSIGN_OR_RETURN(codec.amended, ApplyTokenizerSettings(settings, *json));
+  StatusOr<Tokenizer> tokenizer = Tokenizer::FromJson(*json);
+  HS_RETURN_IF_ERROR(Annotate(tokenizer.status(), "tokenizer.json"));
+  codec.tokenizer = *std::move(tokenizer);
+  return OkStatus();
 }
 
 std::string TemplateSource(const Companions& files, const Json& settings) {
@@ -53,16 +45,12 @@ std::string TemplateSource(const Companions& files, const Json& settings) {
 }  // namespace
 
 StatusOr<Codec> Codec::Create(const Companions& files, const nlohmann::json& config) {
-  const auto tokenizer_file = files.find("tokenizer.json");
-  StatusOr<Tokenizer> tokenizer =
-      tokenizer_file == files.end() ? Tokenizer::Bytes() : Tokenizer::Parse(tokenizer_file->second);
-  HS_RETURN_IF_ERROR(Annotate(tokenizer.status(), "tokenizer.json"));
-  HS_ASSIGN_OR_RETURN(const Json settings, ReadSettings(files, "tokenizer_config.json"));
-  HS_ASSIGN_OR_RETURN(const Json older_settings, ReadSettings(files, "special_tokens_map.json"));
-  HS_ASSIGN_OR_RETURN(const Json generation, ReadSettings(files, "generation_config.json"));
-  const nlohmann::ordered_json names = NamedTokens(older_settings, settings);
+  HS_ASSIGN_OR_RETURN(const Json settings, ReadTokenizerSettings(files));
+  HS_ASSIGN_OR_RETURN(const Json generation, ReadCompanion(files, "generation_config.json"));
+  const nlohmann::ordered_json names = NamedTokens(settings);
+  Codec codec{.tokenizer = Tokenizer::Bytes()};
+  HS_RETURN_IF_ERROR(ReadTokenizer(files, settings, codec));
 
-  Codec codec{.tokenizer = *std::move(tokenizer)};
   const auto first_of = [&](std::initializer_list<std::string> tokens) -> std::optional<int32_t> {
     for (const std::string& token : tokens) {
       if (const std::optional<int32_t> id = codec.tokenizer.IdOf(token)) return id;
@@ -89,11 +77,9 @@ StatusOr<Codec> Codec::Create(const Companions& files, const nlohmann::json& con
 
   const std::string source = TemplateSource(files, settings);
   if (!source.empty()) codec.chat = ChatFormat::Create(source, codec.tokenizer, names);
-  Checksum checksum;
-  if (tokenizer_file != files.end()) checksum.Add(std::as_bytes(std::span(tokenizer_file->second)));
-  const std::string rest = fmt::format("{} {} {}", codec.end.value_or(-1), names.dump(), source);
-  checksum.Add(std::as_bytes(std::span(rest)));
-  codec.fingerprint = checksum.Hex();
+  codec.fingerprint = ChecksumOf(fmt::format(
+      "{} {} {} {}", codec.tokenizer.is_bytes() ? "" : ChecksumOf(files.at("tokenizer.json")),
+      codec.end.value_or(-1), settings.dump(), source));
   return codec;
 }
 
@@ -108,6 +94,19 @@ std::vector<int32_t> Codec::Suffix() const {
   for (auto slot = tokenizer.single_frame().rbegin(); slot->id >= 0; ++slot)
     ids.insert(ids.begin(), slot->id);
   return ids;
+}
+
+void Codec::StripFrame(std::span<const int32_t> prefix, std::span<const int32_t> suffix,
+                       std::vector<int32_t>& ids) const {
+  if (tokenizer.is_bytes()) return;  // Its frame is ordinary text.
+  if (ids.size() >= prefix.size() && std::equal(prefix.begin(), prefix.end(), ids.begin()))
+    ids.erase(ids.begin(), ids.begin() + std::ssize(prefix));
+  // A template often leaves a newline after its end token.
+  const auto last =
+      std::find_if_not(ids.rbegin(), ids.rend(), [&](int32_t id) { return tokenizer.IsBlank(id); });
+  if (!suffix.empty() && ids.rend() - last >= std::ssize(suffix) &&
+      std::equal(suffix.rbegin(), suffix.rend(), last))
+    ids.erase(last.base() - std::ssize(suffix), ids.end());
 }
 
 std::vector<int32_t> Codec::SentenceSuffix() const {

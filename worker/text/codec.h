@@ -1,15 +1,12 @@
 #pragma once
 
-#include <map>
 #include <optional>
 #include <string>
 
 #include "worker/text/chat_format.h"
+#include "worker/text/tokenizer_settings.h"
 
 namespace halfstep::text {
-
-// Small files by name, as they lie in a Hugging Face folder.
-using Companions = std::map<std::string, std::string>;
 
 // All that stands between text and one model: its tokenizer, and the tokens that have a part to
 // play.
@@ -23,7 +20,13 @@ struct Codec {
   // Those of a sentence that is translated, or of its translation, which must end in something.
   std::vector<int32_t> SentenceSuffix() const;
 
+  // Takes a `prefix` and a `suffix` off a text's ids if it has them, so that they can be added
+  // once.
+  void StripFrame(std::span<const int32_t> prefix, std::span<const int32_t> suffix,
+                  std::vector<int32_t>& ids) const;
+
   Tokenizer tokenizer;
+  bool amended = false;        // The files beside tokenizer.json change its ids.
   std::string fingerprint;     // Of all that ids depend on.
   std::optional<int32_t> end;  // Of a document.
   std::vector<int32_t> stops;  // Those that end generation.

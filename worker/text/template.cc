@@ -33,6 +33,7 @@ class Parser : ExpressionParser {
     if (Next().kind != Kind::kEnd) Unexpected();
     return block;
   }
+  bool marks_generation() const { return marks_generation_; }
 
  private:
   // Up to the word of a tag that ends a block, or to the end.
@@ -48,8 +49,10 @@ class Parser : ExpressionParser {
         Expect("}}");
       } else {
         Expect("{%");
-        if (Sees("elif") || Sees("else") || Sees("endif") || Sees("endfor")) break;
-        if (Statement tag = Tag()) statements.push_back(std::move(tag));
+        if (Sees("elif") || Sees("else") || Sees("endif") || Sees("endfor") ||
+            Sees("endgeneration"))
+          break;
+        statements.push_back(Tag());
         Expect("%}");
       }
     }
@@ -61,7 +64,7 @@ class Parser : ExpressionParser {
   Statement Tag() {
     if (Accept("if")) return If();
     if (Accept("for")) return For();
-    if (Accept("generation") || Accept("endgeneration")) return nullptr;
+    if (Accept("generation")) return Generation();
     Expect("set");
     std::string name = Name();
     std::string member = Accept(".") ? Name() : "";
@@ -77,6 +80,20 @@ class Parser : ExpressionParser {
           (member.empty() ? scope.frames.back()[name] : (*scope.Find(name))[member]) =
               std::move(result);
         };
+  }
+
+  Statement Generation() {
+    marks_generation_ = true;
+    Expect("%}");
+    Statement body = Block();
+    Expect("endgeneration");
+    return [body = std::move(body)](Scope& scope) {
+      const int64_t begin = std::ssize(scope.out);
+      const size_t outer = scope.generated.size();
+      body(scope);
+      scope.generated.resize(outer);  // Blocks within this one add nothing.
+      scope.generated.push_back({begin, std::ssize(scope.out)});
+    };
   }
 
   Statement If() {
@@ -128,6 +145,8 @@ class Parser : ExpressionParser {
           }
         };
   }
+
+  bool marks_generation_ = false;
 };
 
 }  // namespace
@@ -135,25 +154,29 @@ class Parser : ExpressionParser {
 
 struct Template::Program {
   jinja::Statement run;
+  bool marks_generation = false;
 };
 
 StatusOr<Template> Template::Parse(std::string_view source) {
   try {
     Template parsed;
+    jinja::Parser parser(jinja::Lex(source));
     parsed.program_ =
-        std::make_shared<const Program>(Program{jinja::Parser(jinja::Lex(source)).Whole()});
+        std::make_shared<const Program>(Program{parser.Whole(), parser.marks_generation()});
     return parsed;
   } catch (const jinja::Failure& failure) {
     return Invalid("{}", failure.what());
   }
 }
 
-StatusOr<std::string> Template::Render(nlohmann::ordered_json variables) const {
+bool Template::marks_generation() const { return program_->marks_generation; }
+
+StatusOr<Template::Output> Template::Render(nlohmann::ordered_json variables) const {
   try {
     jinja::Scope scope;
     scope.frames.push_back(std::move(variables));
     program_->run(scope);
-    return std::move(scope.out);
+    return Output{std::move(scope.out), std::move(scope.generated)};
   } catch (const std::exception& failure) {
     return Invalid("{}", failure.what());
   }

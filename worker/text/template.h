@@ -5,7 +5,9 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "common/arithmetic.h"
 #include "common/status.h"
 
 namespace halfstep::text {
@@ -17,8 +19,13 @@ class Template {
  public:
   static StatusOr<Template> Parse(std::string_view source);
 
+  struct Output {
+    std::string text;
+    std::vector<Range> generated;  // The bytes of each {% generation %} block, in order.
+  };
   // A filter or a method that is not supported is an error only if it is reached.
-  StatusOr<std::string> Render(nlohmann::ordered_json variables) const;
+  StatusOr<Output> Render(nlohmann::ordered_json variables) const;
+  bool marks_generation() const;
 
  private:
   struct Program;

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "common/arithmetic.h"
 #include "worker/text/template_values.h"
 
 namespace halfstep::text::jinja {
@@ -16,6 +17,7 @@ inline constexpr int kMostNesting = 200;
 struct Scope {
   std::vector<Value> frames;  // The innermost is last.
   std::string out;
+  std::vector<Range> generated;  // The parts of `out` that {% generation %} blocks wrote.
   int64_t turns = 0;
 
   Value* Find(const std::string& name) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <span>
 
 #include "common/arithmetic.h"
@@ -24,12 +25,20 @@ class Tokenizer {
   static Tokenizer Bytes();
   // From the text of a tokenizer.json.
   static StatusOr<Tokenizer> Parse(std::string_view json);
+  static StatusOr<Tokenizer> FromJson(const nlohmann::json& json);
 
   bool is_bytes() const { return is_bytes_; }
   // Above every id.
   int32_t size() const { return static_cast<int32_t>(pieces_.size()); }
   std::optional<int32_t> IdOf(std::string_view token) const;
   bool IsSpecial(int32_t id) const { return id < size() && special_[id]; }
+  // Whether it is found in a text as it stands, as special tokens are.
+  bool IsAdded(int32_t id) const { return added_ids_.contains(id); }
+  const std::set<int32_t>& added_ids() const { return added_ids_; }
+  // Whether it stands for white space alone.
+  bool IsBlank(int32_t id) const {
+    return PieceOf(id).find_first_not_of(" \t\r\n") == std::string_view::npos;
+  }
   const Frame& single_frame() const { return single_frame_; }
   const Frame& pair_frame() const { return pair_frame_; }
 
@@ -53,6 +62,7 @@ class Tokenizer {
   WordModel model_;
   std::shared_ptr<Vocabulary> vocabulary_ = std::make_shared<Vocabulary>();
   Vocabulary added_;
+  std::set<int32_t> added_ids_;
   Frame single_frame_ = {{Slot::kFirstText}};
   Frame pair_frame_ = {{Slot::kFirstText}, {Slot::kSecondText, 1}};
   std::vector<std::string> pieces_;
@@ -64,6 +74,8 @@ class Tokenizer {
 class Encoder {
  public:
   explicit Encoder(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {}
+
+  const Tokenizer& tokenizer() const { return tokenizer_; }
 
   // Appends the ids of `text`, with no frame. Refuses what is not UTF-8.
   Status Encode(std::string_view text, std::vector<int32_t>& ids, Place place = Place::kFirst);

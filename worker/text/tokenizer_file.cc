@@ -63,6 +63,7 @@ class TokenizerFile {
       HS_ASSIGN_OR_RETURN(const int32_t id, Admit(token.at("id")));
       std::string content = token.at("content");
       made_.added_[content] = id;
+      made_.added_ids_.insert(id);
       made_.pieces_[id] = spaces_words_ ? " " + content : content;
       made_.special_[id] = token.value("special", false);
       const bool normalized = token.value("normalized", !made_.special_[id]);
@@ -180,8 +181,12 @@ class TokenizerFile {
 StatusOr<Tokenizer> Tokenizer::Parse(std::string_view json) {
   const StatusOr<nlohmann::json> parsed = ParseJsonObject(json);
   if (!parsed.ok()) return Invalid("it {}", Message(parsed.status()));
+  return FromJson(*parsed);
+}
+
+StatusOr<Tokenizer> Tokenizer::FromJson(const nlohmann::json& json) {
   try {
-    return TokenizerFile().Read(*parsed);
+    return TokenizerFile().Read(json);
   } catch (const nlohmann::json::exception& error) {
     const std::string_view why = error.what();
     return Invalid("it is not a tokenizer.json: {}", why.substr(why.find("] ") + 2));

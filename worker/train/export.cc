@@ -2,9 +2,12 @@
 
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <set>
 
+#include "common/job/model_files.h"
 #include "worker/io/checkpoint.h"
+#include "worker/train/frozen_weights.h"
 
 namespace halfstep {
 namespace {
@@ -16,11 +19,20 @@ class WeightReader {
 
   Status ReadMerged(const Parameter& parameter, int64_t first, std::span<float> out) {
     HS_RETURN_IF_ERROR(Read(parameter, first, out));
+    if (parameter.frozen) {
+      if (first == 0) values_ = Checksum();
+      values_.Add(std::as_bytes(out));
+      if (first + std::ssize(out) == parameter.elements())
+        frozen_fingerprint_ += FingerprintTerm(parameter, values_);
+    }
     const auto adapter = model_.adapters.find(&parameter);
     return adapter == model_.adapters.end()
                ? OkStatus()
                : AddAdapter(parameter.columns(), adapter->second, first, out);
   }
+
+  // Of the frozen weights that were read.
+  uint64_t frozen_fingerprint() const { return frozen_fingerprint_; }
 
  private:
   Status Read(const Parameter& parameter, int64_t first, std::span<float> out) {
@@ -66,12 +78,16 @@ class WeightReader {
   const Trained trained_;
   Array down_;  // Of the weight in hand.
   Array up_;
+  Checksum values_;
+  uint64_t frozen_fingerprint_ = 0;
 };
 
 }  // namespace
 
-Status ExportModel(Device& device, const Model& model, const WeightSource& source, Trained trained,
-                   DType dtype, SmallFiles files, const Path& folder) {
+StatusOr<std::vector<v1::ExportedFile>> ExportModel(Device& device, const Model& model,
+                                                    const WeightSource& source, Trained trained,
+                                                    uint64_t frozen_fingerprint, DType dtype,
+                                                    SmallFiles files, const Path& folder) {
   std::set<const Parameter*> merged;
   for (const auto& [weight, adapter] : model.adapters) merged.insert({adapter.down, adapter.up});
   std::vector<Parameter*> parameters = model.parameters();
@@ -88,16 +104,27 @@ Status ExportModel(Device& device, const Model& model, const WeightSource& sourc
   config["dtype"] = config["torch_dtype"] = dtype == DType::kF32   ? "float32"
                                             : dtype == DType::kF16 ? "float16"
                                                                    : "bfloat16";
-  files["config.json"] = config.dump(2) + "\n";
+  files[kConfigFile] = config.dump(2) + "\n";
 
   WeightReader reader(device, model, source, trained);
   const auto read = [&](size_t index, int64_t first, std::span<float> out) {
     device.NoteActivity();
-    if (index >= parameters.size())
-      return source.Read(source.carried()[index - parameters.size()], first, out);
-    return reader.ReadMerged(*parameters[index], first, out);
+    if (index < parameters.size()) return reader.ReadMerged(*parameters[index], first, out);
+    std::copy_n(source.carried()[index - parameters.size()].values.begin() + first, out.size(),
+                out.begin());
+    return OkStatus();
   };
-  return WriteModelFolder(folder, infos, read, files);
+  HS_RETURN_IF_ERROR(WriteModelFolder(folder, infos, read, files));
+  if (reader.frozen_fingerprint() != frozen_fingerprint)
+    return Invalid(
+        "model.pretrained no longer has the frozen weights that the job trained with; put them "
+        "back, and resume the job");
+  std::vector<v1::ExportedFile> written;
+  for (const auto& [name, content] : files) {
+    written.emplace_back().set_name(name);
+    written.back().set_xxh3(ChecksumOf(content));
+  }
+  return written;
 }
 
 }  // namespace halfstep

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "halfstep/v1/job.pb.h"
 #include "worker/io/model_folder.h"
 #include "worker/train/weight_source.h"
 
@@ -9,8 +10,11 @@ namespace halfstep {
 enum class Trained : uint8_t { kOnDevice, kInSource };
 
 // Writes the model for `transformers`, a block at a time: its weights with each adapter merged in,
-// a config.json, and `files`.
-Status ExportModel(Device& device, const Model& model, const WeightSource& source, Trained trained,
-                   DType dtype, SmallFiles files, const Path& folder);
+// a config.json, and `files`. It fails unless the source's frozen weights still have the
+// fingerprint that they trained with. Returns the files beside the weights.
+StatusOr<std::vector<v1::ExportedFile>> ExportModel(Device& device, const Model& model,
+                                                    const WeightSource& source, Trained trained,
+                                                    uint64_t frozen_fingerprint, DType dtype,
+                                                    SmallFiles files, const Path& folder);
 
 }  // namespace halfstep

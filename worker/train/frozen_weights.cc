@@ -56,7 +56,7 @@ Status FrozenWeights::Use(DType dtype, const WeightSource& source) {
               "or fp32",
               parameter->name, *large, NameOf(dtype));
         }));
-    if (placement.primary) fingerprint += ChildKey(ChildKey(0, parameter->name), checksum.Hex());
+    if (placement.primary) fingerprint += FingerprintTerm(*parameter, checksum);
     if (parameter->is_matrix()) continue;
     parameter->master = parameter->ViewIn(
         vectors_, std::exchange(vector_size, vector_size + parameter->footprint()));

@@ -3,6 +3,8 @@
 #include <optional>
 #include <vector>
 
+#include "common/checksum.h"
+#include "common/random.h"
 #include "worker/train/parameter_layout.h"
 #include "worker/train/weight_source.h"
 
@@ -37,6 +39,11 @@ class FrozenWeights {
   std::optional<uint64_t> fingerprint_;
   uint64_t digest_ = 0;
 };
+
+// What a frozen parameter adds to a fingerprint, given the checksum of its exact values.
+inline uint64_t FingerprintTerm(const Parameter& parameter, const Checksum& values) {
+  return ChildKey(ChildKey(0, parameter.name), values.Hex());
+}
 
 // Waits for the device. A hash of buffers whose sizes are multiples of 8 bytes.
 StatusOr<uint64_t> DigestOf(Device& device, std::span<const Tensor> buffers);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/job/spec.h"
+
 namespace halfstep {
 namespace {
 
@@ -21,14 +23,14 @@ StatusOr<std::unique_ptr<ParameterStore>> ParameterStore::Create(Device& device,
   std::unique_ptr<ParameterStore> store(
       new ParameterStore(device, spec, role, std::move(layout), std::move(source)));
   const Recipe& recipe = *FindRecipe(spec.precision().recipe());
-  store->Allocate(recipe);
+  store->Allocate(recipe, ChecksEveryUpdate(spec));
   HS_RETURN_IF_ERROR(store->frozen_.Use(recipe.activations, store->source_));
   HS_RETURN_IF_ERROR(Annotate(device.status(), "the model's weights do not fit"));
   store->Bind();
   return store;
 }
 
-void ParameterStore::Allocate(const Recipe& recipe) {
+void ParameterStore::Allocate(const Recipe& recipe, bool checks_updates) {
   whole_masters_ = role_.shards() == 1 || recipe.stream == recipe.masters;
   const int64_t own = layout_.own.size();
   std::vector<std::pair<Array*, Tensor>> buffers = {
@@ -53,6 +55,7 @@ void ParameterStore::Allocate(const Recipe& recipe) {
   chunks_ = device_.Allocate(DType::kI64, std::ssize(layout_.chunks), kernels::kChunkColumns);
   if (chunks_.rows > 0) device_.Upload(std::as_bytes(std::span(layout_.chunks)), chunks_);
   weight_statistics_ = device_.Allocate(DType::kF32, chunks_.rows, 2);
+  if (checks_updates) checksums_ = device_.Allocate(DType::kI64, 1, 2);
 }
 
 void ParameterStore::Bind() {
@@ -235,6 +238,11 @@ Status ParameterStore::CheckFinite() {
   return OkStatus();
 }
 
+StatusOr<bool> ParameterStore::HasFrozenDrift() {
+  HS_ASSIGN_OR_RETURN(const uint64_t drift, frozen_.Drift());
+  return drift != 0;
+}
+
 StatusOr<uint64_t> ParameterStore::Digest() {
   HS_ASSIGN_OR_RETURN(const uint64_t digest, DigestOf(device_, StateBuffers()));
   HS_ASSIGN_OR_RETURN(const uint64_t drift, frozen_.Drift());
@@ -242,10 +250,9 @@ StatusOr<uint64_t> ParameterStore::Digest() {
 }
 
 void ParameterStore::Corrupt() {
-  const int64_t at = layout_.placements.empty()
-                         ? 0
-                         : layout_.placements[layout_.placements.size() / 2].range.begin;
-  const Tensor weight = masters_.Columns({at, at + 1});
+  if (layout_.chunks.empty()) return;
+  const int64_t at = layout_.chunks[layout_.chunks.size() / 2].begin;
+  const Tensor weight = OwnPartOf(masters_).Columns({at, at + 1});
   const std::array error = {0.25F};
   device_.Run(kernels::Axpby{
       .x = weight, .y = device_.UploadRow<float>(DType::kF32, error), .out = weight});
@@ -255,6 +262,9 @@ void ParameterStore::Corrupt() {
 void ParameterStore::Apply(const Update& update) {
   if (chunks_.rows == 0) return;
   const kernels::UpdateRule rule = RuleOf(optimizer_);
+  if (checksums_) device_.Zero(checksums_);
+  // An update whose checksums no one noted leaves the next with nothing to be compared with.
+  if (std::exchange(update_unnoted_, static_cast<bool>(checksums_))) update_check_.written.reset();
   device_.Run(kernels::OptimizerUpdate{
       .rule = rule,
       .chunks = chunks_,
@@ -270,7 +280,24 @@ void ParameterStore::Apply(const Update& update) {
       .second_moment = second_moments_,
       .weights = weights_.data == masters_.data || !weights_ ? Tensor{} : OwnPartOf(weights_),
       .rounding_key = ChildKey(ChildKey(seed_, "rounding"), update.step),
-      .peaks = weight_statistics_.Columns({1, 2})});
+      .peaks = weight_statistics_.Columns({1, 2}),
+      .checksums = checksums_});
+}
+
+// Digest is the one kernel that carries integers over, and it keeps equal ones equal.
+void ParameterStore::MeasureUpdate(const Tensor& out) {
+  for (int64_t i = 0; update_unnoted_ && i < 2; ++i)
+    device_.Run(kernels::Digest{checksums_.Columns({i, i + 1}), 0,
+                                Tensor::Dense(out.At(i), DType::kI64, 1, 1)});
+}
+
+void ParameterStore::NoteUpdate(std::span<const std::byte> measured) {
+  if (!std::exchange(update_unnoted_, false)) return;
+  std::array<uint64_t, 2> sums{};
+  std::ranges::copy(measured, std::as_writable_bytes(std::span(sums)).begin());
+  const auto [read, written] = sums;
+  update_check_.damaged |= update_check_.written.value_or(read) != read;
+  update_check_.written = written;
 }
 
 }  // namespace halfstep

@@ -88,12 +88,27 @@ class ParameterStore {
 
   // Waits for the device. An error if the state is not fit to be stored.
   Status CheckFinite();
+  // Waits for the device. Whether a frozen weight has changed since it was read.
+  StatusOr<bool> HasFrozenDrift();
   // Waits for the device. A hash of the masters and the moments, and of any harm to frozen weights.
   StatusOr<uint64_t> Digest();
   // For a drill: changes one weight in the middle of the stage, as a failing memory cell might.
   void Corrupt();
 
   void Apply(const Update& update);
+  // What the updates' own checksums show, if the job has them.
+  struct UpdateCheck {
+    std::optional<uint64_t> written;  // Of the state that the last update wrote.
+    bool damaged = false;  // An update read other values than the one before had written.
+  };
+  // It has no checksum while the last update's has yet to be noted.
+  UpdateCheck update_check() const {
+    return {update_unnoted_ ? std::nullopt : update_check_.written, update_check_.damaged};
+  }
+  // To bring that up to date between two updates, have MeasureUpdate add to two rows of two floats
+  // that are zero, and give their bytes to NoteUpdate.
+  void MeasureUpdate(const Tensor& out);
+  void NoteUpdate(std::span<const std::byte> measured);
 
  private:
   ParameterStore(Device& device, const v1::JobSpec& spec, const Role& role, ParameterLayout layout,
@@ -105,7 +120,7 @@ class ParameterStore {
         layout_(std::move(layout)),
         source_(std::move(source)),
         frozen_(device, layout_.frozen) {}
-  void Allocate(const Recipe& recipe);
+  void Allocate(const Recipe& recipe, bool checks_updates);
   void Bind();
   Status Fill(const WeightSource& source);
   // Of a buffer that is whole, or else only that.
@@ -131,6 +146,9 @@ class ParameterStore {
   Array gradients_;
   Array weights_;            // The masters themselves, if they are whole and have the right type.
   Array weight_statistics_;  // By this shard's chunks.
+  Array checksums_;          // Of the last update; optional.
+  bool update_unnoted_ = false;
+  UpdateCheck update_check_;
 };
 
 }  // namespace halfstep

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/job/spec.h"
+
 namespace halfstep {
 namespace {
 
@@ -35,6 +37,7 @@ Trainer::Trainer(Device& device, const Model& model, ParameterStore& store, cons
       seed_(spec.seed()),
       bucket_bytes_(spec.precision().reduce_bucket_bytes()),
       label_smoothing_(static_cast<float>(spec.label_smoothing())),
+      checks_updates_(ChecksEveryUpdate(spec)),
       pipeline_(device, model, store.role(), store.layout().segments),
       readout_(device) {
   const DType wire_type = FindRow(kWireFormats, spec.precision().reduce())->dtype;
@@ -55,7 +58,9 @@ StatusOr<const Recipe*> Trainer::UseRecipe(const std::string& name, const Team& 
 
 StatusOr<Work> Trainer::Prepare(const v1::TrainTask& task, const Dataset& data, const Team& team) {
   const int rank = team.role().rank();
-  if (team.role().lanes > 1 && HasDrill(task, "corrupt_replica", rank)) store_.Corrupt();
+  // With no copy and no checksums, nothing would find it.
+  if ((team.role().lanes > 1 || checks_updates_) && HasDrill(task, "corrupt_replica", rank))
+    store_.Corrupt();
   if (team.role().shards() > 1) clock_.Enter(PhaseClock::kReduce);
   HS_ASSIGN_OR_RETURN(const Recipe* recipe, UseRecipe(task.recipe(), team));
   const Slices slices{task.samples(), task.micro_size()};
@@ -156,11 +161,13 @@ Status Trainer::Train(const v1::TrainTask& task, const Dataset& data, const Team
   clock_.BeginAttempt();
   Status status = Attempt(work, result);
   *result.mutable_effort() = clock_.Take();
-  if (absl::IsResourceExhausted(status)) {
-    store_.ForgetWeights();  // The kernel that was to write them may never have run.
-    Release();
-  }
+  if (absl::IsResourceExhausted(status)) RecoverFromShortage();
   return status;
+}
+
+void Trainer::RecoverFromShortage() {
+  store_.ForgetWeights();  // The kernel that was to write them may never have run.
+  Release();
 }
 
 void Trainer::Release() {
@@ -173,7 +180,9 @@ Status Trainer::Attempt(const Work& work, v1::Trained& result) {
   Status status = check_ ? SumPlainly(work) : OkStatus();
 
   const Range readings =
-      BeginReadout(WatchFor(work.task), work.mine.size() + 2 * store_.statistics_rows() + 1);
+      BeginReadout(WatchFor(work.task), work.mine.size() + 2 * store_.statistics_rows() + 3);
+  const Range update = readout_.Take(2);
+  store_.MeasureUpdate(readout_.OnDevice(update));
   const Range sums = readout_.Take(work.mine.size());
   const Accumulator::Wire wire = WireFor(work);
   Accumulator accumulator(device_, store_, work.team, bucket_bytes_, wire);
@@ -181,6 +190,7 @@ Status Trainer::Attempt(const Work& work, v1::Trained& result) {
   HS_RETURN_IF_ERROR(status);
   const Overview overview = TakeOverview(work.team, readout_.OnDevice(sums));
   HS_RETURN_IF_ERROR(readout_.Fetch());
+  store_.NoteUpdate(std::as_bytes(readout_.Floats(update)));
   HS_RETURN_IF_ERROR(work.team.status());
 
   AddSums(readout_.Floats(sums), loss_quantum(), *result.mutable_scores());
@@ -240,11 +250,23 @@ void Trainer::Apply(const v1::Decision& decision) {
   clock_.Enter(PhaseClock::kOther);
 }
 
+Status Trainer::CheckUpdate() {
+  readout_.Begin(2);
+  const Range update = readout_.Take(2);
+  store_.MeasureUpdate(readout_.OnDevice(update));
+  HS_RETURN_IF_ERROR(readout_.Fetch());
+  store_.NoteUpdate(std::as_bytes(readout_.Floats(update)));
+  return OkStatus();
+}
+
 Status Trainer::Evaluate(const v1::EvaluateTask& task, const Dataset& data, const Team& team,
                          v1::Scores& result) {
   constexpr int64_t kSlicesAtOnce = 256;
   HS_ASSIGN_OR_RETURN(const Recipe* recipe, UseRecipe(task.recipe(), team));
-  const Slices slices{data.size(), task.micro_size()};
+  const Slices slices{task.training_samples() > 0
+                          ? std::min<int64_t>(data.size(), task.training_samples())
+                          : data.size(),
+                      task.micro_size()};
   const Range mine = slices.Of(team.role());
   pipeline_.BeginGauges();
   for (int64_t first = mine.begin; first < mine.end; first += kSlicesAtOnce) {

@@ -33,14 +33,19 @@ class Trainer {
   // Applies the gradient that Train left.
   void Apply(const v1::Decision& decision);
 
+  // Waits for the device, and brings the store's update_check() up to date. Train does that too.
+  Status CheckUpdate();
+
   // Scores this lane's share of the samples.
   Status Evaluate(const v1::EvaluateTask& task, const Dataset& data, const Team& team,
                   v1::Scores& result);
 
   // Gives the model its weights for a recipe. All of the team calls it.
   StatusOr<const Recipe*> UseRecipe(const std::string& name, const Team& team);
-  // Lets go of what the last pass holds, as after running out of memory.
+  // Lets go of what the last pass holds.
   void Release();
+  // Makes the device usable again after it has run out of memory.
+  void RecoverFromShortage();
 
   const Relay* relay() const { return pipeline_.relay(); }
   void Observe(Passes::Observer observer) { pipeline_.passes().Observe(std::move(observer)); }
@@ -87,6 +92,7 @@ class Trainer {
   const uint64_t seed_;
   const int64_t bucket_bytes_;
   const float label_smoothing_;
+  const bool checks_updates_;
   Pipeline pipeline_;
   Readout readout_;
   Array wire_;      // If the sum over the ranks has a type of its own.

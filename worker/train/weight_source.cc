@@ -3,7 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <numeric>
 #include <set>
 
 #include "common/text.h"
@@ -49,9 +51,76 @@ std::string SomeOf(const std::vector<std::string>& names) {
   return names.size() == 1 ? names[0] : fmt::format("{} and {} more", names[0], names.size() - 1);
 }
 
+int64_t ElementsOf(const std::vector<int64_t>& shape) {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+}
+
+StatusOr<bool> HaveEqualValues(const StoredTensors& tensors, const std::string& one,
+                               const std::string& other) {
+  HS_ASSIGN_OR_RETURN(const std::vector<int64_t> shape, tensors.ShapeOf(one));
+  if (tensors.ShapeOf(other).value_or(std::vector<int64_t>()) != shape) return false;
+  std::array<std::vector<float>, 2> values;
+  for (int64_t first = 0; first < ElementsOf(shape); first += kUploadElements) {
+    for (size_t i = 0; i < values.size(); ++i) {
+      values[i].resize(std::min(kUploadElements, ElementsOf(shape) - first));
+      HS_RETURN_IF_ERROR(tensors.Read(i == 0 ? one : other, first, values[i]));
+    }
+    if (values[0] != values[1]) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
-Status WeightSource::UsePretrained(const Model& model, StoredTensors tensors,
+StatusOr<std::string> WeightSource::FindUntied(const Model& model, const StoredTensors& tensors) {
+  for (const Parameter* parameter : model.parameters()) {
+    if (!model.layout.aliases.contains(parameter->name)) continue;
+    std::vector<std::string> names = SpellingsOf(model.layout, *parameter);
+    std::erase_if(names, [&](const std::string& name) { return !tensors.Has(name); });
+    std::ranges::stable_partition(
+        names, [&](const std::string& name) { return parameter->name.ends_with(name); });
+    for (size_t i = 1; i < names.size(); ++i) {
+      HS_ASSIGN_OR_RETURN(const bool equal, HaveEqualValues(tensors, names[0], names[i]));
+      if (!equal) return names[i];
+    }
+  }
+  return "";
+}
+
+StatusOr<std::vector<float>> WeightSource::MeanOverTokens(const std::string& name, int64_t tokens,
+                                                          int64_t width) const {
+  std::vector<double> sums(width);
+  std::vector<float> values;
+  for (int64_t first = 0; first < tokens * width; first += kUploadElements) {
+    values.resize(std::min(kUploadElements, tokens * width - first));
+    HS_RETURN_IF_ERROR(pretrained_->Read(name, first, values));
+    for (int64_t i = 0; i < std::ssize(values); ++i) sums[(first + i) % width] += values[i];
+  }
+  std::vector<float> mean(width);
+  for (int64_t i = 0; i < width; ++i)
+    mean[i] = static_cast<float>(sums[i] / static_cast<double>(tokens));
+  return mean;
+}
+
+// It leaves `stored` as it is unless the shapes differ in their tokens alone.
+Status WeightSource::Grow(const Parameter& parameter, const std::vector<int64_t>& shape,
+                          Stored& stored) {
+  // BART's bias is a row, in which new tokens get zeros.
+  const bool is_row = parameter.shape.size() == 2 && parameter.shape[0] == 1;
+  const size_t axis = is_row ? 1 : 0;
+  std::vector<int64_t> grown = shape;
+  if (shape.size() != parameter.shape.size() || shape[axis] < 1) return OkStatus();
+  grown[axis] = std::max(shape[axis], parameter.shape[axis]);
+  if (grown != parameter.shape) return OkStatus();
+  first_new_token_ = shape[axis];
+  stored.filling = {0};
+  if (is_row) return OkStatus();
+  HS_ASSIGN_OR_RETURN(stored.filling,
+                      MeanOverTokens(stored.name, shape[0], stored.elements / shape[0]));
+  return OkStatus();
+}
+
+Status WeightSource::UsePretrained(const Model& model, StoredTensors tensors, bool may_grow,
                                    std::vector<std::string>& notes) {
   pretrained_ = std::make_shared<const StoredTensors>(std::move(tensors));
   std::set<const Parameter*> adapters;
@@ -70,10 +139,12 @@ Status WeightSource::UsePretrained(const Model& model, StoredTensors tensors,
       continue;
     }
     HS_ASSIGN_OR_RETURN(const std::vector<int64_t> shape, pretrained_->ShapeOf(*name));
-    if (shape != parameter->shape)
+    Stored& stored = stored_[parameter] = {*name, ElementsOf(shape)};
+    if (shape != parameter->shape && may_grow && std::ranges::count(model.by_token, parameter) > 0)
+      HS_RETURN_IF_ERROR(Grow(*parameter, shape, stored));
+    if (shape != parameter->shape && stored.filling.empty())
       return Invalid("its {} is [{}], but the config makes that [{}]", *name,
                      fmt::join(shape, ", "), fmt::join(parameter->shape, ", "));
-    stored_names_[parameter] = *name;
   }
   if (!fresh.empty())
     notes.push_back(fmt::format("model.pretrained lacks {}, which start afresh", SomeOf(fresh)));
@@ -99,7 +170,11 @@ Status WeightSource::SortLeftovers(const Model& model, std::vector<std::string>&
     if (known.contains(name) || MatchesAny(expected, name) || MatchesAny(expected, whole)) continue;
     if (MatchesAny(layout.carried, name) || MatchesAny(layout.carried, whole)) {
       HS_ASSIGN_OR_RETURN(std::vector<int64_t> shape, pretrained_->ShapeOf(name));
-      carried_.push_back({MatchesAny(layout.carried, name) ? name : whole, name, std::move(shape)});
+      // They are small, and read now they cannot change before the export.
+      std::vector<float> values(ElementsOf(shape));
+      HS_RETURN_IF_ERROR(pretrained_->Read(name, 0, values));
+      carried_->push_back(
+          {MatchesAny(layout.carried, name) ? name : whole, std::move(shape), std::move(values)});
     } else {
       unused.push_back(name);
     }
@@ -128,6 +203,17 @@ Status WeightSource::UseCheckpoints(const Model& model, std::span<const Path> fo
   return OkStatus();
 }
 
+Status WeightSource::ReadPretrained(const Stored& stored, int64_t first,
+                                    std::span<float> out) const {
+  const int64_t held = std::clamp<int64_t>(stored.elements - first, 0, std::ssize(out));
+  const Status read = pretrained_->Read(stored.name, first, out.first(held));
+  if (!read.ok()) return Invalid("model.pretrained: {}", Message(read));
+  for (int64_t i = held; i < std::ssize(out); ++i)
+    out[i] = stored.filling[(first + i) % std::ssize(stored.filling)];
+  if (std::ranges::all_of(out, [](float value) { return std::isfinite(value); })) return OkStatus();
+  return Invalid("model.pretrained: its {} has a value that is not finite", stored.name);
+}
+
 Status WeightSource::Read(const Parameter& parameter, int64_t first, std::span<float> out) const {
   const std::string master = MasterName(parameter);
   if (!checkpoints_.empty() && std::ranges::all_of(checkpoints_, [&](const auto& checkpoint) {
@@ -140,11 +226,8 @@ Status WeightSource::Read(const Parameter& parameter, int64_t first, std::span<f
     }
     for (size_t i = 0; i < out.size(); ++i)
       out[i] = static_cast<float>(sums[i] / static_cast<double>(checkpoints_.size()));
-  } else if (const auto stored = stored_names_.find(&parameter); stored != stored_names_.end()) {
-    const Status read = pretrained_->Read(stored->second, first, out);
-    if (!read.ok()) return Invalid("model.pretrained: {}", Message(read));
-    if (!std::ranges::all_of(out, [](float value) { return std::isfinite(value); }))
-      return Invalid("model.pretrained: its {} has a value that is not finite", stored->second);
+  } else if (const auto stored = stored_.find(&parameter); stored != stored_.end()) {
+    return ReadPretrained(stored->second, first, out);
   } else {
     FillNormal(ChildKey(ChildKey(*seed_, "weights"), parameter.name), first,
                parameter.initializer.deviation, out);

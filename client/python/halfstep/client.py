@@ -75,7 +75,8 @@ class Client:
         return Job(self._line, submitted.job.id)
 
     def job(self, id_or_name: str) -> Job:
-        return Job(self._line, self._line.call("JobService/GetJob", job=id_or_name).job.id)
+        found = self._line.call("JobService/GetJob", job=id_or_name).job
+        return Job(self._line, found.id, id_or_name)
 
     def jobs(self) -> list[Status]:
         """Newest first."""

@@ -71,14 +71,20 @@ class Status:
 class Job:
     """A job on a cluster. Methods that change it return once it has changed."""
 
-    def __init__(self, line: Line, job_id: str) -> None:
-        self._line, self.id = line, job_id
+    def __init__(self, line: Line, job_id: str, found_as: str | None = None) -> None:
+        self._line, self.id, self._found_as = line, job_id, found_as
 
     def __repr__(self) -> str:
         return f"<halfstep.Job {self.id} at {self._line.address}>"
 
     def _call(self, name: str, **fields: Any) -> Any:
-        return self._line.call(f"JobService/{name}", job=self.id, **fields)
+        return self._line.call(f"JobService/{name}", **({"job": self.id} | fields))
+
+    def _reference(self) -> str:
+        """What to end or remove it by. A name goes as it was given, since it may mean two jobs."""
+        if self._found_as and self._call("GetJob", job=self._found_as).job.id == self.id:
+            return self._found_as
+        return f"id:{self.id}"
 
     def status(self) -> Status:
         return Status.of(self._call("GetJob").job)
@@ -150,7 +156,7 @@ class Job:
             f"{self.id} {status.state} after step {status.step}: {status.reason}".rstrip(": ")
         )
 
-    def _order(self, name: str, failure: str, **fields: Any) -> Status:
+    def _order(self, name: str, failure: str = "", **fields: Any) -> Status:
         before = self.status().details["history_size"]
         status, patience = Status.of(self._call(name, **fields).job), Patience()
         is_pending: dict[str, Callable[[Row], Any]] = {
@@ -183,8 +189,8 @@ class Job:
         return self._order("CheckpointJob", "checkpoint_failed")
 
     def cancel(self, now: bool = False) -> Status:
-        """Checkpoints it first, unless `now`."""
-        return self._order("CancelJob", "checkpoint_failed", skip_checkpoint=now)
+        """Checkpoints it first, unless `now`. On a full disk it waits for room."""
+        return self._order("CancelJob", job=self._reference(), skip_checkpoint=now)
 
     def _amendment(self, settings: Settings | None) -> Any:
         return self._line.call("JobService/ParseJob", overrides=assignments(settings)).amendment
@@ -215,4 +221,4 @@ class Job:
 
     def delete(self) -> None:
         """Forgets a job that has ended, and removes its files from the volume."""
-        self._call("DeleteJob", timeout=None)
+        self._call("DeleteJob", job=self._reference(), timeout=None)

@@ -43,7 +43,9 @@ class Cluster:
         self.volume = volume
         ready = volume / "ready"
         flags = ["--listen=127.0.0.1:0", f"--state-dir={volume}/state", f"--volume={volume}"]
-        self.start("coordinator", "coordinator", [*flags, f"--ready-file={ready}", *coordinator_flags])
+        self.start(
+            "coordinator", "coordinator", [*flags, f"--ready-file={ready}", *coordinator_flags]
+        )
         self.workers: list[subprocess.Popen[bytes]] = []
         self.wait_for(ready.exists)
         self.address: str = json.loads(ready.read_text())["address"]

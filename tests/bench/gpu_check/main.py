@@ -68,7 +68,9 @@ def check(parts: list[Part], options: argparse.Namespace, report: Report) -> boo
     report.write("\n## Summary\n\n| Part | Result | Seconds |\n|---|---|---|")
     report.write("\n".join(rows))
     report.write(f"\n{outcomes.count(Outcome.PASSED)} of {len(parts)} parts passed.")
-    return set(outcomes) <= ({Outcome.PASSED} if options.part else {Outcome.PASSED, Outcome.NOT_RUN})
+    return set(outcomes) <= (
+        {Outcome.PASSED} if options.part else {Outcome.PASSED, Outcome.NOT_RUN}
+    )
 
 
 def main() -> None:

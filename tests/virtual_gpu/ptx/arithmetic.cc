@@ -160,6 +160,9 @@ void AddOddments(const Table& add) {
   add("cvt.f32.f16", [](uint16_t a) { return FloatFromF16(a); });
   for (const char* to : {"cvt.s16.s8", "cvt.s32.s8"}) add(to, [](int8_t a) { return a; });
   add("cvta.to.global.u64", [](uint64_t a) { return a; });
+  add("shf.l.wrap.b32", [](uint32_t low, uint32_t high, uint32_t count) {
+    return static_cast<uint32_t>((uint64_t{high} << 32 | low) << (count & 31) >> 32);
+  });
   add("bfi.b32", [](uint32_t field, uint32_t base, uint8_t position, uint8_t length) {
     if (position >= 32) return base;
     const auto mask =

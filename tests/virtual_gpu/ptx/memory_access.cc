@@ -93,7 +93,10 @@ void Reduce(Warp& warp, const Instruction& instruction, LaneMask lanes) {
 }
 
 uint32_t Larger(uint32_t a, uint32_t b) { return std::max(a, b); }
-uint64_t Plus(uint64_t a, uint64_t b) { return a + b; }
+template <typename T>
+T Plus(T a, T b) {
+  return a + b;
+}
 
 void LoadRelaxed(Warp& warp, const Instruction& instruction, LaneMask lanes) {
   ForEachLane(lanes, [&](int lane) {
@@ -182,6 +185,7 @@ void AddMemoryAccess(Opcodes& opcodes) {
   AddType<uint64_t>(opcodes, {".u64", ".b64"});
   opcodes["ld.relaxed.cta.global.u32"] = {&LoadRelaxed};
   opcodes["red.global.max.u32"] = {&Reduce<uint32_t, Larger>};
+  opcodes["red.global.add.u32"] = {&Reduce<uint32_t, Plus>};
   opcodes["red.global.add.u64"] = {&Reduce<uint64_t, Plus>};
   opcodes["cp.async.cg.shared.global"] = {&BeginCopy, Flow::kOn, 80};
   opcodes["cp.async.commit_group"] = {&CommitCopies, Flow::kOn, 80};

@@ -67,9 +67,9 @@ void LoadMatrices(Warp& warp, const Instruction& instruction, LaneMask lanes) {
   }
 }
 
-// "Matrix Fragments for mma.m16n8k16 with floating point type", and for m16n8k8, which has the first
-// half of A and B. The operands are D in 4 registers, A in kDepth / 4, B in kDepth / 8 and C in 4.
-// With group = lane / 4 and pair = 2 (lane % 4), element i is:
+// "Matrix Fragments for mma.m16n8k16 with floating point type", and for m16n8k8, which has the
+// first half of A and B. The operands are D in 4 registers, A in kDepth / 4, B in kDepth / 8 and C
+// in 4. With group = lane / 4 and pair = 2 (lane % 4), element i is:
 //   of A, at row group + 8 (i / 2 % 2) and column pair + i % 2 + 8 (i / 4);
 //   of B, at row pair + i % 2 + 8 (i / 2) and column group;
 //   of C and D, at row group + 8 (i / 2) and column pair + i % 2.
@@ -90,9 +90,11 @@ void MultiplyAdd(Warp& warp, const Instruction& instruction, LaneMask lanes) {
     };
     for (int i = 0; i < kDepth / 2; ++i)
       a[group + 8 * (i / 2 % 2)][pair + i % 2 + 8 * (i / 4)] = element(4, i);
-    for (int i = 0; i < kDepth / 4; ++i) b[pair + i % 2 + 8 * (i / 2)][group] = element(kFirstOfB, i);
+    for (int i = 0; i < kDepth / 4; ++i)
+      b[pair + i % 2 + 8 * (i / 2)][group] = element(kFirstOfB, i);
     for (int i = 0; i < 4; ++i)
-      c[group + 8 * (i / 2)][pair + i % 2] = FromBits<float>(warp.At(instruction, kFirstOfC + i)[lane]);
+      c[group + 8 * (i / 2)][pair + i % 2] =
+          FromBits<float>(warp.At(instruction, kFirstOfC + i)[lane]);
   }
   for (int row = 0; row < 16; ++row) {
     for (int k = 0; k < kDepth; ++k) {
@@ -115,7 +117,8 @@ void AddWarpWide(Opcodes& opcodes) {
   opcodes["ldmatrix.sync.aligned.m8n8.x4.shared.b16"] = {&LoadMatrices<false>, Flow::kWarpWide, 75};
   opcodes["ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16"] = {&LoadMatrices<true>, Flow::kWarpWide,
                                                                75};
-  opcodes["mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"] = {&MultiplyAdd<FloatFromF16, 8>, Flow::kWarpWide, 75};
+  opcodes["mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"] = {&MultiplyAdd<FloatFromF16, 8>,
+                                                                 Flow::kWarpWide, 75};
   opcodes["mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"] = {&MultiplyAdd<FloatFromF16, 16>,
                                                                   Flow::kWarpWide, 80};
   opcodes["mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"] = {&MultiplyAdd<FloatFromBF16, 16>,

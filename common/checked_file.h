@@ -1,0 +1,50 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "common/files.h"
+
+namespace halfstep {
+
+// A file that is read in random places, and must give the same bytes every time. The first read of
+// each block records its checksum and later reads compare with that, so read all of the file once
+// before relying on it. Copies share the checksums, and any thread may read.
+class CheckedFile {
+ public:
+  // It keeps the file open, so that to replace or delete it does no harm. A process that has used
+  // half of its descriptors opens the path again for each read instead.
+  static StatusOr<CheckedFile> Open(File file);
+
+  const Path& path() const { return shared_->path; }
+  int64_t size() const { return shared_->size; }
+
+  // Fills `out`, which must not reach past size(). kInvalidArgument if the bytes have changed.
+  Status Read(int64_t offset, std::span<std::byte> out) const;
+  // Reads `count` bytes, or as many as there are.
+  StatusOr<std::string> ReadUpTo(int64_t offset, int64_t count) const;
+  // The error for a file that no longer holds what it did.
+  Status Changed() const {
+    return Invalid("{} was changed while the job was reading it", path().string());
+  }
+
+ private:
+  struct Shared {
+    Path path;
+    int64_t size = 0;
+    int64_t block_bytes = 0;
+    std::optional<File> file;
+    std::vector<std::atomic<uint32_t>> checksums;  // By block; 0 until the block has been read.
+  };
+
+  Status ReadUnchecked(int64_t offset, std::span<std::byte> out) const;
+
+  std::shared_ptr<Shared> shared_;
+};
+
+}  // namespace halfstep

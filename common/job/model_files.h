@@ -1,0 +1,41 @@
+// The files of an exported model, in a folder where people keep files of their own too.
+
+#pragma once
+
+#include <array>
+#include <span>
+#include <string>
+
+#include "common/files.h"
+#include "halfstep/v1/job.pb.h"
+
+namespace halfstep {
+
+inline constexpr const char* kWeightsFile = "model.safetensors";
+inline constexpr const char* kConfigFile = "config.json";
+inline constexpr const char* kGenerationConfigFile = "generation_config.json";
+inline constexpr std::array kTokenizerFiles = {"tokenizer.json",
+                                               "tokenizer_config.json",
+                                               "special_tokens_map.json",
+                                               "added_tokens.json",
+                                               "chat_template.jinja",
+                                               "vocab.json",
+                                               "merges.txt",
+                                               "vocab.txt",
+                                               "tokenizer.model",
+                                               "spiece.model"};
+
+// Durably moves an export from `staging` into `model`. `written` lists the files that exports have
+// put there. Those that the new export lacks are deleted. A file that someone else has put there or
+// edited is renamed if it is in the way, and otherwise stays.
+Status InstallModel(const Path& staging, const Path& model,
+                    std::span<const v1::ExportedFile> written);
+
+// For a folder with no list of what exports wrote, when it gets the files `names` of another model:
+// renames the tokenizer's and generation's files that are not among those.
+Status SetAsideOtherModelsFiles(const Path& model, std::span<const std::string> names);
+
+// Deletes what exports wrote, and the folder if that leaves it empty.
+Status RemoveModel(const Path& model, std::span<const v1::ExportedFile> written);
+
+}  // namespace halfstep

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "common/status.h"
+
+namespace halfstep {
+
+// The fields of one line of JSON Lines, and which of them have been used. A name with a dot goes
+// into an object. Errors read on from "line 3".
+class LineFields {
+ public:
+  using Json = nlohmann::ordered_json;
+
+  // `object` must outlive this. With `has_targets`, the job's model learns one text from another,
+  // if it is given two.
+  LineFields(const Json& object, bool has_targets) : object_(object), has_targets_(has_targets) {}
+
+  const Json& object() const { return object_; }
+  // Whether the field is there, and is not null.
+  bool Has(const std::string& name) const;
+  // Names joined by a plus give those of the fields that have text, each with a newline after it.
+  // `setting` is the key of the job that names another field.
+  StatusOr<std::string> Text(const std::string& name, std::string_view setting);
+  void MarkUsed(const std::string& name) { used_.insert(name.substr(0, name.find('.'))); }
+
+  // The fields that were not used, though they look like content or a label.
+  std::vector<std::string> Unused() const;
+
+ private:
+  Status Missing(const std::string& name, std::string_view setting) const;
+  std::string Advice(std::string_view setting) const;
+
+  const Json& object_;
+  const bool has_targets_;
+  std::set<std::string> used_;
+  std::vector<std::string_view> texts_;  // Those that were used.
+};
+
+}  // namespace halfstep
