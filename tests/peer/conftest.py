@@ -1,5 +1,6 @@
 """Real models from the Hugging Face hub, beside `transformers`: scripts/test --with-pytorch.
 
+That tries two small models. HALFSTEP_ALL_MODELS=1, as in `scripts/soak models`, tries them all.
 HALFSTEP_PEER_TEXT may name a folder with train.txt and valid.txt. The default is the manual.
 """
 
@@ -10,6 +11,8 @@ import pytest
 from harness import ROOT
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+SMALL_MODELS = ["distilbert/distilgpt2", "EleutherAI/pythia-70m"]
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +34,8 @@ def texts(tmp_path_factory):
 @pytest.fixture
 def name(request):
     """A model's, once it is in the cache."""
+    if request.param not in SMALL_MODELS and not os.environ.get("HALFSTEP_ALL_MODELS"):
+        pytest.skip("left to scripts/soak models")
     try:
         snapshot_download(
             request.param, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*"

@@ -116,7 +116,8 @@ def test_the_loss_is_that_of_transformers_before_and_after_the_export(tmp_path, 
     run = train(folder, {"text": TEXT}, overrides)
     ids = torch.tensor([cached_tokens()[0]])
     original = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
-    original.resize_token_embeddings(size)
+    if oddity == "more_tokens":
+        original.resize_token_embeddings(size)
     for model in (original, transformers.AutoModelForCausalLM.from_pretrained(run / "model")):
         expected = model(ids, labels=ids).loss.item()
         assert history(run, "attempt")[0]["loss"] == pytest.approx(expected, abs=1e-4)
