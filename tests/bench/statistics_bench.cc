@@ -1,4 +1,5 @@
-// What the gauges add to a step: the peak at every step, and the segments' statistics at some.
+// What the gauges add to a step: the peak at every step, and the segments' statistics at some. And
+// what the update's checksums add.
 //
 //   statistics_bench [auto|cpu|cuda]
 
@@ -43,7 +44,15 @@ StatusOr<v1::JobSpec> JobOf(const Shape& shape) {
   return ResolveProbeSpec(spec);
 }
 
-Status Compare(Device& device, const Shape& shape) {
+StatusOr<double> SecondsOfStep(Device& device, Trial& trial) {
+  const absl::Time start = absl::Now();
+  HS_RETURN_IF_ERROR(trial.Attempt().status());
+  trial.Apply(0);
+  HS_RETURN_IF_ERROR(device.Synchronize());
+  return absl::ToDoubleSeconds(absl::Now() - start);
+}
+
+Status TimeGauges(Device& device, const Shape& shape) {
   HS_ASSIGN_OR_RETURN(const v1::JobSpec spec, JobOf(shape));
   HS_ASSIGN_OR_RETURN(Trial trial, Trial::Start(device, spec));
   HS_RETURN_IF_ERROR(trial.FindScale());
@@ -54,11 +63,7 @@ Status Compare(Device& device, const Shape& shape) {
     for (int turn = round; turn < round + 3; ++turn) {
       trial.task().set_wants_peak(turn % 3 > 0);
       trial.task().set_wants_segments(turn % 3 > 1);
-      const absl::Time start = absl::Now();
-      HS_RETURN_IF_ERROR(trial.Attempt().status());
-      trial.Apply(0);
-      HS_RETURN_IF_ERROR(device.Synchronize());
-      seconds[turn % 3] = absl::ToDoubleSeconds(absl::Now() - start);
+      HS_ASSIGN_OR_RETURN(seconds[turn % 3], SecondsOfStep(device, trial));
     }
     for (const int kind : {0, 1}) ratios[kind].push_back(seconds[kind + 1] / seconds[0]);
   }
@@ -72,11 +77,39 @@ Status Compare(Device& device, const Shape& shape) {
   return OkStatus();
 }
 
+// The checksums change only the update, so timing that alone keeps the rest's noise out.
+Status TimeChecksums(Device& device, const Shape& shape) {
+  HS_ASSIGN_OR_RETURN(v1::JobSpec spec, JobOf(shape));
+  HS_ASSIGN_OR_RETURN(Trial checked, Trial::Start(device, spec));
+  spec.mutable_workers()->set_compare_every_steps(0);
+  HS_ASSIGN_OR_RETURN(Trial plain, Trial::Start(device, spec));
+  std::vector<double> shares;
+  for (int round = 0; round < shape.rounds; ++round) {
+    std::vector<absl::Duration> updates;
+    const absl::Time start = absl::Now();
+    for (Trial* trial : {&checked, &plain}) {
+      HS_RETURN_IF_ERROR(trial->Attempt().status());
+      const absl::Time attempted = absl::Now();
+      trial->Apply(0);
+      HS_RETURN_IF_ERROR(device.Synchronize());
+      updates.push_back(absl::Now() - attempted);
+    }
+    shares.push_back(absl::FDivDuration(updates[0] - updates[1], (absl::Now() - start) / 2));
+  }
+  std::ranges::sort(shares);
+  fmt::print("{}: the checksums {:+.1f}%\n", shape.name, 100 * shares[shape.rounds / 2]);
+  return OkStatus();
+}
+
 Status Run(const char* device_name) {
   HS_ASSIGN_OR_RETURN(const OpenedDevice opened, OpenDevice({.name = device_name, .threads = 1}));
   fmt::print("{}\n", opened.device->traits().description);
-  HS_RETURN_IF_ERROR(Compare(*opened.device, {"tiny", 4, 128, 4, 12, 64, 301}));
-  return Compare(*opened.device, {"small", 6, 384, 6, 8, 256, 21});
+  for (const Shape& shape :
+       {Shape{"tiny", 4, 128, 4, 12, 64, 301}, Shape{"small", 6, 384, 6, 8, 256, 21}}) {
+    HS_RETURN_IF_ERROR(TimeGauges(*opened.device, shape));
+    HS_RETURN_IF_ERROR(TimeChecksums(*opened.device, shape));
+  }
+  return OkStatus();
 }
 
 }  // namespace

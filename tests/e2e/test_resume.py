@@ -154,7 +154,7 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(job, folder, name)
     assert model_bytes(folder) == left_alone(job, 15)
 
 
-@pytest.mark.parametrize("release", ["format_1", "format_2"])
+@pytest.mark.parametrize("release", ["format_1", "format_2", "format_3"])
 def test_a_stored_run_folder_opens_whole(tmp_path, release):
     stored = tmp_path / "stored"
     shutil.copytree(ROOT / "tests/fixtures" / release, stored)
