@@ -97,7 +97,7 @@ Status TimeChecksums(Device& device, const Shape& shape) {
     shares.push_back(absl::FDivDuration(updates[0] - updates[1], (absl::Now() - start) / 2));
   }
   std::ranges::sort(shares);
-  fmt::print("{}: the checksums {:+.1f}%\n", shape.name, 100 * shares[shape.rounds / 2]);
+  fmt::print("{}: the checksums {:+.2f}%\n", shape.name, 100 * shares[shape.rounds / 2]);
   return OkStatus();
 }
 

@@ -25,9 +25,10 @@ def texts(tmp_path_factory):
     if given := os.environ.get("HALFSTEP_PEER_TEXT"):
         return Path(given).resolve()
     folder = tmp_path_factory.mktemp("texts")
-    first, *others = sorted(ROOT.glob("docs/*.md"))
-    (folder / "valid.txt").write_text(first.read_text())
-    (folder / "train.txt").write_text("".join(page.read_text() for page in others))
+    manual = "".join(page.read_text() for page in sorted(ROOT.glob("docs/*.md")))
+    # FP16's error in a mean loss falls with the count of tokens.
+    (folder / "valid.txt").write_text(manual[:16_000])
+    (folder / "train.txt").write_text(manual[16_000:])
     return folder
 
 

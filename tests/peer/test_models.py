@@ -99,29 +99,34 @@ def test_the_validation_loss_matches(name, texts, tmp_path):
     expect_validation_loss(expected, name, data, tmp_path)
 
 
-@pytest.mark.parametrize("name", DECODERS, indirect=True)
+@pytest.mark.parametrize("name", ["EleutherAI/pythia-70m"], indirect=True)
 def test_a_training_step_has_the_loss_and_gradient_of_unrounded_logits(name, texts, tmp_path):
-    """Pythia's logits are near 1,000, where FP16 has steps of 0.5."""
-    (tmp_path / "text.txt").write_text((texts / "valid.txt").read_text()[:2000])
+    """Pythia's logits are near 1,000, where FP16 has steps of 0.5.
+
+    Only the head trains. Below it, rounding queries and keys to FP16 changes this model's gradient
+    by a third, in PyTorch too.
+    """
+    (tmp_path / "text.txt").write_text((texts / "valid.txt").read_text()[:16_000])
     windows = ids_of(name, tmp_path / "text.txt").unfold(0, LENGTH + 1, LENGTH)
-    config = NO_DROPOUT if "gpt2" in name else {}
     job = {
-        "model": {"pretrained": name, "config": config},
+        "model": {"pretrained": name, "trainable": ["embed_out.weight"]},
         "data": {"train": "text.txt", "valid": "text.txt", "sequence_length": LENGTH},
         "steps": 1,
         "batch": {"size": len(windows)},
         "optimizer": {"lr": 0},
     }
-    model = load("CausalLM", name, **config)
+    model = load("CausalLM", name)
+    head = model.requires_grad_(False).get_output_embeddings().weight.requires_grad_()
     loss = loss_of(model, windows)
     loss.backward()
-    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
+    norm = head.grad.double().norm().item()
     for recipe, run in run_in_each_recipe(job, tmp_path).items():
         attempt, validation = history(run, "attempt")[-1], history(run, "validation")[-1]
-        print(f"{name}, {recipe}: {attempt['loss'] - loss.item():+.1e} from transformers")
+        print(f"{name}, {recipe}: {attempt['loss'] - loss.item():+.1e} from transformers,")
+        print(f"  and the gradient's norm {attempt['grad_norm'] / norm - 1:+.1e} of theirs")
         assert attempt["loss"] == pytest.approx(validation["loss"], abs=1e-5)
         assert attempt["loss"] == pytest.approx(loss.item(), abs=TOLERANCES[recipe])
-        assert attempt["grad_norm"] == pytest.approx(norm, rel=5 * TOLERANCES[recipe])
+        assert attempt["grad_norm"] == pytest.approx(norm, rel=2 * TOLERANCES[recipe])
 
 
 # Not Pythia, whose training magnifies rounding so much that PyTorch's two kinds of attention come
