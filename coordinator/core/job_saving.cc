@@ -179,8 +179,7 @@ void Job::AwaitDisk(Context& context, const std::string& why, v1::WarningKind ki
   if (std::exchange(awaits_disk_, true)) return;
   const std::string message = fmt::format(
       "{}; the steps after {} are saved nowhere, so the job keeps trying until you make room or "
-      "mend "
-      "that; a second Ctrl-C or `halfstep cancel --now` gives them up",
+      "mend that; a second Ctrl-C or `halfstep cancel --now` gives them up",
       why, saved_step());
   Warn(context, message, kind);
   ExplainWait(Abridge(Printable(message), 1500));

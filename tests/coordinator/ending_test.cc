@@ -18,13 +18,6 @@ using testing::Must;
 
 class Ending : public ::testing::Test, protected FakeWorld {
  protected:
-  // Returns once two workers have been asked for step 4.
-  void Start(const std::string& changes = "") {
-    Join();
-    Join();
-    Submit(changes);
-    RunToStep(4);
-  }
   void RunUntilTask(bool (v1::Plan::*is_task)() const) {
     RunUntil([&] { return (workers.at(1).plan.value_or(v1::Plan()).*is_task)(); });
   }

@@ -86,6 +86,13 @@ class FakeWorld {
   }
   // Until the first worker has been asked for this step.
   void RunToStep(int64_t step);
+  // Returns once two workers have been asked for step 4.
+  void Start(const std::string& changes = "") {
+    Join();
+    Join();
+    Submit(changes);
+    RunToStep(4);
+  }
 
   const Cluster& cluster() const { return cluster_.value(); }
   const v1::Job& job(const std::string& id) const { return *testing::Must(cluster().Get(id)); }

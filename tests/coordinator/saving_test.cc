@@ -14,13 +14,6 @@ using testing::Must;
 
 class Saving : public ::testing::Test, protected FakeWorld {
  protected:
-  // Returns once two workers have been asked for step 4.
-  void Start(const std::string& changes = "") {
-    Join();
-    Join();
-    Submit(changes);
-    RunToStep(4);
-  }
   const v1::Job& only() const { return job("job-1"); }
   Status Set(const std::string& keys) {
     return Order(&Cluster::Update, "job: 'job-1' amendment {set {" + keys + "}}");

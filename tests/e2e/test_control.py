@@ -6,9 +6,9 @@ import shlex
 from harness import (
     applied_steps,
     checkpoints,
-    last_step,
     halfstep,
     history,
+    last_step,
     model_bytes,
     sets,
     wait_for_steps,

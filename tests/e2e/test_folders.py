@@ -20,8 +20,9 @@ from harness import (
 
 BASE = f"""\
 model:
-  config: {{model_type: llama, vocab_size: 384, hidden_size: 16, intermediate_size: 16, rope_theta: 500,
-            num_hidden_layers: 1, num_attention_heads: 2, max_position_embeddings: 96}}
+  config: {{model_type: llama, vocab_size: 384, hidden_size: 16, intermediate_size: 16,
+            rope_theta: 500, num_hidden_layers: 1, num_attention_heads: 2,
+            max_position_embeddings: 96}}
 data: {{train: train.txt, valid: valid.txt, tokenizer: {FIXTURES}/text/chatml, sequence_length: 16}}
 optimizer: {{lr: 3e-2}}
 steps: 30

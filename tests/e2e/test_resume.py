@@ -166,7 +166,7 @@ def test_a_stored_run_folder_opens_whole(tmp_path, release):
 
 
 def test_a_stored_job_goes_on_with_its_model_under_the_corrected_data_and_schedule(tmp_path):
-    """Its first two steps learnt a turn of weight 0, on a folder that would now be refused or untied."""
+    """It has learnt a turn of weight 0, on a folder that would now be refused or untied."""
     stored = tmp_path / "stored"
     shutil.copytree(ROOT / "tests/fixtures/format_2_chats", stored)
     shutil.copytree(ROOT / "tests/fixtures/text/chatml", stored / "tok")

@@ -90,7 +90,8 @@ def test_the_ids_are_those_of_autotokenizer(tmp_path, tokenizer, settings):
 def test_the_tokens_that_a_template_marks_are_those_that_are_learnt(tmp_path, tokenizer):
     template = (
         "{% for m in messages %}{{ m.role }}: {% if m.role == 'assistant' %}{% generation %}"
-        "{{ m.content + eos_token }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}{% endfor %}"
+        "{{ m.content + eos_token }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}"
+        "{% endfor %}"
     )
     folder = make_folder(tmp_path / "base", tokenizer, {"chat_template": template})
     train(folder, {"messages": CHAT})

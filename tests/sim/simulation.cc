@@ -39,11 +39,9 @@ std::vector<std::string> ChooseJobs(World& world, Weather weather) {
         weather != Weather::kOneSurvives && weather != Weather::kCorruption && world.Chance(35);
     job = fmt::format(
         "seed: {} steps: {} batch {{size: 6 micro_size: 1}} data {{valid: 'v'}} schedule {{kind: "
-        "'cosine'}} "
-        "loss_scale {{policy: '{}' window: 3}} checkpoint {{keep: {} every_steps: {}}} validate "
-        "{{every_steps: {}}} "
-        "workers {{compare_every_steps: {} min: {} stall_seconds: 12 pipeline_stages: {} "
-        "shard_optimizer: {}}}",
+        "'cosine'}} loss_scale {{policy: '{}' window: 3}} checkpoint {{keep: {} every_steps: {}}} "
+        "validate {{every_steps: {}}} workers {{compare_every_steps: {} min: {} stall_seconds: 12 "
+        "pipeline_stages: {} shard_optimizer: {}}}",
         rolls[0], kSteps, rolls[1] == 0 ? "torch" : "adaptive", rolls[2] + 1, rolls[3], rolls[4],
         rolls[5], stages * (weather == Weather::kCorruption ? 3 : rolls[6] + 1), stages, shards);
   }

@@ -217,14 +217,12 @@ void Describe(const DataOptions& options, const Records& records, const std::str
   if (!tally.unused_fields.empty())
     notes.push_back(fmt::format(
         "{}: the model sees nothing of the field{} `{}`; data.text_field and data.target_field "
-        "name "
-        "what it is to see, and a plus joins fields",
+        "name what it is to see, and a plus joins fields",
         key, tally.unused_fields.size() == 1 ? "" : "s", fmt::join(tally.unused_fields, "`, `")));
   if (tally.chats > 0 && (*options.codec)->chat->turn_ends().empty())
     notes.push_back(
         fmt::format("{}: the chat template ends no turn with a token of its own, so the model will "
-                    "not learn to "
-                    "stop; have the template write eos_token after each answer",
+                    "not learn to stop; have the template write eos_token after each answer",
                     key));
 }
 

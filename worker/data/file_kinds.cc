@@ -68,8 +68,7 @@ Status CheckIsPlainText(const Path& path, std::string_view head) {
   if (head.substr(0, 4096).find('\0') != std::string_view::npos)
     return refuse(
         "has zero bytes, so it is not text, or is UTF-16 with no byte order mark; save it as "
-        "UTF-8, "
-        "set data.format to tokens if it holds ids");
+        "UTF-8, set data.format to tokens if it holds ids");
   const std::vector<std::string_view> lines = FirstLines(head);
   const auto is_object = [](std::string_view line) { return ParseJsonObject(line).ok(); };
   if (!lines.empty() && std::ranges::all_of(lines, is_object))

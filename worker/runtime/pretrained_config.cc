@@ -50,8 +50,7 @@ bool Serves(const std::string& given, const std::string& built) {
 Status RefuseHead(const std::string& what, const Model& model) {
   return Invalid(
       "{0}, but Halfstep would train and export a {1}; to do that, and leave the other head out, "
-      "set "
-      "model.config.architectures to [{1}]",
+      "set model.config.architectures to [{1}]",
       what, ArchitectureOf(model));
 }
 

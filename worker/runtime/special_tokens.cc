@@ -101,8 +101,7 @@ StatusOr<std::optional<std::string>> FindUntrainedTokens(const Model& model,
   }
   return fmt::format(
       "the data has {}{}, which the pretrained model never learnt and whose rows are frozen, so "
-      "the "
-      "model cannot learn to write them; set model.trainable to [{}]",
+      "the model cannot learn to write them; set model.trainable to [{}]",
       fmt::join(names, ", "), untrained.size() > names.size() ? " and others" : "",
       fmt::join(tables, ", "));
 }

@@ -201,8 +201,7 @@ StatusOr<std::optional<Range>> ChatFormat::FindTurn(const Rendered& chat, size_t
   if (std::ranges::count_if(marks, is_turn_mark) > 1)
     return Invalid(
         "has a message, number {}, that changes how the chat template writes other turns, so its "
-        "own "
-        "cannot be found; mark what is to be learnt in the template with {{% generation %}}",
+        "own cannot be found; mark what is to be learnt in the template with {{% generation %}}",
         message + 1);
   return Range{head, std::ssize(text) - tail};
 }

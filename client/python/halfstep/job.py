@@ -78,7 +78,8 @@ class Job:
         return f"<halfstep.Job {self.id} at {self._line.address}>"
 
     def _call(self, name: str, **fields: Any) -> Any:
-        return self._line.call(f"JobService/{name}", **({"job": self.id} | fields))
+        fields.setdefault("job", self.id)
+        return self._line.call(f"JobService/{name}", **fields)
 
     def _reference(self) -> str:
         """What to end or remove it by. A name goes as it was given, since it may mean two jobs."""
