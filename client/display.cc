@@ -159,15 +159,6 @@ std::string Table(std::vector<Row> rows) {
   return text;
 }
 
-std::string ShellWord(const std::string& text) {
-  const auto is_plain = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 ||
-           std::string_view("+,-./:=@_").find(static_cast<char>(letter)) != std::string_view::npos;
-  };
-  if (!text.empty() && std::ranges::all_of(text, is_plain)) return text;
-  return "'" + absl::StrReplaceAll(text, {{"'", R"('\'')"}}) + "'";
-}
-
 std::string Thousands(double number) {
   std::string text = fmt::format("{:.0f}", number);
   for (auto at = std::ssize(text) - 3; at > 0; at -= 3) text.insert(at, ",");

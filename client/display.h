@@ -15,9 +15,6 @@ void Print(std::string_view text);
 void PrintJson(const Json& json);  // On one line.
 void Remark(std::string_view line);
 
-// `text`, quoted if a shell would read it otherwise.
-std::string ShellWord(const std::string& text);
-
 // "21,300"
 std::string Thousands(double number);
 

@@ -36,6 +36,7 @@ Path LastName(const Path& path) { return (path / "").lexically_normal().parent_p
 struct Item {
   v1::FileInfo remote;
   Path local;
+  bool sets_aside = false;  // As for RemoteVolume::Download.
 };
 
 // A folder that is named as the destination of another becomes its copy, so that the same command
@@ -163,7 +164,7 @@ StatusOr<Json> Move(RemoteVolume& volume, const std::vector<Item>& items, bool u
     const auto progress = [&](int64_t bytes) { line.Show(item.local, done + bytes); };
     HS_ASSIGN_OR_RETURN(const int64_t bytes,
                         up ? volume.Upload(item.local, item.remote.path(), progress)
-                           : volume.Download(item.remote, item.local, progress));
+                           : volume.Download(item.remote, item.local, item.sets_aside, progress));
     moved += bytes;
     done += item.remote.size_bytes();
   }
@@ -236,7 +237,8 @@ Status DownloadModel(Connection& connection, const v1::Job& job, const std::stri
   for (const v1::FileInfo& file : files) {
     if (file.is_folder()) continue;
     names.push_back(Path(file.path()).filename());
-    items.push_back({file, Path(to) / names.back()});
+    const Path local = Path(to) / names.back();
+    items.push_back({file, local, /*sets_aside=*/!IsHalfstepsWeights(local)});
   }
   const auto config = [&] { return ReadFile(Path(to) / kConfigFile, 1 << 20).value_or(""); };
   const std::string earlier_config = config();

@@ -1,5 +1,6 @@
 #include "client/remote_volume.h"
 
+#include "client/display.h"
 #include "client/line.h"
 #include "common/sha256.h"
 #include "halfstep/v1/volume_service.grpc.pb.h"
@@ -28,7 +29,8 @@ StatusOr<std::optional<Sha256>> HashIfEqual(const File& file, int64_t bytes,
 // replace stands in, so that one which is already there is not sent again.
 class Arrival {
  public:
-  Arrival(Path path, int64_t size) : path_(std::move(path)), size_(size) {}
+  Arrival(Path path, int64_t size, bool sets_aside)
+      : path_(std::move(path)), size_(size), sets_aside_(sets_aside) {}
 
   StatusOr<v1::FilePrefix> Held() {
     std::error_code error;
@@ -63,12 +65,18 @@ class Arrival {
       return Error(StatusCode::kDataLoss, "{} arrived with the wrong checksum", path_.string());
     }
     HS_RETURN_IF_ERROR(partial_->Sync());
+    if (std::error_code error; sets_aside_ && std::filesystem::exists(path_, error)) {
+      const Path aside = UnusedPath(path_);
+      HS_RETURN_IF_ERROR(ReplaceFile(path_, aside));
+      Remark(fmt::format("kept the earlier {} as {}", path_.string(), aside.filename().string()));
+    }
     return ReplaceFile(partial_->path(), path_);
   }
 
  private:
   const Path path_;
   const int64_t size_;
+  const bool sets_aside_;
   bool in_place_ = false;
   Sha256 hash_;
   std::optional<File> partial_;
@@ -135,9 +143,10 @@ StatusOr<int64_t> RemoteVolume::Upload(const Path& from, const std::string& to,
   return Persist([&](int64_t& moved) { return TryUpload(from, to, progress, moved); });
 }
 
-StatusOr<int64_t> RemoteVolume::Download(const v1::FileInfo& from, const Path& to,
+StatusOr<int64_t> RemoteVolume::Download(const v1::FileInfo& from, const Path& to, bool sets_aside,
                                          const Progress& progress) {
-  return Persist([&](int64_t& moved) { return TryDownload(from, to, progress, moved); });
+  return Persist(
+      [&](int64_t& moved) { return TryDownload(from, to, sets_aside, progress, moved); });
 }
 
 Status RemoteVolume::TryUpload(const Path& from, const std::string& to, const Progress& progress,
@@ -178,9 +187,9 @@ Status RemoteVolume::TryUpload(const Path& from, const std::string& to, const Pr
   return reading.ok() ? sending : reading;
 }
 
-Status RemoteVolume::TryDownload(const v1::FileInfo& from, const Path& to, const Progress& progress,
-                                 int64_t& moved) {
-  Arrival arrival(to, from.size_bytes());
+Status RemoteVolume::TryDownload(const v1::FileInfo& from, const Path& to, bool sets_aside,
+                                 const Progress& progress, int64_t& moved) {
+  Arrival arrival(to, from.size_bytes(), sets_aside);
   auto request = At<v1::DownloadFileRequest>(from.path());
   HS_ASSIGN_OR_RETURN(*request.mutable_held(), arrival.Held());
   Status writing;

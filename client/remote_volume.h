@@ -26,14 +26,16 @@ class RemoteVolume {
 
   // These return how many bytes crossed the network.
   StatusOr<int64_t> Upload(const Path& from, const std::string& to, const Progress& progress);
-  StatusOr<int64_t> Download(const v1::FileInfo& from, const Path& to, const Progress& progress);
+  // With `sets_aside`, a different file that is already at `to` is renamed, and not replaced.
+  StatusOr<int64_t> Download(const v1::FileInfo& from, const Path& to, bool sets_aside,
+                             const Progress& progress);
 
  private:
   StatusOr<int64_t> Persist(const std::function<Status(int64_t& moved)>& transfer);
   Status TryUpload(const Path& from, const std::string& to, const Progress& progress,
                    int64_t& moved);
-  Status TryDownload(const v1::FileInfo& from, const Path& to, const Progress& progress,
-                     int64_t& moved);
+  Status TryDownload(const v1::FileInfo& from, const Path& to, bool sets_aside,
+                     const Progress& progress, int64_t& moved);
 
   Connection& connection_;
 };

@@ -145,7 +145,7 @@ class Runner {
 
   // The workers end with this process, so it gives up only when none is left to hold the weights.
   Status Supervise() {
-    const Status failure = Revive();
+    Status failure = Revive();
     if (!failure.ok() && !cluster_.has_live_worker()) return failure;
     if (!failure.ok() && daemon_failure_.ok())
       Say(Message(failure) + "; trying again, since workers hold steps that are saved nowhere");
@@ -165,7 +165,7 @@ class Runner {
     while (true) {
       HS_RETURN_IF_ERROR(Supervise());
       // A coordinator that is stopping or dying can fail a call with nearly any code.
-      const Status polled = Poll(job, seen);
+      Status polled = Poll(job, seen);
       if (!polled.ok() && stop_.demands()) return absl::CancelledError("stopped");
       if (absl::IsInvalidArgument(polled)) return polled;
       if (polled.ok() && seen < job.history_size()) {

@@ -7,6 +7,7 @@
 #include "client/display.h"
 #include "common/job/fault_text.h"
 #include "common/job/words.h"
+#include "common/text.h"
 
 namespace halfstep::client {
 namespace {

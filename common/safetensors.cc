@@ -20,7 +20,8 @@ constexpr int64_t kHeaderLimitBytes = 100'000'000;  // The reference reader's li
 constexpr int64_t kBlockBytes = 1 << 20;
 
 std::string HeaderFor(std::span<const TensorInfo> tensors) {
-  Json header = {{"__metadata__", {{"format", "pt"}}}};  // `transformers` asks for this.
+  // `transformers` asks for the format. The producer tells a download which weights it may replace.
+  Json header = {{"__metadata__", {{"format", "pt"}, {"producer", "halfstep"}}}};
   int64_t offset = 0;
   for (const TensorInfo& tensor : tensors) {
     header[tensor.name] = {{"dtype", NameOf(tensor.dtype)},

@@ -1,6 +1,7 @@
 #include "common/text.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/str_replace.h>
 #include <fmt/format.h>
 #include <fnmatch.h>
 
@@ -176,6 +177,15 @@ std::string FormatSeconds(double seconds) {
 
 std::string Count(int64_t number, std::string_view noun) {
   return fmt::format("{} {}{}", number, noun, number == 1 ? "" : "s");
+}
+
+std::string ShellWord(const std::string& text) {
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 ||
+           std::string_view("+,-./:=@_").find(static_cast<char>(letter)) != std::string_view::npos;
+  };
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return text;
+  return "'" + absl::StrReplaceAll(text, {{"'", R"('\'')"}}) + "'";
 }
 
 }  // namespace halfstep

@@ -47,4 +47,7 @@ std::string FormatSeconds(double seconds);
 // "1 worker", "2 workers"
 std::string Count(int64_t number, std::string_view noun);
 
+// `text` as one word of a shell command, in quotes if it needs them.
+std::string ShellWord(const std::string& text);
+
 }  // namespace halfstep

@@ -50,7 +50,7 @@ Status InstallModel(const Path& staging, const Path& model,
     return MoveFilesInto(staging, model);
   }
   for (const std::string& name : names) {
-    if (name != kWeightsFile && Exists(model / name) && !IsAsWritten(model / name, written) &&
+    if (Exists(model / name) && !IsAsWritten(model / name, written) &&
         ChecksumAt(model / name) != ChecksumAt(staging / name))
       HS_RETURN_IF_ERROR(SetAside(model / name));
   }
@@ -70,10 +70,16 @@ Status SetAsideOtherModelsFiles(const Path& model, std::span<const std::string> 
   return OkStatus();
 }
 
+bool IsHalfstepsWeights(const Path& path) {
+  const StatusOr<File> file = File::OpenToRead(path);
+  return file.ok() &&
+         file->Head(256).value_or("").find(R"("producer":"halfstep")") != std::string::npos;
+}
+
 Status RemoveModel(const Path& model, std::span<const v1::ExportedFile> written) {
   std::vector<std::string> names = CompanionNames();
-  names.emplace_back(kConfigFile);
-  Status status = RemoveTree(model / kWeightsFile);
+  names.insert(names.end(), {kConfigFile, kWeightsFile});
+  Status status;
   for (const std::string& name : names) {
     if (written.empty() || IsAsWritten(model / name, written))
       status.Update(RemoveTree(model / name));

@@ -35,6 +35,9 @@ Status InstallModel(const Path& staging, const Path& model,
 // renames the tokenizer's and generation's files that are not among those.
 Status SetAsideOtherModelsFiles(const Path& model, std::span<const std::string> names);
 
+// Whether a file begins as the safetensors that Halfstep writes do.
+bool IsHalfstepsWeights(const Path& path);
+
 // Deletes what exports wrote, and the folder if that leaves it empty.
 Status RemoveModel(const Path& model, std::span<const v1::ExportedFile> written);
 

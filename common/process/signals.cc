@@ -8,7 +8,8 @@ namespace {
 sigset_t StopSignals() {
   sigset_t signals;
   sigemptyset(&signals);
-  for (const int number : {SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU}) sigaddset(&signals, number);
+  for (const int number : {SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGXCPU, SIGALRM, SIGPWR})
+    sigaddset(&signals, number);
   // `nohup` ignores SIGHUP, but a blocked signal is queued even so.
   struct sigaction hangup{};
   sigaction(SIGHUP, nullptr, &hangup);

@@ -7,10 +7,10 @@
 
 namespace halfstep {
 
-// Holds the signals that ask a process to stop, for AwaitStopSignal: SIGINT, SIGTERM, SIGHUP, and
-// those that batch schedulers send as notice, which are SIGUSR1, SIGUSR2 and SIGXCPU. It also
-// ignores SIGPIPE, which Gloo would otherwise die of when a peer does. Call it before any thread
-// starts.
+// Holds the signals that ask a process to stop, for AwaitStopSignal: SIGINT, SIGTERM, SIGHUP,
+// SIGQUIT, and those that are sent as notice: SIGUSR1, SIGUSR2, SIGXCPU, SIGALRM and SIGPWR. It
+// also ignores SIGPIPE, which Gloo would otherwise die of when a peer does. Call it before any
+// thread starts.
 void CatchStopSignals();
 
 // The number of a stop signal that came before or within `timeout`, or 0. Each is returned once.

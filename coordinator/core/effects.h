@@ -65,6 +65,8 @@ struct OpenFolder {
   // set aside in that way stay.
   std::optional<int> max_undone;
   bool tentative = false;  // The later checkpoints are only left out.
+  // The pretrained model, if the job freezes some of it. Its export must not replace that.
+  std::optional<Path> frozen_base;
 };
 
 // Durably moves a staged checkpoint into place whole, with its manifest. A model has none, and its

@@ -182,6 +182,10 @@ class Job {
   // The checkpoints whose mean is the job's result; none if that is its weights as they are.
   std::vector<int64_t> SourcesOfExport() const;
   bool ExportsBest() const;
+  // Whether the job has stopped early, and its best weights are exported but in no checkpoint.
+  bool ModelIsOnlyCopyOfBest() const;
+  // Takes the place of an export that could only make the model worse.
+  void KeepModel(Context& context, bool final);
   void StartWeightCheck(Context& context);
   void OnWeightsChecked(Context& context, const Crew::Outcome& outcome);
   void StartExport(Context& context, bool final);

@@ -26,6 +26,23 @@ bool Job::ExportsBest() const {
          ledger_.best().value_or(step()) != step();
 }
 
+bool Job::ModelIsOnlyCopyOfBest() const {
+  const int64_t best = training_->state().best_step();
+  return training_->out_of_patience() && record_.has_exported_loss() && best > 0 &&
+         view().exported_step() == best && !ledger_.steps().contains(best);
+}
+
+void Job::KeepModel(Context& context, bool final) {
+  job().mutable_pending()->clear_export_();
+  Warn(context,
+       fmt::format("the best checkpoint, at step {}, is gone, so the model that was exported from "
+                   "it stays as it is",
+                   view().exported_step()),
+       final ? v1::WARNING_KIND_UNSPECIFIED : v1::WARNING_KIND_EXPORT_FAILED);
+  final ? End(context, v1::JOB_STATE_SUCCEEDED) : Save(context);
+  Proceed(context);
+}
+
 std::vector<int64_t> Job::SourcesOfExport() const {
   if (ExportsBest()) return {ledger_.best().value_or(0)};
   // Without the last step's, the mean would leave out what the job has learnt since.
@@ -49,8 +66,11 @@ void Job::OnWeightsChecked(Context& context, const Crew::Outcome& outcome) {
       scores.loss_sum() / static_cast<double>(std::max<int64_t>(1, scores.tokens()));
   const v1::ValidationEvent& validation = view().progress().validation();
   const bool replaces = record_.has_exported_loss();
-  // A model that is merely worse than the last may be what its owner wants.
-  const bool ruined = replaces && loss > 2 * std::max(guessing_loss_, record_.exported_loss());
+  // A model that is merely worse than the last may be what its owner wants. The margin lets one
+  // that has barely begun pass, since random weights score a little worse than a uniform guess.
+  constexpr double kMargin = 1.1;
+  const bool ruined =
+      replaces && loss > kMargin * std::max(guessing_loss_, record_.exported_loss());
   const bool broken = !std::isfinite(loss) || ruined;
   const bool fails_validation = replaces && Validates(spec()) && validation.step() == step() &&
                                 !std::isfinite(validation.loss());
@@ -61,7 +81,7 @@ void Job::OnWeightsChecked(Context& context, const Crew::Outcome& outcome) {
   const Status why = Error(
       StatusCode::kAborted, "the weights of step {} were not exported, since {}{}; {}", step(),
       !broken               ? "their validation loss is not finite"
-      : std::isfinite(loss) ? fmt::format("their loss of {:.3g} is far worse than a guess's", loss)
+      : std::isfinite(loss) ? fmt::format("their loss of {:.3g} is worse than a guess's", loss)
                             : "their loss is not finite",
       replaces ? ", and the earlier model stays" : "",
       broken ? "lower optimizer.lr" : "look at data.valid, or set precision.recipe to bf16");

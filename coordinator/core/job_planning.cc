@@ -145,6 +145,8 @@ Status Job::ResumeTraining(v1::FormTask& form) {
         "its last checkpoint cannot be read, and an export of an earlier one would undo steps");
   training_ = std::make_unique<Training>(spec(), setbacks, newest ? &*newest : nullptr,
                                          view().progress().attempt());
+  if (const v1::TrainingState* best = ledger_.lowest_loss(); newest && best != nullptr)
+    training_->InheritBest(*newest, *best);
   return OkStatus();
 }
 
@@ -165,6 +167,8 @@ void Job::StartNextTask(Context& context) {
       OwesSnapshot() && (asked || feeds_export || training_->checkpoint_due(last_try));
   const bool finishes = trains && training_->complete();
   const bool exports = finishes || pending().export_();
+  if (exports && !snapshots && !draft_ && ModelIsOnlyCopyOfBest())
+    return KeepModel(context, finishes);
   // Before the last checkpoint, which might otherwise take the place of a sound one.
   if (exports && !ExportsBest() && !(passed_check_ && passed_check_->step == step()))
     return StartWeightCheck(context);

@@ -15,6 +15,9 @@ void Job::ReadFolder(Context& context) {
   if (record_.setbacks().retiring()) open.last_step = record_.setbacks().rollback_step();
   if (!record_.setbacks().keeps_retired()) open.max_undone = spec().checkpoint().keep();
   open.tentative = record_.setbacks().tentative();
+  if (const v1::ModelSpec& model = spec().model();
+      model.has_pretrained() && (model.has_lora() || !model.trainable().empty()))
+    open.frozen_base = sandbox_.volume / model.pretrained();
   context.effects.emplace_back(std::move(open));
 }
 

@@ -35,16 +35,23 @@ std::optional<int64_t> Ledger::best() const {
   if (states_.empty()) return std::nullopt;
   const v1::TrainingState& newest = states_.rbegin()->second;
   if (steps_.contains(newest.best_step())) return newest.best_step();
-  std::set<std::pair<double, int64_t>> losses;
+  const v1::TrainingState* lowest = lowest_loss();
+  return lowest == nullptr ? std::nullopt : std::optional(lowest->step());
+}
+
+const v1::TrainingState* Ledger::lowest_loss() const {
+  const v1::TrainingState* lowest = nullptr;
   for (const auto& [step, state] : states_) {
     // A checkpoint from before format 3 does not say what it was validated on.
-    const bool comparable = state.valid_fingerprint().empty() ||
-                            state.valid_fingerprint() == newest.valid_fingerprint();
+    const bool comparable =
+        state.valid_fingerprint().empty() ||
+        state.valid_fingerprint() == states_.rbegin()->second.valid_fingerprint();
     if (comparable && state.validated_step() == step && state.has_validation_loss() &&
-        std::isfinite(state.validation_loss()))
-      losses.emplace(state.validation_loss(), step);
+        std::isfinite(state.validation_loss()) &&
+        (lowest == nullptr || state.validation_loss() < lowest->validation_loss()))
+      lowest = &state;
   }
-  return losses.empty() ? std::nullopt : std::optional(losses.begin()->second);
+  return lowest;
 }
 
 std::vector<int64_t> Ledger::Expire(int keep, const std::vector<int64_t>& needed,

@@ -42,6 +42,8 @@ class Ledger {
   // The checkpoint that early stopping counts as the best. Otherwise, of those that were validated
   // on the newest one's data, the first with the lowest loss.
   std::optional<int64_t> best() const;
+  // The state of the checkpoint with the lowest such loss, or null if none was validated.
+  const v1::TrainingState* lowest_loss() const;
 
  private:
   std::set<int64_t> steps_;

@@ -15,8 +15,14 @@ namespace halfstep::coordinator {
 
 namespace {
 
-// Whether early stopping under `spec` can go on from a checkpoint's best score. Its data is
-// compared once a worker has read that, or by name if the checkpoint has no checksum of it.
+// Validation data is compared once a worker has read it, or by name if the checkpoint has no
+// checksum of it.
+bool MayValidateOnSameData(const v1::Manifest& checkpoint, const v1::JobSpec& spec) {
+  return !checkpoint.state().valid_fingerprint().empty() ||
+         std::ranges::equal(checkpoint.spec().data().valid(), spec.data().valid());
+}
+
+// Whether early stopping under `spec` can go on from a checkpoint's best score.
 bool ScoresAlike(const v1::Manifest& checkpoint, const v1::JobSpec& spec) {
   const auto scoring = [](const v1::ValidateSpec& validate) {
     const bool by_bleu = validate.metric() == "bleu";
@@ -24,8 +30,7 @@ bool ScoresAlike(const v1::Manifest& checkpoint, const v1::JobSpec& spec) {
                       by_bleu ? validate.length_penalty() : 0);
   };
   return scoring(checkpoint.spec().validate()) == scoring(spec.validate()) &&
-         (!checkpoint.state().valid_fingerprint().empty() ||
-          std::ranges::equal(checkpoint.spec().data().valid(), spec.data().valid()));
+         MayValidateOnSameData(checkpoint, spec);
 }
 
 }  // namespace
@@ -269,6 +274,14 @@ void Training::TrackBest(v1::ValidationEvent& validation) {
   }
   state_.set_stale_validations(is_best ? 0 : state_.stale_validations() + 1);
   if (out_of_patience()) validation.set_stops(true);
+}
+
+void Training::InheritBest(const v1::Manifest& checkpoint, const v1::TrainingState& best) {
+  if (!spec_.validate().has_patience() || spec_.validate().metric() == "bleu" ||
+      state_.has_best_score() || !MayValidateOnSameData(checkpoint, spec_))
+    return;
+  state_.set_best_score(best.validation_loss());
+  state_.set_best_step(best.step());
 }
 
 void Training::ForgetBest() {

@@ -61,6 +61,9 @@ class Training {
   // first worker to load a checkpoint may bring other validation data. It adds to `notes` what the
   // user should know of.
   Status UseData(const v1::Formed& formed, std::vector<std::string>& notes);
+  // If early stopping by the loss is new since `checkpoint`, the score to beat is that of `best`,
+  // an earlier checkpoint that was validated on the same data.
+  void InheritBest(const v1::Manifest& checkpoint, const v1::TrainingState& best);
   // Ranks have been dealt anew.
   void ForgetRanks() {
     if (state_.has_trouble()) state_.mutable_trouble()->clear_suspect_rank();

@@ -20,11 +20,18 @@ std::vector<Use> UsesOf(const Cluster& cluster) {
   std::vector<Use> uses;
   for (const v1::Job* job : cluster.LiveJobs())
     uses.push_back({job->id(), job->folder(), DataPaths(job->spec())});
+  for (const v1::Job* job : cluster.AllJobs()) {
+    // Its checkpoints lack the frozen weights, and it has exported nothing in their place.
+    if (job->state() == v1::JOB_STATE_FAILED && !job->checkpoints().empty() &&
+        job->progress().has_trained_parameters() && job->spec().model().has_pretrained())
+      uses.push_back({job->id(), job->folder(), {job->spec().model().pretrained()}, true});
+  }
   return uses;
 }
 
 Status CheckNotWritten(const Sandbox& sandbox, const std::vector<Use>& uses, const Path& path) {
   for (const Use& use : uses) {
+    if (use.failed) continue;
     const JobFolder folder{sandbox.volume / use.folder};
     if (Overlap(path, folder.checkpoints()) || Overlap(path, folder.history()) ||
         Overlap(path, folder.tensorboard()))
@@ -40,8 +47,9 @@ Status CheckNotRead(const Sandbox& sandbox, const std::vector<Use>& uses, const 
     for (const std::string& input : use.id == except ? std::vector<std::string>() : use.inputs) {
       if (std::ranges::any_of(sandbox.Expand(input).value_or(std::vector<Path>()),
                               [&](const Path& file) { return Overlap(path, file); }))
-        return Error(StatusCode::kFailedPrecondition, "{} reads {}, and has not ended", use.id,
-                     input);
+        return Error(
+            StatusCode::kFailedPrecondition, "{} reads {}, and {}", use.id, input,
+            use.failed ? "cannot be resumed without it; delete that job first" : "has not ended");
     }
   }
   return OkStatus();

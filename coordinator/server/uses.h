@@ -1,4 +1,4 @@
-// What the jobs that have not ended need of the volume, so that nothing takes it from under them.
+// What unfinished jobs need of the volume, so that nothing takes it from under them.
 
 #pragma once
 
@@ -15,6 +15,7 @@ struct Use {
   std::string id;
   std::string folder;
   std::vector<std::string> inputs;
+  bool failed = false;  // The job writes nothing, and needs `inputs` only to be resumed.
 };
 
 // A copy, since the checks touch the disk and so must not hold the core's lock.

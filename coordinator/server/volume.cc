@@ -89,6 +89,13 @@ StatusOr<FolderContents> CarryOut(const OpenFolder& open) {
   }
   for (const int64_t step : later) HS_RETURN_IF_ERROR(Undo(open, step));
   std::error_code error;
+  if (open.frozen_base && found.empty() &&
+      std::filesystem::equivalent(*open.frozen_base, folder.model(), error)) {
+    return Invalid(
+        "model.pretrained is {}, where the export would replace the frozen weights that the "
+        "checkpoints need; use a new folder",
+        folder.model().string());
+  }
   for (const char* name : {kConfigFile, kWeightsFile}) {
     if (!open.first_start || !found.empty() ||
         !std::filesystem::exists(folder.model() / name, error))

@@ -88,7 +88,8 @@ TEST_F(Ending, ValidationTakesFewerSamplesUntilItFitsOrTheJobIsSaved) {
 TEST_F(Ending, BrokenWeightsReplaceNeitherTheModelNorTheLastCheckpoint) {
   Start("checkpoint {keep: 1}");
   RunAll();
-  for (const double loss : {std::nan(""), 1e6}) {
+  // A guess has a loss of 5.
+  for (const double loss : {std::nan(""), 1e6, 6.0}) {
     checked_loss = loss;
     Must(Resume("job-1", "steps: 11 checkpoint {keep: 1}"));
     RunAll();

@@ -30,6 +30,17 @@ def test_it_uploads_as_it_is_told_trains_downloads_the_model_and_frees_the_space
     assert tree(job.parent / "model") == tree(folder / "model")
     assert len(history(folder, "export")) == 1
 
+    theirs = {"model.safetensors": "w", "config.json": "{}", "vocab.txt": "v"}
+    (job.parent / "theirs").mkdir()
+    for name, content in theirs.items():
+        (job.parent / "theirs" / name).write_text(content)
+    guarded.call("export", "rhyme", "--to", job.parent / "theirs")
+    assert {name: (job.parent / f"theirs/{name}.1").read_text() for name in theirs} == theirs
+    with (job.parent / "model/model.safetensors").open("ab") as earlier_export:
+        earlier_export.write(b"other")
+    guarded.call("export", "rhyme", "--to", job.parent / "model")
+    assert tree(job.parent / "model") == tree(folder / "model")
+
     guarded.call("rm", "-r", f"{folder.relative_to(guarded.volume)}/model")
     guarded.call("export", "rhyme")
     assert model_bytes(folder) == model_bytes(job.parent)

@@ -1,5 +1,6 @@
 """The model that is trained and exported is the one that the folder and the job describe."""
 
+import gzip
 import json
 import re
 import subprocess
@@ -152,12 +153,32 @@ def test_frozen_chat_tokens_that_were_never_trained_are_named_with_the_cure(job,
     assert not warnings(tmp_path / "cured")
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "first"),
+    [
+        ("a b's.csv", b'\xef\xbb\xbfq,a\r\n"x,\ny",1\r\nz,2\r\n', "x,\ny"),
+        ("semicolons.csv", b"q;a\nx, y;1\nz;2\n", "x, y"),
+        ("long.csv.gz", gzip.compress(b"q,a\n" + b"x" * 200_000 + b",1\nz,2\n"), "x" * 200_000),
+        ("bare.tsv", b'q\ta\n"x said\t1\nz\t2\n', '"x said'),
+        ("quoted.tsv", 'q\ta\n"x ""y""\nw"\t1\nz\t2\n'.encode("utf-16"), 'x "y"\nw'),
+    ],
+    ids=["excel", "semicolons", "gzip", "bare_quotes", "utf16"],
+)
+def test_the_advice_on_a_table_keeps_every_row(job, folder, name, content, first):
+    (job.parent / name).write_bytes(content)
+    flags = sets(data=json.dumps({"train": name}))
+    error = halfstep("run", job, "--dir", folder, *flags, status=2).stderr
+    subprocess.run(re.search("`(.*)`", error)[1], shell=True, check=True)
+    rows = map(json.loads, (job.parent / f"{name}.jsonl").read_text().splitlines())
+    assert list(rows) == [{"q": first, "a": "1"}, {"q": "z", "a": "2"}]
+
+
 def test_the_advice_on_a_table_and_then_on_its_fields_leads_to_learning_the_answers(job, folder):
     (job.parent / "rows.csv").write_text('instruction,input,output\nAdd.,"2, 3",five\n')
     run = ["run", job, "--dir", folder, *sets(steps=1, batch__size=1)]
     error = halfstep(*run, *sets(data="{train: rows.csv}"), status=2).stderr
-    subprocess.run(re.search("`(.*)`", error)[1], shell=True, check=True, cwd=job.parent)
-    run += sets(data="{train: data.jsonl}")
+    subprocess.run(re.search("`(.*)`", error)[1], shell=True, check=True)
+    run += sets(data="{train: rows.csv.jsonl}")
     halfstep(*run, *advice_in(halfstep(*run, status=2).stderr))
     assert history(folder, "attempt")[0]["tokens"] == len("five\n")
     assert not warnings(folder)

@@ -17,6 +17,7 @@ from harness import (
     model_bytes,
     read_tensors,
     sets,
+    wait_for,
     wait_for_steps,
     warnings,
 )
@@ -93,6 +94,24 @@ def test_an_early_stop_exports_the_best_weights(job, folder):
     assert applied_steps(folder)[-1] >= best + 25
 
 
+def test_early_stopping_that_is_added_later_must_beat_the_best_checkpoint(job, folder):
+    (job.parent / "valid.txt").write_text("half step QXZ JKQ " * 40)
+    flags = sets(
+        optimizer__lr=1e-2, validate__every_steps=5, checkpoint="{every_steps: 5, keep: 1}"
+    )
+    halfstep("run", job, "--dir", folder, *flags, *sets(steps=60))
+    best = min(history(folder, "validation"), key=lambda line: line["loss"])["step"]
+    assert checkpoints(folder) == [best, 60]
+    patient = ["run", job, "--dir", folder, *flags, *sets(steps=200, validate__patience=2)]
+    halfstep(*patient)
+    assert (checkpoints(folder), history(folder, "export")[-1]["step"]) == ([best, 70], best)
+
+    exported = model_bytes(folder)
+    shutil.rmtree(folder / f"checkpoints/step-{best}")
+    assert "stays as it is" in halfstep(*patient).stdout
+    assert model_bytes(folder) == exported
+
+
 def test_a_stop_between_checkpoints_does_not_change_the_mean(job, tmp_path):
     flags = sets(checkpoint="{every_steps: 4, average_last: 3}")
     halfstep("run", job, "--dir", tmp_path / "calm", *flags)
@@ -128,6 +147,9 @@ def test_an_export_holds_nothing_of_an_earlier_one_and_keeps_other_files(job, fo
     halfstep("run", job, "--dir", folder, "--from-step", 0)
     names = {path.name for path in (folder / "model").iterdir()}
     assert names == {"config.json", "config.json.1", "model.safetensors", "notes.txt"}
+    (folder / "model/model.safetensors").write_text("mine")
+    halfstep("run", job, "--dir", folder)
+    assert (folder / "model/model.safetensors.1").read_text() == "mine"
 
 
 @pytest.mark.parametrize("key", ["cursor", "step", "scale", "lr", "format_version"])
@@ -190,7 +212,17 @@ def test_frozen_weights_that_change_under_a_job_are_not_exported(adapters, folde
     base.write_bytes(original[:-8] + bytes(8) if any(original[-8:]) else original[:-2] + b"\1\1")
     assert "no longer has the frozen weights" in run.communicate(timeout=60)[0]
     assert not (folder / "model").exists()
+    generate = [
+        "generate",
+        adapters,
+        "--checkpoint",
+        folder / "checkpoints/step-600",
+        "--prompt",
+        "a",
+    ]
+    assert "does not have the frozen weights" in halfstep(*generate, status=2).stderr
     base.write_bytes(original)
+    halfstep(*generate)
     halfstep("run", adapters, "--dir", folder)
     assert applied_steps(folder) == list(range(1, 601))
 
@@ -203,6 +235,35 @@ def test_a_config_that_changes_between_two_runs_is_refused(adapters, folder):
     edit_json(config, activation_function="relu")
     error = halfstep("run", adapters, "--dir", folder, *sets(steps=4), status=2).stderr
     assert "describes another model" in error
+    generate = [
+        "generate",
+        adapters,
+        "--checkpoint",
+        folder / "checkpoints/step-3",
+        "--prompt",
+        "a",
+    ]
+    assert "describes another model" in halfstep(*generate, status=2).stderr
+
+
+def test_a_job_may_not_export_over_its_own_frozen_weights(adapters):
+    base = adapters.parent / "base"
+    before = model_bytes(base)
+    error = halfstep("run", adapters, "--dir", base, "--from-step", 0, status=2).stderr
+    assert "would replace the frozen weights" in error
+    assert (model_bytes(base), checkpoints(base)) == (before, [12])
+
+
+def test_the_frozen_weights_of_a_failed_job_stay_until_it_is_deleted(job, cluster):
+    cluster.add_worker()
+    cluster.call("submit", job, "--watch")
+    base = cluster.json("status", "job-1")["folder"]
+    cluster.submit_endless(job, *sets(model=f"{{pretrained: {base}/model, lora: {{}}}}"))
+    (job.parent / "train.txt").write_text("changed")
+    wait_for(lambda: cluster.json("status", "job-2")["state"] == "failed")
+    assert "delete that job first" in cluster.call("delete", "job-1", status=1).stderr
+    cluster.call("delete", "job-2")
+    cluster.call("delete", "job-1")
 
 
 def test_a_model_that_another_job_needs_stays_and_delete_takes_only_its_own(job, cluster):

@@ -44,7 +44,15 @@ def test_a_file_is_submitted_followed_and_downloaded_and_reads_as_the_commands_j
         halfstep.Client(guarded.address, ca_file=job)
     assert status.details == guarded.json("status", "rhyme")
     assert client.workers() == guarded.json("workers")
+    theirs = {"model.safetensors": "w", "config.json": "{}", "vocab.txt": "v"}
+    (job.parent / "model").mkdir()
+    for name, content in theirs.items():
+        (job.parent / "model" / name).write_text(content)
     assert running.download(job.parent / "model") == job.parent / "model"
+    with (job.parent / "model/model.safetensors").open("ab") as earlier_export:
+        earlier_export.write(b"other")
+    running.download(job.parent / "model")
+    assert {path.stem: path.read_text() for path in job.parent.glob("model/*.[0-9]")} == theirs
     assert model_bytes(job.parent) == model_bytes(folder)
     running.delete()
     assert client.jobs() == []

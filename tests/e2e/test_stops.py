@@ -61,7 +61,7 @@ def test_signals_to_any_of_its_processes_lose_no_step(job, folder, background, l
         assert_nothing_is_lost(folder)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1, signal.SIGQUIT, signal.SIGALRM])
 def test_one_request_that_arrives_as_two_signals_still_checkpoints(job, folder, background, number):
     run = background("run", job, "--dir", folder, *ENDLESS)
     wait_for_steps(folder, 5)

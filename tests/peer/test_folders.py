@@ -12,7 +12,7 @@ import torch
 import transformers
 from harness import FIXTURES, edit_json, halfstep, history, write_lines
 
-TEXT = "The <plan> <|x|>Half STEP, é<s>scale</s> of<|x|> loss."
+TEXT = "The <plan> <|x|>Half STEP, é<s>scale</s> of<|x|> loss.\n\n  12  3 e\u0301 IT'S"
 CHAT = [
     {"role": "user", "content": "a <|im_end|>"},
     {"role": "assistant", "content": "\nHalf a step é. "},
@@ -74,6 +74,11 @@ def cached_tokens():
                 "unk_token": "<s>",
             },
         ),
+        *[
+            (tokenizer, {"tokenizer_class": f"{family}Tokenizer", "unk_token": "</s>"})
+            for tokenizer in ("chatml", "llama_3")
+            for family in ("GPT2", "GPTNeoX", "Qwen2")
+        ],
         ("llama_2", {"tokenizer_class": "LlamaTokenizer"}),
         ("llama_2", {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}),
         ("bert", {"tokenizer_class": "BertTokenizer", "do_lower_case": False}),
@@ -99,6 +104,24 @@ def test_the_tokens_that_a_template_marks_are_those_that_are_learnt(tmp_path, to
         CHAT, return_assistant_tokens_mask=True
     )
     assert cached_tokens() == (expected.input_ids, expected.assistant_masks)
+
+
+@pytest.mark.parametrize("tools", [None, [{"name": "f"}]])
+@pytest.mark.parametrize("in_files", [False, True])
+def test_named_templates_and_their_arguments_are_used_and_exported(tmp_path, tools, in_files):
+    turns = "{{ mood }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    templates = {"default": turns, "tool_use": "{{ tools | tojson }}" + turns}
+    folder = make_folder(tmp_path / "base", "chatml", {"chat_template": templates})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.save_pretrained(folder, save_jinja_files=in_files)
+    run = train(
+        folder, {"messages": CHAT, "tools": tools, "chat_template_kwargs": {"mood": "glad"}}
+    )
+    for place in (folder, run / "model"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(place)
+        assert (
+            cached_tokens()[0] == tokenizer.apply_chat_template(CHAT, tools, mood="glad").input_ids
+        )
 
 
 @pytest.mark.parametrize("oddity", ["own_head", "rope", "more_tokens"])

@@ -43,6 +43,9 @@ TEST_F(Reading, WhatIsNotPlainTextIsNamedUnlessTheFormatSaysText) {
       {folder_.Write("list.json", "[\n {\"text\": \"a\"}\n]\n"), "starts a list"},
       {folder_.Write("one.json", "{\n \"text\": \"a\"\n}\n"), "over several lines"},
       {folder_.Write("lines.txt", "{\"text\": \"a\"}\n{\"text\": \"b\"}\n"), "holds JSON Lines"},
+      {folder_.Write("long.txt", R"({"text": ")" + std::string(1 << 20, 'a') + "\"}\n"),
+       "holds JSON Lines"},
+      {folder_.Write("list.txt", "[\n {\"text\": \"a\"}\n]\n"), "holds a JSON list"},
       {folder_.Write("wide.txt", std::string("w\0i\0d\0e\0", 8)), "UTF-16 with no byte order"},
       {folder_.Write("ids.npy", "\x93NUMPY and more"), "a NumPy array"}};
   for (const auto& [path, what] : files) {
@@ -68,6 +71,11 @@ TEST_F(Reading, FieldsThatAreLeftOutAreNamedAndAPlusJoinsThem) {
   options_.target_field = "output";
   EXPECT_EQ(Dump(*Must(Open({"t.jsonl"}, 40))), "Add.\n2 and 3\n5Go.\nNo|5\nNo\n");
   EXPECT_THAT(findings_.notes, IsEmpty());
+  folder_.Write("t.jsonl",
+                R"({"a": {"input": "2", "context": "x"}, "output": "5", "history": [["a"]]})");
+  options_.text_field = "a.input";
+  Must(Open({"t.jsonl"}, 40));
+  EXPECT_THAT(findings_.notes, ElementsAre(HasSubstr("fields `a.context`, `history`;")));
 }
 
 TEST_F(Reading, ATextThatWasSavedWithItsFrameHasItOnce) {
@@ -169,9 +177,13 @@ class Chats : public Data {
 TEST_F(Chats, TheDataAndTheTemplateSayWhichTurnsAreLearnt) {
   UseAnswers(plain_);
   EXPECT_EQ(Must(Targets(Two(R"("role": "Assistant")"))), "Half.<|im_end|>Yes<|im_end|>");
-  for (const char* mark : {R"("weight": 0)", R"("train": false)", R"("masked": true)"})
+  for (const char* mark :
+       {R"("weight": 0)", R"("train": false)", R"("masked": true)", R"("loss_mask": 0)"})
     EXPECT_EQ(Must(Targets(Two(R"("role": "assistant", )" + std::string(mark)))), "Yes<|im_end|>");
   EXPECT_THAT(Targets(Two(R"("role": "assistant", "weight": 0.5)")), IsRefusedWith("use 1 or 0"));
+  EXPECT_THAT(Targets(Two(R"("role": "assistant", "mask": 1)")), IsRefusedWith("to `masked`"));
+  Must(Targets(Two(R"("role": "assistant", "reasoning_content": "Hm.")")));
+  EXPECT_THAT(findings_.notes, ElementsAre(HasSubstr("`messages.reasoning_content`; move")));
   for (const char* role : {"gpt", "assistent"})
     EXPECT_THAT(Targets(Two(fmt::format(R"("role": "{}")", role))), IsRefusedWith("rename it"));
   UseAnswers(marked_);

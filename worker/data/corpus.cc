@@ -216,10 +216,12 @@ void Describe(const DataOptions& options, const Records& records, const std::str
                                 tally.empty, all));
   if (!tally.unused_fields.empty())
     notes.push_back(fmt::format(
-        "{}: the model sees nothing of the field{} `{}`; data.text_field and data.target_field "
-        "name what it is to see, and a plus joins fields",
-        key, tally.unused_fields.size() == 1 ? "" : "s", fmt::join(tally.unused_fields, "`, `")));
-  if (tally.chats > 0 && (*options.codec)->chat->turn_ends().empty())
+        "{}: the model sees nothing of the field{} `{}`; {}", key,
+        tally.unused_fields.size() == 1 ? "" : "s", fmt::join(tally.unused_fields, "`, `"),
+        tally.chats > 0 ? "move what it is to see into the `content` of a message"
+                        : "data.text_field and data.target_field name what it is to see, and a "
+                          "plus joins fields"));
+  if (tally.chats > 0 && (*options.codec)->chat.ok() && (*options.codec)->chat->turn_ends().empty())
     notes.push_back(
         fmt::format("{}: the chat template ends no turn with a token of its own, so the model will "
                     "not learn to stop; have the template write eos_token after each answer",

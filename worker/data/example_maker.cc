@@ -169,11 +169,21 @@ Status ExampleMaker::FromDocument(LineFields& fields) {
 }
 
 Status ExampleMaker::FromChat(LineFields& fields) {
-  if (!codec_.chat.ok()) return Invalid("has `messages`, but {}", Message(codec_.chat.status()));
+  const StatusOr<text::ChatFormat>& format =
+      codec_.tool_chat && fields.Has("tools") ? *codec_.tool_chat : codec_.chat;
+  if (!format.ok()) return Invalid("has `messages`, but {}", Message(format.status()));
   HS_ASSIGN_OR_RETURN(const text::ChatFormat::Encoded chat,
-                      codec_.chat->Encode(fields.object(), encoder_));
+                      format->Encode(fields.object(), encoder_));
   for (const char* key : {"messages", "tools", "documents"}) {
-    if (codec_.chat->Reads(key)) fields.MarkUsed(key);
+    if (format->Reads(key)) fields.MarkUsed(key);
+  }
+  fields.MarkUsed("chat_template_kwargs");
+  for (const LineFields::Json& message : fields.object()["messages"]) {
+    for (const auto& [key, value] : message.items()) {
+      if (key != "content" && !text::IsMark(key) && !format->Reads(key) &&
+          LooksLikeContent(key, value))
+        tally_.unused_fields.insert("messages." + Abridge(key, 40));
+    }
   }
   Append(chat.ids, kContextMark);
   for (const Range& run : chat.learnt) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 #include <string>
 #include <vector>
 
@@ -39,6 +40,13 @@ constexpr std::array kSignatures = {
     Signature{0, "%PDF-"sv, "a PDF; extract its text"},
     Signature{0, "\xd0\xcf\x11\xe0\xa1\xb1"sv, "an Office document; save its text as UTF-8"}};
 
+std::vector<std::string_view> Split(std::string_view text, char delimiter) {
+  std::vector<std::string_view> parts;
+  for (const auto& part : std::views::split(text, delimiter))
+    parts.emplace_back(part.begin(), part.end());
+  return parts;
+}
+
 std::vector<std::string_view> FirstLines(std::string_view head) {
   std::vector<std::string_view> lines;
   while (!head.empty() && lines.size() < 2) {
@@ -49,15 +57,42 @@ std::vector<std::string_view> FirstLines(std::string_view head) {
   return lines;
 }
 
-Status RefuseTable(const Path& path, bool has_tabs) {
+// The options with which Python's `csv` reads a table that starts with `head`.
+std::string DialectOf(std::string_view head, char usual_delimiter) {
+  const std::string_view header = head.substr(0, head.find('\n'));
+  char delimiter = usual_delimiter;
+  for (const char other : {',', ';', '\t', '|'}) {
+    if (std::ranges::count(header, other) > std::ranges::count(header, delimiter))
+      delimiter = other;
+  }
+  if (delimiter != '\t') return fmt::format("delimiter='{}', strict=True", delimiter);
+  // Spreadsheets quote a TSV's fields, but most data sets leave quotation marks as plain text.
+  bool one_row_to_a_line = true;
+  bool has_bare_quote = false;
+  for (const std::string_view line : Split(head.substr(0, head.rfind('\n')), '\n')) {
+    one_row_to_a_line &=
+        line.empty() || std::ranges::count(line, '\t') == std::ranges::count(header, '\t');
+    for (const std::string_view field : Split(line, '\t'))
+      has_bare_quote |= field.starts_with('"') && !field.substr(1).ends_with('"');
+  }
+  return fmt::format("dialect='excel-tab', {}", one_row_to_a_line && has_bare_quote
+                                                    ? "quoting=csv.QUOTE_NONE"
+                                                    : "strict=True");
+}
+
+Status RefuseTable(const Path& path, std::string_view head, bool has_tabs) {
+  HS_ASSIGN_OR_RETURN(const File file, File::OpenToRead(path));
+  HS_ASSIGN_OR_RETURN(const std::string start, file.Head(2));
   return Invalid(
-      "{0} is a {1} table; convert it to JSON Lines with `python3 -c \"import csv, json, sys; "
-      "[print(json.dumps(row)) for row in csv.DictReader(open(sys.argv[1], newline='', "
-      "encoding='utf-8-sig'){2})]\" {3} > data.jsonl`, or set data.format to text to learn it as "
-      "it "
+      "{} is a {} table; convert it to {}.jsonl with `python3 -c \"import csv, gzip, json, sys; "
+      "csv.field_size_limit(1 << 24); rows = list(csv.DictReader({}(sys.argv[1], 'rt', newline='', "
+      "encoding='{}'), {})); out = open(sys.argv[1] + '.jsonl', 'x'); [print(json.dumps(row), "
+      "file=out) for row in rows]; out.close()\" {}`, or set data.format to text to learn it as it "
       "stands",
-      path.string(), has_tabs ? "TSV" : "CSV", has_tabs ? ", dialect='excel-tab'" : "",
-      path.filename().string());
+      path.string(), has_tabs ? "TSV" : "CSV", path.filename().string(),
+      start == "\x1f\x8b" ? "gzip.open" : "open",
+      start == "\xff\xfe" || start == "\xfe\xff" ? "utf-16" : "utf-8-sig",
+      DialectOf(head, has_tabs ? '\t' : ','), ShellWord(path));
 }
 
 Status CheckIsPlainText(const Path& path, std::string_view head) {
@@ -70,7 +105,15 @@ Status CheckIsPlainText(const Path& path, std::string_view head) {
         "has zero bytes, so it is not text, or is UTF-16 with no byte order mark; save it as "
         "UTF-8, set data.format to tokens if it holds ids");
   const std::vector<std::string_view> lines = FirstLines(head);
-  const auto is_object = [](std::string_view line) { return ParseJsonObject(line).ok(); };
+  // A long line may go on past the head.
+  const auto is_object = [&](std::string_view line) {
+    return ParseJsonObject(line).ok() || (line.end() == head.end() && line.starts_with("{\""));
+  };
+  std::string start(head.substr(0, 64));
+  std::erase_if(start,
+                [](char letter) { return std::isspace(static_cast<unsigned char>(letter)); });
+  if (start.starts_with("[{\""))
+    return refuse("holds a JSON list; convert it to a .jsonl file with `jq -c '.[]'`");
   if (!lines.empty() && std::ranges::all_of(lines, is_object))
     return refuse("holds JSON Lines; set data.format to jsonl");
   return OkStatus();
@@ -97,7 +140,7 @@ Status CheckFileKind(const Path& path, ReadAs reading) {
   for (const bool has_tabs : {false, true}) {
     const std::string extension = has_tabs ? ".tsv" : ".csv";
     if ((name.ends_with(extension) || name.ends_with(extension + ".gz")) && !head.starts_with('{'))
-      return RefuseTable(path, has_tabs);
+      return RefuseTable(path, head, has_tabs);
   }
   return reading == ReadAs::kPlainText ? CheckIsPlainText(path, head) : OkStatus();
 }

@@ -20,8 +20,10 @@ constexpr std::array kPromptNames = {"system",  "system_prompt", "instruction", 
 constexpr std::array kAnswerNames = {"completion", "output",   "response", "answer",
                                      "target",     "solution", "summary",  "chosen"};
 constexpr std::array kOtherContentNames = {
-    "text",     "text_pair",     "title", "body",   "content", "rejected", "answers",
-    "messages", "conversations", "tools", "labels", "label",   "choices",  "reasoning"};
+    "text",     "text_pair", "title",    "body",          "content",
+    "rejected", "answers",   "messages", "conversations", "tools",
+    "labels",   "label",     "choices",  "reasoning",     "reasoning_content",
+    "thinking", "history"};
 
 // Null if it is missing or null.
 const Json* FieldOf(const Json& object, const std::string& name) {
@@ -32,6 +34,8 @@ const Json* FieldOf(const Json& object, const std::string& name) {
   const Json* inner = dot == std::string::npos ? nullptr : FieldOf(object, name.substr(0, dot));
   return inner == nullptr ? nullptr : FieldOf(*inner, name.substr(dot + 1));
 }
+
+}  // namespace
 
 bool LooksLikeContent(const std::string& name, const Json& value) {
   if (value.is_null() || (value.is_structured() && value.empty())) return false;
@@ -46,8 +50,6 @@ bool LooksLikeContent(const std::string& name, const Json& value) {
          (is_among(kPromptNames) || is_among(kAnswerNames) || is_among(kOtherContentNames) ||
           std::ranges::count(text, ' ') >= kProseSpaces);
 }
-
-}  // namespace
 
 bool LineFields::Has(const std::string& name) const { return FieldOf(object_, name) != nullptr; }
 
@@ -115,16 +117,23 @@ std::string LineFields::Advice(std::string_view setting) const {
 
 std::vector<std::string> LineFields::Unused() const {
   std::vector<std::string> unused;
-  for (const auto& entry : object_.items()) {
-    const Json& value = entry.value();
-    if (used_.contains(entry.key()) || !LooksLikeContent(entry.key(), value)) continue;
+  const auto check = [&](const std::string& path, const std::string& key, const Json& value) {
+    if (used_.contains(path) || !LooksLikeContent(key, value)) return;
     // Some data sets have the parts of their `text` beside it.
     const auto holds = [&](std::string_view text) {
       return text.find(value.get_ref<const std::string&>()) != std::string_view::npos;
     };
-    if (!value.is_string() || Lowercase(entry.key()).starts_with("label") ||
+    if (!value.is_string() || Lowercase(key).starts_with("label") ||
         std::ranges::none_of(texts_, holds))
-      unused.push_back(Abridge(entry.key(), 40));
+      unused.push_back(Abridge(path, 40));
+  };
+  for (const auto& [key, value] : object_.items()) {
+    check(key, key, value);
+    // An object that gave one text may hold others.
+    const auto inner = used_.lower_bound(key + ".");
+    if (!value.is_object() || inner == used_.end() || !inner->starts_with(key + ".")) continue;
+    for (const auto& [name, field] : value.items())
+      check(fmt::format("{}.{}", key, name), name, field);
   }
   return unused;
 }

@@ -10,6 +10,9 @@
 
 namespace halfstep {
 
+// Whether a field's name or its words suggest that a model was meant to see it.
+bool LooksLikeContent(const std::string& name, const nlohmann::ordered_json& value);
+
 // The fields of one line of JSON Lines, and which of them have been used. A name with a dot goes
 // into an object. Errors read on from "line 3".
 class LineFields {

@@ -27,9 +27,9 @@ Layout LayoutOf(std::string_view head) {
   return {};
 }
 
-uint64_t IdAt(const char* ids, int64_t index, int64_t width) {
+uint64_t IdAt(std::string_view ids, int64_t index, int64_t width) {
   uint64_t id = 0;
-  std::memcpy(&id, ids + width * index, width);
+  std::memcpy(&id, &ids[width * index], width);
   return id;
 }
 
@@ -40,8 +40,8 @@ int64_t WidthOfBareIds(std::string_view head, int64_t file_bytes) {
     uint64_t largest = 0;
     uint64_t largest_low = 0;
     for (int64_t i = 0; i < std::ssize(head) / width; ++i) {
-      largest = std::max(largest, IdAt(head.data(), i, width));
-      largest_low = std::max(largest_low, IdAt(head.data(), i, width) & 0xffff);
+      largest = std::max(largest, IdAt(head, i, width));
+      largest_low = std::max(largest_low, IdAt(head, i, width) & 0xffff);
     }
     const uint64_t limit = largest_low < 256 ? 256 : 1 << 20;
     if (file_bytes % width == 0 && largest > 0 && largest < limit) return width;
@@ -63,7 +63,7 @@ class TokenFile final : public TokenStream {
     HS_ASSIGN_OR_RETURN(const std::string ids, file_.ReadUpTo(Locate(first).offset_bytes,
                                                               std::ssize(out) * layout_.width));
     for (int64_t i = 0; i < std::ssize(out); ++i) {
-      const uint64_t id = IdAt(ids.data(), i, layout_.width);
+      const uint64_t id = IdAt(ids, i, layout_.width);
       if (id >= vocabulary_) return file_.Changed();
       out[i] = static_cast<int32_t>(id);
     }
@@ -80,7 +80,7 @@ class TokenFile final : public TokenStream {
           file_.Read(Locate(first).offset_bytes, std::as_writable_bytes(std::span(block))));
       checksum.Add(std::as_bytes(std::span(block)));
       for (int64_t i = 0; i < count; ++i) {
-        if (const uint64_t id = IdAt(block.data(), i, layout_.width); id >= vocabulary_) {
+        if (const uint64_t id = IdAt(block, i, layout_.width); id >= vocabulary_) {
           return Invalid(
               "{} has the token id {} at offset {}, but the model has only {} tokens; was it made "
               "with another tokenizer? If its ids are not {} bits wide, set data.format to uint16, "

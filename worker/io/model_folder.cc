@@ -20,6 +20,7 @@
 namespace halfstep {
 namespace {
 
+constexpr const char* kTemplateFolder = "additional_chat_templates";
 constexpr int64_t kMostSmallFileBytes = 128 << 20;
 constexpr size_t kMostWeightFiles = 1000;
 constexpr const char* kIndexName = "model.safetensors.index.json";
@@ -155,6 +156,30 @@ StatusOr<StoredTensors> ModelFolder::OpenWeights() const {
 
 Status ModelFolder::ReadTokenizerFiles(SmallFiles& files) const {
   for (const char* name : kTokenizerFiles) HS_RETURN_IF_ERROR(ReadIfThere(name, files));
+  return Has(kTemplateFolder) ? GatherChatTemplates(files) : OkStatus();
+}
+
+Status ModelFolder::GatherChatTemplates(SmallFiles& files) const {
+  constexpr size_t kMaxTemplates = 16;
+  HS_ASSIGN_OR_RETURN(const Path folder, sandbox_.LocateInput(path_ / kTemplateFolder));
+  HS_ASSIGN_OR_RETURN(std::vector<std::string> names, ListFolder(folder));
+  std::erase_if(names, [](const std::string& name) { return !name.ends_with(".jinja"); });
+  if (names.empty()) return OkStatus();
+  if (names.size() > kMaxTemplates)
+    return Invalid("{} has over {} templates", folder.string(), kMaxTemplates);
+  SmallFiles templates;
+  if (auto usual = files.extract("chat_template.jinja")) templates["default"] = usual.mapped();
+  for (const std::string& name : names)
+    HS_RETURN_IF_ERROR(ReadIfThere(Path(kTemplateFolder) / name, templates));
+  StatusOr<nlohmann::json> settings =
+      ParseJsonObject(files.try_emplace("tokenizer_config.json", "{}").first->second);
+  if (!settings.ok()) return Invalid("tokenizer_config.json {}", Message(settings.status()));
+  nlohmann::json& list = (*settings)["chat_template"] = nlohmann::json::array();
+  for (const auto& [name, source] : templates) {
+    if (!IsUtf8(name + source)) return Invalid("the chat template {} is not UTF-8", name);
+    list.push_back({{"name", Path(name).stem().string()}, {"template", source}});
+  }
+  files["tokenizer_config.json"] = settings->dump(2) + "\n";
   return OkStatus();
 }
 
@@ -174,8 +199,8 @@ Status ReadTokenizerFiles(const std::string& name, const Sandbox& sandbox, Small
   return files.contains("tokenizer.json") ? OkStatus() : Invalid("{} has no tokenizer.json", name);
 }
 
-Status WriteModelFolder(const Path& folder, std::span<const TensorInfo> tensors,
-                        const FloatSource& source, const SmallFiles& files) {
+StatusOr<std::string> WriteModelFolder(const Path& folder, std::span<const TensorInfo> tensors,
+                                       const FloatSource& source, const SmallFiles& files) {
   std::vector<float> values;
   const auto convert = [&](size_t index, int64_t offset, std::span<std::byte> out) {
     const TensorInfo& tensor = tensors[index];
@@ -185,10 +210,11 @@ Status WriteModelFolder(const Path& folder, std::span<const TensorInfo> tensors,
     std::memcpy(out.data(), values.data(), out.size());
     return OkStatus();
   };
-  HS_RETURN_IF_ERROR(WriteIfThereIsRoom(folder / kWeightsFile, tensors, convert).status());
+  HS_ASSIGN_OR_RETURN(const WrittenFile weights,
+                      WriteIfThereIsRoom(folder / kWeightsFile, tensors, convert));
   for (const auto& [name, content] : files)
     HS_RETURN_IF_ERROR(WriteFileAtomically(folder / name, content));
-  return OkStatus();
+  return weights.checksum;
 }
 
 }  // namespace halfstep

@@ -31,6 +31,9 @@ class ModelFolder {
  private:
   ModelFolder(Path path, Sandbox sandbox) : path_(std::move(path)), sandbox_(std::move(sandbox)) {}
   StatusOr<nlohmann::json> ReadJson(const std::string& name) const;
+  // Moves the templates that have files of their own into the list of named ones in
+  // tokenizer_config.json. `transformers` reads both forms alike, and an export has no subfolders.
+  Status GatherChatTemplates(SmallFiles& files) const;
   Status ReadIfThere(const std::string& name, SmallFiles& files) const;
   Status ExplainMissingWeights() const;
 
@@ -44,8 +47,9 @@ Status ReadTokenizerFiles(const std::string& name, const Sandbox& sandbox, Small
 // Fills `out` with the elements of tensor number `index` from `first` on. Calls come in order.
 using FloatSource = std::function<Status(size_t index, int64_t first, std::span<float> out)>;
 
-// Writes model.safetensors, in the types that `tensors` name, and `files` beside it.
-Status WriteModelFolder(const Path& folder, std::span<const TensorInfo> tensors,
-                        const FloatSource& source, const SmallFiles& files);
+// Writes model.safetensors, in the types that `tensors` name, and `files` beside it. Returns the
+// checksum of model.safetensors.
+StatusOr<std::string> WriteModelFolder(const Path& folder, std::span<const TensorInfo> tensors,
+                                       const FloatSource& source, const SmallFiles& files);
 
 }  // namespace halfstep

@@ -10,6 +10,7 @@
 #include "common/job/json.h"
 #include "worker/models/architectures.h"
 #include "worker/runtime/pretrained_config.h"
+#include "worker/train/frozen_weights.h"
 
 namespace halfstep {
 namespace {
@@ -64,7 +65,7 @@ class SourceReader {
 
   Status Build() {
     StatusOr<std::unique_ptr<Model>> model = BuildModel(config_, OptionsOf(spec_.model()));
-    if (model.ok()) source_.model = *std::move(model);
+    if (model.ok()) source_.model.swap(*model);
     if (!spec_.model().has_pretrained() ||
         Message(model.status()).find("is not a key of this model") == std::string::npos)
       return model.status();
@@ -202,6 +203,21 @@ class SourceReader {
   bool grows_ = false;
 };
 
+// A checkpoint holds neither the config nor the frozen weights, only their fingerprints.
+Status CheckIsModelOf(const v1::TrainingState& state, const ModelSource& source) {
+  if (!state.config_fingerprint().empty() &&
+      state.config_fingerprint() != source.model->config_fingerprint)
+    return Invalid(
+        "the config.json of model.pretrained describes another model than the checkpoint was "
+        "trained with; put the first one back");
+  if (state.frozen_fingerprint().empty()) return OkStatus();
+  HS_ASSIGN_OR_RETURN(const uint64_t frozen, ReadFrozenFingerprint(*source.model, source.weights));
+  if (state.frozen_fingerprint() == fmt::format("{:016x}", frozen)) return OkStatus();
+  return Invalid(
+      "model.pretrained does not have the frozen weights that the checkpoint was trained with; put "
+      "them back");
+}
+
 }  // namespace
 
 ModelOptions OptionsOf(const v1::ModelSpec& model) {
@@ -228,6 +244,7 @@ StatusOr<ModelSource> ModelSource::Open(const v1::JobSpec& spec, const Options& 
       SourceReader(spec, options.sandbox, manifest->state().model_rules(), notes).Read());
   HS_RETURN_IF_ERROR(
       AboutKey(kFlag, source.weights.UseCheckpoints(*source.model, std::span(&folder, 1))));
+  HS_RETURN_IF_ERROR(CheckIsModelOf(manifest->state(), source));
   return source;
 }
 

@@ -62,6 +62,7 @@ Status DescribeStops(const Model& model, const text::Codec& codec, bool chats, S
   };
   add(codec.stops);
   if (chats && codec.chat.ok()) add(codec.chat->turn_ends());
+  if (chats && codec.tool_chat && codec.tool_chat->ok()) add((*codec.tool_chat)->turn_ends());
 
   // Without that file, `transformers` goes by config.json.
   HS_ASSIGN_OR_RETURN(ConfigJson generation, text::ReadCompanion(files, kGenerationConfigFile));

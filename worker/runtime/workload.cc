@@ -48,7 +48,7 @@ StatusOr<Tally> OpenData(const v1::JobSpec& spec, DataOptions options, Workload&
   if (!data.train().empty()) {
     HS_ASSIGN_OR_RETURN(train, OpenCorpus(options, train_files, findings));
   }
-  const Tally tally = findings.tally;
+  Tally tally = findings.tally;
   if (data.has_valid_fraction()) {
     HS_ASSIGN_OR_RETURN(std::tie(train, valid), HoldOut(train, data.valid_fraction()));
   } else if (!data.valid().empty()) {

@@ -88,9 +88,14 @@ Status ChatFormat::FindTurnEnds(const Tokenizer& tokenizer) {
 
 StatusOr<ChatJson> ChatFormat::VariablesFor(const ChatJson& chat, bool prompts) const {
   ChatJson variables = names_;
+  if (const ChatJson more = chat.value("chat_template_kwargs", ChatJson()); !more.is_null()) {
+    if (!more.is_object()) return Invalid("has `chat_template_kwargs` that is not an object");
+    variables.update(more);
+  }
   HS_ASSIGN_OR_RETURN(variables["messages"], ReadMessages(chat["messages"]));
   for (const char* key : {"tools", "documents"}) {
-    variables[key] = chat.value(key, ChatJson());
+    if (const ChatJson given = chat.value(key, ChatJson()); !given.is_null())
+      variables[key] = given;
     if (variables[key].is_string())
       return Invalid("has `{}` as text, but a template takes a list; parse the JSON in it", key);
   }

@@ -24,7 +24,8 @@ class ChatFormat {
   static StatusOr<ChatFormat> Create(const std::string& source, const Tokenizer& tokenizer,
                                      ChatJson names);
 
-  // These take a `chat` with `messages` and perhaps `tools`. Their errors read on from "line 3".
+  // These take a `chat` with `messages` and perhaps `tools`, `documents` and
+  // `chat_template_kwargs`. Their errors read on from "line 3".
   // What is learnt is the template's {% generation %} blocks if it has any, and otherwise each of
   // the assistant's turns with the token that ends it.
   StatusOr<Encoded> Encode(const ChatJson& chat, Encoder& encoder) const;

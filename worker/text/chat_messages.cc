@@ -14,8 +14,11 @@ namespace halfstep::text {
 namespace {
 
 // The keys with which fine-tuning tools mark a turn, each with the value that leaves it out.
-constexpr std::array kMarks = {std::pair("weight", false), std::pair("train", false),
-                               std::pair("training", false), std::pair("loss", false),
+constexpr std::array kMarks = {std::pair("weight", false),      std::pair("train", false),
+                               std::pair("training", false),    std::pair("trainable", false),
+                               std::pair("learn", false),       std::pair("loss", false),
+                               std::pair("loss_mask", false),   std::pair("step_loss_mask", false),
+                               std::pair("loss_weight", false), std::pair("loss_scale", false),
                                std::pair("masked", true)};
 
 // None if the message lacks the mark, or gives it a value other than true, false, 1 and 0.
@@ -50,6 +53,10 @@ Status CheckMessage(const ChatJson& message) {
       return Invalid("whose `{}` is {}, but a turn is either learnt or not; use 1 or 0", key,
                      Abridge(message[key].dump(), 40));
   }
+  if (!message.value("mask", ChatJson()).is_null())
+    return Invalid(
+        "with a `mask`, which some tools set to learn a turn and others to leave it out; rename "
+        "it to `train` or to `masked`");
   if (!message.value("function_call", ChatJson()).is_null())
     return Invalid("with a `function_call`, which templates leave out; put it in `tool_calls`");
   return OkStatus();
@@ -78,6 +85,10 @@ bool IsLearnt(const ChatJson& message) {
          });
 }
 
+bool IsMark(std::string_view key) {
+  return std::ranges::any_of(kMarks, [&](const auto& mark) { return key == mark.first; });
+}
+
 bool HasToolCalls(const ChatJson& message) {
   return message.contains("tool_calls") && message["tool_calls"].is_array() &&
          !message["tool_calls"].empty();
@@ -91,8 +102,8 @@ bool ParseToolArguments(ChatJson& messages) {
       ChatJson& function = call.contains("function") ? call["function"] : call;
       if (!function.contains("arguments") || !function["arguments"].is_string()) continue;
       StatusOr<ChatJson> parsed = ParseOrderedJsonObject(function["arguments"].get<std::string>());
-      if (parsed.ok()) function["arguments"] = *std::move(parsed);
       any |= parsed.ok();
+      if (parsed.ok()) function["arguments"] = *std::move(parsed);
     }
   }
   return any;

@@ -19,6 +19,8 @@ StatusOr<ChatJson> ReadMessages(const ChatJson& messages);
 // Whether a message that ReadMessages gave is the assistant's, and is not marked as one to leave
 // out.
 bool IsLearnt(const ChatJson& message);
+// Whether a message's key is one that says if the turn is learnt.
+bool IsMark(std::string_view key);
 bool HasToolCalls(const ChatJson& message);
 
 // Replaces each tool call's arguments that are JSON in a string by that JSON. Returns whether there

@@ -30,14 +30,16 @@ Status ReadTokenizer(const Companions& files, const Json& settings, Codec& codec
   return OkStatus();
 }
 
-std::string TemplateSource(const Companions& files, const Json& settings) {
-  if (files.contains("chat_template.jinja")) return files.at("chat_template.jinja");
-  const Json given = settings.value("chat_template", Json());
-  for (const Json& one : given) {
-    const Json source = one.is_object() && one.value("name", Json()) == "default"
-                            ? one.value("template", Json())
-                            : one;
-    if (source.is_string()) return source;
+// Empty if there is no template of this name. One that has no name is called "default".
+std::string TemplateSource(const Companions& files, const Json& settings, const std::string& name) {
+  const auto file = files.find("chat_template.jinja");
+  const Json given =
+      file != files.end() ? Json(file->second) : settings.value("chat_template", Json());
+  if (given.is_string()) return name == "default" ? given.get<std::string>() : "";
+  for (const auto& [key, one] : given.items()) {
+    const bool named = one.is_object() ? one.value("name", Json()) == name : key == name;
+    const Json source = one.is_object() ? one.value("template", Json()) : one;
+    if (named && source.is_string()) return source;
   }
   return "";
 }
@@ -45,7 +47,9 @@ std::string TemplateSource(const Companions& files, const Json& settings) {
 }  // namespace
 
 StatusOr<Codec> Codec::Create(const Companions& files, const nlohmann::json& config) {
-  HS_ASSIGN_OR_RETURN(const Json settings, ReadTokenizerSettings(files));
+  HS_ASSIGN_OR_RETURN(Json settings, ReadTokenizerSettings(files));
+  // `AutoTokenizer` gives this family its own class, whichever the folder names.
+  if (config.value("model_type", Json()) == "qwen2") settings["tokenizer_class"] = "Qwen2Tokenizer";
   HS_ASSIGN_OR_RETURN(const Json generation, ReadCompanion(files, "generation_config.json"));
   const nlohmann::ordered_json names = NamedTokens(settings);
   Codec codec{.tokenizer = Tokenizer::Bytes()};
@@ -75,8 +79,10 @@ StatusOr<Codec> Codec::Create(const Companions& files, const nlohmann::json& con
   if (const std::vector<int32_t> start = IdsUnder(config, "decoder_start_token_id"); !start.empty())
     codec.decoder_start = start.front();
 
-  const std::string source = TemplateSource(files, settings);
+  const std::string source = TemplateSource(files, settings, "default");
   if (!source.empty()) codec.chat = ChatFormat::Create(source, codec.tokenizer, names);
+  if (const std::string tools = TemplateSource(files, settings, "tool_use"); !tools.empty())
+    codec.tool_chat = ChatFormat::Create(tools, codec.tokenizer, names);
   codec.fingerprint = ChecksumOf(fmt::format(
       "{} {} {} {}", codec.tokenizer.is_bytes() ? "" : ChecksumOf(files.at("tokenizer.json")),
       codec.end.value_or(-1), settings.dump(), source));

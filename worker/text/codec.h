@@ -33,6 +33,8 @@ struct Codec {
   std::optional<int32_t> mask;
   std::optional<int32_t> decoder_start;
   StatusOr<ChatFormat> chat = Invalid("the tokenizer has no chat template");
+  // The template named "tool_use", which takes the place of `chat` for a chat that has `tools`.
+  std::optional<StatusOr<ChatFormat>> tool_chat;
 };
 
 }  // namespace halfstep::text

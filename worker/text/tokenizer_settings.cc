@@ -13,6 +13,9 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr const char* kDecoderKey = "added_tokens_decoder";
+constexpr const char* kQwen2Words =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|)"
+    R"(\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 // A token is its text, or else an object with a `content`. Null if it is neither.
 Json ContentOf(const Json& token) {
@@ -120,9 +123,19 @@ void SetStages(const Json& settings, Json& tokenizer) {
     normalizer["lowercase"] = flag("do_lower_case", true);
     normalizer["handle_chinese_chars"] = flag("tokenize_chinese_chars", true);
     normalizer["strip_accents"] = settings.value("strip_accents", Json());
-  } else if (is({"GPT2", "GPTNeoX", "Roberta", "Bart"}) && splitter.is_object() &&
-             splitter["type"] == "ByteLevel") {
-    splitter["add_prefix_space"] = flag("add_prefix_space", false);
+  } else if (is({"GPT2", "GPTNeoX", "Roberta", "Bart", "Qwen2"}) &&
+             splitter.dump().find(R"("type":"ByteLevel")") != std::string::npos) {
+    normalizer = is({"GPTNeoX", "Qwen2"}) ? Json{{"type", "NFC"}} : Json();
+    splitter = {{"type", "ByteLevel"},
+                {"add_prefix_space", flag("add_prefix_space", false)},
+                {"trim_offsets", true},
+                {"use_regex", !is({"Qwen2"})}};
+    const Json words = {{"type", "Split"},
+                        {"pattern", {{"Regex", kQwen2Words}}},
+                        {"behavior", "Isolated"},
+                        {"invert", false}};
+    if (is({"Qwen2"}))
+      splitter = {{"type", "Sequence"}, {"pretokenizers", Json::array({words, splitter})}};
   } else if (is({"Llama"}) && tokenizer.at("model").value("byte_fallback", false)) {
     normalizer = nullptr;
     splitter = {{"type", "Metaspace"},

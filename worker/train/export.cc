@@ -114,12 +114,14 @@ StatusOr<std::vector<v1::ExportedFile>> ExportModel(Device& device, const Model&
                 out.begin());
     return OkStatus();
   };
-  HS_RETURN_IF_ERROR(WriteModelFolder(folder, infos, read, files));
+  HS_ASSIGN_OR_RETURN(const std::string checksum, WriteModelFolder(folder, infos, read, files));
   if (reader.frozen_fingerprint() != frozen_fingerprint)
     return Invalid(
         "model.pretrained no longer has the frozen weights that the job trained with; put them "
         "back, and resume the job");
-  std::vector<v1::ExportedFile> written;
+  std::vector<v1::ExportedFile> written(1);
+  written[0].set_name(kWeightsFile);
+  written[0].set_xxh3(checksum);
   for (const auto& [name, content] : files) {
     written.emplace_back().set_name(name);
     written.back().set_xxh3(ChecksumOf(content));

@@ -22,6 +22,23 @@ StatusOr<uint64_t> DigestOf(Device& device, std::span<const Tensor> buffers) {
   return digest;
 }
 
+StatusOr<uint64_t> ReadFrozenFingerprint(const Model& model, const WeightSource& source) {
+  constexpr int64_t kBlockElements = 1 << 18;
+  uint64_t fingerprint = 0;
+  std::vector<float> values;
+  for (const Parameter* parameter : model.parameters()) {
+    if (!parameter->frozen) continue;
+    Checksum checksum;
+    for (int64_t first = 0; first < parameter->elements(); first += kBlockElements) {
+      values.resize(std::min(kBlockElements, parameter->elements() - first));
+      HS_RETURN_IF_ERROR(source.Read(*parameter, first, values));
+      checksum.Add(std::as_bytes(std::span(values)));
+    }
+    fingerprint += FingerprintTerm(*parameter, checksum);
+  }
+  return fingerprint;
+}
+
 Status FrozenWeights::Use(DType dtype, const WeightSource& source) {
   if (parameters_.empty() || (loaded_ && weights_.dtype == dtype)) return OkStatus();
   loaded_ = false;

@@ -45,6 +45,9 @@ inline uint64_t FingerprintTerm(const Parameter& parameter, const Checksum& valu
   return ChildKey(ChildKey(0, parameter.name), values.Hex());
 }
 
+// The fingerprint that FrozenWeights would give for the whole model. It reads all frozen weights.
+StatusOr<uint64_t> ReadFrozenFingerprint(const Model& model, const WeightSource& source);
+
 // Waits for the device. A hash of buffers whose sizes are multiples of 8 bytes.
 StatusOr<uint64_t> DigestOf(Device& device, std::span<const Tensor> buffers);
 

@@ -77,8 +77,9 @@ StatusOr<std::string> WeightSource::FindUntied(const Model& model, const StoredT
     if (!model.layout.aliases.contains(parameter->name)) continue;
     std::vector<std::string> names = SpellingsOf(model.layout, *parameter);
     std::erase_if(names, [&](const std::string& name) { return !tensors.Has(name); });
-    std::ranges::stable_partition(
+    const auto own = std::ranges::find_if(
         names, [&](const std::string& name) { return parameter->name.ends_with(name); });
+    if (own != names.end()) std::iter_swap(names.begin(), own);
     for (size_t i = 1; i < names.size(); ++i) {
       HS_ASSIGN_OR_RETURN(const bool equal, HaveEqualValues(tensors, names[0], names[i]));
       if (!equal) return names[i];

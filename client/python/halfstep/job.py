@@ -217,7 +217,7 @@ class Job:
             if all(line["event"] != "export" for line in self._events(before)):
                 raise Error(f"{self.id} could not export: {self.status().reason}")
         target = Path(folder).expanduser().absolute()
-        volume.download(self._line, str(model), target, progress)
+        volume.download_model(self._line, str(model), target, progress)
         return target
 
     def delete(self) -> None:

@@ -1,6 +1,7 @@
 """Files to and from the shared volume. Only what the other end lacks is sent."""
 
 import hashlib
+import itertools
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -15,6 +16,20 @@ from .line import Line, PathLike, Patience
 
 BLOCK_BYTES = 1 << 20
 MOST_DEPTH = 32
+# The files beside a model that `transformers` reads with it.
+COMPANIONS = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "spiece.model",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,7 @@ class _Item:
     local: Path
     remote: str
     size: int
+    sets_aside: bool = False  # A different file at `local` is renamed, and not replaced.
 
 
 def on_volume(path: PathLike) -> str:
@@ -42,6 +58,18 @@ def _hash(path: Path, size: int) -> "hashlib._Hash":
             digest.update(block)
             size -= len(block)
     return digest
+
+
+def _set_aside(path: Path) -> None:
+    names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+    path.rename(next(name for name in names if not name.exists()))
+
+
+def _is_halfsteps_weights(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b'"producer":"halfstep"' in file.read(256)
 
 
 def _walk(local: Path, remote: PurePosixPath, depth: int = 0) -> Iterator[_Item]:
@@ -147,6 +175,8 @@ class _Mover:
         if digest.hexdigest() != message.sha256:
             partial.unlink()
             raise Error(f"{item.local} arrived with the wrong checksum", "DATA_LOSS")
+        if item.sets_aside and item.local.exists():
+            _set_aside(item.local)
         partial.replace(item.local)
 
 
@@ -178,3 +208,19 @@ def download(line: Line, source: str, destination: PathLike, progress: bool) -> 
         if not file.is_folder:
             items.append(_Item(local / below, file.path, file.size_bytes))
     return _Mover(line, items, progress).run(_Mover.download)
+
+
+def download_model(line: Line, source: str, folder: Path, progress: bool) -> None:
+    """Replaces weights that Halfstep wrote, and renames any other file that is in the way."""
+    items = []
+    for file in listing(line, source, recursive=False):
+        local = folder / PurePosixPath(file.path).name
+        if not file.is_folder:
+            items.append(_Item(local, file.path, file.size_bytes, not _is_halfsteps_weights(local)))
+    config = folder / "config.json"
+    earlier_config = config.read_bytes() if config.is_file() else None
+    _Mover(line, items, progress).run(_Mover.download)
+    if earlier_config is not None and earlier_config != config.read_bytes():
+        for name in set(COMPANIONS) - {item.local.name for item in items}:
+            if (folder / name).exists():
+                _set_aside(folder / name)

@@ -314,7 +314,9 @@ TEST(VirtualGpu, AnAbortWaitsForAFrozenRankOnTheSameHost) {
   ncclComm_t communicator = nullptr;
   ncclCommInitRankConfig(&communicator, 2, id, rank, &config);
   EXPECT_EQ(Finish(communicator), ncclSuccess);
-  while (child == 0) pause();
+  if (child == 0) {
+    while (true) pause();
+  }
   auto aborted = std::async(std::launch::async, &ncclCommAbort, communicator);
   EXPECT_EQ(aborted.wait_for(std::chrono::milliseconds(100)), std::future_status::timeout);
   kill(child, SIGKILL);
