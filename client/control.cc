@@ -188,11 +188,6 @@ Status Resume(Connection& connection, const Arguments& arguments) {
   HS_ASSIGN_OR_RETURN(*request.mutable_amendment(), ReadAmendment(arguments.overrides));
   if (arguments.from_step) request.set_from_step(*arguments.from_step);
   HS_ASSIGN_OR_RETURN(const v1::Job before, connection.Get(arguments.job));
-  // An earlier release would take the request, and ignore these parts of it. It lacks this call.
-  if (!arguments.overrides.empty() || arguments.from_step) {
-    if (Status known = connection.Update(before.id(), {}).status(); absl::IsUnimplemented(known))
-      return known;
-  }
   request.set_job(before.id());
   HS_ASSIGN_OR_RETURN(const v1::ResumeJobResponse response, connection.Resume(request));
   for (const std::string& change : response.changes()) Remark("changed " + change);

@@ -276,7 +276,7 @@ Status CheckDataIsOnVolume(Connection& connection, const Path& job_file, const v
   std::vector<std::string> commands;
   for (const std::string& pattern : DataPaths(spec)) {
     const Path start = Matches(job_file.parent_path(), pattern) ? job_file.parent_path() : Path();
-    // An earlier release cannot tell, and its workers will.
+    // If the coordinator cannot be asked, the submission that follows says why.
     if (commands.size() < kMostCommands && Matches(start, pattern) &&
         !RemoteVolume(connection).HasData(pattern).value_or(true))
       commands.push_back(HowToUpload(start, pattern));

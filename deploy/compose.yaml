@@ -13,7 +13,7 @@ services:
     build: {context: .., dockerfile: deploy/Dockerfile}
     command:
       [halfstep-coordinator, "--listen=0.0.0.0:7420", "--metrics=0.0.0.0:7421", --insecure,
-       --state-dir=/var/lib/halfstep, --volume=/data, --data-root=/data, --no-legacy-metrics]
+       --state-dir=/var/lib/halfstep, --volume=/data, --data-root=/data]
     ports: ["127.0.0.1:7420:7420"]
     volumes: ["data:/data", "state:/var/lib/halfstep"]
 

@@ -17,7 +17,7 @@ struct Offer {
 int64_t SizeOf(const Claim& claim) { return std::ssize(claim.held) + std::ssize(claim.gains); }
 
 bool Suits(const Seat& seat, const Claim& claim) {
-  return seat.protocol >= claim.protocol && claim.kind.value_or(seat.kind) == seat.kind &&
+  return claim.kind.value_or(seat.kind) == seat.kind &&
          (claim.unfit == nullptr || !claim.unfit->contains(seat.id));
 }
 

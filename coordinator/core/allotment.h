@@ -15,14 +15,12 @@ namespace halfstep::coordinator {
 struct Seat {
   WorkerId id = 0;
   std::string_view kind;  // Of its device.
-  int protocol = 0;
   std::string_view node;
 };
 
 struct Claim {
   int64_t least = 1;
   int64_t most = 1;
-  int protocol = 0;
   const std::set<WorkerId>* unfit = nullptr;  // Optional.
   std::optional<std::string_view> kind;       // Which it is bound to, if it has workers.
   std::vector<Seat> held;                     // Those that it can best spare come last.

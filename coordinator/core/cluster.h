@@ -71,7 +71,6 @@ class Cluster {
  private:
   struct Worker {
     v1::Worker info;
-    int protocol = 0;
     Job* job = nullptr;
     absl::Duration silence;
   };

@@ -95,19 +95,17 @@ StatusOr<v1::CordonWorkerResponse> Cluster::Cordon(Context& context,
 
 Status Cluster::OnWorkerJoined(Context& context, WorkerId id, const v1::Hello& hello,
                                const std::string& host) {
-  // An earlier worker would read wherever a job says.
-  const int oldest = sandbox_.confines() ? kProtocolOfRecovery : kOldestProtocolVersion;
-  if (hello.protocol_version() < oldest || hello.protocol_version() > kProtocolVersion) {
-    return Error(StatusCode::kFailedPrecondition,
-                 "the worker speaks protocol {}, and the coordinator takes {} to {}; run the same "
-                 "release on both, and upgrade the coordinator first",
-                 hello.protocol_version(), oldest, kProtocolVersion);
+  if (hello.protocol_version() != kProtocolVersion) {
+    return Error(
+        StatusCode::kFailedPrecondition,
+        "the worker speaks protocol {}, and the coordinator {}; run the same release on both",
+        hello.protocol_version(), kProtocolVersion);
   }
   if (std::ssize(workers_) >= kMostWorkers) {
     return Error(StatusCode::kResourceExhausted, "{} workers are connected, which is the limit",
                  kMostWorkers);
   }
-  Worker& worker = workers_[id] = {CleanCopy(hello.worker()), hello.protocol_version()};
+  Worker& worker = workers_[id] = {CleanCopy(hello.worker())};
   if (IsCordoned(worker.info)) worker.info.set_cordoned(true);
   Send welcome{.to = {id}};
   welcome.message.mutable_welcome()->set_observed_host(host);
@@ -131,7 +129,6 @@ void Cluster::TakeBack(Context& context, WorkerId id, const v1::Standing& standi
     Job& job = jobs_.at(number->second);
     const Crew::Member member{.id = id,
                               .name = worker.info.name(),
-                              .protocol = worker.protocol,
                               .node = worker.info.node(),
                               .leaving = worker.info.cordoned()};
     const bool same_kind =
@@ -197,7 +194,6 @@ void Cluster::OnTick(Context& context) {
                  std::min(absl::Seconds(1), timeouts_.heartbeat / 2));
   std::vector<WorkerId> silent;
   for (auto& [id, worker] : workers_) {
-    if (worker.protocol < kProtocolOfRecovery) continue;
     worker.silence += elapsed;
     if (worker.silence > timeouts_.heartbeat) silent.push_back(id);
   }
@@ -234,7 +230,7 @@ void Cluster::Schedule(Context& context) {
     if (worker.job != nullptr || probes_.Holds(id)) continue;
     if (worker.info.draining()) drained.push_back(id);
     if (!worker.info.draining() && !worker.info.cordoned())
-      free.push_back({id, worker.info.device_kind(), worker.protocol, worker.info.node()});
+      free.push_back({id, worker.info.device_kind(), worker.info.node()});
   }
   for (const WorkerId id : drained) Evict(context, id, OkStatus());
 
@@ -257,14 +253,10 @@ void Cluster::Schedule(Context& context) {
 }
 
 Claim Cluster::ClaimOf(const v1::Probe& probe) const {
-  if (probe.has_generate() || probe.has_plan() ||
-      (!probe.has_doctor() && GoesBeyondBytes(probe.spec())))
-    return {.protocol = kProtocolOfPretrained};
-  if (!probe.has_doctor()) return {.protocol = kProtocolOfProbes};
+  if (!probe.has_doctor()) return {};
   const int64_t asked = probe.doctor().workers();
   return {.least = asked > 0 ? asked : std::clamp<int64_t>(std::ssize(workers_), 1, 2),
-          .most = asked > 0 ? asked : kMostWorkers,
-          .protocol = kProtocolOfRecovery};
+          .most = asked > 0 ? asked : kMostWorkers};
 }
 
 void Cluster::Lend(Context& context, int64_t probe, const Claim& claim) {
@@ -283,12 +275,11 @@ Claim Cluster::ClaimOf(const Job& job, std::vector<Seat>& coming) const {
   const v1::JobSpec& spec = job.view().spec();
   Claim claim{.least = std::min<int64_t>(spec.workers().min(), job.most_workers()),
               .most = job.most_workers(),
-              .protocol = ProtocolNeededBy(spec),
               .unfit = &job.unfit()};
   std::vector<Seat> newcomers;
   for (const Crew::Member& member : job.members()) {
     const v1::Worker& info = workers_.at(member.id).info;
-    const Seat seat{member.id, info.device_kind(), member.protocol, info.node()};
+    const Seat seat{member.id, info.device_kind(), info.node()};
     claim.kind = seat.kind;
     if (!member.leaving) {
       (job.crew().IsCurrent(member) ? claim.held : newcomers).push_back(seat);
@@ -309,19 +300,16 @@ void Cluster::Grant(Context& context, Job& job, const Claim& claim) {
     for (const WorkerId id : claim.gains) {
       Worker& worker = workers_.at(id);
       worker.job = &job;
-      joining.push_back({id, worker.info.name(), worker.protocol, worker.info.node()});
+      joining.push_back({id, worker.info.name(), worker.info.node()});
     }
     job.AddWorkers(context, std::move(joining));
   } else if (needed > 0 && job.view().state() == v1::JOB_STATE_QUEUED) {
-    const bool too_old = std::ranges::any_of(
-        workers_, [&](const auto& entry) { return entry.second.protocol < claim.protocol; });
     job.ExplainWait(fmt::format(
-        "waiting for {} (workers.min is {}); {} free of {} connected{}{}{}",
+        "waiting for {} (workers.min is {}); {} free of {} connected{}{}",
         Count(needed, claim.held.empty() ? "worker" : "more worker"),
         job.view().spec().workers().min(), claim.usable, workers_.size(),
         cordons_.workers().empty() ? "" : ", and some are cordoned (see `halfstep workers`)",
-        claim.promised ? ", and other jobs are giving up the rest" : "",
-        too_old ? ", and some are from a release without its settings; upgrade them" : ""));
+        claim.promised ? ", and other jobs are giving up the rest" : ""));
   }
   Reclaim(job);
 }

@@ -98,11 +98,6 @@ int64_t Crew::seats() const {
   return std::ssize(members_) / stages * stages;
 }
 
-bool Crew::AllSpeak(int protocol) const {
-  return std::ranges::all_of(members_,
-                             [=](const Member& member) { return member.protocol >= protocol; });
-}
-
 v1::TaskId Crew::FirstTaskOf(int64_t generation) const {
   v1::TaskId first = task_;
   first.set_generation(generation);
@@ -225,7 +220,6 @@ void Crew::Form(Context& context, int64_t generation, v1::FormTask form) {
     own.set_keep_replica(IsCurrent(member));
     if (const auto peer = peers.find(member.role.stage); peer != peers.end())
       own.set_peer_rank(peer->second);
-    if (member.protocol < kProtocolOfRecovery) LeaveOutLaterKeys(*own.mutable_spec());
     if (!own.keep_replica()) member.weights = {};
     member.gradient = {};
     Direct(context, {member.id});

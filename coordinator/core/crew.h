@@ -30,7 +30,6 @@ class Crew {
   struct Member {
     WorkerId id = 0;
     std::string name;
-    int protocol = 0;
     std::string node;
     Stamp weights;         // The task that made its replica's.
     Stamp gradient;        // The attempt that it came back with, undecided.
@@ -65,7 +64,6 @@ class Crew {
   bool stayers_hold_state() const { return Covers(/*with_leavers=*/false); }
   // How many ranks a generation would have now.
   int64_t seats() const;
-  bool AllSpeak(int protocol) const;
   bool busy() const { return barrier_.has_value(); }
   // Whether a new generation must form before any other task.
   bool changed() const { return changed_; }

@@ -231,7 +231,7 @@ void Job::ApplySettings(Context& context) {
   ForgetReplicas(context);
   int64_t room = spec().workers().max();
   for (const Crew::Member& member : members()) {
-    if (member.protocol < ProtocolNeededBy(spec()) || --room < 0) crew_.MarkLeaving(member.id);
+    if (--room < 0) crew_.MarkLeaving(member.id);
   }
 }
 

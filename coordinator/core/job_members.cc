@@ -60,7 +60,6 @@ bool Job::Readmit(Context& context, Crew::Member member, const v1::Standing& sta
   } else if (!ahead && (!useful || std::ssize(members()) >= spec().workers().max())) {
     return false;
   }
-  if (member.protocol < ProtocolNeededBy(spec())) member.leaving = true;
   crew_.Add(std::move(member));
   crew_.CatchUp(context);
   if (crew_.holds_state()) grace_left_ = std::min(grace_left_, kRedialGrace);
@@ -176,8 +175,7 @@ std::vector<WorkerId> Job::OnTick(Context& context, absl::Duration elapsed) {
   // Each stall doubles the patience, so that a task which is merely slow ends in time.
   const absl::Duration idle = crew_.Pass(elapsed);
   std::vector<WorkerId> stragglers;
-  if (idle > absl::Seconds(std::ldexp(spec().workers().stall_seconds(), stalls_)) &&
-      crew_.AllSpeak(kProtocolOfRecovery))
+  if (idle > absl::Seconds(std::ldexp(spec().workers().stall_seconds(), stalls_)))
     stragglers = OnStall(context, idle);
   if (stragglers.empty()) Advance(context);
   return stragglers;

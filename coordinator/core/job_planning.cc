@@ -72,8 +72,7 @@ int64_t Job::most_workers() const {
 }
 
 bool Job::CanCompare() const {
-  return !crew_.changed() && crew_.generation_size() > members().front().role.parts() &&
-         crew_.AllSpeak(kProtocolOfRecovery);
+  return !crew_.changed() && crew_.generation_size() > members().front().role.parts();
 }
 
 void Job::Wait(Context& context) {

@@ -19,9 +19,8 @@ absl::Time StateTime(const v1::Job& job) {
 
 }  // namespace
 
-ClusterMetrics::ClusterMetrics(prometheus::Registry& registry, LegacyNames legacy)
+ClusterMetrics::ClusterMetrics(prometheus::Registry& registry)
     : registry_(registry),
-      legacy_(legacy),
       series_(registry, {}),
       longest_wait_(series_.AddGauge("halfstep_queue_wait_seconds",
                                      "The longest that a job which is queued has been so.")) {
@@ -52,7 +51,7 @@ void ClusterMetrics::Observe(const v1::Job& job, const v1::Event& event) {
   if (HasEnded(job.state())) {
     jobs_.erase(job.id());
   } else if (!event.has_state()) {  // So a job that only waits has no other series.
-    jobs_.try_emplace(job.id(), registry_, job, legacy_).first->second.Observe(job, event);
+    jobs_.try_emplace(job.id(), registry_, job).first->second.Observe(job, event);
   }
 }
 

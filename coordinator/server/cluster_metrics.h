@@ -12,7 +12,7 @@ namespace halfstep::coordinator {
 // stays for a day. For one thread at a time.
 class ClusterMetrics {
  public:
-  ClusterMetrics(prometheus::Registry& registry, LegacyNames legacy);
+  explicit ClusterMetrics(prometheus::Registry& registry);
 
   void Observe(const v1::Job& job, const v1::Event& event);
   void Observe(const Meter& meter);
@@ -34,7 +34,6 @@ class ClusterMetrics {
   };
 
   prometheus::Registry& registry_;
-  const LegacyNames legacy_;
   SeriesSet series_;
   prometheus::Gauge& longest_wait_;
   std::map<std::string, prometheus::Gauge*> workers_by_state_;

@@ -25,10 +25,10 @@ constexpr std::array kCountedWarnings = {
 
 }  // namespace
 
-JobMetrics::JobMetrics(prometheus::Registry& registry, const v1::Job& job, LegacyNames legacy)
+JobMetrics::JobMetrics(prometheus::Registry& registry, const v1::Job& job)
     : series_(registry, LabelsOf(job)),
       attempts_(series_, "halfstep_"),
-      segments_(series_, legacy),
+      segments_(series_),
       least_scale_(
           series_.AddGauge("halfstep_loss_scale_min",
                            "The least loss scale in the two minutes up to the last attempt.")),

@@ -22,7 +22,7 @@ inline SeriesSet::Labels LabelsOf(const v1::Job& job) {
 // The series of one job that is at work. For one thread at a time.
 class JobMetrics {
  public:
-  JobMetrics(prometheus::Registry& registry, const v1::Job& job, LegacyNames legacy);
+  JobMetrics(prometheus::Registry& registry, const v1::Job& job);
 
   void Observe(const v1::Job& job, const v1::Event& event);
   void Observe(const Meter& meter);

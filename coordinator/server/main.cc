@@ -30,7 +30,6 @@ struct Options {
   std::optional<double> rate_limit;
   bool insecure = false;
   bool group_writable = false;
-  bool no_legacy_metrics = false;
   double heartbeat_seconds = absl::ToDoubleSeconds(Timeouts().heartbeat);
   double reconnect_seconds = absl::ToDoubleSeconds(Timeouts().reconnect);
 };
@@ -104,8 +103,7 @@ Status Serve(const Options& options) {
   HS_ASSIGN_OR_RETURN(const std::unique_ptr<MetricsServer> metrics,
                       MetricsServer::Start(metrics_address));
 
-  ClusterMetrics series(metrics->registry(),
-                        options.no_legacy_metrics ? LegacyNames::kDrop : LegacyNames::kKeep);
+  ClusterMetrics series(metrics->registry());
   Shell shell(std::move(store), std::move(saved), sandbox,
               {absl::Seconds(options.heartbeat_seconds), absl::Seconds(options.reconnect_seconds)},
               series);
@@ -188,8 +186,6 @@ int main(int argc, char** argv) {
       ->check(CLI::Range(0.0, 1e6));
   app.add_flag("--insecure", options.insecure,
                "Without tokens, serve anyone; and allow --listen beyond loopback without TLS");
-  app.add_flag("--no-legacy-metrics", options.no_legacy_metrics,
-               "Leave out the names that have a successor");
   halfstep::AddLogFormat(app);
   halfstep::AddGroupWritable(app);
   if (const std::optional<int> exit_status = halfstep::ParseCommandLine(app, argc, argv))

@@ -12,19 +12,15 @@ SegmentMetrics::Gauges SegmentMetrics::Add(const std::string& segment) {
                                       "flushed, at the last sampled step.",
                                       {{"segment", segment}}),
                     &v1::SegmentStatistics::underflow}};
-  const auto add_headroom = [&](const char* name) {
-    for (const auto& [tensor, value] :
-         {std::pair("activation", &v1::SegmentStatistics::activation_headroom),
-          {"gradient", &v1::SegmentStatistics::gradient_headroom}}) {
-      gauges.emplace_back(&series_.AddGauge(name,
-                                            "Powers of two between a segment's largest value and "
-                                            "overflow, at the last sampled step.",
-                                            {{"segment", segment}, {"tensor", tensor}}),
-                          value);
-    }
-  };
-  add_headroom("halfstep_segment_headroom_log2");
-  if (legacy_ == LegacyNames::kKeep) add_headroom("halfstep_segment_headroom_bits");
+  for (const auto& [tensor, value] :
+       {std::pair("activation", &v1::SegmentStatistics::activation_headroom),
+        {"gradient", &v1::SegmentStatistics::gradient_headroom}}) {
+    gauges.emplace_back(&series_.AddGauge("halfstep_segment_headroom_log2",
+                                          "Powers of two between a segment's largest value and "
+                                          "overflow, at the last sampled step.",
+                                          {{"segment", segment}, {"tensor", tensor}}),
+                        value);
+  }
   return gauges;
 }
 

@@ -10,15 +10,11 @@ namespace halfstep::coordinator {
 
 inline constexpr size_t kMostSegmentLabels = 64;
 
-// Whether to export, beside their successors, the names from earlier releases that go against
-// Prometheus's conventions.
-enum class LegacyNames : uint8_t { kKeep, kDrop };
-
 // A job's series by segment. In a model with more segments than labels, neighbours share the first
 // one's label, which shows the worst of them.
 class SegmentMetrics {
  public:
-  SegmentMetrics(SeriesSet& series, LegacyNames legacy) : series_(series), legacy_(legacy) {}
+  explicit SegmentMetrics(SeriesSet& series) : series_(series) {}
 
   void Observe(const v1::StatisticsEvent& statistics);
 
@@ -30,7 +26,6 @@ class SegmentMetrics {
   Gauges Add(const std::string& segment);
 
   SeriesSet& series_;
-  const LegacyNames legacy_;
   std::map<std::string, Gauges> by_label_;
 };
 

@@ -41,19 +41,18 @@ TEST_F(ClusterTest, JobsShareWorkersAndOneThatWaitsSaysWhy) {
 }
 
 TEST_F(ClusterTest, JobsTakeTheNodesThatFitThemAndRanksOnANodeAreAdjacent) {
-  for (const char* node : {"a", "b", "c", "a", "b", "c", "a", "b", "a"})
-    Join("cpu", kProtocolVersion, node);
+  for (const char* node : {"a", "b", "c", "a", "b", "c", "a", "b", "a"}) Join("cpu", node);
   const std::string small = Submit("workers {min: 2 max: 2}");
   EXPECT_THAT(job(small).workers(), ElementsAre("w3", "w6"));
   const std::string large = Submit("steps: 100");
   EXPECT_THAT(job(large).workers(), ElementsAre("w1", "w4", "w7", "w9", "w2", "w5", "w8"));
-  Join("cpu", kProtocolVersion, "a");
+  Join("cpu", "a");
   RunUntil([&] { return workers.at(10).plan.has_value(); });
   EXPECT_EQ(plan(10).form().rank(), 4);
 }
 
 TEST_F(ClusterTest, AJobGivesUpItsSmallestNodeFirst) {
-  for (const char* node : {"a", "b", "b", "a", "b"}) Join("cpu", kProtocolVersion, node);
+  for (const char* node : {"a", "b", "b", "a", "b"}) Join("cpu", node);
   Submit("steps: 100");
   RunToStep(2);
   const std::string second = Submit("workers {min: 2}");

@@ -36,10 +36,10 @@ void FakeWorld::Pass(absl::Duration time) {
 
 // Workers.
 
-WorkerId FakeWorld::Join(const std::string& kind, int protocol, const std::string& node) {
+WorkerId FakeWorld::Join(const std::string& kind, const std::string& node) {
   Worker worker;
   worker.hello.mutable_worker()->set_node(node);
-  worker.hello.set_protocol_version(protocol);
+  worker.hello.set_protocol_version(kProtocolVersion);
   worker.hello.mutable_worker()->set_name(fmt::format("w{}", last_worker_ + 1));
   worker.hello.mutable_worker()->set_device_kind(kind);
   return Connect(std::move(worker));

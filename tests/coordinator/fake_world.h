@@ -45,8 +45,7 @@ class FakeWorld {
   // Lets time pass, with ticks and heartbeats.
   void Pass(absl::Duration time);
 
-  WorkerId Join(const std::string& kind = "cpu", int protocol = kProtocolVersion,
-                const std::string& node = "");
+  WorkerId Join(const std::string& kind = "cpu", const std::string& node = "");
   // A worker whose stream has ended comes back with what it has kept, or says it has, under a new
   // id.
   WorkerId Reconnect(WorkerId old, const v1::Standing* claimed = nullptr);

@@ -212,14 +212,19 @@ TEST_F(Faults, ADrillAtTheLastAttemptLeavesNoWarning) {
   EXPECT_THAT(Warnings(), ::testing::Not(HasSubstr("did not fire")));
 }
 
-TEST(Protocols, AnOlderWorkerGetsOnlyTheJobsThatItCanDo) {
+TEST(Protocols, AWorkerOfAnyOtherVersionIsToldSo) {
   FakeWorld world;
-  world.Join("cpu", 1);
-  const std::string newer = world.Submit();
-  const std::string older = world.Submit("loss_scale {policy: 'torch'}");
-  world.RunAll();
-  EXPECT_EQ(world.job(older).state(), v1::JOB_STATE_SUCCEEDED);
-  EXPECT_THAT(world.job(newer).reason(), HasSubstr("upgrade them"));
+  for (const int version : {kProtocolVersion - 1, kProtocolVersion + 1}) {
+    v1::Hello hello;
+    hello.set_protocol_version(version);
+    const Status status = world.Do([&](Cluster& cluster, Context& context) {
+      return cluster.OnWorkerJoined(context, 1, hello, "");
+    });
+    EXPECT_TRUE(absl::IsFailedPrecondition(status));
+    EXPECT_THAT(Message(status), HasSubstr(fmt::format("speaks protocol {}, and the coordinator {}",
+                                                       version, kProtocolVersion)));
+  }
+  EXPECT_EQ(world.cluster().ListWorkers().workers_size(), 0);
 }
 
 TEST(Probes, BorrowAFreeWorkerAndGiveItBack) {

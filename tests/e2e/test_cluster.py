@@ -81,7 +81,7 @@ def test_both_daemons_export_a_running_jobs_metrics_and_then_drop_them(cluster, 
         for name in ("loss", "gradient_norm", "tokens_total", "step_seconds_sum"):
             assert series[f"{prefix}{name}{{{labels}}}"] > 0
         assert series[f"{prefix}barrier_seconds_count{{{labels}}}"] > 0
-    assert any("halfstep_segment_headroom_bits" in name for name in scrape(cluster.metrics))
+    assert any("halfstep_segment_headroom_log2" in name for name in scrape(cluster.metrics))
     cluster.call("cancel", "job-1", "--now")
     final = [f'halfstep_job_state{{{labels},state="cancelled"}}']
     wait_for(

@@ -217,7 +217,7 @@ def test_a_cluster_exports_statistics_with_bounded_labels_and_explains_a_job(clu
     cluster.call("submit", job, *settings, *drill("gradient_overflow", [1]))
     wait_for(lambda: cluster.json("status", "job-1")["progress"]["step"] > 2)
     series = scrape(cluster.metrics)
-    headroom = {key: value for key, value in series.items() if "segment_headroom_bits" in key}
+    headroom = {key: value for key, value in series.items() if "segment_headroom_log2" in key}
     assert len(headroom) == 2 * 51
     assert all(0 < value < 30 for value in headroom.values())
     labels = 'job_id="job-1",job_name="rhyme"'

@@ -39,7 +39,6 @@ spec:
           args:
             - --listen=0.0.0.0:7420
             - --metrics=0.0.0.0:7421
-            - --no-legacy-metrics
             - --state-dir=/var/lib/halfstep
             - --volume=/data
             - --data-root=/data
