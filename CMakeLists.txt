@@ -15,7 +15,7 @@ add_subdirectory(common)
 add_subdirectory(kernels)
 add_subdirectory(coordinator)
 add_subdirectory(worker)
-add_subdirectory(client)
+add_subdirectory(cli)
 
 if(HALFSTEP_BUILD_TESTS)
   enable_testing()

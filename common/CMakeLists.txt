@@ -4,5 +4,6 @@ halfstep_library(halfstep_common
   PUBLIC absl::status absl::statusor absl::strings absl::time fmt::fmt Threads::Threads
   PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::xxhash ZLIB::ZLIB)
 
-add_subdirectory(job)
+add_subdirectory(spec)
+add_subdirectory(storage)
 add_subdirectory(process)

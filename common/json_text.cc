@@ -10,19 +10,19 @@ namespace {
 bool IsTooDeep(std::string_view text) {
   int64_t depth = 0;
   bool in_string = false;
-  for (size_t i = 0; i < text.size() && depth <= kMostJsonDepth; ++i) {
+  for (size_t i = 0; i < text.size() && depth <= kMaxJsonDepth; ++i) {
     if (text[i] == '"') in_string = !in_string;
     if (text[i] == '\\') ++i;
     if (in_string || i >= text.size()) continue;
     if (text[i] == '{' || text[i] == '[') ++depth;
     if (text[i] == '}' || text[i] == ']') --depth;
   }
-  return depth > kMostJsonDepth;
+  return depth > kMaxJsonDepth;
 }
 
 template <typename Value>
 StatusOr<Value> ParseObject(std::string_view text) {
-  if (IsTooDeep(text)) return Invalid("is nested over {} deep, which is the limit", kMostJsonDepth);
+  if (IsTooDeep(text)) return Invalid("is nested over {} deep, which is the limit", kMaxJsonDepth);
   try {
     Value value = Value::parse(text);
     if (value.is_object()) return StatusOr<Value>(absl::in_place, std::move(value));

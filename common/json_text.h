@@ -10,7 +10,7 @@
 namespace halfstep {
 
 // To copy or to print a value recurses.
-inline constexpr int kMostJsonDepth = 64;
+inline constexpr int kMaxJsonDepth = 64;
 
 // The errors read on from "it", as in "is not JSON: ...".
 StatusOr<nlohmann::json> ParseJsonObject(std::string_view text);

@@ -134,7 +134,7 @@ StatusOr<bool> TextReader::Read(std::string& text) {
 
 StatusOr<std::optional<std::string_view>> TextReader::ReadLine() {
   size_t end = lines_.find('\n', line_start_);
-  while (end == std::string::npos && lines_.size() - line_start_ <= kMostLineBytes) {
+  while (end == std::string::npos && lines_.size() - line_start_ <= kMaxLineBytes) {
     lines_.erase(0, std::exchange(line_start_, 0));
     const size_t searched = lines_.size();
     HS_ASSIGN_OR_RETURN(const bool more, Read(lines_));
@@ -143,9 +143,9 @@ StatusOr<std::optional<std::string_view>> TextReader::ReadLine() {
     end = lines_.find('\n', searched);
   }
   ++lines_read_;
-  if (end - line_start_ > kMostLineBytes)
+  if (end - line_start_ > kMaxLineBytes)
     return Invalid("{} line {} is longer than the limit of {}; split it into several lines",
-                   path_.string(), lines_read_, FormatBytes(kMostLineBytes));
+                   path_.string(), lines_read_, FormatBytes(kMaxLineBytes));
   const size_t start = std::exchange(line_start_, end + 1);
   return std::string_view(lines_).substr(start, end - start);
 }

@@ -15,7 +15,7 @@ namespace halfstep {
 // far as the file is sound. Its errors are kInvalidArgument.
 class TextReader {
  public:
-  static constexpr size_t kMostLineBytes = 16 << 20;
+  static constexpr size_t kMaxLineBytes = 16 << 20;
 
   static StatusOr<TextReader> Open(const Path& path);
 

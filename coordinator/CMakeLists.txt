@@ -1,2 +1,5 @@
-add_subdirectory(core)
+add_subdirectory(training)
+add_subdirectory(job)
+add_subdirectory(cluster)
+add_subdirectory(store)
 add_subdirectory(server)

@@ -19,8 +19,9 @@ function(halfstep_generate root name)
   set(services ${services} ${service_files} PARENT_SCOPE)
 endfunction()
 
-foreach(name checkpoint history job job_record job_service job_spec probe volume_service worker_service)
-  halfstep_generate(${CMAKE_CURRENT_SOURCE_DIR} halfstep/v1/${name})
+foreach(name v1/history v1/job v1/job_service v1/job_spec v1/probe v1/volume_service v1/worker_service
+             store/v1/checkpoint store/v1/job_record worker/v1/messages)
+  halfstep_generate(${CMAKE_CURRENT_SOURCE_DIR} halfstep/${name})
 endforeach()
 
 # Messages are apart from services, so that the pure parts do not link gRPC.

@@ -7,7 +7,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test_bin)
 
 halfstep_library(halfstep_test_support
   SOURCES support/files.cc support/matrix.cc support/specs.cc
-  PUBLIC halfstep_common_job halfstep_kernels GTest::gmock GTest::gtest)
+  PUBLIC halfstep_common_storage halfstep_kernels GTest::gmock GTest::gtest)
 # The tests find these beside their own folder, so that they can be packed and run elsewhere.
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/fixtures ${PROJECT_BINARY_DIR}/fixtures SYMBOLIC)
 
@@ -36,7 +36,7 @@ halfstep_test(kernels_test
 
 halfstep_library(halfstep_fake_world
   SOURCES coordinator/fake_world.cc
-  PUBLIC halfstep_coordinator_core halfstep_test_support halfstep_worker_protocol)
+  PUBLIC halfstep_coordinator_cluster halfstep_test_support halfstep_worker_agent)
 halfstep_test(coordinator_test
   SOURCES coordinator/cluster_test.cc coordinator/ending_test.cc coordinator/faults_test.cc
           coordinator/recovery_test.cc coordinator/saving_test.cc coordinator/store_test.cc
@@ -45,25 +45,25 @@ halfstep_test(coordinator_test
 
 halfstep_test(sim_test
   SOURCES sim/daemon.cc sim/node.cc sim/referee.cc sim/sim_test.cc sim/simulation.cc
-  LIBRARIES halfstep_coordinator_core halfstep_worker_protocol)
+  LIBRARIES halfstep_coordinator_cluster halfstep_worker_agent)
 
 halfstep_test(worker_test
   SOURCES worker/architectures_test.cc worker/checks_test.cc worker/gpt2_test.cc
           worker/nccl_settings_test.cc worker/precision_test.cc worker/session_test.cc
           worker/stages_test.cc worker/trainer_test.cc worker/tuning_test.cc
-  LIBRARIES halfstep_kernels_cpu halfstep_worker_runtime)
+  LIBRARIES halfstep_kernels_cpu halfstep_worker_tools)
 
 halfstep_test(text_test
   SOURCES worker/data_test.cc worker/reading_test.cc worker/text_test.cc
   LIBRARIES halfstep_worker_data ZLIB::ZLIB)
 
-halfstep_test(client_test
-  SOURCES client/history_reader_test.cc
-  LIBRARIES halfstep_client)
+halfstep_test(cli_test
+  SOURCES cli/history_reader_test.cc
+  LIBRARIES halfstep_cli)
 
 halfstep_library(halfstep_fuzz_targets
   SOURCES fuzz/targets.cc fuzz/worker_messages.cc
-  PUBLIC halfstep_fake_world halfstep_worker_text)
+  PUBLIC halfstep_fake_world halfstep_worker_tokenizer)
 halfstep_test(fuzz_test
   SOURCES fuzz/fuzz_test.cc
   LIBRARIES halfstep_fuzz_targets)
@@ -75,7 +75,7 @@ endif()
 # On a real GPU, or skipped. virtual_gpu/ registers the same tests again.
 halfstep_test(cuda_test
   SOURCES kernels/cuda_test.cc worker/nccl_test.cc
-  LIBRARIES halfstep_kernel_cases halfstep_worker_runtime)
+  LIBRARIES halfstep_kernel_cases halfstep_worker_tools)
 
 if(HALFSTEP_NCCL)
   add_subdirectory(virtual_gpu)
@@ -94,7 +94,7 @@ target_link_libraries(kernels_bench PRIVATE halfstep_kernels_cpu benchmark::benc
 halfstep_configure(kernels_bench)
 
 add_executable(tokenizer_bench bench/tokenizer_bench.cc)
-target_link_libraries(tokenizer_bench PRIVATE halfstep_worker_text)
+target_link_libraries(tokenizer_bench PRIVATE halfstep_worker_tokenizer)
 halfstep_configure(tokenizer_bench)
 
 add_executable(load_generator bench/load_generator.cc)
@@ -103,6 +103,6 @@ halfstep_configure(load_generator)
 
 foreach(bench gpu_bench statistics_bench)
   add_executable(${bench} bench/${bench}.cc)
-  target_link_libraries(${bench} PRIVATE halfstep_worker_runtime)
+  target_link_libraries(${bench} PRIVATE halfstep_worker_tools)
   halfstep_configure(${bench})
 endforeach()

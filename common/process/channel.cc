@@ -110,9 +110,9 @@ void RouteGrpcLog(bool keep) {
 
 grpc::Status ToGrpc(const Status& status) {
   // A message travels in a header, and clients refuse headers over 8 KiB.
-  constexpr size_t kMostMessageBytes = 2000;
+  constexpr size_t kMaxMessageBytes = 2000;
   return {static_cast<grpc::StatusCode>(status.code()),
-          Abridge(Printable(Message(status)), kMostMessageBytes)};
+          Abridge(Printable(Message(status)), kMaxMessageBytes)};
 }
 
 Status FromGrpc(const grpc::Status& status) {

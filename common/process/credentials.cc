@@ -10,8 +10,8 @@
 namespace halfstep {
 
 StatusOr<std::vector<std::string>> ReadTokens(const Path& path) {
-  constexpr size_t kLeastBytes = 16;
-  constexpr size_t kMostBytes = 1024;
+  constexpr size_t kMinBytes = 16;
+  constexpr size_t kMaxBytes = 1024;
   HS_ASSIGN_OR_RETURN(std::string text, ReadFile(path, 1 << 20));
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
   // Windows PowerShell's `>` writes UTF-16, and a token is ASCII.
@@ -23,12 +23,12 @@ StatusOr<std::vector<std::string>> ReadTokens(const Path& path) {
     ++number;
     const std::string token(absl::StripAsciiWhitespace(line));
     if (token.empty() || token.starts_with('#')) continue;
-    if (token.size() < kLeastBytes || token.size() > kMostBytes ||
+    if (token.size() < kMinBytes || token.size() > kMaxBytes ||
         !std::ranges::all_of(token, absl::ascii_isgraph)) {
       return Invalid(
           "line {} of {} is not a token: that is {} to {} ASCII characters with no space, as "
           "`openssl rand -hex 32` prints",
-          number, path.string(), kLeastBytes, kMostBytes);
+          number, path.string(), kMinBytes, kMaxBytes);
     }
     tokens.push_back(token);
   }

@@ -8,7 +8,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "common/job/json.h"
+#include "common/spec/json.h"
 #include "common/text.h"
 
 namespace halfstep {

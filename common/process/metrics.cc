@@ -7,7 +7,7 @@
 #include <chrono>
 #include <limits>
 
-#include "common/job/words.h"
+#include "common/spec/words.h"
 
 namespace halfstep {
 

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "common/job/spec.h"
-#include "common/job/words.h"
+#include "common/spec/spec.h"
+#include "common/spec/words.h"
 
 namespace halfstep::coordinator {
 namespace {
@@ -55,12 +55,12 @@ void ClusterMetrics::Observe(const v1::Job& job, const v1::Event& event) {
   }
 }
 
-void ClusterMetrics::Observe(const Meter& meter) {
+void ClusterMetrics::Observe(const StepMetrics& meter) {
   if (const auto job = jobs_.find(meter.job_id); job != jobs_.end()) job->second.Observe(meter);
 }
 
 void ClusterMetrics::OnWorkerJoined(const std::string& name) {
-  if (std::ssize(joins_) >= int64_t{2} * kMostWorkers && !joins_.contains(name)) return;
+  if (std::ssize(joins_) >= int64_t{2} * kMaxWorkers && !joins_.contains(name)) return;
   Lease& lease =
       joins_.try_emplace(name, registry_, SeriesSet::Labels{{"worker", name}}).first->second;
   if (lease.counter == nullptr)

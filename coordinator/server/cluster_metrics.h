@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "coordinator/core/cluster.h"
+#include "coordinator/cluster/cluster.h"
 #include "coordinator/server/job_metrics.h"
 
 namespace halfstep::coordinator {
@@ -15,7 +15,7 @@ class ClusterMetrics {
   explicit ClusterMetrics(prometheus::Registry& registry);
 
   void Observe(const v1::Job& job, const v1::Event& event);
-  void Observe(const Meter& meter);
+  void Observe(const StepMetrics& meter);
   void ShowState(const v1::Job& job);
   void Forget(const std::string& job_id) { states_.erase(job_id); }
   void OnWorkerJoined(const std::string& name);

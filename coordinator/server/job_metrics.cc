@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "common/job/words.h"
+#include "common/spec/words.h"
 
 namespace halfstep::coordinator {
 namespace {
@@ -132,16 +132,16 @@ void JobMetrics::Observe(const v1::Job& job, const v1::Event& event) {
     checkpoint_time_.Set(seconds);
 }
 
-void JobMetrics::Observe(const Meter& meter) {
-  const v1::Effort& effort = meter.effort;
-  phases_.at("forward")->Increment(effort.forward_seconds());
-  phases_.at("backward")->Increment(effort.backward_seconds());
-  phases_.at("reduce")->Increment(effort.reduce_seconds());
-  phases_.at("update")->Increment(effort.update_seconds());
-  if (effort.peak_flops() > 0) peak_flops_.Set(effort.peak_flops());
-  if (meter.applied) operations_.Increment(effort.operations());
+void JobMetrics::Observe(const StepMetrics& meter) {
+  const worker::v1::StepTimings& timings = meter.timings;
+  phases_.at("forward")->Increment(timings.forward_seconds());
+  phases_.at("backward")->Increment(timings.backward_seconds());
+  phases_.at("reduce")->Increment(timings.reduce_seconds());
+  phases_.at("update")->Increment(timings.update_seconds());
+  if (timings.peak_flops() > 0) peak_flops_.Set(timings.peak_flops());
+  if (meter.applied) operations_.Increment(timings.operations());
   const bool has_room =
-      stragglers_.size() < kMostStragglerLabels || stragglers_.contains(meter.straggler);
+      stragglers_.size() < kMaxStragglerLabels || stragglers_.contains(meter.straggler);
   const auto [entry, is_new] = stragglers_.try_emplace(has_room ? meter.straggler : "(others)");
   if (is_new) {
     entry->second = &series_.AddCounter(

@@ -5,14 +5,14 @@
 #include <map>
 
 #include "common/process/metrics.h"
-#include "coordinator/core/effects.h"
+#include "coordinator/effects.h"
 #include "coordinator/server/segment_metrics.h"
 
 namespace halfstep::coordinator {
 
 // A scale that dips for one attempt stays in halfstep_loss_scale_min for this long.
 inline constexpr absl::Duration kDipMemory = absl::Minutes(2);
-inline constexpr size_t kMostStragglerLabels = 64;
+inline constexpr size_t kMaxStragglerLabels = 64;
 
 // The label `job` is Prometheus's own, for the scrape target.
 inline SeriesSet::Labels LabelsOf(const v1::Job& job) {
@@ -25,7 +25,7 @@ class JobMetrics {
   JobMetrics(prometheus::Registry& registry, const v1::Job& job);
 
   void Observe(const v1::Job& job, const v1::Event& event);
-  void Observe(const Meter& meter);
+  void Observe(const StepMetrics& meter);
 
  private:
   void ObserveScale(absl::Time time, double scale);

@@ -3,30 +3,29 @@
 
 #include <atomic>
 
-#include "common/job/job_file.h"
-#include "common/job/spec.h"
-#include "common/job/words.h"
 #include "common/process/channel.h"
 #include "common/process/log.h"
+#include "common/spec/job_file.h"
+#include "common/spec/spec.h"
+#include "common/spec/words.h"
+#include "coordinator/server/event_loop.h"
 #include "coordinator/server/services.h"
-#include "coordinator/server/shell.h"
-#include "coordinator/server/volume.h"
+#include "coordinator/store/volume.h"
 #include "halfstep/v1/job_service.grpc.pb.h"
 
 namespace halfstep::coordinator {
 namespace {
 
-constexpr int kMostWatchers = 256;
-constexpr int kMostEventsPerPage = 1000;
+constexpr int kMaxWatchers = 256;
+constexpr int kMaxEventsPerPage = 1000;
 // A watcher reads the store at its own pace. Waking it for every step would take time from workers
 // on the same machine.
 constexpr absl::Duration kWatchInterval = absl::Milliseconds(100);
 
 StatusOr<v1::ParseJobResponse> Parse(const v1::ParseJobRequest& request) {
-  constexpr int kMostOverrides = 100;
-  if (request.overrides_size() > kMostOverrides || request.ByteSizeLong() > kMostSpecBytes)
-    return Invalid("a job may have {} and {} overrides", FormatBytes(kMostSpecBytes),
-                   kMostOverrides);
+  constexpr int kMaxOverrides = 100;
+  if (request.overrides_size() > kMaxOverrides || request.ByteSizeLong() > kMaxSpecBytes)
+    return Invalid("a job may have {} and {} overrides", FormatBytes(kMaxSpecBytes), kMaxOverrides);
   const std::vector<std::string> overrides(request.overrides().begin(), request.overrides().end());
   v1::ParseJobResponse response;
   if (!request.has_text()) {
@@ -42,7 +41,7 @@ StatusOr<v1::ParseJobResponse> Parse(const v1::ParseJobRequest& request) {
 
 class JobService final : public v1::JobService::Service {
  public:
-  JobService(Shell& shell, Gate& gate) : shell_(shell), gate_(gate) {}
+  JobService(EventLoop& loop, Authorizer& authorizer) : loop_(loop), authorizer_(authorizer) {}
 
   grpc::Status SubmitJob(grpc::ServerContext* call, const v1::SubmitJobRequest* request,
                          v1::SubmitJobResponse* response) override {
@@ -113,7 +112,7 @@ class JobService final : public v1::JobService::Service {
   grpc::Status ListJobs(grpc::ServerContext* call, const v1::ListJobsRequest* request,
                         v1::ListJobsResponse* response) override {
     return Answer(*call, Role::kViewer, response, [&] {
-      return shell_.Call([&](Cluster& cluster, Context&) { return cluster.ListJobs(*request); });
+      return loop_.Call([&](Cluster& cluster, Context&) { return cluster.ListJobs(*request); });
     });
   }
 
@@ -121,18 +120,18 @@ class JobService final : public v1::JobService::Service {
                            v1::ListWorkersResponse* response) override {
     return Answer(*call, Role::kViewer, response, [&] {
       return StatusOr<v1::ListWorkersResponse>(
-          shell_.Call([](Cluster& cluster, Context&) { return cluster.ListWorkers(); }));
+          loop_.Call([](Cluster& cluster, Context&) { return cluster.ListWorkers(); }));
     });
   }
 
   grpc::Status WatchJob(grpc::ServerContext* call, const v1::WatchJobRequest* request,
                         grpc::ServerWriter<v1::WatchJobResponse>* writer) override {
-    if (const Status admitted = gate_.Admit(*call, Role::kViewer); !admitted.ok())
+    if (const Status admitted = authorizer_.Admit(*call, Role::kViewer); !admitted.ok())
       return ToGrpc(admitted);
     const absl::Cleanup leave = [this] { --watchers_; };
-    if (++watchers_ > kMostWatchers) {
+    if (++watchers_ > kMaxWatchers) {
       return ToGrpc(Error(StatusCode::kResourceExhausted,
-                          "{} clients are watching, which is the limit", kMostWatchers));
+                          "{} clients are watching, which is the limit", kMaxWatchers));
     }
     return ToGrpc(Watch(*call, *request, *writer));
   }
@@ -140,7 +139,7 @@ class JobService final : public v1::JobService::Service {
  private:
   template <typename Response, typename Work>
   grpc::Status Answer(grpc::ServerContext& call, Role role, Response* response, Work work) {
-    const Status admitted = gate_.Admit(call, role);
+    const Status admitted = authorizer_.Admit(call, role);
     StatusOr<Response> result = admitted.ok() ? work() : admitted;
     if (!result.ok()) return ToGrpc(result.status());
     *response = *std::move(result);
@@ -152,14 +151,14 @@ class JobService final : public v1::JobService::Service {
                        StatusOr<Response> (Cluster::*method)(Context&, const Request&),
                        const Request& request, Response* response) {
     return Answer(call, Role::kSubmitter, response, [&] {
-      return shell_.Call(
+      return loop_.Call(
           [&](Cluster& cluster, Context& context) { return (cluster.*method)(context, request); });
     });
   }
 
   // Workers check again, but could not tell the caller at once.
   StatusOr<v1::SubmitJobResponse> Submit(const v1::SubmitJobRequest& request) {
-    const Sandbox& sandbox = shell_.sandbox();
+    const Sandbox& sandbox = loop_.sandbox();
     for (const std::string& path : DataPaths(request.spec()))
       HS_RETURN_IF_ERROR(sandbox.LocateInput(path).status());
     if (!request.folder().empty()) {
@@ -167,40 +166,40 @@ class JobService final : public v1::JobService::Service {
       HS_RETURN_IF_ERROR(CheckWritable(sandbox, folder));
       HS_RETURN_IF_ERROR(CheckFolderIsFree(folder));
     }
-    return shell_.Call(
+    return loop_.Call(
         [&](Cluster& cluster, Context& context) { return cluster.Submit(context, request); });
   }
 
   // Refuses to take a job's model from under another job that starts from it.
   Status CheckModelIsUnused(const std::string& job) {
-    HS_ASSIGN_OR_RETURN(const v1::WatchJobResponse read, shell_.Read(job, 0, 0));
-    const JobFolder folder{shell_.sandbox().volume / read.job().folder()};
-    return CheckNotRead(shell_.sandbox(), shell_.Uses(), folder.model(), read.job().id());
+    HS_ASSIGN_OR_RETURN(const v1::WatchJobResponse read, loop_.Read(job, 0, 0));
+    const JobFolder folder{loop_.sandbox().volume / read.job().folder()};
+    return CheckNotRead(loop_.sandbox(), loop_.Uses(), folder.model(), read.job().id());
   }
 
   StatusOr<v1::ResumeJobResponse> Resume(const v1::ResumeJobRequest& request) {
     HS_RETURN_IF_ERROR(CheckModelIsUnused(request.job()));
-    return shell_.Call(
+    return loop_.Call(
         [&](Cluster& cluster, Context& context) { return cluster.Resume(context, request); });
   }
 
   StatusOr<v1::DeleteJobResponse> Delete(const v1::DeleteJobRequest& request) {
     HS_RETURN_IF_ERROR(CheckModelIsUnused(request.job()));
     HS_ASSIGN_OR_RETURN(v1::DeleteJobResponse response,
-                        shell_.Call([&](Cluster& cluster, Context& context) {
+                        loop_.Call([&](Cluster& cluster, Context& context) {
                           return cluster.Delete(context, request);
                         }));
     const v1::Job& job = response.job();
     Log(Severity::kInfo, "deleted {} ({}), and its files in {}", job.id(), job.spec().name(),
         job.folder());
-    const Status removed = RemoveJobFiles(shell_.sandbox(), job);
+    const Status removed = RemoveJobFiles(loop_.sandbox(), job);
     if (removed.ok()) return response;
     return Error(StatusCode::kInternal, "{} is forgotten, but some of its files are left: {}",
                  response.job().id(), Message(removed));
   }
 
   StatusOr<v1::GetJobResponse> Get(const v1::GetJobRequest& request) {
-    HS_ASSIGN_OR_RETURN(v1::WatchJobResponse read, shell_.Read(request.job(), 0, 0));
+    HS_ASSIGN_OR_RETURN(v1::WatchJobResponse read, loop_.Read(request.job(), 0, 0));
     v1::GetJobResponse response;
     response.mutable_job()->Swap(read.mutable_job());
     return response;
@@ -211,8 +210,8 @@ class JobService final : public v1::JobService::Service {
     if (size < 0) return Invalid("page_size is {}, but must not be negative", size);
     HS_ASSIGN_OR_RETURN(
         v1::WatchJobResponse read,
-        shell_.Read(request.job(), request.after_index(),
-                    size == 0 ? kMostEventsPerPage : std::min(size, kMostEventsPerPage)));
+        loop_.Read(request.job(), request.after_index(),
+                   size == 0 ? kMaxEventsPerPage : std::min(size, kMaxEventsPerPage)));
     v1::GetHistoryResponse response;
     response.mutable_events()->Swap(read.mutable_events());
     return response;
@@ -220,13 +219,13 @@ class JobService final : public v1::JobService::Service {
 
   // Each call that waits has a worker or the promise of one, which bounds them.
   StatusOr<v1::RunProbeResponse> Probe(const grpc::ServerContext& call, const v1::Probe& probe) {
-    HS_ASSIGN_OR_RETURN(const int64_t number, shell_.Call([&](Cluster& cluster, Context& context) {
+    HS_ASSIGN_OR_RETURN(const int64_t number, loop_.Call([&](Cluster& cluster, Context& context) {
       return cluster.StartProbe(context, probe);
     }));
     std::optional<StatusOr<v1::ProbeResult>> result;
     while (!result) {
       absl::SleepFor(kWatchInterval);
-      result = shell_.Call([&](Cluster& cluster, Context& context) {
+      result = loop_.Call([&](Cluster& cluster, Context& context) {
         auto ended = call.IsCancelled() ? absl::UnavailableError("the call was cancelled")
                                         : cluster.probes().Peek(number);
         if (ended) cluster.probes().Forget(context, number);
@@ -242,31 +241,31 @@ class JobService final : public v1::JobService::Service {
                grpc::ServerWriter<v1::WatchJobResponse>& writer) {
     v1::Job sent;
     while (!call.IsCancelled()) {
-      HS_RETURN_IF_ERROR(gate_.Check(call, Role::kViewer));
+      HS_RETURN_IF_ERROR(authorizer_.Check(call, Role::kViewer));
       HS_ASSIGN_OR_RETURN(const v1::WatchJobResponse update,
-                          shell_.Read(cursor.job(), cursor.after_index(), kMostEventsPerPage));
+                          loop_.Read(cursor.job(), cursor.after_index(), kMaxEventsPerPage));
       const bool news = !update.events().empty() ||
                         !google::protobuf::util::MessageDifferencer::Equals(update.job(), sent);
       if (news && !writer.Write(update)) break;
       sent = update.job();
       cursor.set_job(sent.id());  // A name might come to stand for a newer job.
       if (!update.events().empty()) cursor.set_after_index(update.events().rbegin()->index());
-      if (update.events_size() == kMostEventsPerPage) continue;
+      if (update.events_size() == kMaxEventsPerPage) continue;
       if (HasEnded(sent.state())) return OkStatus();
       absl::SleepFor(kWatchInterval);
     }
     return absl::UnavailableError("the stream was closed");
   }
 
-  Shell& shell_;
-  Gate& gate_;
+  EventLoop& loop_;
+  Authorizer& authorizer_;
   std::atomic<int> watchers_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeJobService(Shell& shell, Gate& gate) {
-  return std::make_unique<JobService>(shell, gate);
+std::unique_ptr<grpc::Service> MakeJobService(EventLoop& loop, Authorizer& authorizer) {
+  return std::make_unique<JobService>(loop, authorizer);
 }
 
 }  // namespace halfstep::coordinator

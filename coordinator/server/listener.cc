@@ -9,8 +9,8 @@
 namespace halfstep::coordinator {
 namespace {
 
-constexpr int kMostStreamsPerConnection = 1024;
-constexpr int kMostThreads = 2048;  // Each call but a worker's takes one.
+constexpr int kMaxStreamsPerConnection = 1024;
+constexpr int kMaxThreads = 2048;  // Each call but a worker's takes one.
 constexpr unsigned kReloadSeconds = 1;
 
 // gRPC would start with files that it cannot use, and leave every client waiting.
@@ -53,9 +53,9 @@ StatusOr<std::unique_ptr<grpc::Server>> Listen(grpc::ServerBuilder& builder, con
   // A fixed window, since to measure it would take a ping for nearly every report.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20);
-  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMostStreamsPerConnection);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxStreamsPerConnection);
   builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 10'000);
-  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMostThreads));
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxThreads));
   HS_ASSIGN_OR_RETURN(const auto credentials, CredentialsFor(tls));
   int port = 0;
   builder.AddListeningPort(address.ToString(), credentials, &port);

@@ -3,15 +3,15 @@
 #include <grpcpp/health_check_service_interface.h>
 
 #include "common/host.h"
-#include "common/job/json.h"
 #include "common/process/channel.h"
 #include "common/process/command_line.h"
 #include "common/process/log.h"
 #include "common/process/signals.h"
+#include "common/spec/json.h"
 #include "common/text.h"
+#include "coordinator/server/event_loop.h"
 #include "coordinator/server/listener.h"
 #include "coordinator/server/services.h"
-#include "coordinator/server/shell.h"
 
 namespace halfstep::coordinator {
 namespace {
@@ -75,13 +75,14 @@ Status CheckSafety(const Options& options, const Address& address, const Sandbox
   return OkStatus();
 }
 
-void RunUntilStopped(Shell& shell, Gate& gate) {
+void RunUntilStopped(EventLoop& loop, Authorizer& authorizer) {
   Status tokens;
   for (int64_t tick = 1; AwaitStopSignal(absl::Milliseconds(200)) == 0; ++tick) {
-    shell.OnTick();
+    loop.OnTick();
     MetricsServer::Pulse(true);
     if (tick % 5 != 0) continue;
-    if (const Status loaded = gate.Load(); std::exchange(tokens, loaded) != loaded && !loaded.ok())
+    if (const Status loaded = authorizer.Load();
+        std::exchange(tokens, loaded) != loaded && !loaded.ok())
       Log(Severity::kWarning, "keeping the old tokens: {}", Message(loaded));
   }
   MetricsServer::Pulse(false);
@@ -92,31 +93,32 @@ Status Serve(const Options& options) {
   HS_ASSIGN_OR_RETURN(const Address metrics_address, Address::Parse(options.metrics));
   HS_ASSIGN_OR_RETURN(const Sandbox sandbox, SandboxFor(options));
   HS_RETURN_IF_ERROR(CheckSafety(options, address, sandbox));
-  Gate gate(options.token_folder,
-            options.insecure         ? Gate::Audience::kAnyone
-            : options.group_writable ? Gate::Audience::kOwnGroup
-                                     : Gate::Audience::kOwnAccount,
-            options.rate_limit.value_or(options.token_folder.empty() ? 0 : kUsualRateLimit));
-  HS_RETURN_IF_ERROR(gate.Load());
+  Authorizer authorizer(
+      options.token_folder,
+      options.insecure         ? Authorizer::Audience::kAnyone
+      : options.group_writable ? Authorizer::Audience::kOwnGroup
+                               : Authorizer::Audience::kOwnAccount,
+      options.rate_limit.value_or(options.token_folder.empty() ? 0 : kUsualRateLimit));
+  HS_RETURN_IF_ERROR(authorizer.Load());
   HS_ASSIGN_OR_RETURN(Store store, Store::Open(options.state_folder));
   HS_ASSIGN_OR_RETURN(SavedState saved, store.Load());
   HS_ASSIGN_OR_RETURN(const std::unique_ptr<MetricsServer> metrics,
                       MetricsServer::Start(metrics_address));
 
   ClusterMetrics series(metrics->registry());
-  Shell shell(std::move(store), std::move(saved), sandbox,
-              {absl::Seconds(options.heartbeat_seconds), absl::Seconds(options.reconnect_seconds)},
-              series);
+  EventLoop loop(
+      std::move(store), std::move(saved), sandbox,
+      {absl::Seconds(options.heartbeat_seconds), absl::Seconds(options.reconnect_seconds)}, series);
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  const std::unique_ptr<grpc::Service> jobs = MakeJobService(shell, gate);
-  const std::unique_ptr<grpc::Service> files = MakeVolumeService(shell, gate);
+  const std::unique_ptr<grpc::Service> jobs = MakeJobService(loop, authorizer);
+  const std::unique_ptr<grpc::Service> files = MakeVolumeService(loop, authorizer);
   builder.RegisterService(jobs.get()).RegisterService(files.get());
-  const std::unique_ptr<WorkerService> workers = WorkerService::Register(shell, gate, builder);
+  const std::unique_ptr<WorkerService> workers = WorkerService::Register(loop, authorizer, builder);
   HS_ASSIGN_OR_RETURN(const std::unique_ptr<grpc::Server> server,
                       Listen(builder, options.tls, address));
-  gate.OnListening(address);
+  authorizer.OnListening(address);
   workers->Start();
   Log(Severity::kInfo, "coordinator {} listens on {}, with metrics on {} and the volume {}",
       Version(), address.ToString(), metrics->address().ToString(), sandbox.volume.string());
@@ -129,9 +131,9 @@ Status Serve(const Options& options) {
         options.ready_file,
         Dump({{"address", address.ToString()}, {"metrics", metrics->address().ToString()}}));
   }
-  if (status.ok()) RunUntilStopped(shell, gate);
+  if (status.ok()) RunUntilStopped(loop, authorizer);
   Log(Severity::kInfo, "stopping");
-  shell.Freeze();
+  loop.Freeze();
   // Long enough for watchers to hear of a job that has just ended.
   server->Shutdown(std::chrono::system_clock::now() + std::chrono::seconds(1));
   workers->Stop();

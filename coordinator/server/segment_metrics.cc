@@ -26,7 +26,7 @@ SegmentMetrics::Gauges SegmentMetrics::Add(const std::string& segment) {
 
 void SegmentMetrics::Observe(const v1::StatisticsEvent& statistics) {
   const auto& segments = statistics.segments();
-  const auto width = static_cast<int>(CeilDiv(segments.size(), kMostSegmentLabels));
+  const auto width = static_cast<int>(CeilDiv(segments.size(), kMaxSegmentLabels));
   for (int first = 0; first < segments.size(); first += width) {
     v1::SegmentStatistics worst = segments[first];
     for (int i = first + 1; i < std::min(first + width, segments.size()); ++i) {
@@ -37,7 +37,7 @@ void SegmentMetrics::Observe(const v1::StatisticsEvent& statistics) {
           std::min(worst.gradient_headroom(), segments[i].gradient_headroom()));
     }
     if (!by_label_.contains(worst.name())) {
-      if (by_label_.size() == kMostSegmentLabels) continue;
+      if (by_label_.size() == kMaxSegmentLabels) continue;
       by_label_.emplace(worst.name(), Add(worst.name()));
     }
     for (const auto& [gauge, value] : by_label_.at(worst.name())) gauge->Set((worst.*value)());

@@ -8,7 +8,7 @@
 
 namespace halfstep::coordinator {
 
-inline constexpr size_t kMostSegmentLabels = 64;
+inline constexpr size_t kMaxSegmentLabels = 64;
 
 // A job's series by segment. In a model with more segments than labels, neighbours share the first
 // one's label, which shows the worst of them.

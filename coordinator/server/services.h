@@ -6,21 +6,21 @@
 
 #include <memory>
 
-#include "coordinator/server/gate.h"
+#include "coordinator/server/authorizer.h"
 
 namespace halfstep::coordinator {
 
-class Shell;
+class EventLoop;
 
-std::unique_ptr<grpc::Service> MakeJobService(Shell& shell, Gate& gate);
+std::unique_ptr<grpc::Service> MakeJobService(EventLoop& loop, Authorizer& authorizer);
 // It keeps clients out of `state_folder`, should that be on the volume.
-std::unique_ptr<grpc::Service> MakeVolumeService(Shell& shell, Gate& gate);
+std::unique_ptr<grpc::Service> MakeVolumeService(EventLoop& loop, Authorizer& authorizer);
 
 // Serves every worker's stream on one thread. Destroy it after the server has shut down, and shut
 // that down after the shell is frozen.
 class WorkerService {
  public:
-  static std::unique_ptr<WorkerService> Register(Shell& shell, Gate& gate,
+  static std::unique_ptr<WorkerService> Register(EventLoop& loop, Authorizer& authorizer,
                                                  grpc::ServerBuilder& builder);
   virtual ~WorkerService() = default;
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "common/job/folder.h"
-#include "common/job/inputs.h"
+#include "common/spec/inputs.h"
+#include "common/storage/folder.h"
 
 namespace halfstep::coordinator {
 namespace {

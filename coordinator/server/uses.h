@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "common/sandbox.h"
-#include "coordinator/core/cluster.h"
+#include "coordinator/cluster/cluster.h"
 
 namespace halfstep::coordinator {
 

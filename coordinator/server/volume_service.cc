@@ -3,13 +3,13 @@
 #include <atomic>
 #include <chrono>
 
-#include "common/job/spec.h"
 #include "common/process/channel.h"
 #include "common/process/log.h"
 #include "common/sha256.h"
+#include "common/spec/spec.h"
 #include "common/text.h"
+#include "coordinator/server/event_loop.h"
 #include "coordinator/server/services.h"
-#include "coordinator/server/shell.h"
 #include "halfstep/v1/volume_service.grpc.pb.h"
 
 namespace halfstep::coordinator {
@@ -17,8 +17,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kMostTransfers = 32;
-constexpr size_t kMostPathBytes = 2048;
+constexpr int kMaxTransfers = 32;
+constexpr size_t kMaxPathBytes = 2048;
 constexpr int kFilesPerMessage = 1000;
 // An upload leaves this much for the histories of the jobs that run.
 constexpr int64_t kSpareBytes = 1 << 20;
@@ -52,11 +52,11 @@ Status Missing(const std::string& path) {
 
 class VolumeService final : public v1::VolumeService::Service {
  public:
-  VolumeService(Shell& shell, Gate& gate)
-      : shell_(shell),
-        gate_(gate),
-        root_(shell.sandbox().volume),
-        state_folder_(shell.sandbox().state_folder) {}
+  VolumeService(EventLoop& loop, Authorizer& authorizer)
+      : loop_(loop),
+        authorizer_(authorizer),
+        root_(loop.sandbox().volume),
+        state_folder_(loop.sandbox().state_folder) {}
 
   grpc::Status StatFile(grpc::ServerContext* call, const v1::StatFileRequest* request,
                         v1::StatFileResponse* response) override {
@@ -66,7 +66,7 @@ class VolumeService final : public v1::VolumeService::Service {
   grpc::Status FindData(grpc::ServerContext* call, const v1::FindDataRequest* request,
                         v1::FindDataResponse* response) override {
     return Serve(*call, [&] {
-      const StatusOr<std::vector<Path>> paths = shell_.sandbox().Expand(request->pattern());
+      const StatusOr<std::vector<Path>> paths = loop_.sandbox().Expand(request->pattern());
       std::error_code error;
       response->set_found(paths.ok() && fs::exists(paths->front(), error));
       return OkStatus();
@@ -96,23 +96,23 @@ class VolumeService final : public v1::VolumeService::Service {
 
  private:
   grpc::Status Serve(grpc::ServerContext& call, absl::FunctionRef<Status()> work) {
-    if (const Status admitted = gate_.Admit(call, Role::kSubmitter); !admitted.ok())
+    if (const Status admitted = authorizer_.Admit(call, Role::kSubmitter); !admitted.ok())
       return ToGrpc(admitted);
     const absl::Cleanup leave = [this] { --transfers_; };
-    if (++transfers_ <= kMostTransfers) return ToGrpc(work());
+    if (++transfers_ <= kMaxTransfers) return ToGrpc(work());
     call.AddTrailingMetadata(kRetryTrailer, "1000");
     return ToGrpc(Error(StatusCode::kResourceExhausted, "{} transfers are open, which is the limit",
-                        kMostTransfers));
+                        kMaxTransfers));
   }
 
   // Hidden files are the daemons' own, or else someone's keys and settings.
   StatusOr<Path> Resolve(const std::string& path) const {
-    if (path.size() > kMostPathBytes || HasControlCharacter(path) || path.starts_with('/') ||
+    if (path.size() > kMaxPathBytes || HasControlCharacter(path) || path.starts_with('/') ||
         HasHiddenName(path)) {
       return Invalid(
           "\"{}\" is not a path on the volume: that starts at its root without a \"/\", has up to "
           "{} bytes and no control character, and has no name that starts with a dot",
-          path, kMostPathBytes);
+          path, kMaxPathBytes);
     }
     HS_ASSIGN_OR_RETURN(Path real, FollowLinks(root_ / path));
     if (!IsWithin(real, root_)) return Invalid("{} leads out of the volume", path);
@@ -122,9 +122,9 @@ class VolumeService final : public v1::VolumeService::Service {
 
   Status CheckUnused(const Path& real) {
     if (IsWithin(state_folder_, real)) return Invalid("the coordinator's state is in there");
-    const std::vector<Use> uses = shell_.Uses();
-    HS_RETURN_IF_ERROR(CheckNotWritten(shell_.sandbox(), uses, real));
-    return CheckNotRead(shell_.sandbox(), uses, real);
+    const std::vector<Use> uses = loop_.Uses();
+    HS_RETURN_IF_ERROR(CheckNotWritten(loop_.sandbox(), uses, real));
+    return CheckNotRead(loop_.sandbox(), uses, real);
   }
 
   std::optional<v1::FileInfo> Describe(const Path& path) const {
@@ -283,8 +283,8 @@ class VolumeService final : public v1::VolumeService::Service {
     return OkStatus();
   }
 
-  Shell& shell_;
-  Gate& gate_;
+  EventLoop& loop_;
+  Authorizer& authorizer_;
   const Path root_;
   const Path state_folder_;
   std::atomic<int> transfers_ = 0;
@@ -293,8 +293,8 @@ class VolumeService final : public v1::VolumeService::Service {
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeVolumeService(Shell& shell, Gate& gate) {
-  return std::make_unique<VolumeService>(shell, gate);
+std::unique_ptr<grpc::Service> MakeVolumeService(EventLoop& loop, Authorizer& authorizer) {
+  return std::make_unique<VolumeService>(loop, authorizer);
 }
 
 }  // namespace halfstep::coordinator

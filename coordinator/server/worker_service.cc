@@ -4,8 +4,8 @@
 #include <thread>
 
 #include "common/process/channel.h"
+#include "coordinator/server/event_loop.h"
 #include "coordinator/server/services.h"
-#include "coordinator/server/shell.h"
 #include "halfstep/v1/worker_service.grpc.pb.h"
 
 namespace halfstep::coordinator {
@@ -17,7 +17,8 @@ using Continuation = std::function<void(bool ok)>;
 // One worker's stream. Its pending operations own it, and so does the shell while it is a member.
 class WorkerStream final : public WorkerLink, public std::enable_shared_from_this<WorkerStream> {
  public:
-  WorkerStream(Shell& shell, Gate& gate, WorkerId id) : shell_(shell), gate_(gate), id_(id) {}
+  WorkerStream(EventLoop& loop, Authorizer& authorizer, WorkerId id)
+      : loop_(loop), authorizer_(authorizer), id_(id) {}
 
   void Accept(v1::WorkerService::AsyncService& service, grpc::ServerCompletionQueue* queue,
               std::function<void()> accept_next) {
@@ -25,13 +26,13 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
                            Then([this, accept_next = std::move(accept_next)](bool ok) {
                              if (!ok) return;
                              accept_next();
-                             const Status account = gate_.CheckAccount(call_);
+                             const Status account = authorizer_.CheckAccount(call_);
                              if (!account.ok()) return Close(account);
                              if (IsAllowed()) Read();
                            }));
   }
 
-  void Send(std::shared_ptr<const v1::ConnectResponse> message) override {
+  void Send(std::shared_ptr<const worker::v1::ConnectResponse> message) override {
     const std::lock_guard lock(mutex_);
     if (closed_ || farewell_) return;
     outbox_.push_back(std::move(message));
@@ -54,7 +55,7 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
   }
 
   bool IsAllowed() {
-    const Status status = gate_.Check(call_, Role::kWorker);
+    const Status status = authorizer_.Check(call_, Role::kWorker);
     if (!status.ok()) Close(status);
     return status.ok();
   }
@@ -69,15 +70,15 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
       std::unique_lock lock(mutex_);
       closed_ = true;
       lock.unlock();
-      return shell_.OnWorkerLost(id_);
+      return loop_.OnWorkerLost(id_);
     }
-    if (incoming_.has_heartbeat() && !IsAllowed()) return shell_.OnWorkerLost(id_);
+    if (incoming_.has_heartbeat() && !IsAllowed()) return loop_.OnWorkerLost(id_);
     if (greeted_) {
-      shell_.OnWorkerMessage(id_, std::move(incoming_));
+      loop_.OnWorkerMessage(id_, std::move(incoming_));
     } else if (incoming_.has_hello()) {
       greeted_ = true;
-      shell_.OnWorkerJoined(id_, shared_from_this(), incoming_.hello(),
-                            PeerAddress(call_.peer()).value_or(Address()).host);
+      loop_.OnWorkerJoined(id_, shared_from_this(), incoming_.hello(),
+                           PeerAddress(call_.peer()).value_or(Address()).host);
     } else {
       return Close(Invalid("a worker's first message must be Hello"));
     }
@@ -95,16 +96,18 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
     }));
   }
 
-  Shell& shell_;
-  Gate& gate_;
+  EventLoop& loop_;
+  Authorizer& authorizer_;
   const WorkerId id_;
   grpc::ServerContext call_;
-  grpc::ServerAsyncReaderWriter<v1::ConnectResponse, v1::ConnectRequest> stream_{&call_};
-  v1::ConnectRequest incoming_;
+  grpc::ServerAsyncReaderWriter<worker::v1::ConnectResponse, worker::v1::ConnectRequest> stream_{
+      &call_};
+  worker::v1::ConnectRequest incoming_;
   bool greeted_ = false;
   std::mutex mutex_;
-  std::deque<std::shared_ptr<const v1::ConnectResponse>> outbox_;  // The front is being written.
-  std::optional<Status> farewell_;                                 // Follows the outbox.
+  std::deque<std::shared_ptr<const worker::v1::ConnectResponse>>
+      outbox_;                      // The front is being written.
+  std::optional<Status> farewell_;  // Follows the outbox.
   bool closed_ = false;
 };
 
@@ -112,9 +115,9 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
 // a quiet second, which would hold up the barrier of any longer step.
 class QueuedWorkerService final : public WorkerService {
  public:
-  QueuedWorkerService(Shell& shell, Gate& gate, grpc::ServerBuilder& builder)
-      : shell_(shell),
-        gate_(gate),
+  QueuedWorkerService(EventLoop& loop, Authorizer& authorizer, grpc::ServerBuilder& builder)
+      : loop_(loop),
+        authorizer_(authorizer),
         queue_(builder.RegisterService(&service_).AddCompletionQueue()) {}
 
   ~QueuedWorkerService() override { Stop(); }
@@ -136,7 +139,7 @@ class QueuedWorkerService final : public WorkerService {
 
  private:
   void AcceptNext() {
-    std::make_shared<WorkerStream>(shell_, gate_, ++last_id_)
+    std::make_shared<WorkerStream>(loop_, authorizer_, ++last_id_)
         ->Accept(service_, queue_.get(), [this] { AcceptNext(); });
   }
 
@@ -149,8 +152,8 @@ class QueuedWorkerService final : public WorkerService {
     }
   }
 
-  Shell& shell_;
-  Gate& gate_;
+  EventLoop& loop_;
+  Authorizer& authorizer_;
   v1::WorkerService::AsyncService service_;
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   WorkerId last_id_ = 0;
@@ -161,9 +164,9 @@ class QueuedWorkerService final : public WorkerService {
 
 }  // namespace
 
-std::unique_ptr<WorkerService> WorkerService::Register(Shell& shell, Gate& gate,
+std::unique_ptr<WorkerService> WorkerService::Register(EventLoop& loop, Authorizer& authorizer,
                                                        grpc::ServerBuilder& builder) {
-  return std::make_unique<QueuedWorkerService>(shell, gate, builder);
+  return std::make_unique<QueuedWorkerService>(loop, authorizer, builder);
 }
 
 }  // namespace halfstep::coordinator

@@ -27,7 +27,7 @@ constexpr int64_t kBandRows = 8 * kTileRows;
 // Packed rows of A start on different cache sets.
 constexpr int64_t kBandStride = kSlabDepth + 16;
 // Bounds the FP32 partial sums that a task keeps between slabs.
-constexpr int64_t kMostBlockRows = 22 * kBandRows;
+constexpr int64_t kMaxBlockRows = 22 * kBandRows;
 
 struct Grid {
   int64_t row_blocks;
@@ -40,11 +40,11 @@ Grid ChooseGrid(const Tensor& out, int64_t depth, int threads) {
   const int64_t panel_bytes = std::min(depth, kSlabDepth) * kTileColumns * 4;
   const int64_t panels =
       std::clamp<int64_t>(SecondLevelCacheBytes() * 5 / 8 / panel_bytes, 1, 512 / kTileColumns);
-  Grid grid{CeilDiv(out.rows, kMostBlockRows), CeilDiv(out.columns, panels * kTileColumns)};
-  constexpr int64_t kLeastBlockWork = 1 << 20;
+  Grid grid{CeilDiv(out.rows, kMaxBlockRows), CeilDiv(out.columns, panels * kTileColumns)};
+  constexpr int64_t kMinBlockWork = 1 << 20;
   for (int64_t blocks = grid.row_blocks * grid.column_blocks;
        blocks % threads != 0 && blocks < int64_t{8} * threads &&
-       out.elements() * depth / blocks > kLeastBlockWork;
+       out.elements() * depth / blocks > kMinBlockWork;
        blocks = grid.row_blocks * grid.column_blocks) {
     const int64_t rows = out.rows / grid.row_blocks;
     const int64_t columns = out.columns / grid.column_blocks;

@@ -14,7 +14,7 @@ namespace {
 
 // At 20 bytes a token, room for the batches of any step of up to a million and a half.
 constexpr size_t kStagingBytes = 32 << 20;
-constexpr size_t kMostBytesPerCopy = 4 << 20;
+constexpr size_t kMaxBytesPerCopy = 4 << 20;
 constexpr int64_t kMaxUnroundedElements = 8 << 20;  // At a time, in scratch memory.
 
 std::string VersionText(int version) {
@@ -202,8 +202,8 @@ std::byte* CudaBackend::TakeStaging(size_t bytes) {
 }
 
 void CudaBackend::Upload(std::span<const std::byte> from, std::byte* to) {
-  for (size_t done = 0; done < from.size() && stream().ok(); done += kMostBytesPerCopy) {
-    const std::span part = from.subspan(done, std::min(kMostBytesPerCopy, from.size() - done));
+  for (size_t done = 0; done < from.size() && stream().ok(); done += kMaxBytesPerCopy) {
+    const std::span part = from.subspan(done, std::min(kMaxBytesPerCopy, from.size() - done));
     std::byte* pinned = TakeStaging(part.size());
     std::ranges::copy(part, pinned);
     stream_.Check(
@@ -213,8 +213,8 @@ void CudaBackend::Upload(std::span<const std::byte> from, std::byte* to) {
 }
 
 Status CudaBackend::Download(const std::byte* from, std::span<std::byte> to) {
-  for (size_t done = 0; done < to.size() && stream().ok(); done += kMostBytesPerCopy) {
-    const std::span part = to.subspan(done, std::min(kMostBytesPerCopy, to.size() - done));
+  for (size_t done = 0; done < to.size() && stream().ok(); done += kMaxBytesPerCopy) {
+    const std::span part = to.subspan(done, std::min(kMaxBytesPerCopy, to.size() - done));
     std::byte* pinned = TakeStaging(part.size());
     stream_.Check(
         cudaMemcpyAsync(pinned, from + done, part.size(), cudaMemcpyDeviceToHost, stream_.handle()),

@@ -13,7 +13,7 @@ namespace halfstep::cuda {
 namespace {
 
 constexpr size_t kWorkspaceBytes = 32 << 20;  // What NVIDIA recommends for Hopper.
-constexpr size_t kMostPlans = 4096;
+constexpr size_t kMaxPlans = 4096;
 constexpr int kMaxAlgorithms = 4;  // For one product, in case the best refuses it.
 
 cudaDataType_t TypeOf(const Tensor& tensor) {
@@ -183,7 +183,7 @@ bool Multiplier::Execute(Plan& plan, const kernels::Matmul& args) {
 
 bool Multiplier::TryRun(const kernels::Matmul& args) {
   if (!stream_.ok()) return true;
-  if (plans_.size() >= kMostPlans) plans_.clear();
+  if (plans_.size() >= kMaxPlans) plans_.clear();
   const Key key = KeyOf(args);
   std::unique_ptr<Plan>& plan = plans_[key];
   if (plan == nullptr) plan = MakePlan(args);

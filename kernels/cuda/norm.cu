@@ -12,7 +12,7 @@ constexpr int kRowThreads = 512;
 // A block of ColumnSum is this many packs across, and this many rows down.
 constexpr int64_t kSumPacks = 8;
 constexpr int64_t kSumRows = 32;
-constexpr int64_t kMostRowsInOneSum = 1024;
+constexpr int64_t kMaxRowsInOneSum = 1024;
 
 // Block (x, y) writes the sum of share y of the rows to row y of `out`.
 __global__ void __launch_bounds__(kSumPacks* kSumRows) SumColumns(const kernels::ColumnSum args) {
@@ -199,7 +199,7 @@ void Run(const kernels::ColumnSum& args, Stream& stream) {
   constexpr int64_t kRowsPerBlock = 256;
   if (args.in.rows <= 2 * kRowsPerBlock) return LaunchSum(args, stream);
   const Tensor partial = ScratchRows(
-      stream, std::min(kMostRowsInOneSum, CeilDiv(args.in.rows, kRowsPerBlock)), args.in.columns);
+      stream, std::min(kMaxRowsInOneSum, CeilDiv(args.in.rows, kRowsPerBlock)), args.in.columns);
   LaunchSum({.in = args.in, .out = partial}, stream);
   LaunchSum({.in = partial, .out = args.out, .accumulate = args.accumulate}, stream);
 }
@@ -216,7 +216,7 @@ void Run(const kernels::NormBackward& args, Stream& stream) {
   constexpr int64_t kRowsPerBlock = 32;
   const unsigned across = ThreadsForRow(args.in.columns, kRowThreads);
   const unsigned down = std::min(4U, kRowThreads / across);
-  const int64_t blocks = std::min(kMostRowsInOneSum, CeilDiv(args.in.rows, kRowsPerBlock));
+  const int64_t blocks = std::min(kMaxRowsInOneSum, CeilDiv(args.in.rows, kRowsPerBlock));
   const Tensor partial = ScratchRows(stream, 2 * blocks, args.in.columns);
   kernels::NormBackward first = args;
   first.gain_gradient = partial.Rows({0, blocks});

@@ -13,7 +13,7 @@ namespace halfstep::cuda {
 inline constexpr int kPack = 8;  // Elements: 16 bytes of a 16-bit type.
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffU;
-inline constexpr int64_t kMostBlocksInY = 65535;
+inline constexpr int64_t kMaxBlocksInY = 65535;
 
 #define HS_FOR_PACK(i) _Pragma("unroll") for (int i = 0; i < kPack; ++i)
 
@@ -217,7 +217,7 @@ inline Stream::Grid GridOfPacks(const Tensor& tensor) {
   const unsigned down = kPackThreads / across;
   return {.blocks = {static_cast<unsigned>(CeilDiv(tensor.rows, down)),
                      static_cast<unsigned>(std::min(
-                         kMostBlocksInY, CeilDiv(tensor.columns, int64_t{across} * kPack)))},
+                         kMaxBlocksInY, CeilDiv(tensor.columns, int64_t{across} * kPack)))},
           .threads = {across, down}};
 }
 

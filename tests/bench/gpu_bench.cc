@@ -5,11 +5,11 @@
 
 #include <chrono>
 
-#include "common/job/json.h"
 #include "common/process/command_line.h"
+#include "common/spec/json.h"
 #include "tests/bench/random_array.h"
 #include "tests/virtual_gpu/machine/read_counters.h"
-#include "worker/runtime/back_ends.h"
+#include "worker/engine/back_ends.h"
 
 namespace halfstep {
 namespace {

@@ -7,7 +7,7 @@
 #include <deque>
 
 #include "common/host.h"
-#include "common/job/protocol.h"
+#include "common/spec/protocol.h"
 #include "halfstep/v1/worker_service.grpc.pb.h"
 
 namespace halfstep {
@@ -15,15 +15,15 @@ namespace {
 
 using Handler = std::function<void()>;
 
-v1::Report Answer(const v1::Plan& plan) {
-  v1::Report report;
+worker::v1::Report Answer(const worker::v1::Plan& plan) {
+  worker::v1::Report report;
   *report.mutable_task() = plan.id();
   if (plan.wants_digest()) report.set_digest(1);
   if (plan.has_form()) {
     report.mutable_formed()->set_sequence_length(1024);
     report.mutable_formed()->set_tokens_per_pass(1024);
   } else if (plan.has_train()) {
-    v1::Trained& trained = *report.mutable_trained();
+    worker::v1::Trained& trained = *report.mutable_trained();
     trained.mutable_scores()->set_tokens(1024);
     trained.mutable_scores()->set_loss_sum(3000);
     trained.set_grad_norm(1);
@@ -48,29 +48,31 @@ class FakeWorker {
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
     stub_ = v1::WorkerService::NewStub(
         grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
-    v1::Hello& hello = *outbox_.emplace_back().mutable_hello();
+    worker::v1::Hello& hello = *outbox_.emplace_back().mutable_hello();
     hello.set_protocol_version(kProtocolVersion);
     hello.mutable_worker()->set_name(fmt::format("load-{}", number));
     stream_ = stub_->AsyncConnect(&context_, &queue, &on_started_);
   }
 
   void Beat() {
-    v1::ConnectRequest message;
+    worker::v1::ConnectRequest message;
     message.mutable_heartbeat();
     Send(std::move(message));
   }
 
  private:
-  void Send(v1::ConnectRequest message) {
+  void Send(worker::v1::ConnectRequest message) {
     outbox_.push_back(std::move(message));
     if (outbox_.size() == 1) stream_->Write(outbox_.front(), &on_written_);
   }
 
   std::unique_ptr<v1::WorkerService::Stub> stub_;
   grpc::ClientContext context_;
-  std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::ConnectRequest, v1::ConnectResponse>> stream_;
-  v1::ConnectResponse incoming_;
-  std::deque<v1::ConnectRequest> outbox_;
+  std::unique_ptr<
+      grpc::ClientAsyncReaderWriter<worker::v1::ConnectRequest, worker::v1::ConnectResponse>>
+      stream_;
+  worker::v1::ConnectResponse incoming_;
+  std::deque<worker::v1::ConnectRequest> outbox_;
   Handler on_started_ = [this] {
     stream_->Write(outbox_.front(), &on_written_);
     stream_->Read(&incoming_, &on_read_);
@@ -81,7 +83,7 @@ class FakeWorker {
   };
   Handler on_read_ = [this] {
     if (incoming_.directive().has_plan()) {
-      v1::ConnectRequest message;
+      worker::v1::ConnectRequest message;
       *message.mutable_report() = Answer(incoming_.directive().plan());
       Send(std::move(message));
     }

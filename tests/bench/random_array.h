@@ -9,9 +9,9 @@ namespace halfstep {
 
 // Normal values. A large array repeats its first rows.
 inline Array Random(Device& device, DType dtype, int64_t rows, int64_t columns) {
-  constexpr int64_t kMostDraws = 1 << 22;
-  const int64_t block_columns = std::min(columns, kMostDraws);
-  const int64_t block_rows = std::min(rows, kMostDraws / block_columns);
+  constexpr int64_t kMaxDraws = 1 << 22;
+  const int64_t block_columns = std::min(columns, kMaxDraws);
+  const int64_t block_rows = std::min(rows, kMaxDraws / block_columns);
   std::vector<float> values(block_rows * block_columns);
   FillNormal(1, 0, 1, values);
   const Array block = device.Allocate(DType::kF32, block_rows, block_columns);

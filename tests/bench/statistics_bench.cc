@@ -8,10 +8,10 @@
 #include <algorithm>
 #include <array>
 
-#include "common/job/spec.h"
 #include "common/process/command_line.h"
-#include "worker/runtime/back_ends.h"
-#include "worker/runtime/trial.h"
+#include "common/spec/spec.h"
+#include "worker/engine/back_ends.h"
+#include "worker/tools/trial.h"
 
 namespace halfstep {
 namespace {

@@ -5,7 +5,7 @@
 #include <absl/time/clock.h>
 
 #include "common/files.h"
-#include "worker/text/tokenizer.h"
+#include "worker/tokenizer/tokenizer.h"
 
 namespace halfstep {
 namespace {

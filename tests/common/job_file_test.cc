@@ -1,8 +1,8 @@
-#include "common/job/job_file.h"
+#include "common/spec/job_file.h"
 
 #include <absl/strings/str_replace.h>
 
-#include "common/job/changes.h"
+#include "common/spec/changes.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 

@@ -1,9 +1,9 @@
 #include <cmath>
 
-#include "common/job/changes.h"
-#include "common/job/folder.h"
-#include "common/job/json.h"
-#include "common/job/spec.h"
+#include "common/spec/changes.h"
+#include "common/spec/json.h"
+#include "common/spec/spec.h"
+#include "common/storage/folder.h"
 #include "tests/support/files.h"
 #include "tests/support/specs.h"
 #include "tests/support/status.h"
@@ -138,11 +138,11 @@ TEST(HistoryLine, HasPlainNumbersWordsAndNulls) {
 
 TEST(Manifest, KeepsEveryBitAndRefusesWhatItCannotTrust) {
   const TemporaryFolder folder;
-  v1::Manifest manifest;
+  store::v1::Manifest manifest;
   manifest.set_format_version(kCheckpointFormatVersion);
   *manifest.mutable_spec() = ResolvedSpecWith();
   manifest.add_shards()->set_file("shard");
-  v1::TrainingState& state = *manifest.mutable_state();
+  store::v1::TrainingState& state = *manifest.mutable_state();
   state.set_step(1);
   state.set_attempt(1);
   state.set_cursor((int64_t{1} << 53) + 1);

@@ -97,7 +97,7 @@ TEST_F(ClusterTest, AFolderStaysInsideTheVolumeAndHasOneOwner) {
 }
 
 TEST_F(ClusterTest, TheQueueIsBounded) {
-  for (size_t i = 0; i < kMostLiveJobs; ++i) Submit();
+  for (size_t i = 0; i < kMaxLiveJobs; ++i) Submit();
   EXPECT_THAT(TrySubmit(""), FailsWith(StatusCode::kResourceExhausted, "limit"));
   Must(Cancel("job-1"));
   EXPECT_TRUE(TrySubmit("").ok());
@@ -124,7 +124,7 @@ TEST_F(ClusterTest, RepeatedAndStaleReportsDoNotOpenTheBarrier) {
   Join();
   const std::string id = Submit();
   RunToStep(1);
-  const v1::Report first = Finish(1);
+  const worker::v1::Report first = Finish(1);
   Report(1, first);
   Report(1, first);
   EXPECT_EQ(job(id).progress().step(), 0);
@@ -202,7 +202,7 @@ TEST_F(ClusterTest, AFailedCheckpointIsAWarningAndTheJobGoesOn) {
   Join();
   Join();
   const std::string id = Submit("checkpoint {every_steps: 5}");
-  RunUntil([&] { return workers.at(1).plan.value_or(v1::Plan()).has_snapshot(); });
+  RunUntil([&] { return workers.at(1).plan.value_or(worker::v1::Plan()).has_snapshot(); });
   Fail(1, StatusCode::kResourceExhausted);
   RunAll();
   EXPECT_EQ(job(id).state(), v1::JOB_STATE_SUCCEEDED);
@@ -232,7 +232,7 @@ TEST_F(ClusterTest, AJobThatKeepsKillingItsWorkersFails) {
 
 TEST_F(ClusterTest, AWorkerOfAnotherProtocolIsRefused) {
   EXPECT_THAT(Do([](Cluster& core, Context& context) {
-                return core.OnWorkerJoined(context, 1, v1::Hello(), "");
+                return core.OnWorkerJoined(context, 1, worker::v1::Hello(), "");
               }),
               FailsWith(StatusCode::kFailedPrecondition, "run the same release"));
 }

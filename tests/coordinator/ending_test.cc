@@ -18,8 +18,8 @@ using testing::Must;
 
 class Ending : public ::testing::Test, protected FakeWorld {
  protected:
-  void RunUntilTask(bool (v1::Plan::*is_task)() const) {
-    RunUntil([&] { return (workers.at(1).plan.value_or(v1::Plan()).*is_task)(); });
+  void RunUntilTask(bool (worker::v1::Plan::*is_task)() const) {
+    RunUntil([&] { return (workers.at(1).plan.value_or(worker::v1::Plan()).*is_task)(); });
   }
   const v1::Job& only() const { return job("job-1"); }
 };
@@ -46,7 +46,7 @@ TEST_F(Ending, WorkersThatCannotReachEachOtherLeaveOneToSaveAlone) {
 
 TEST_F(Ending, TheBatchThatAJobFailedOnIsTheFirstAfterItsCheckpoint) {
   Start("batch {size: 2 micro_size: 1} model {recompute: true}");
-  spoil = [](WorkerId /*id*/, const v1::TrainTask& /*task*/, v1::Trained& trained) {
+  spoil = [](WorkerId /*id*/, const worker::v1::TrainTask& /*task*/, worker::v1::Trained& trained) {
     trained.set_grad_norm(NAN);
     *trained.mutable_fault() = MakeFault(v1::CAUSE_OUT_OF_MEMORY, "", NAN);
   };
@@ -60,7 +60,7 @@ TEST_F(Ending, ACancellationWaitsForRoomUnlessItIsToldNotTo) {
     gives_up ? Start() : (Must(Resume("job-1", "")), RunToStep(4));
     Must(Cancel("job-1"));
     for (int tries = 0; tries < 200; ++tries) {
-      RunUntilTask(&v1::Plan::has_snapshot);
+      RunUntilTask(&worker::v1::Plan::has_snapshot);
       Fail(1, StatusCode::kResourceExhausted);
       Report(2, Finish(2));
       Pass(kSaveRetryInterval);
@@ -76,7 +76,7 @@ TEST_F(Ending, ACancellationWaitsForRoomUnlessItIsToldNotTo) {
 TEST_F(Ending, ValidationTakesFewerSamplesUntilItFitsOrTheJobIsSaved) {
   Start("data {valid: 'v'} batch {size: 8 micro_size: 4}");
   for (const int micro_size : {4, 2, 1}) {
-    RunUntilTask(&v1::Plan::has_evaluate);
+    RunUntilTask(&worker::v1::Plan::has_evaluate);
     EXPECT_EQ(plan(1).evaluate().micro_size(), micro_size);
     Fail(1, StatusCode::kResourceExhausted);
   }
@@ -118,7 +118,7 @@ TEST_F(Ending, AnEarlyStopExportsTheBestAndOtherValidationDataStartsAgain) {
   validation_loss = [](int64_t step) { return std::abs(step - 6); };
   slow_disk = true;
   Start(settings + "checkpoint {keep: 1}");
-  RunUntilTask(&v1::Plan::has_export_);
+  RunUntilTask(&worker::v1::Plan::has_export_);
   EXPECT_THAT(plan(1).export_().average(), ElementsAre(EndsWith("step-6")));
   RunAll();
   EXPECT_THAT(only().checkpoints(), ElementsAre(6, 10));
@@ -137,7 +137,7 @@ TEST_F(Ending, OnlyScheduledCheckpointsAreAveraged) {
     RunToStep(step);
     Must(Order(&Cluster::Checkpoint, "job: 'job-1'"));
   }
-  RunUntilTask(&v1::Plan::has_export_);
+  RunUntilTask(&worker::v1::Plan::has_export_);
   EXPECT_THAT(plan(1).export_().average(),
               ElementsAre(EndsWith("step-12"), EndsWith("step-8"), EndsWith("step-4")));
 }

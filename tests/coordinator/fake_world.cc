@@ -26,7 +26,7 @@ void FakeWorld::Pass(absl::Duration time) {
     now += absl::Milliseconds(500);
     for (WorkerId id = 1; id <= last_worker_; ++id) {
       if (!workers.contains(id) || workers[id].silent) continue;
-      v1::ConnectRequest message;
+      worker::v1::ConnectRequest message;
       *message.mutable_heartbeat() = workers[id].heartbeat;
       Say(id, message);
     }
@@ -45,15 +45,16 @@ WorkerId FakeWorld::Join(const std::string& kind, const std::string& node) {
   return Connect(std::move(worker));
 }
 
-WorkerId FakeWorld::Reconnect(WorkerId old, const v1::Standing* claimed) {
+WorkerId FakeWorld::Reconnect(WorkerId old, const worker::v1::RejoinInfo* claimed) {
   return Connect(disconnected_.at(old), claimed);
 }
 
-WorkerId FakeWorld::Connect(Worker worker, const v1::Standing* claimed) {
+WorkerId FakeWorld::Connect(Worker worker, const worker::v1::RejoinInfo* claimed) {
   const WorkerId id = ++last_worker_;
-  v1::Hello hello = worker.hello;
-  if (const auto standing = worker.session.standing()) *hello.mutable_standing() = *standing;
-  if (claimed != nullptr) *hello.mutable_standing() = *claimed;
+  worker::v1::Hello hello = worker.hello;
+  if (const auto rejoin_info = worker.session.rejoin_info())
+    *hello.mutable_rejoin_info() = *rejoin_info;
+  if (claimed != nullptr) *hello.mutable_rejoin_info() = *claimed;
   worker.deaf = worker.silent = false;
   workers[id] = std::move(worker);
   testing::Must(Do([&](Cluster& core, Context& context) {
@@ -78,7 +79,7 @@ void FakeWorld::Drain(WorkerId id) {
   Pass(absl::Milliseconds(1));
 }
 
-void FakeWorld::Say(WorkerId id, const v1::ConnectRequest& message) {
+void FakeWorld::Say(WorkerId id, const worker::v1::ConnectRequest& message) {
   Tell([&](Cluster& core, Context& context) { core.OnWorkerMessage(context, id, message); });
 }
 
@@ -108,10 +109,10 @@ Status FakeWorld::Resume(const std::string& id, const std::string& changes) {
 
 // Tasks.
 
-v1::Report FakeWorld::Finish(WorkerId id) {
+worker::v1::Report FakeWorld::Finish(WorkerId id) {
   Worker& worker = workers.at(id);
-  const v1::Plan task = std::exchange(worker.plan, std::nullopt).value();
-  v1::Report report;
+  const worker::v1::Plan task = std::exchange(worker.plan, std::nullopt).value();
+  worker::v1::Report report;
   *report.mutable_task() = task.id();
   if (task.has_form()) {
     testing::MergeText(
@@ -152,15 +153,15 @@ v1::Report FakeWorld::Finish(WorkerId id) {
   return report;
 }
 
-void FakeWorld::Report(WorkerId id, const v1::Report& report) {
+void FakeWorld::Report(WorkerId id, const worker::v1::Report& report) {
   workers.at(id).session.OnFinished(report);
-  v1::ConnectRequest message;
+  worker::v1::ConnectRequest message;
   *message.mutable_report() = report;
   Say(id, message);
 }
 
 void FakeWorld::Fail(WorkerId id, StatusCode code) {
-  v1::Report report = Finish(id);
+  worker::v1::Report report = Finish(id);
   report.mutable_error()->set_code(static_cast<int>(code));
   report.mutable_error()->set_message("planted");
   Report(id, report);
@@ -168,8 +169,8 @@ void FakeWorld::Fail(WorkerId id, StatusCode code) {
 
 void FakeWorld::FinishWriting(const Status& status) {
   for (const auto& [id, task] : std::exchange(writing_, {})) {
-    v1::ConnectRequest message;
-    v1::Report& report = *message.mutable_written();
+    worker::v1::ConnectRequest message;
+    worker::v1::Report& report = *message.mutable_written();
     *report.mutable_task() = task;
     report.mutable_saved()->add_shards()->set_file("shard");
     if (!status.ok()) report.mutable_error()->set_message(Message(status));
@@ -191,8 +192,9 @@ void FakeWorld::RunUntil(const std::function<bool()>& stop) {
 }
 
 void FakeWorld::RunToStep(int64_t step) {
-  RunUntil(
-      [&] { return workers.begin()->second.plan.value_or(v1::Plan()).train().step() == step; });
+  RunUntil([&] {
+    return workers.begin()->second.plan.value_or(worker::v1::Plan()).train().step() == step;
+  });
 }
 
 std::string FakeWorld::Warnings() const {
@@ -206,9 +208,9 @@ std::string FakeWorld::Warnings() const {
 // Effects.
 
 void FakeWorld::Deliver(const Send& send) {
-  const v1::Directive& directive = send.message.directive();
+  const worker::v1::Directive& directive = send.message.directive();
   if (directive.has_plan() && !directive.plan().has_probe()) {
-    const v1::TaskId& task = directive.plan().id();
+    const worker::v1::TaskId& task = directive.plan().id();
     EXPECT_EQ(saved_generations_.at(task.job_id()), task.generation())
         << "sent before it was saved";
   }
@@ -260,7 +262,8 @@ void FakeWorld::CarryOut(Context& context) {
                             });
                           },
                           [&](const Commit& commit) {
-                            disk[commit.destination] = commit.manifest.value_or(v1::Manifest());
+                            disk[commit.destination] =
+                                commit.manifest.value_or(store::v1::Manifest());
                             answers.emplace_back([&](Cluster& core, Context& next) {
                               core.OnCommitted(next, commit.job_id, OkStatus());
                             });

@@ -4,12 +4,12 @@
 #include <map>
 #include <optional>
 
-#include "common/job/protocol.h"
-#include "coordinator/core/cluster.h"
+#include "common/spec/protocol.h"
+#include "coordinator/cluster/cluster.h"
 #include "tests/coordinator/memory_store.h"
 #include "tests/support/specs.h"
 #include "tests/support/status.h"
-#include "worker/protocol/session.h"
+#include "worker/agent/session.h"
 
 namespace halfstep::coordinator {
 
@@ -17,16 +17,16 @@ namespace halfstep::coordinator {
 class FakeWorld {
  public:
   struct Worker {
-    v1::Hello hello;
+    worker::v1::Hello hello;
     protocol::Session session;
-    std::optional<v1::Plan> plan;             // Not yet answered.
+    std::optional<worker::v1::Plan> plan;     // Not yet answered.
     std::vector<int64_t> applied;             // The steps of its decisions.
     std::optional<uint64_t> update_checksum;  // Until it copies or loads a replica.
     bool damaged = false;                     // Until it copies or loads a replica.
     uint64_t digest = 0;                      // Until it copies or loads a replica.
     bool deaf = false;                        // What is sent to it is lost.
     bool silent = false;                      // It sends no heartbeats.
-    v1::Heartbeat heartbeat;
+    worker::v1::Heartbeat heartbeat;
   };
 
   FakeWorld() { Restart(); }
@@ -48,8 +48,8 @@ class FakeWorld {
   WorkerId Join(const std::string& kind = "cpu", const std::string& node = "");
   // A worker whose stream has ended comes back with what it has kept, or says it has, under a new
   // id.
-  WorkerId Reconnect(WorkerId old, const v1::Standing* claimed = nullptr);
-  void Say(WorkerId id, const v1::ConnectRequest& message);
+  WorkerId Reconnect(WorkerId old, const worker::v1::RejoinInfo* claimed = nullptr);
+  void Say(WorkerId id, const worker::v1::ConnectRequest& message);
   void Lose(WorkerId id);
   void Drain(WorkerId id);
 
@@ -72,8 +72,8 @@ class FakeWorld {
   Status Resume(const std::string& id, const std::string& changes);
 
   // A successful report on the worker's plan, which it then no longer has.
-  v1::Report Finish(WorkerId id);
-  void Report(WorkerId id, const v1::Report& report);
+  worker::v1::Report Finish(WorkerId id);
+  void Report(WorkerId id, const worker::v1::Report& report);
   void Fail(WorkerId id, StatusCode code);
   // Ends the writing of the snapshots that are pending.
   void FinishWriting(const Status& status = OkStatus());
@@ -95,7 +95,7 @@ class FakeWorld {
 
   const Cluster& cluster() const { return cluster_.value(); }
   const v1::Job& job(const std::string& id) const { return *testing::Must(cluster().Get(id)); }
-  const v1::Plan& plan(WorkerId id) const { return workers.at(id).plan.value(); }
+  const worker::v1::Plan& plan(WorkerId id) const { return workers.at(id).plan.value(); }
 
   // The steps of the events of one kind.
   template <typename Part>
@@ -110,7 +110,7 @@ class FakeWorld {
   std::string Warnings() const;
 
   // Changes what a worker reports on an attempt.
-  std::function<void(WorkerId, const v1::TrainTask&, v1::Trained&)> spoil;
+  std::function<void(WorkerId, const worker::v1::TrainTask&, worker::v1::Trained&)> spoil;
   std::function<double(int64_t step)> validation_loss;
   double checked_loss = 0;  // Of the weights that are about to be exported.
   std::string valid_fingerprint = "valid";
@@ -121,10 +121,10 @@ class FakeWorld {
   std::map<WorkerId, Worker> workers;
   std::map<WorkerId, Status> dismissals;
   std::vector<v1::Event> events;
-  std::map<Path, v1::Manifest> disk;  // Committed folders.
+  std::map<Path, store::v1::Manifest> disk;  // Committed folders.
 
  private:
-  WorkerId Connect(Worker worker, const v1::Standing* claimed = nullptr);
+  WorkerId Connect(Worker worker, const worker::v1::RejoinInfo* claimed = nullptr);
   void Disconnect(WorkerId id);
   void Deliver(const Send& send);
   FolderContents Scan(const OpenFolder& open);
@@ -134,7 +134,7 @@ class FakeWorld {
   MemoryStore store_;
   std::map<std::string, int64_t> saved_generations_;
   std::map<WorkerId, Worker> disconnected_;
-  std::vector<std::pair<WorkerId, v1::TaskId>> writing_;
+  std::vector<std::pair<WorkerId, worker::v1::TaskId>> writing_;
   WorkerId last_worker_ = 0;
 };
 

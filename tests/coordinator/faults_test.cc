@@ -11,7 +11,7 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using testing::Must;
 
-void Plant(v1::Cause cause, v1::Trained& trained) {
+void Plant(v1::Cause cause, worker::v1::Trained& trained) {
   trained.set_grad_norm(NAN);
   trained.mutable_fault()->set_cause(cause);
   trained.mutable_fault()->set_tensor("h.1.mlp");
@@ -26,7 +26,8 @@ class Faults : public ::testing::Test, protected FakeWorld {
   std::string Start(const std::string& changes, v1::Cause cause, When when) {
     Join();
     const WorkerId second = Join();
-    spoil = [=, this](WorkerId id, const v1::TrainTask& task, v1::Trained& trained) {
+    spoil = [=, this](WorkerId id, const worker::v1::TrainTask& task,
+                      worker::v1::Trained& trained) {
       if (id == second) tasks.push_back(task);
       if (id % 2 == 0 && when(task)) Plant(cause, trained);
     };
@@ -41,15 +42,16 @@ class Faults : public ::testing::Test, protected FakeWorld {
     return attempts;
   }
 
-  std::vector<v1::TrainTask> tasks;
+  std::vector<worker::v1::TrainTask> tasks;
 };
 
 TEST_F(Faults, ABadBatchIsRepeatedOnOtherRanksRunInFp32AndThenPassedOver) {
-  const std::string id = Start("", v1::CAUSE_FORWARD_OVERFLOW,
-                               [](const v1::TrainTask& task) { return task.first_sample() == 32; });
+  const std::string id =
+      Start("", v1::CAUSE_FORWARD_OVERFLOW,
+            [](const worker::v1::TrainTask& task) { return task.first_sample() == 32; });
   RunAll();
   std::vector<std::string> told;
-  for (const v1::TrainTask& task : std::span(tasks).subspan(2, 4))
+  for (const worker::v1::TrainTask& task : std::span(tasks).subspan(2, 4))
     told.push_back(fmt::format("{} {} {} {}", task.first_sample(), task.recipe(), task.loss_scale(),
                                task.rotation()));
   EXPECT_THAT(told,
@@ -63,7 +65,8 @@ TEST_F(Faults, ABadBatchIsRepeatedOnOtherRanksRunInFp32AndThenPassedOver) {
 }
 
 TEST_F(Faults, OnlyAFaultThatStaysWithItsRankBlamesTheWorker) {
-  Start("", v1::CAUSE_FORWARD_NAN, [](const v1::TrainTask& task) { return task.attempt() <= 2; });
+  Start("", v1::CAUSE_FORWARD_NAN,
+        [](const worker::v1::TrainTask& task) { return task.attempt() <= 2; });
   RunAll();
   EXPECT_THAT(Unapplied().at(0).advice(), HasSubstr("look at the samples"));
   EXPECT_THAT(Unapplied().at(1).advice(), HasSubstr("stayed with w2"));
@@ -71,7 +74,7 @@ TEST_F(Faults, OnlyAFaultThatStaysWithItsRankBlamesTheWorker) {
 
 TEST_F(Faults, ARecipeWithoutMastersHasNoStepInFp32) {
   Start("precision {recipe: 'fp16_lean'}", v1::CAUSE_FORWARD_NAN,
-        [](const v1::TrainTask& task) { return task.first_sample() == 0; });
+        [](const worker::v1::TrainTask& task) { return task.first_sample() == 0; });
   RunAll();
   ASSERT_EQ(Unapplied().size(), 2);
   EXPECT_EQ(Unapplied()[1].verdict(), v1::VERDICT_SKIP);
@@ -80,7 +83,7 @@ TEST_F(Faults, ARecipeWithoutMastersHasNoStepInFp32) {
 TEST_F(Faults, LastingTroubleRollsBackABoundedNumberOfTimesAndThenFails) {
   const std::string id =
       Start("steps: 100 checkpoint {every_steps: 10}", v1::CAUSE_FORWARD_OVERFLOW,
-            [](const v1::TrainTask& task) { return task.step() > 35; });
+            [](const worker::v1::TrainTask& task) { return task.step() > 35; });
   RunAll();
   EXPECT_THAT(Steps(&v1::Event::rollback), ElementsAre(30, 20, 30));
   EXPECT_EQ(job(id).state(), v1::JOB_STATE_FAILED);
@@ -92,7 +95,7 @@ TEST_F(Faults, LastingTroubleRollsBackABoundedNumberOfTimesAndThenFails) {
   int64_t last = 0;
   for (const v1::Event& event : events) {
     if (!event.has_attempt()) continue;
-    const v1::TrainTask& task = tasks.at(last);
+    const worker::v1::TrainTask& task = tasks.at(last);
     EXPECT_EQ(task.attempt(), ++last);
     EXPECT_FALSE(passed_over.contains(task.first_sample()));
     if (event.attempt().verdict() == v1::VERDICT_SKIP) passed_over.insert(task.first_sample());
@@ -100,9 +103,10 @@ TEST_F(Faults, LastingTroubleRollsBackABoundedNumberOfTimesAndThenFails) {
 }
 
 TEST_F(Faults, TheLastHealthyCheckpointIsKeptAndARollbackRetiresTheLaterOnes) {
-  const std::string id =
-      Start("steps: 200 checkpoint {every_steps: 20 keep: 1}", v1::CAUSE_FORWARD_OVERFLOW,
-            [](const v1::TrainTask& task) { return task.step() > 25 && task.recipe() == "fp16"; });
+  const std::string id = Start("steps: 200 checkpoint {every_steps: 20 keep: 1}",
+                               v1::CAUSE_FORWARD_OVERFLOW, [](const worker::v1::TrainTask& task) {
+                                 return task.step() > 25 && task.recipe() == "fp16";
+                               });
   RunUntil([&] { return !Steps(&v1::Event::rollback).empty(); });
   EXPECT_THAT(Steps(&v1::Event::checkpoint), ElementsAre(20, 40, 60));
   EXPECT_THAT(job(id).checkpoints(), ElementsAre(20));
@@ -111,7 +115,7 @@ TEST_F(Faults, TheLastHealthyCheckpointIsKeptAndARollbackRetiresTheLaterOnes) {
 
 TEST_F(Faults, ARollbackNeverUndoesWhatTheJobHadWhenItWasResumed) {
   const std::string id = Start("steps: 20 checkpoint {every_steps: 10}", v1::CAUSE_FORWARD_OVERFLOW,
-                               [](const v1::TrainTask& task) { return task.step() > 23; });
+                               [](const worker::v1::TrainTask& task) { return task.step() > 23; });
   RunAll();
   Must(Resume(id, "steps: 40"));
   RunAll();
@@ -127,7 +131,7 @@ TEST_F(Faults, ARollbackNeverUndoesWhatTheJobHadWhenItWasResumed) {
 
 TEST_F(Faults, ABadWeightRollsBackAtOnceAndTheCountOutlivesTheCoordinator) {
   const std::string id = Start("checkpoint {every_steps: 4}", v1::CAUSE_NON_FINITE_WEIGHT,
-                               [](const v1::TrainTask& task) { return task.step() == 6; });
+                               [](const worker::v1::TrainTask& task) { return task.step() == 6; });
   RunUntil([&] { return !Steps(&v1::Event::rollback).empty(); });
   EXPECT_EQ(Unapplied().size(), 1);
   Restart();
@@ -140,7 +144,7 @@ TEST_F(Faults, ABadWeightRollsBackAtOnceAndTheCountOutlivesTheCoordinator) {
 
 TEST_F(Faults, AScaleAtItsFloorFailsWithCauseTensorWorkerAndBatchAndShowsNoSpeed) {
   const std::string id = Start("loss_scale {policy: 'static'}", v1::CAUSE_GRADIENT_OVERFLOW,
-                               [this](const v1::TrainTask& /*task*/) {
+                               [this](const worker::v1::TrainTask& /*task*/) {
                                  now += absl::Seconds(1);
                                  return true;
                                });
@@ -155,8 +159,9 @@ TEST_F(Faults, AScaleAtItsFloorFailsWithCauseTensorWorkerAndBatchAndShowsNoSpeed
 }
 
 TEST_F(Faults, RunningOutOfMemoryHalvesTheMicroBatchAndCostsNothing) {
-  const std::string id = Start("", v1::CAUSE_OUT_OF_MEMORY,
-                               [](const v1::TrainTask& task) { return task.micro_size() > 2; });
+  const std::string id = Start("", v1::CAUSE_OUT_OF_MEMORY, [](const worker::v1::TrainTask& task) {
+    return task.micro_size() > 2;
+  });
   RunAll();
   EXPECT_EQ(job(id).state(), v1::JOB_STATE_SUCCEEDED);
   EXPECT_EQ(job(id).spec().batch().micro_size(), 2);
@@ -166,7 +171,7 @@ TEST_F(Faults, RunningOutOfMemoryHalvesTheMicroBatchAndCostsNothing) {
 
 TEST_F(Faults, AnExactSumIsNotRegroupedToSaveMemory) {
   const std::string id = Start("precision {reduce: 'exact'}", v1::CAUSE_OUT_OF_MEMORY,
-                               [](const v1::TrainTask&) { return true; });
+                               [](const worker::v1::TrainTask&) { return true; });
   RunAll();
   ASSERT_EQ(tasks.size(), 2);
   EXPECT_EQ(std::tuple(tasks[0].recompute(), tasks[1].recompute(), tasks[1].micro_size()),
@@ -176,7 +181,7 @@ TEST_F(Faults, AnExactSumIsNotRegroupedToSaveMemory) {
 
 TEST_F(Faults, AWrongSumFailsTheJob) {
   const std::string id =
-      Start("", v1::CAUSE_REDUCE_MISMATCH, [](const v1::TrainTask&) { return true; });
+      Start("", v1::CAUSE_REDUCE_MISMATCH, [](const worker::v1::TrainTask&) { return true; });
   RunAll();
   EXPECT_THAT(job(id).reason(), HasSubstr("step 1 failed precision.reduce_check"));
 }
@@ -215,7 +220,7 @@ TEST_F(Faults, ADrillAtTheLastAttemptLeavesNoWarning) {
 TEST(Protocols, AWorkerOfAnyOtherVersionIsToldSo) {
   FakeWorld world;
   for (const int version : {kProtocolVersion - 1, kProtocolVersion + 1}) {
-    v1::Hello hello;
+    worker::v1::Hello hello;
     hello.set_protocol_version(version);
     const Status status = world.Do([&](Cluster& cluster, Context& context) {
       return cluster.OnWorkerJoined(context, 1, hello, "");
@@ -227,7 +232,7 @@ TEST(Protocols, AWorkerOfAnyOtherVersionIsToldSo) {
   EXPECT_EQ(world.cluster().ListWorkers().workers_size(), 0);
 }
 
-TEST(Probes, BorrowAFreeWorkerAndGiveItBack) {
+TEST(ProbeRunner, BorrowAFreeWorkerAndGiveItBack) {
   FakeWorld world;
   v1::Probe probe;
   *probe.mutable_spec() = testing::SpecWith();

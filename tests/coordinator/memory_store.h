@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "coordinator/core/batch.h"
-#include "coordinator/core/progress.h"
+#include "coordinator/job/progress.h"
+#include "coordinator/store/batch.h"
 
 namespace halfstep::coordinator {
 
@@ -20,10 +20,11 @@ class MemoryStore {
 
   SavedState Load() const {
     SavedState saved;
-    std::map<int64_t, const v1::JobRecord*> records;
+    std::map<int64_t, const store::v1::JobRecord*> records;
     for (const Batch& batch : log_) {
       for (const auto& [id, record] : batch.records) records[record.number()] = &record;
-      for (const auto& [id, bookmark] : batch.bookmarks) saved.bookmarks[id] = bookmark;
+      for (const auto& [id, progress_record] : batch.progress_records)
+        saved.progress_records[id] = progress_record;
       saved.cordons = batch.cordons.value_or(saved.cordons);
     }
     for (const auto& [number, record] : records) {

@@ -113,7 +113,7 @@ TEST_F(Recovery, TheLastWorkerLosesNothingWithItsStream) {
 TEST_F(Recovery, AFrozenWorkerIsNamedFencedOffAndThenCopiesAPeer) {
   const std::string id = Start(2);
   workers.at(2).silent = true;
-  const v1::Report overdue = Finish(2);
+  const worker::v1::Report overdue = Finish(2);
   Pass(Timeouts().heartbeat + absl::Seconds(1));
   EXPECT_THAT(Warnings(), HasSubstr("lost worker w2: no heartbeat for 10s"));
   RunToStep(6);
@@ -197,7 +197,7 @@ TEST_F(Recovery, AJoinerWithOtherDataIsTurnedAwayAndTheJobGoesOn) {
   const WorkerId joiner = Join();
   Report(1, Finish(1));
   Report(1, Finish(1));
-  v1::Report report = Finish(joiner);
+  worker::v1::Report report = Finish(joiner);
   report.mutable_formed()->set_data_fingerprint("other");
   Report(joiner, report);
   EXPECT_THAT(Warnings(), HasSubstr("worker w2 cannot join: data.train is not the text"));
@@ -217,7 +217,7 @@ TEST_F(Recovery, AHolderWithNoMemoryToConnectKeepsTheWeightsAndTheJoinerGoes) {
 TEST_F(Recovery, ASlowPathIsWarnedOfOnceWhoeverReportsIt) {
   Start(2);
   for (const WorkerId worker : {1, 2, 1, 2}) {
-    v1::Report report = Finish(worker);
+    worker::v1::Report report = Finish(worker);
     report.add_slow_paths("attention crawls");
     Report(worker, report);
   }
@@ -265,12 +265,12 @@ TEST_F(Recovery, WithNoUpdateSinceTheyAgreedTheOddReplicaIsRepairedInPlace) {
 
 TEST_F(Recovery, ReplicasThatDifferReachNoCheckpointAndInTheEndFailTheJob) {
   const std::string id = Start(2, "checkpoint {every_steps: 5}");
-  spoil = [&](WorkerId worker, const v1::TrainTask&, v1::Trained&) {
+  spoil = [&](WorkerId worker, const worker::v1::TrainTask&, worker::v1::Trained&) {
     workers.at(worker).digest = worker;
   };
   RunAll();
   EXPECT_THAT(disk, IsEmpty());
-  EXPECT_EQ(Steps(&v1::Event::rollback).size(), kMostDivergences);
+  EXPECT_EQ(Steps(&v1::Event::rollback).size(), kMaxDivergences);
   EXPECT_THAT(job(id).reason(), HasSubstr("--cordon"));
 }
 

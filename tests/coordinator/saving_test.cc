@@ -83,7 +83,7 @@ TEST_F(Saving, SpaceIsCheckedBeforeTheFirstStep) {
 
 TEST_F(Saving, AJobThatFinishesOnAFullDiskKeepsItsWeightsUntilThereIsRoom) {
   Start();
-  RunUntil([&] { return workers.at(1).plan.value_or(v1::Plan()).has_snapshot(); });
+  RunUntil([&] { return workers.at(1).plan.value_or(worker::v1::Plan()).has_snapshot(); });
   for (int task = 0; task < 2; ++task) {
     Fail(1, StatusCode::kResourceExhausted);
     Report(2, Finish(2));
@@ -145,7 +145,7 @@ TEST_F(Saving, NewSettingsHoldFromOneStepWhateverDiesLater) {
 TEST_F(Saving, SettingsThatTheWorkersRefuseAreChangedBackAndTheJobGoesOn) {
   Start();
   Must(Set("optimizer {lr: 0.5}"));
-  RunUntil([&] { return workers.at(1).plan.value_or(v1::Plan()).has_form(); });
+  RunUntil([&] { return workers.at(1).plan.value_or(worker::v1::Plan()).has_form(); });
   Fail(1, StatusCode::kInvalidArgument);
   RunAll();
   EXPECT_THAT(Warnings(), HasSubstr("the settings were changed back: planted"));
@@ -166,7 +166,7 @@ TEST_F(Saving, AResumeThatTheWorkersRefuseLeavesTheSettingsAndCheckpointsAsTheyW
 
 TEST_F(Saving, CountsThatCouldOverflowASumAreRefused) {
   Start();
-  v1::Report report = Finish(1);
+  worker::v1::Report report = Finish(1);
   report.mutable_trained()->mutable_scores()->set_tokens(INT64_MIN);
   Report(1, report);
   RunAll();

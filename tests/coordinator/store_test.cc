@@ -1,7 +1,7 @@
-#include "coordinator/server/store.h"
+#include "coordinator/store/store.h"
 
-#include "common/job/json.h"
-#include "coordinator/server/history_file.h"
+#include "common/spec/json.h"
+#include "coordinator/store/history_file.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 
@@ -26,24 +26,24 @@ std::vector<AppendEvent> AppliedSteps(int64_t count) {
 
 TEST(Store, ALoadedJobIsAsFarOnAsItsHistory) {
   const testing::TemporaryFolder folder;
-  v1::JobRecord record;
+  store::v1::JobRecord record;
   record.mutable_job()->set_id(kId);
-  v1::Bookmark bookmark;
-  v1::Cordons cordons;
+  worker::v1::ProgressRecord progress_record;
+  store::v1::Cordons cordons;
   cordons.add_workers()->set_name("w1");
   {
     Store store = Must(Store::Open(folder.path()));
     Must(store.Write({.records = {{kId, record}}, .cordons = cordons}));
     for (const int64_t step : {1, 2}) {
-      bookmark.mutable_state()->set_step(step);
-      Must(store.Write({.bookmarks = {{kId, bookmark}}}));
+      progress_record.mutable_state()->set_step(step);
+      Must(store.Write({.progress_records = {{kId, progress_record}}}));
     }
     Must(store.Write({AppliedSteps(2500)}));
     EXPECT_THAT(Store::Open(folder.path()), FailsWith(StatusCode::kAborted, "another coordinator"));
   }
   const SavedState saved = Must(Must(Store::Open(folder.path())).Load());
   const v1::Job& job = saved.jobs.at(0).job();
-  EXPECT_EQ(saved.bookmarks.at(kId).state().step(), 2);
+  EXPECT_EQ(saved.progress_records.at(kId).state().step(), 2);
   EXPECT_EQ(saved.cordons.workers(0).name(), "w1");
   EXPECT_EQ(job.history_size(), 2500);
   EXPECT_EQ(job.progress().attempt(), 2500);

@@ -1,9 +1,9 @@
-#include "coordinator/core/training.h"
+#include "coordinator/training/training.h"
 
 #include <cmath>
 #include <numbers>
 
-#include "coordinator/core/schedule.h"
+#include "coordinator/training/learning_rate.h"
 #include "tests/support/specs.h"
 #include "tests/support/status.h"
 
@@ -13,8 +13,8 @@ namespace {
 using ::testing::ElementsAre;
 using testing::ResolvedSpecWith;
 
-v1::Report Trained(double loss_sum, int64_t tokens, double norm) {
-  v1::Report report;
+worker::v1::Report Trained(double loss_sum, int64_t tokens, double norm) {
+  worker::v1::Report report;
   report.mutable_trained()->mutable_scores()->set_loss_sum(loss_sum);
   report.mutable_trained()->mutable_scores()->set_tokens(tokens);
   report.mutable_trained()->set_grad_norm(norm);
@@ -36,7 +36,7 @@ struct Course {
   v1::AttemptEvent JudgePeak(double peak, bool blind = false) {
     const double scaled = peak * training->NextAttempt().loss_scale();
     const bool fits = FitsIn(DType::kF16, scaled);
-    v1::Report report = Trained(1, 1, fits ? 1 : NAN);
+    worker::v1::Report report = Trained(1, 1, fits ? 1 : NAN);
     report.mutable_trained()->set_stored_peak(!blind                     ? scaled
                                               : !fits                    ? INFINITY
                                               : scaled > kLargestFlushed ? scaled
@@ -46,14 +46,14 @@ struct Course {
 
   // Through a checkpoint.
   void Resume() {
-    v1::Manifest manifest;
+    store::v1::Manifest manifest;
     *manifest.mutable_spec() = spec;
     *manifest.mutable_state() = training->state();
     training.emplace(spec, setbacks, &manifest, 0);
   }
 
   v1::JobSpec spec;
-  v1::Setbacks setbacks;
+  store::v1::Setbacks setbacks;
   std::optional<Training> training;
 };
 
@@ -134,7 +134,7 @@ TEST(LossScale, NoPolicyReachesZeroOrInfinityOrSkipsForEver) {
     const bool counts = policy.signal == Policy::Signal::kOverflows;
     Course course(
         fmt::format("loss_scale {{policy: '{}' {}}}", policy.name, counts ? "window: 1" : ""));
-    course.setbacks.set_rollbacks(kMostRollbacks);
+    course.setbacks.set_rollbacks(kMaxRollbacks);
     v1::AttemptEvent attempt;
     for (int i = 0; i < 2000 && attempt.verdict() != v1::VERDICT_FAIL; ++i) {
       attempt = course.Judge(/*overflow=*/i >= 300);
@@ -220,7 +220,7 @@ TEST(Training, AWireFaultIsRetriedAtAnotherWireScaleAndTheSameLossScale) {
     Course course(fmt::format("precision {{reduce: 'fp16'}} loss_scale {{policy: '{}'}}", policy));
     const auto judge = [&](double peak) {
       const double on_wire = peak * course.training->NextAttempt().wire_scale();
-      v1::Report report = Trained(1, 1, FitsIn(DType::kF16, 2 * on_wire) ? 1 : INFINITY);
+      worker::v1::Report report = Trained(1, 1, FitsIn(DType::kF16, 2 * on_wire) ? 1 : INFINITY);
       report.mutable_trained()->set_wire_peak(on_wire);
       report.mutable_trained()->set_stored_peak(10'000);
       const v1::AttemptEvent attempt = course.training->Judge(std::vector{report, report}).attempt;
@@ -253,7 +253,7 @@ TEST(Training, EpochsRoundUpToWholeSteps) {
     Course course("");
     course.spec.clear_steps();
     course.spec.set_epochs(epochs);
-    v1::Formed formed;
+    worker::v1::Formed formed;
     formed.set_samples(samples);
     std::vector<std::string> notes;
     testing::Must(course.training->UseData(formed, notes));

@@ -137,7 +137,7 @@ def test_the_manuals_example_runs_from_a_wheel_and_from_a_git_url(guarded, clien
         "pyproject.toml",
         "LICENSE",
         "docs/python.md",
-        "client/python",
+        "python",
         source,
         cwd=ROOT,
     )

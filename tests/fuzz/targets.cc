@@ -5,14 +5,14 @@
 #include <array>
 #include <stdexcept>
 
-#include "common/job/folder.h"
-#include "common/job/job_file.h"
-#include "common/job/spec.h"
 #include "common/safetensors.h"
+#include "common/spec/job_file.h"
+#include "common/spec/spec.h"
+#include "common/storage/folder.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
-#include "worker/text/template.h"
-#include "worker/text/tokenizer.h"
+#include "worker/tokenizer/template.h"
+#include "worker/tokenizer/tokenizer.h"
 
 namespace halfstep::fuzz {
 namespace {
@@ -63,7 +63,7 @@ std::vector<std::string> Jobs() {
 
 bool ReadCheckpoint(std::string_view input) {
   Scratch().Write("manifest.json", input);
-  StatusOr<v1::Manifest> manifest = ReadManifest(Scratch().path());
+  StatusOr<store::v1::Manifest> manifest = ReadManifest(Scratch().path());
   if (!Accepted(manifest.status(), {StatusCode::kDataLoss, StatusCode::kFailedPrecondition}))
     return false;
   Must(CheckManifest(*manifest));

@@ -4,7 +4,7 @@
 #include <array>
 #include <cmath>
 
-#include "common/job/json.h"
+#include "common/spec/json.h"
 #include "tests/coordinator/fake_world.h"
 #include "tests/fuzz/targets.h"
 
@@ -71,10 +71,11 @@ class Script {
 };
 
 void Rejoin(coordinator::FakeWorld& world, coordinator::WorkerId id, Script& script) {
-  v1::Standing standing = world.workers.at(id).session.standing().value_or(v1::Standing());
-  script.Spoil(standing);
+  worker::v1::RejoinInfo rejoin_info =
+      world.workers.at(id).session.rejoin_info().value_or(worker::v1::RejoinInfo());
+  script.Spoil(rejoin_info);
   script.Below(2) == 0 ? world.Lose(id) : world.Restart(true);
-  world.Reconnect(id, &standing);
+  world.Reconnect(id, &rejoin_info);
 }
 
 }  // namespace
@@ -93,11 +94,11 @@ bool PlayWorkers(std::string_view bytes) {
     if (move == 1) {
       Rejoin(world, id, script);
     } else if (move == 2) {
-      v1::ConnectRequest message;
+      worker::v1::ConnectRequest message;
       script.Spoil(message);
       world.Say(id, message);
     } else if (world.workers.at(id).plan) {
-      v1::Report report = world.Finish(id);
+      worker::v1::Report report = world.Finish(id);
       for (int i = 3; i < move; ++i) script.Spoil(report);
       world.Report(id, report);
     } else {

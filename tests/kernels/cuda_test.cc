@@ -5,7 +5,7 @@
 #include "tests/kernels/gpu.h"
 #include "tests/kernels/oracle.h"
 #include "tests/worker/model_fixture.h"
-#include "worker/runtime/self_test.h"
+#include "worker/tools/self_test.h"
 
 namespace halfstep::testing {
 namespace {
@@ -46,13 +46,13 @@ INSTANTIATE_TEST_SUITE_P(All, CudaModels,
 
 TEST_F(Cuda, FindsTheFaultsAndTheStatisticsThatTheCpuDoes) {
   const auto attempt = [](Rank& rank, double scale, const std::string& drill) {
-    v1::TrainTask task = Attempt("fp16", 4, 4);
+    worker::v1::TrainTask task = Attempt("fp16", 4, 4);
     task.set_loss_scale(scale);
     task.set_wants_peak(true);
     task.set_wants_segments(true);
     if (!drill.empty()) task.add_drills()->set_fault(drill);
     SoloCommunicator alone;
-    v1::Trained trained;
+    worker::v1::Trained trained;
     Must(rank.trainer.Train(task, kSmallData, alone, trained));
     return trained;
   };
@@ -60,14 +60,14 @@ TEST_F(Cuda, FindsTheFaultsAndTheStatisticsThatTheCpuDoes) {
   Rank gpu(kSmallConfig, "", OpenGpu());
   for (const auto& [scale, drill] :
        {std::pair(0x1p30, ""), {1, "forward_nan"}, {1, "gradient_overflow"}}) {
-    const v1::Fault expected = attempt(cpu, scale, drill).fault();
-    const v1::Fault actual = attempt(gpu, scale, drill).fault();
+    const worker::v1::Fault expected = attempt(cpu, scale, drill).fault();
+    const worker::v1::Fault actual = attempt(gpu, scale, drill).fault();
     EXPECT_NE(actual.cause(), v1::CAUSE_UNSPECIFIED);
     EXPECT_EQ(std::pair(actual.cause(), actual.tensor()),
               std::pair(expected.cause(), expected.tensor()));
   }
-  const v1::Trained expected = attempt(cpu, 0x1p-8, "");
-  const v1::Trained actual = attempt(gpu, 0x1p-8, "");
+  const worker::v1::Trained expected = attempt(cpu, 0x1p-8, "");
+  const worker::v1::Trained actual = attempt(gpu, 0x1p-8, "");
   for (int i = 0; i < expected.segments_size(); ++i) {
     EXPECT_NEAR(actual.segments(i).activation_headroom(),
                 expected.segments(i).activation_headroom(), 0.05);
@@ -86,16 +86,16 @@ TEST_F(Cuda, GivesTheMagnitudeOfAnOverflowInAProduct) {
   for (const char* recipe : {"fp16", "fp16_autocast", "fp16_lean"}) {
     SCOPED_TRACE(recipe);
     const auto attempt = [&](Rank rank) {
-      v1::TrainTask task = Attempt(recipe, 4, 2);
+      worker::v1::TrainTask task = Attempt(recipe, 4, 2);
       task.set_loss_scale(0x1p18);
       task.set_wants_peak(true);
       SoloCommunicator alone;
-      v1::Trained trained;
+      worker::v1::Trained trained;
       Must(rank.trainer.Train(task, kSmallData, alone, trained));
       return trained;
     };
-    const v1::Trained expected = attempt(Rank(config, WithRecipe(recipe)));
-    const v1::Trained actual = attempt(Rank(config, WithRecipe(recipe), OpenGpu()));
+    const worker::v1::Trained expected = attempt(Rank(config, WithRecipe(recipe)));
+    const worker::v1::Trained actual = attempt(Rank(config, WithRecipe(recipe), OpenGpu()));
     ASSERT_EQ(expected.fault().tensor(), "transformer.ln_f");
     EXPECT_EQ(actual.fault().tensor(), expected.fault().tensor());
     EXPECT_NEAR(actual.fault().magnitude() / expected.fault().magnitude(), 1, 0.05);
@@ -196,10 +196,10 @@ TEST_F(Cuda, ABlockTakesFewLaunches) {
     nlohmann::json config = kSmallConfig;
     config["n_layer"] = blocks;
     Rank rank(config, "", OpenGpu());
-    v1::TrainTask task = Attempt("fp16", 4, 4);
+    worker::v1::TrainTask task = Attempt("fp16", 4, 4);
     task.set_wants_peak(true);
     SoloCommunicator alone;
-    v1::Trained trained;
+    worker::v1::Trained trained;
     const int64_t before = Counters()->launches;
     Must(rank.trainer.Train(task, kSmallData, alone, trained));
     return Counters()->launches - before;

@@ -7,7 +7,7 @@
 #include "tests/support/status.h"
 #include "tests/virtual_gpu/machine/read_counters.h"
 #include "tests/worker/rank.h"
-#include "worker/runtime/back_ends.h"
+#include "worker/engine/back_ends.h"
 
 namespace halfstep::testing {
 

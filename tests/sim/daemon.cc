@@ -1,7 +1,7 @@
 #include "tests/sim/daemon.h"
 
-#include "common/job/words.h"
 #include "common/overloaded.h"
+#include "common/spec/words.h"
 
 namespace halfstep::sim {
 
@@ -53,14 +53,15 @@ void Daemon::Die() {
   world_.After(fate.downtime, [this] { Start(); });
 }
 
-std::optional<Stream> Daemon::Accept(const v1::Hello& hello, Replica replica) {
+std::optional<Stream> Daemon::Accept(const worker::v1::Hello& hello, Replica replica) {
   if (!cluster_) return std::nullopt;
   const WorkerId id = ++last_id_;
   replicas_[id] = std::move(replica);
-  Stream stream = streams_[id] = {std::make_shared<Pipe<v1::ConnectRequest>>(world_),
-                                  std::make_shared<Pipe<v1::ConnectResponse>>(world_)};
+  Stream stream = streams_[id] = {std::make_shared<Pipe<worker::v1::ConnectRequest>>(world_),
+                                  std::make_shared<Pipe<worker::v1::ConnectResponse>>(world_)};
   world_.Trace([&] { return fmt::format("#{} is {}", id, hello.worker().name()); });
-  stream.up->on_message = [this, id, greeted = false](const v1::ConnectRequest& message) mutable {
+  stream.up->on_message = [this, id,
+                           greeted = false](const worker::v1::ConnectRequest& message) mutable {
     if (std::exchange(greeted, true)) return OnMessage(id, message);
     world_.Trace([&] { return fmt::format("#{} > {}", id, message.ShortDebugString()); });
     Handle([&](Cluster& cluster, Context& context) {
@@ -72,13 +73,13 @@ std::optional<Stream> Daemon::Accept(const v1::Hello& hello, Replica replica) {
     streams_.erase(id);
     Handle([&](Cluster& cluster, Context& context) { cluster.OnWorkerLost(context, id); });
   };
-  v1::ConnectRequest first;
+  worker::v1::ConnectRequest first;
   *first.mutable_hello() = hello;
   stream.up->Send(first);
   return stream;
 }
 
-void Daemon::OnMessage(WorkerId id, v1::ConnectRequest message) {
+void Daemon::OnMessage(WorkerId id, worker::v1::ConnectRequest message) {
   if (!message.has_heartbeat())
     world_.Trace([&] { return fmt::format("#{} > {}", id, message.ShortDebugString()); });
   if (world_.bug == Bug::kAcceptsStaleReports && message.report().has_trained())
@@ -149,7 +150,7 @@ void Daemon::Act(const coordinator::Effect& effect) {
       return fmt::format("#{} < {}", fmt::join(order.to, ","), order.message.ShortDebugString());
     });
     world_.referee.OnSent(order.message.directive());
-    const v1::FormTask& form = order.message.directive().plan().form();
+    const worker::v1::FormTask& form = order.message.directive().plan().form();
     Referee::Require(!form.has_checkpoint() || world_.volume.Find(form.checkpoint()) != nullptr,
                      "a checkpoint does not load");
     for (const WorkerId id : order.to) {

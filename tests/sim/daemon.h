@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "coordinator/core/cluster.h"
+#include "coordinator/cluster/cluster.h"
 #include "tests/coordinator/memory_store.h"
 #include "tests/sim/stream.h"
 
@@ -24,7 +24,7 @@ class Daemon {
   // It listens on the way up; the caller is to listen on the way down. `replica` is for the
   // referee, and gives what the worker has of a job.
   using Replica = std::function<std::optional<Referee::Replica>(const std::string& job)>;
-  std::optional<Stream> Accept(const v1::Hello& hello, Replica replica);
+  std::optional<Stream> Accept(const worker::v1::Hello& hello, Replica replica);
   // It dies within its next few effects. With its machine, it also loses unsynced writes.
   void Doom(bool with_machine, absl::Duration downtime);
 
@@ -45,14 +45,14 @@ class Daemon {
   // Runs it later unless this process has died by then.
   void Later(absl::Time time, std::function<void()> work);
   void OnDisk(std::function<Event()> work);
-  void OnMessage(coordinator::WorkerId id, v1::ConnectRequest message);
+  void OnMessage(coordinator::WorkerId id, worker::v1::ConnectRequest message);
 
   World& world_;
   coordinator::MemoryStore store_;
   std::optional<coordinator::Cluster> cluster_;
   coordinator::Batch batch_;
   std::map<coordinator::WorkerId, Stream> streams_;
-  std::map<coordinator::WorkerId, v1::TaskId> last_tasks_;
+  std::map<coordinator::WorkerId, worker::v1::TaskId> last_tasks_;
   std::map<coordinator::WorkerId, Replica> replicas_;
   coordinator::WorkerId last_id_ = 0;
   absl::Time disk_free_;

@@ -6,8 +6,8 @@
 #include <cmath>
 #include <cstdint>
 
-#include "common/job/role.h"
-#include "halfstep/v1/worker_service.pb.h"
+#include "common/spec/parallel_rank.h"
+#include "halfstep/worker/v1/messages.pb.h"
 
 namespace halfstep::sim {
 
@@ -20,7 +20,7 @@ inline uint64_t Mix(uint64_t a, uint64_t b) {
 // Some of a state of kUnits, which any number of workers here divides.
 struct Part {
   static constexpr int kUnits = 5040;
-  static Part Of(const Role& role) {
+  static Part Of(const ParallelRank& role) {
     return {kUnits * role.part() / role.parts(), kUnits * (role.part() + 1) / role.parts()};
   }
 
@@ -58,10 +58,11 @@ struct Gradient {
 };
 
 // One lane's share. One sample in forty has a gradient that overflows at the usual scale.
-inline Gradient Backward(const Weights& weights, const v1::TrainTask& task, const Role& role) {
+inline Gradient Backward(const Weights& weights, const worker::v1::TrainTask& task,
+                         const ParallelRank& role) {
   Gradient gradient{.first_sample = task.first_sample()};
   for (int i = 0; i < task.samples(); ++i) {
-    if ((i / task.micro_size() + task.rotation()) % role.lanes != role.lane) continue;
+    if ((i / task.micro_size() + task.rotation()) % role.dp_size != role.dp_rank) continue;
     const auto sample = static_cast<uint64_t>(task.first_sample() + i);
     const uint64_t bits =
         Mix(Mix(weights.bits, sample), std::bit_cast<uint64_t>(task.loss_scale()));
@@ -72,7 +73,7 @@ inline Gradient Backward(const Weights& weights, const v1::TrainTask& task, cons
 }
 
 inline Weights Updated(const Weights& weights, const Gradient& gradient,
-                       const v1::Decision& decision) {
+                       const worker::v1::Decision& decision) {
   return {Mix(Mix(weights.bits, gradient.bits), std::bit_cast<uint64_t>(decision.lr())),
           weights.step + 1, gradient.first_sample + gradient.samples,
           weights.corrupt || gradient.corrupt, weights.part};

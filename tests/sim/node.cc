@@ -1,8 +1,8 @@
 #include "tests/sim/node.h"
 
-#include "common/job/protocol.h"
-#include "common/job/spec.h"
 #include "common/overloaded.h"
+#include "common/spec/protocol.h"
+#include "common/spec/spec.h"
 
 namespace halfstep::sim {
 namespace {
@@ -10,15 +10,15 @@ namespace {
 constexpr absl::Duration kPollInterval = absl::Milliseconds(60);
 constexpr absl::Duration kKeepalive = absl::Seconds(8);
 
-const v1::Plan& PlanOf(const protocol::Effect& effect) {
+const worker::v1::Plan& PlanOf(const protocol::Effect& effect) {
   return std::get<protocol::Run>(effect).plan;
 }
 
-auto KeyOf(const v1::TaskId& task) {
+auto KeyOf(const worker::v1::TaskId& task) {
   return std::tuple(task.job_id(), task.generation(), task.sequence());
 }
 
-void SetResult(const Status& status, v1::Report& report) {
+void SetResult(const Status& status, worker::v1::Report& report) {
   if (status.ok()) return;
   report.mutable_error()->set_code(static_cast<int32_t>(status.code()));
   report.mutable_error()->set_message(Message(status));
@@ -78,19 +78,20 @@ void Node::Receive(std::function<void()> work) {
 }
 
 void Node::Connect() {
-  v1::Hello hello = hello_;
-  if (const auto standing = session_.standing(); standing && world_.bug != Bug::kHidesStanding)
-    *hello.mutable_standing() = *standing;
+  worker::v1::Hello hello = hello_;
+  if (const auto rejoin_info = session_.rejoin_info();
+      rejoin_info && world_.bug != Bug::kHidesRejoinInfo)
+    *hello.mutable_rejoin_info() = *rejoin_info;
   if (world_.now() >= reachable_) {
     stream_ =
         daemon_.Accept(hello, [this](const std::string& job) -> std::optional<Referee::Replica> {
-          const std::optional<v1::Standing> standing = session_.standing();
-          if (!alive_ || job != job_ || !standing || !weights_) return std::nullopt;
-          return Referee::Replica{*weights_, standing->task().generation()};
+          const std::optional<worker::v1::RejoinInfo> rejoin_info = session_.rejoin_info();
+          if (!alive_ || job != job_ || !rejoin_info || !weights_) return std::nullopt;
+          return Referee::Replica{*weights_, rejoin_info->task().generation()};
         });
   }
   if (!stream_) return Later(world_.UpTo(absl::Seconds(1)), [this] { Connect(); });
-  stream_->down->on_message = [this](const v1::ConnectResponse& message) {
+  stream_->down->on_message = [this](const worker::v1::ConnectResponse& message) {
     Receive([this, message] { OnDirective(message.directive()); });
   };
   stream_->down->on_end = [this](const Status& why) { Receive([this, why] { OnEnd(why); }); };
@@ -106,7 +107,7 @@ void Node::OnEnd(const Status& why) {
   Later(std::max(busy, absl::Milliseconds(100)), [this] { Connect(); });
 }
 
-void Node::OnDirective(const v1::Directive& directive) {
+void Node::OnDirective(const worker::v1::Directive& directive) {
   std::vector<protocol::Effect> effects = session_.OnDirective(directive);
   if (world_.bug == Bug::kAppliesRepeats && directive.has_decision() && effects.empty() && weights_)
     effects.emplace_back(protocol::Settle{directive.decision()});
@@ -115,7 +116,7 @@ void Node::OnDirective(const v1::Directive& directive) {
 
 void Node::Beat() {
   if (draining_ && !session_.is_member()) return Kill();
-  v1::ConnectRequest message;
+  worker::v1::ConnectRequest message;
   message.mutable_heartbeat()->set_activity(activity_);
   message.mutable_heartbeat()->set_waiting(!device_.empty() &&
                                            device_.front().waited > absl::ZeroDuration());
@@ -124,14 +125,14 @@ void Node::Beat() {
   Later(absl::Seconds(1), [this] { Beat(); });
 }
 
-void Node::Send(const v1::ConnectRequest& message) const {
+void Node::Send(const worker::v1::ConnectRequest& message) const {
   if (stream_) stream_->up->Send(message);
 }
 
 void Node::CarryOut(std::vector<protocol::Effect> effects) {
   for (protocol::Effect& effect : effects) {
     if (const auto* reply = std::get_if<protocol::Reply>(&effect)) {
-      v1::ConnectRequest message;
+      worker::v1::ConnectRequest message;
       *message.mutable_report() = reply->report;
       Send(message);
       continue;
@@ -155,7 +156,7 @@ void Node::Pump() {
   } else if (std::holds_alternative<protocol::Drop>(work.effect)) {
     weights_.reset();
   } else if (std::holds_alternative<protocol::Run>(work.effect)) {
-    v1::Report report;
+    worker::v1::Report report;
     *report.mutable_task() = PlanOf(work.effect).id();
     const std::optional<Status> status = Run(work, report);
     if (!status) {
@@ -177,8 +178,8 @@ void Node::Pump() {
   CarryOut(std::move(effects));
 }
 
-void Node::Settle(const v1::Decision& decision) {
-  v1::Decision taken = decision;
+void Node::Settle(const worker::v1::Decision& decision) {
+  worker::v1::Decision taken = decision;
   if (world_.bug == Bug::kAppliesAnyVerdict) taken.set_verdict(v1::VERDICT_APPLY);
   if (taken.verdict() != v1::VERDICT_APPLY) return;
   Referee::Require(weights_.has_value(), "a verdict came for no replica");
@@ -188,8 +189,8 @@ void Node::Settle(const v1::Decision& decision) {
   world_.referee.OnReplica(job_, *weights_);
 }
 
-std::optional<Status> Node::Run(Work& work, v1::Report& report) {
-  const v1::Plan& plan = PlanOf(work.effect);
+std::optional<Status> Node::Run(Work& work, worker::v1::Report& report) {
+  const worker::v1::Plan& plan = PlanOf(work.effect);
   if (plan.has_form()) return Form(work, report);
   Referee::Require(weights_ && job_ == plan.id().job_id(), "a task came for no replica");
   if ((plan.has_train() || plan.has_evaluate()) && std::exchange(data_spoilt_, false))
@@ -219,11 +220,11 @@ std::optional<Status> Node::Meet(Work& work, const Gradient& own) {
   return std::ssize(ranks) == form_.size() ? std::optional(OkStatus()) : std::nullopt;
 }
 
-std::optional<Status> Node::Form(Work& work, v1::Report& report) {
-  const v1::Plan& plan = PlanOf(work.effect);
+std::optional<Status> Node::Form(Work& work, worker::v1::Report& report) {
+  const worker::v1::Plan& plan = PlanOf(work.effect);
   form_ = plan.form();
   job_ = plan.id().job_id();
-  role_ = Role::Of(form_.spec(), form_.rank(), form_.size());
+  role_ = ParallelRank::Of(form_.spec(), form_.rank(), form_.size());
   if (!form_.keep_replica()) {
     weights_ = Initial(Part::Of(role_));
     update_checksum_.reset();
@@ -247,8 +248,8 @@ std::optional<Status> Node::Form(Work& work, v1::Report& report) {
   return status;
 }
 
-std::optional<Status> Node::Train(Work& work, v1::Report& report) {
-  const v1::Plan& plan = PlanOf(work.effect);
+std::optional<Status> Node::Train(Work& work, worker::v1::Report& report) {
+  const worker::v1::Plan& plan = PlanOf(work.effect);
   Referee::Require(plan.train().step() == weights_->step + 1,
                    "step {} was planned for a replica at step {}", plan.train().step(),
                    weights_->step);
@@ -259,11 +260,11 @@ std::optional<Status> Node::Train(Work& work, v1::Report& report) {
   const auto& ranks = collectives_[KeyOf(plan.id())];
   for (const auto& [rank, share] : ranks) {
     // A later stage adds only what is wrong with it.
-    gradient_.Add(rank < role_.lanes ? share.second
-                                     : Gradient{.bits = share.first.bits - ranks.at(0).first.bits,
-                                                .corrupt = share.first.corrupt});
+    gradient_.Add(rank < role_.dp_size ? share.second
+                                       : Gradient{.bits = share.first.bits - ranks.at(0).first.bits,
+                                                  .corrupt = share.first.corrupt});
   }
-  v1::Trained& trained = *report.mutable_trained();
+  worker::v1::Trained& trained = *report.mutable_trained();
   trained.set_worked(own.samples > 0);
   if (role_.is_last_stage()) trained.mutable_scores()->set_tokens(own.samples);
   trained.set_grad_norm(gradient_.overflowed() ? INFINITY : 1);
@@ -277,7 +278,7 @@ Weights Node::Initial(Part part) const {
   return {.bits = static_cast<uint64_t>(form_.spec().seed()), .part = part};
 }
 
-Status Node::Export(const v1::SaveTask& task) {
+Status Node::Export(const worker::v1::SaveTask& task) {
   Weights whole = role_.parts() == 1 ? *weights_ : Initial({});
   if (!task.average().empty()) {
     const Volume::Folder* folder = world_.volume.Find(task.average(0));
@@ -289,14 +290,14 @@ Status Node::Export(const v1::SaveTask& task) {
   return world_.volume.Write(task.staging(), "model", whole);
 }
 
-Status Node::Snapshot(const Work& work, v1::Report& report) {
-  const v1::SaveTask& task = PlanOf(work.effect).snapshot();
+Status Node::Snapshot(const Work& work, worker::v1::Report& report) {
+  const worker::v1::SaveTask& task = PlanOf(work.effect).snapshot();
   const std::string file = fmt::format("shard-{}", form_.rank());
   report.mutable_saved()->add_shards()->set_file(file);
   // Else memory is tight.
   if (!task.background() || world_.Chance(20))
     return world_.volume.Write(task.staging(), file, *weights_);
-  v1::ConnectRequest written;
+  worker::v1::ConnectRequest written;
   *written.mutable_written() = report;
   Later(world_.UpTo(absl::Seconds(1)),
         [=, this, copy = *weights_, connection = connection_]() mutable {

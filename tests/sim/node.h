@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "tests/sim/daemon.h"
-#include "worker/protocol/session.h"
+#include "worker/agent/session.h"
 
 namespace halfstep::sim {
 
@@ -50,26 +50,26 @@ class Node {
   void Receive(std::function<void()> work);
   void Connect();
   void OnEnd(const Status& why);
-  void OnDirective(const v1::Directive& directive);
+  void OnDirective(const worker::v1::Directive& directive);
   void Beat();
-  void Send(const v1::ConnectRequest& message) const;
+  void Send(const worker::v1::ConnectRequest& message) const;
   void CarryOut(std::vector<protocol::Effect> effects);
 
   void Pump();
-  void Settle(const v1::Decision& decision);
+  void Settle(const worker::v1::Decision& decision);
   // None while it waits for its peers.
-  std::optional<Status> Run(Work& work, v1::Report& report);
-  std::optional<Status> Form(Work& work, v1::Report& report);
-  std::optional<Status> Train(Work& work, v1::Report& report);
+  std::optional<Status> Run(Work& work, worker::v1::Report& report);
+  std::optional<Status> Form(Work& work, worker::v1::Report& report);
+  std::optional<Status> Train(Work& work, worker::v1::Report& report);
   std::optional<Status> Meet(Work& work, const Gradient& own);
   Weights Initial(Part part) const;
-  Status Export(const v1::SaveTask& task);
-  Status Snapshot(const Work& work, v1::Report& report);
+  Status Export(const worker::v1::SaveTask& task);
+  Status Snapshot(const Work& work, worker::v1::Report& report);
 
   World& world_;
   Daemon& daemon_;
   Collectives& collectives_;
-  v1::Hello hello_;
+  worker::v1::Hello hello_;
   protocol::Session session_;
   std::optional<Stream> stream_;
   std::deque<std::function<void()>> inbox_;
@@ -85,8 +85,8 @@ class Node {
   absl::Time device_ready_;
   int64_t activity_ = 0;
   std::string job_;
-  v1::FormTask form_;
-  Role role_;
+  worker::v1::FormTask form_;
+  ParallelRank role_;
   std::optional<Weights> weights_;
   Gradient gradient_;
   std::optional<uint64_t> update_checksum_;

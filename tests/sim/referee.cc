@@ -2,17 +2,17 @@
 
 namespace halfstep::sim {
 
-void Referee::OnSent(const v1::Directive& directive) {
+void Referee::OnSent(const worker::v1::Directive& directive) {
   if (directive.plan().has_form()) {
-    const v1::TaskId& task = directive.plan().id();
+    const worker::v1::TaskId& task = directive.plan().id();
     Require(seats_.emplace(task.job_id(), task.generation(), directive.plan().form().rank()).second,
             "generation {} was announced twice", task.generation());
-    if (const v1::FormTask& form = directive.plan().form();
+    if (const worker::v1::FormTask& form = directive.plan().form();
         !form.keep_replica() && !form.has_peer_rank())
       last_loads_[task.job_id()] = task.generation();
   }
   if (!directive.has_decision()) return;
-  const v1::TaskId& task = directive.decision().task();
+  const worker::v1::TaskId& task = directive.decision().task();
   const std::string decision = directive.decision().SerializeAsString();
   const auto first =
       decisions_.try_emplace({task.job_id(), task.generation(), task.sequence()}, decision).first;
@@ -28,7 +28,7 @@ void Referee::OnReplica(const std::string& job, Weights weights) {
 }
 
 void Referee::OnUpdate(const v1::JobSpec& spec, const Weights& before, const Gradient& gradient,
-                       const v1::Decision& decision) {
+                       const worker::v1::Decision& decision) {
   Require(!gradient.overflowed(), "an update that overflowed was applied");
   Require(decision.step() == before.step + 1, "step {} was applied after step {}", decision.step(),
           before.step);

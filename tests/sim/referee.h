@@ -25,10 +25,10 @@ class Referee {
   const Course& course() const { return course_; }
   void Expect(Course course) { course_ = std::move(course); }
 
-  void OnSent(const v1::Directive& directive);
+  void OnSent(const worker::v1::Directive& directive);
   void OnReplica(const std::string& job, Weights weights);
   void OnUpdate(const v1::JobSpec& spec, const Weights& before, const Gradient& gradient,
-                const v1::Decision& decision);
+                const worker::v1::Decision& decision);
   void OnCommitted(const std::string& job, const Volume::Folder& folder);
   void OnRetired(const std::string& job, const Volume::Folder& folder);
   // Someone has said that the job need not wait for a checkpoint.

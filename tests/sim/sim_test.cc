@@ -50,7 +50,7 @@ TEST(PlantedBugs, AreEachCaughtByTheirOwnRule) {
        std::map<Bug, std::string>{{Bug::kAnnouncesBeforeSync, "announced twice"},
                                   {Bug::kAppliesRepeats, "was applied after step"},
                                   {Bug::kAppliesAnyVerdict, "overflowed was applied"},
-                                  {Bug::kHidesStanding, "steps were lost"},
+                                  {Bug::kHidesRejoinInfo, "steps were lost"},
                                   {Bug::kAcceptsStaleReports, "differs at step"},
                                   {Bug::kSnapshotsLiveWeights, "weights of another step"},
                                   {Bug::kCommitsUnwritten, "lacks a file"},

@@ -3,7 +3,7 @@
 #include <array>
 #include <list>
 
-#include "common/job/words.h"
+#include "common/spec/words.h"
 #include "tests/sim/node.h"
 #include "tests/support/specs.h"
 
@@ -115,7 +115,7 @@ class Simulation {
       return daemon_.Doom(with_machine, world_.UpTo(absl::Seconds(2)));
     }
     if (weather_ == Weather::kCorruption) {
-      if (corruptions_++ < coordinator::kMostDivergences) node.Corrupt();
+      if (corruptions_++ < coordinator::kMaxDivergences) node.Corrupt();
     } else if (world_.Chance(weather_ == Weather::kCoordinatorDies ? 100 : 25)) {
       Command(node);
     } else if (weather_ != Weather::kOneSurvives || &node != &nodes_.front()) {

@@ -46,8 +46,8 @@ class Pipe : public std::enable_shared_from_this<Pipe<Message>> {
 };
 
 struct Stream {
-  std::shared_ptr<Pipe<v1::ConnectRequest>> up;
-  std::shared_ptr<Pipe<v1::ConnectResponse>> down;
+  std::shared_ptr<Pipe<worker::v1::ConnectRequest>> up;
+  std::shared_ptr<Pipe<worker::v1::ConnectResponse>> down;
 };
 
 }  // namespace halfstep::sim

@@ -3,8 +3,8 @@
 #include <map>
 #include <optional>
 
-#include "coordinator/core/effects.h"
-#include "coordinator/core/ledger.h"
+#include "coordinator/effects.h"
+#include "coordinator/job/checkpoint_index.h"
 #include "tests/sim/model.h"
 
 namespace halfstep::sim {
@@ -14,7 +14,7 @@ class Volume {
  public:
   struct Folder {
     std::map<std::string, Weights> files;
-    std::optional<v1::Manifest> manifest;
+    std::optional<store::v1::Manifest> manifest;
   };
 
   Status Write(const Path& folder, const std::string& file, const Weights& weights) {

@@ -20,7 +20,7 @@ enum class Bug : uint8_t {
   kAnnouncesBeforeSync,
   kAppliesRepeats,
   kAppliesAnyVerdict,
-  kHidesStanding,
+  kHidesRejoinInfo,
   kAcceptsStaleReports,
   kSnapshotsLiveWeights,
   kCommitsUnwritten,

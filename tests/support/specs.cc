@@ -2,7 +2,7 @@
 
 #include <google/protobuf/text_format.h>
 
-#include "common/job/spec.h"
+#include "common/spec/spec.h"
 #include "tests/support/status.h"
 
 namespace halfstep::testing {

@@ -7,27 +7,41 @@ from harness import ROOT
 # What each folder may include, beside itself and all that those may.
 BELOW = {
     "common": [],
-    "common/job": ["common", "halfstep/v1"],
-    "common/process": ["common/job"],
+    "common/spec": ["common", "halfstep/v1", "halfstep/store/v1", "halfstep/worker/v1"],
+    "common/storage": ["common/spec"],
+    "common/process": ["common/storage"],
     "kernels": ["common"],
     "kernels/cpu": ["kernels"],
     "kernels/cuda": ["kernels"],
-    "client": ["common/process"],
-    "coordinator/core": ["common/job"],
-    "coordinator/server": ["coordinator/core", "common/process"],
-    "worker/autograd": ["kernels"],
-    "worker/nn": ["worker/autograd"],
-    "worker/models": ["worker/nn"],
-    "worker/text": ["common"],
-    "worker/data": ["worker/text"],
-    "worker/io": ["kernels", "common/job"],
-    "worker/comm": ["kernels", "common/job"],
-    "worker/train": ["worker/nn", "worker/data", "worker/io", "worker/comm"],
-    "worker/generate": ["worker/train"],
-    "worker/protocol": ["common/job"],
-    "worker/runtime": ["worker/generate", "worker/models", "worker/protocol", "common/process"],
+    "cli": ["common/process"],
+    "coordinator": ["common/storage"],
+    "coordinator/training": ["coordinator"],
+    "coordinator/job": ["coordinator/training"],
+    "coordinator/cluster": ["coordinator/job"],
+    "coordinator/store": ["coordinator/cluster", "common/process"],
+    "coordinator/server": ["coordinator/store"],
+    "worker/tokenizer": ["common"],
+    "worker/data": ["worker/tokenizer"],
+    "worker/collectives": ["kernels", "common/spec"],
+    "worker/agent": ["worker/collectives", "common/process"],
+    "worker/engine/autograd": ["kernels"],
+    "worker/engine/nn": ["worker/engine/autograd"],
+    "worker/engine/models": ["worker/engine/nn"],
+    "worker/engine/checkpoint": ["kernels", "common/storage"],
+    "worker/engine/parameters": [
+        "worker/engine/nn",
+        "worker/engine/checkpoint",
+        "worker/collectives",
+    ],
+    "worker/engine/pipeline": ["worker/engine/parameters", "worker/data"],
+    "worker/engine/train": ["worker/engine/pipeline"],
+    "worker/engine/generate": ["worker/engine/train"],
+    "worker/engine": ["worker/engine/generate", "worker/engine/models", "worker/agent"],
+    "worker/tools": ["worker/engine"],
+    "worker": ["worker/tools"],
 }
-NAMES_BACK_ENDS = re.compile(r"worker/runtime/back_ends\.cc|worker/comm/nccl_.*")
+NAMES_BACK_ENDS = re.compile(r"worker/engine/back_ends\.cc|worker/collectives/nccl_.*")
+PURE = re.compile(r"coordinator/(cluster/|job/|training/|effects).*|worker/agent/session.*")
 IMPURE = re.compile(r"thread|mutex|future|fstream|unistd\.h|sys/.*|absl/time/clock\.h|grpcpp/.*")
 
 
@@ -38,7 +52,7 @@ def reach(folder):
 def includes(pattern):
     sources = [
         path
-        for top in ("common", "kernels", "client", "coordinator", "worker")
+        for top in ("common", "kernels", "cli", "coordinator", "worker")
         for path in (ROOT / top).rglob("*")
         if path.suffix in (".h", ".cc", ".cu", ".cuh")
     ]
@@ -62,8 +76,8 @@ def test_a_folder_includes_only_those_below_it():
 def test_cuda_stays_in_its_back_end_and_the_pure_folders_stay_pure():
     for path, header in includes(r"#include <(.*)>"):
         if re.match(r"cuda|cublas|nccl|nvtx", header):
-            assert re.match(r"kernels/cuda/|worker/comm/nccl_", str(path)), (
+            assert re.match(r"kernels/cuda/|worker/collectives/nccl_", str(path)), (
                 f"{path} includes {header}"
             )
-        if str(path.parent) in ("coordinator/core", "worker/protocol"):
+        if PURE.fullmatch(str(path)):
             assert not IMPURE.fullmatch(header), f"{path} includes {header}"

@@ -50,14 +50,14 @@ TEST_P(Architecture, RecomputationGivesTheSameBits) {
     (*spec.mutable_model()->mutable_config()->mutable_fields())[dropout].set_number_value(0.2);
     const auto train = [&](bool recomputes) {
       Rank rank(spec);
-      v1::TrainTask task = Attempt("fp16", 4, 3);
+      worker::v1::TrainTask task = Attempt("fp16", 4, 3);
       task.set_recompute(recomputes);
       task.set_wants_segments(true);
       std::string reports;
       for (int step = 1; step <= 2; ++step) {
-        v1::Trained trained = fixture_.Train(rank, task);
-        reports += fmt::format("{} ", trained.effort().operations());
-        trained.clear_effort();
+        worker::v1::Trained trained = fixture_.Train(rank, task);
+        reports += fmt::format("{} ", trained.timings().operations());
+        trained.clear_timings();
         reports += trained.DebugString();
         rank.trainer.Apply(Step(step, 0.01));
       }

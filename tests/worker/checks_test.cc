@@ -44,9 +44,9 @@ double LossAndGradient(const std::string& recipe, float offset, std::vector<floa
   named.at("transformer.ln_f.weight")->master.RowAs<float>()[0] = 0;
   named.at("transformer.ln_f.bias")->master.RowAs<float>()[0] = 32;
   rank.store->MastersChanged();
-  v1::TrainTask task = Attempt(recipe, 7, 7);
+  worker::v1::TrainTask task = Attempt(recipe, 7, 7);
   task.set_loss_scale(1);
-  const v1::Scores scores = TrainAlone(rank, task).scores();
+  const worker::v1::Scores scores = TrainAlone(rank, task).scores();
   const Tensor of_head = named.at("lm_head.weight")->gradient;
   gradient.assign(of_head.RowAs<float>(), of_head.RowAs<float>() + of_head.elements());
   return scores.loss_sum() / static_cast<double>(scores.tokens());

@@ -43,9 +43,9 @@ class Fixture {
     return ListedSequences(sequences);
   }
 
-  v1::Trained Train(const v1::TrainTask& task, int64_t step) {
+  worker::v1::Trained Train(const worker::v1::TrainTask& task, int64_t step) {
     SoloCommunicator alone;
-    v1::Trained trained;
+    worker::v1::Trained trained;
     Must(rank.trainer.Train(task, BatchOf(step), alone, trained));
     return trained;
   }
@@ -66,7 +66,7 @@ class Gpt2 : public ::testing::TestWithParam<std::tuple<std::string, std::string
 TEST_P(Gpt2, LogitsMatch) {
   Fixture fixture(name(), WithRecipe(recipe()));
   Rank& rank = fixture.rank;
-  Passes passes(rank.device, *rank.model);
+  StageRunner passes(rank.device, *rank.model);
   for (int sample = 0; sample < 4; ++sample)
     Must(fixture.BatchOf(1).Append(sample, 0, passes.batch()));
   passes.batch().targets.clear();
@@ -76,8 +76,8 @@ TEST_P(Gpt2, LogitsMatch) {
 
 TEST_P(Gpt2, LossAndEveryGradientMatch) {
   Fixture fixture(name(), WithRecipe(recipe()));
-  const v1::TrainTask task = Attempt(recipe(), 4, 3);
-  const v1::Scores scores = fixture.Train(task, 1).scores();
+  const worker::v1::TrainTask task = Attempt(recipe(), 4, 3);
+  const worker::v1::Scores scores = fixture.Train(task, 1).scores();
   EXPECT_NEAR(scores.loss_sum() / static_cast<double>(scores.tokens()),
               fixture.Expected("adamw/losses")[0], tolerance());
   for (const auto& [parameter_name, parameter] : fixture.rank.Parameters()) {
@@ -95,10 +95,10 @@ void ExpectTenStepsToMatch(const std::string& name, const std::string& recipe,
       name, WithRecipe(recipe) + fmt::format("optimizer {{kind: '{}' weight_decay: 0.1 {}}}", rule,
                                              rule == "sgd" ? "" : "beta2: 0.99 eps: 1e-4"));
   for (int64_t step = 1; step <= 10; ++step) {
-    const v1::Trained trained = fixture.Train(Attempt(recipe, 4, 2), step);
+    const worker::v1::Trained trained = fixture.Train(Attempt(recipe, 4, 2), step);
     EXPECT_NEAR(trained.scores().loss_sum() / static_cast<double>(trained.scores().tokens()),
                 fixture.Expected(rule + "/losses")[step - 1], tolerance);
-    v1::Decision decision;
+    worker::v1::Decision decision;
     decision.set_step(step);
     decision.set_lr(0.01);
     decision.set_clip_factor(std::min(1.0, 1 / (trained.grad_norm() + 1e-6)));

@@ -5,7 +5,7 @@
 
 #include "tests/support/files.h"
 #include "tests/worker/rank.h"
-#include "worker/generate/search.h"
+#include "worker/engine/generate/search.h"
 
 namespace halfstep::testing {
 
@@ -60,15 +60,15 @@ class ModelFixture final : public Dataset {
     return OkStatus();
   }
 
-  v1::Trained Train(Rank& rank, const v1::TrainTask& task) const {
+  worker::v1::Trained Train(Rank& rank, const worker::v1::TrainTask& task) const {
     SoloCommunicator alone;
-    v1::Trained trained;
+    worker::v1::Trained trained;
     Must(rank.trainer.Train(task, *this, alone, trained));
     return trained;
   }
 
   std::vector<double> Logits(Rank& rank) const {
-    Passes passes(rank.device, *rank.model);
+    StageRunner passes(rank.device, *rank.model);
     for (int64_t sample = 0; sample < size(); ++sample) Must(Append(sample, 0, passes.batch()));
     passes.batch().targets.clear();
     return Download(rank.device,
@@ -78,8 +78,8 @@ class ModelFixture final : public Dataset {
 
   // Of the parameters that are not frozen.
   void ExpectLossAndGradients(Rank& rank, double tolerance) const {
-    const v1::TrainTask task = Attempt(rank.spec.precision().recipe(), size(), 3);
-    const v1::Trained trained = Train(rank, task);
+    const worker::v1::TrainTask task = Attempt(rank.spec.precision().recipe(), size(), 3);
+    const worker::v1::Trained trained = Train(rank, task);
     EXPECT_NEAR(trained.scores().loss_sum() / static_cast<double>(trained.scores().tokens()),
                 Expected("loss")[0], tolerance);
     for (const auto& [name, parameter] : rank.Parameters()) {

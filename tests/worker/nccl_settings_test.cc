@@ -1,4 +1,4 @@
-#include "worker/comm/nccl_settings.h"
+#include "worker/collectives/nccl_settings.h"
 
 #include <linux/filter.h>
 #include <linux/seccomp.h>

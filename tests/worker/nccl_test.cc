@@ -4,8 +4,8 @@
 
 #include "tests/kernels/gpu.h"
 #include "tests/support/files.h"
-#include "worker/runtime/replica.h"
-#include "worker/runtime/self_test.h"
+#include "worker/engine/replica.h"
+#include "worker/tools/self_test.h"
 
 namespace halfstep::testing {
 namespace {
@@ -43,7 +43,7 @@ TEST_F(Nccl, AStateTransferThatIsCutShortLeavesACurrentReplicaAsItWas) {
   if (!Counters()) GTEST_SKIP() << "only the virtual GPU shows when the transfer has begun";
   const TemporaryFolder folder;
   folder.Write("train.txt", "enough text for one window");
-  v1::FormTask form;
+  worker::v1::FormTask form;
   *form.mutable_spec() = ResolvedSpecWith();
   for (const char* key : {"n_layer", "n_embd", "n_head", "n_positions"}) {
     (*form.mutable_spec()->mutable_model()->mutable_config()->mutable_fields())[key]
@@ -55,10 +55,10 @@ TEST_F(Nccl, AStateTransferThatIsCutShortLeavesACurrentReplicaAsItWas) {
   const std::unique_ptr<Replica> replica = Must(Replica::Create(*gpus[1], form));
   const auto rendezvous =
       std::make_shared<Rendezvous>([](const std::string&, const std::string&) {});
-  v1::Report report;
+  worker::v1::Report report;
   const auto weights = [&] {
     Must(replica->Join(form, rendezvous, "", *report.mutable_formed()));
-    v1::Plan plan;
+    worker::v1::Plan plan;
     plan.mutable_export_()->set_staging(folder.path());
     Must(replica->Run(plan, report));
     return folder.Read("model.safetensors");
@@ -66,7 +66,7 @@ TEST_F(Nccl, AStateTransferThatIsCutShortLeavesACurrentReplicaAsItWas) {
   const std::string before = weights();
 
   form.set_keep_replica(true);
-  v1::FormTask transfer = form;
+  worker::v1::FormTask transfer = form;
   transfer.set_size(2);
   transfer.set_rank(1);
   transfer.set_peer_rank(0);
@@ -97,12 +97,12 @@ TEST_F(Nccl, ASteadyStepOverNcclAllocatesNothingAndWaitsOnce) {
   on_both([&](int rank) {
     communicators[rank] = Must(Connect(ranks[rank].device, rendezvous, rank, 2, ""));
   });
-  v1::Trained alone;
+  worker::v1::Trained alone;
   SoloCommunicator solo;
   Must(Rank(kSmallConfig).trainer.Train(Attempt("fp16", 4, 1), kSmallData, solo, alone));
   const auto step = [&](int rank) {
-    v1::Trained trained;
-    v1::TrainTask task = Attempt("fp16", 4, 1);
+    worker::v1::Trained trained;
+    worker::v1::TrainTask task = Attempt("fp16", 4, 1);
     task.set_wants_peak(true);
     Must(ranks[rank].trainer.Train(task, kSmallData, *communicators[rank], trained));
     EXPECT_NEAR(trained.grad_norm(), alone.grad_norm(), 0.01 * alone.grad_norm());

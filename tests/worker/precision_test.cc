@@ -4,15 +4,15 @@
 
 #include "tests/support/files.h"
 #include "tests/worker/small_job.h"
-#include "worker/train/export.h"
+#include "worker/engine/parameters/export.h"
 
 namespace halfstep::testing {
 namespace {
 
 using ::testing::Each;
 
-v1::TrainTask Watched(const std::string& recipe, double scale = 0) {
-  v1::TrainTask task = Attempt(recipe, 7, 3);
+worker::v1::TrainTask Watched(const std::string& recipe, double scale = 0) {
+  worker::v1::TrainTask task = Attempt(recipe, 7, 3);
   task.set_wants_peak(FindRecipe(recipe)->scales_loss());
   if (scale > 0) task.set_loss_scale(scale);
   return task;
@@ -25,15 +25,15 @@ void Multiply(Rank& rank, const std::string& name, float factor) {
 }
 
 auto IsFault(v1::Cause cause, const std::string& tensor) {
-  return ::testing::AllOf(::testing::Property(&v1::Fault::cause, cause),
-                          ::testing::Property(&v1::Fault::tensor, tensor));
+  return ::testing::AllOf(::testing::Property(&worker::v1::Fault::cause, cause),
+                          ::testing::Property(&worker::v1::Fault::tensor, tensor));
 }
 
 TEST(Faults, AnActivationPastFp16IsAForwardOverflowInItsLayer) {
   for (const std::string recipe : {"fp16", "fp16_autocast", "fp16_lean", "bf16", "fp32"}) {
     Rank rank(kConfig, WithRecipe(recipe));
     Multiply(rank, "transformer.h.1.mlp.c_fc.weight", 60'000);
-    const v1::Trained trained = TrainAlone(rank, Watched(recipe));
+    const worker::v1::Trained trained = TrainAlone(rank, Watched(recipe));
     if (FindRecipe(recipe)->scales_loss()) {
       EXPECT_THAT(trained.fault(), IsFault(v1::CAUSE_FORWARD_OVERFLOW, "transformer.h.1.mlp.c_fc"));
     } else {
@@ -56,12 +56,12 @@ TEST(Faults, AutocastHoldsAResidualStreamThatFp16Cannot) {
 
 TEST(Faults, ThePeakIsMeasuredBeforeRoundingAtEitherEnd) {
   Rank rank(kConfig);
-  const v1::Trained usual = TrainAlone(rank, Watched("fp16", 1024));
+  const worker::v1::Trained usual = TrainAlone(rank, Watched("fp16", 1024));
   EXPECT_FALSE(usual.has_fault());
   // Just past the scale that the peak allows, and just short of it.
   const double limit = 1024 * 65520 / usual.stored_peak();
   EXPECT_FALSE(TrainAlone(rank, Watched("fp16", 0.99 * limit)).has_fault());
-  const v1::Trained over = TrainAlone(rank, Watched("fp16", 1.01 * limit));
+  const worker::v1::Trained over = TrainAlone(rank, Watched("fp16", 1.01 * limit));
   EXPECT_THAT(over.fault(), IsFault(v1::CAUSE_GRADIENT_OVERFLOW, usual.peak_tensor()));
   EXPECT_NEAR(over.stored_peak() / 65520, 1.01, 0.005);
   const double huge = TrainAlone(rank, Watched("fp16", 0x1p60)).stored_peak();
@@ -73,10 +73,10 @@ TEST(Faults, AreFoundAlikeWithTheGaugesOff) {
     for (const auto& [drill, cause] : {std::pair("gradient_overflow", v1::CAUSE_GRADIENT_OVERFLOW),
                                        {"forward_nan", v1::CAUSE_FORWARD_NAN}}) {
       Rank rank(kConfig, WithRecipe(std::string(recipe.name)));
-      for (v1::TrainTask task :
+      for (worker::v1::TrainTask task :
            {Watched(std::string(recipe.name)), Attempt(std::string(recipe.name), 7, 3)}) {
         task.add_drills()->set_fault(drill);
-        const v1::Trained trained = TrainAlone(rank, task);
+        const worker::v1::Trained trained = TrainAlone(rank, task);
         EXPECT_THAT(trained.fault(), IsFault(cause, "transformer.h.1.mlp.c_proj")) << recipe.name;
         EXPECT_FALSE(std::isfinite(trained.grad_norm()));
       }
@@ -87,7 +87,7 @@ TEST(Faults, AreFoundAlikeWithTheGaugesOff) {
 TEST(Faults, AWeightThatIsNotFiniteIsToldFromOneTooLargeForFp16) {
   Rank rank(kConfig);
   Multiply(rank, "transformer.h.2.ln_1.weight", 70'000);
-  const v1::Fault large = TrainAlone(rank, Watched("fp16")).fault();
+  const worker::v1::Fault large = TrainAlone(rank, Watched("fp16")).fault();
   EXPECT_THAT(large, IsFault(v1::CAUSE_WEIGHT_TOO_LARGE, "transformer.h.2.ln_1.weight"));
   EXPECT_EQ(large.magnitude(), 70'000);
   EXPECT_FALSE(TrainAlone(rank, Watched("fp32")).has_fault());
@@ -115,18 +115,18 @@ TEST(Faults, AnUpdateNeverStoresAWeightThatItsMasterCannotHold) {
 TEST(Statistics, ChangeNoBitAndFollowTheScale) {
   Rank rank(kConfig);
   const auto sampled = [&](double scale) {
-    v1::TrainTask task = Watched("fp16", scale);
+    worker::v1::TrainTask task = Watched("fp16", scale);
     task.set_wants_segments(true);
     return TrainAlone(rank, task);
   };
-  const v1::Trained high = sampled(0x1p14);
+  const worker::v1::Trained high = sampled(0x1p14);
   const std::vector<double> gradient = Download(rank.device, rank.store->gradients()).values;
-  v1::TrainTask plain = Attempt("fp16", 7, 3);
+  worker::v1::TrainTask plain = Attempt("fp16", 7, 3);
   plain.set_loss_scale(0x1p14);
   TrainAlone(rank, plain);
   EXPECT_TRUE(Download(rank.device, rank.store->gradients()).values == gradient);
 
-  const v1::Trained low = sampled(0x1p-12);
+  const worker::v1::Trained low = sampled(0x1p-12);
   ASSERT_EQ(low.segments_size(), 5);
   EXPECT_EQ(low.segments(2).name(), "transformer.h.1");
   EXPECT_EQ(low.segments(2).activation_headroom(), high.segments(2).activation_headroom());
@@ -167,10 +167,10 @@ TEST(Recipes, TheLeanOneSumsALargeEmbeddingsGradientInSlices) {
 
 TEST(Recipes, ASumTakesTheScaleTimesTheTargets) {
   Rank rank(kConfig);
-  v1::TrainTask task = Watched("fp16", 16);
+  worker::v1::TrainTask task = Watched("fp16", 16);
   task.set_scales_sum(true);
-  const v1::Trained sum = TrainAlone(rank, task);
-  const v1::Trained mean =
+  const worker::v1::Trained sum = TrainAlone(rank, task);
+  const worker::v1::Trained mean =
       TrainAlone(rank, Watched("fp16", 16.0 * static_cast<double>(sum.scores().tokens())));
   EXPECT_EQ(sum.stored_peak(), mean.stored_peak());
   EXPECT_EQ(sum.grad_norm(), mean.grad_norm());
@@ -212,11 +212,11 @@ TEST(Wire, SumsCorrectlyAtBothEndsOfTheRange) {
                 wire + "'}");
         Multiply(rank, "transformer.wte.weight", size);
         Multiply(rank, "transformer.ln_f.weight", size);
-        v1::TrainTask task = Attempt("fp32", 7, 2);
+        worker::v1::TrainTask task = Attempt("fp32", 7, 2);
         const double peak = TrainAlone(rank, task).grad_peak();
         const std::vector<double> whole = Download(rank.device, rank.store->gradients()).values;
         if (wire == "fp16") task.set_wire_scale(std::exp2(std::floor(std::log2(8192 / peak))));
-        v1::Trained trained;
+        worker::v1::Trained trained;
         Must(rank.trainer.Train(task, SevenSequences(), *communicator, trained));
         EXPECT_GT(trained.wire_peak(), 0);
         EXPECT_FALSE(trained.has_fault());
@@ -232,13 +232,13 @@ TEST(Wire, SumsCorrectlyAtBothEndsOfTheRange) {
 TEST(Wire, ARankWithoutSamplesRecoversFromASumThatWasNotFinite) {
   OnRanks(2, [](std::unique_ptr<Communicator> communicator) {
     Rank rank(kConfig, "precision {reduce: 'fp16'}");
-    v1::TrainTask task = Attempt("fp16", 7, 7);
+    worker::v1::TrainTask task = Attempt("fp16", 7, 7);
     for (int drilled = 0; drilled < 2; ++drilled) {
       v1::Drill& drill = *task.add_drills();
       drill.set_fault("forward_nan");
       drill.set_rank(drilled);
     }
-    v1::Trained trained;
+    worker::v1::Trained trained;
     Must(rank.trainer.Train(task, SevenSequences(), *communicator, trained));
     task.clear_drills();
     Must(rank.trainer.Train(task, SevenSequences(), *communicator, trained));
@@ -267,7 +267,7 @@ TEST(Wire, TheCheckNamesABucketThatWasSummedWrongly) {
   };
   Rank rank(kConfig, "precision {reduce_bucket_bytes: 1 reduce_check: true}");
   Faulty faulty(rank.device);
-  v1::Trained trained;
+  worker::v1::Trained trained;
   Must(rank.trainer.Train(Attempt("fp16", 7, 3), SevenSequences(), faulty, trained));
   EXPECT_THAT(trained.fault(),
               IsFault(v1::CAUSE_REDUCE_MISMATCH, "transformer.h.2.mlp.c_proj.bias"));
@@ -275,12 +275,12 @@ TEST(Wire, TheCheckNamesABucketThatWasSummedWrongly) {
 
 TEST(Wire, AnExactSumFlagsWhatIsNotFiniteAndWhatWouldWrap) {
   Rank rank(kConfig, "precision {recipe: 'fp32' reduce: 'exact'}");
-  v1::TrainTask drilled = Attempt("fp32", 7, 3);
+  worker::v1::TrainTask drilled = Attempt("fp32", 7, 3);
   drilled.add_drills()->set_fault("gradient_overflow");
   EXPECT_THAT(TrainAlone(rank, drilled).fault(),
               IsFault(v1::CAUSE_GRADIENT_OVERFLOW, "transformer.h.1.mlp.c_proj"));
   Multiply(rank, "transformer.ln_f.weight", 1e7);
-  const v1::Trained large = TrainAlone(rank, Attempt("fp32", 7, 3));
+  const worker::v1::Trained large = TrainAlone(rank, Attempt("fp32", 7, 3));
   EXPECT_EQ(large.fault().cause(), v1::CAUSE_WIRE_OVERFLOW);
   EXPECT_FALSE(std::isfinite(large.grad_norm()));
 }

@@ -5,15 +5,15 @@
 #include <map>
 #include <memory>
 
-#include "common/job/spec.h"
+#include "common/spec/spec.h"
 #include "kernels/cpu/backend.h"
 #include "tests/support/matrix.h"
 #include "tests/support/specs.h"
 #include "tests/support/status.h"
-#include "worker/models/architectures.h"
-#include "worker/runtime/model_source.h"
-#include "worker/train/export.h"
-#include "worker/train/trainer.h"
+#include "worker/engine/model_source.h"
+#include "worker/engine/models/architectures.h"
+#include "worker/engine/parameters/export.h"
+#include "worker/engine/train/trainer.h"
 
 namespace halfstep::testing {
 
@@ -78,7 +78,7 @@ struct Rank {
 
   const Recipe* UseRecipe(const std::string& name) {
     SoloCommunicator alone;
-    return Must(trainer.UseRecipe(name, Team(alone)));
+    return Must(trainer.UseRecipe(name, ProcessGroups(alone)));
   }
   Status Export(DType dtype, const Path& folder) {
     return ExportModel(device, *model, store->source(), Trained::kOnDevice,
@@ -99,8 +99,8 @@ inline std::string WithRecipe(const std::string& recipe) {
 }
 
 // An update that does not clip.
-inline v1::Decision Step(int64_t step, double lr) {
-  v1::Decision decision;
+inline worker::v1::Decision Step(int64_t step, double lr) {
+  worker::v1::Decision decision;
   decision.set_step(step);
   decision.set_lr(lr);
   decision.set_clip_factor(1);
@@ -108,8 +108,9 @@ inline v1::Decision Step(int64_t step, double lr) {
 }
 
 // An attempt on the first `samples` of the stream.
-inline v1::TrainTask Attempt(const std::string& recipe, int64_t samples, int32_t micro_size) {
-  v1::TrainTask task;
+inline worker::v1::TrainTask Attempt(const std::string& recipe, int64_t samples,
+                                     int32_t micro_size) {
+  worker::v1::TrainTask task;
   task.set_recipe(recipe);
   task.set_loss_scale(FindRecipe(recipe)->scales_loss() ? 1024 : 1);
   task.set_wire_scale(1);

@@ -1,4 +1,4 @@
-#include "worker/protocol/session.h"
+#include "worker/agent/session.h"
 
 #include <gtest/gtest.h>
 
@@ -7,8 +7,8 @@
 namespace halfstep::protocol {
 namespace {
 
-v1::TaskId Id(int64_t generation, int64_t sequence) {
-  v1::TaskId id;
+worker::v1::TaskId Id(int64_t generation, int64_t sequence) {
+  worker::v1::TaskId id;
   id.set_job_id("job-1");
   id.set_generation(generation);
   id.set_sequence(sequence);
@@ -19,7 +19,7 @@ class SessionTest : public ::testing::Test {
  protected:
   // A generation's first task forms it, and the others are attempts.
   std::string Plan(int64_t generation, int64_t sequence, bool with_decision = false) {
-    v1::Directive directive;
+    worker::v1::Directive directive;
     *directive.mutable_plan()->mutable_id() = Id(generation, sequence);
     if (sequence == 1) directive.mutable_plan()->mutable_form();
     if (sequence > 1) directive.mutable_plan()->mutable_train();
@@ -28,7 +28,7 @@ class SessionTest : public ::testing::Test {
   }
 
   std::string Finish(int64_t generation, int64_t sequence) {
-    v1::Report report;
+    worker::v1::Report report;
     *report.mutable_task() = Id(generation, sequence);
     if (sequence == 1) report.mutable_formed();
     if (sequence > 1) report.mutable_trained();
@@ -76,23 +76,23 @@ TEST_F(SessionTest, ANewGenerationVoidsAllThatBelongsToTheOld) {
 TEST_F(SessionTest, AReplicaAndItsGradientOutlastTheStream) {
   ReachFirstReportOnAnAttempt();
   EXPECT_EQ(Names(session_.OnDisconnected()), "leave ");
-  EXPECT_TRUE(session_.standing().value().holds_gradient());
-  v1::Directive resent;
+  EXPECT_TRUE(session_.rejoin_info().value().holds_gradient());
+  worker::v1::Directive resent;
   *resent.mutable_decision()->mutable_task() = Id(1, 2);
   EXPECT_EQ(Names(session_.OnDirective(resent)), "settle ");
-  EXPECT_FALSE(session_.standing().value().holds_gradient());
+  EXPECT_FALSE(session_.rejoin_info().value().holds_gradient());
 }
 
 TEST_F(SessionTest, AReplicaThatWasStillLoadingIsDroppedWithTheStream) {
   ASSERT_EQ(Plan(1, 1), "run ");
   EXPECT_EQ(Names(session_.OnDisconnected()), "drop ");
-  EXPECT_FALSE(session_.standing());
+  EXPECT_FALSE(session_.rejoin_info());
   EXPECT_EQ(Plan(1, 2), "");
 }
 
 TEST_F(SessionTest, NeitherALateReleaseNorALateFormTaskUndoesTheOther) {
   ASSERT_EQ(Plan(3, 1), "run ");
-  v1::Directive release;
+  worker::v1::Directive release;
   release.set_release("job-1");
   release.set_released_generation(2);
   EXPECT_EQ(Names(session_.OnDirective(release)), "");

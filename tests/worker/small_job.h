@@ -6,7 +6,7 @@
 #include <future>
 
 #include "tests/worker/rank.h"
-#include "worker/comm/gloo_communicator.h"
+#include "worker/collectives/gloo_communicator.h"
 
 namespace halfstep::testing {
 
@@ -52,9 +52,9 @@ auto OnRanks(int size, const Body& body) {
   return results;
 }
 
-inline v1::Trained TrainAlone(Rank& rank, const v1::TrainTask& task) {
+inline worker::v1::Trained TrainAlone(Rank& rank, const worker::v1::TrainTask& task) {
   SoloCommunicator alone;
-  v1::Trained trained;
+  worker::v1::Trained trained;
   Must(rank.trainer.Train(task, SevenSequences(), alone, trained));
   return trained;
 }

@@ -1,10 +1,10 @@
-#include "worker/train/stages.h"
+#include "worker/engine/parameters/stages.h"
 
 #include <gtest/gtest.h>
 #include <nlohmann/json.hpp>
 
 #include "tests/support/status.h"
-#include "worker/models/architectures.h"
+#include "worker/engine/models/architectures.h"
 
 namespace halfstep::testing {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "tests/support/files.h"
 #include "tests/support/status.h"
-#include "worker/text/codec.h"
+#include "worker/tokenizer/codec.h"
 
 namespace halfstep::testing {
 

@@ -1,6 +1,6 @@
 // Tokenizers, chat templates and BLEU, against what tests/fixtures/make_text.py recorded.
 
-#include "common/job/bleu.h"
+#include "common/spec/bleu.h"
 #include "tests/worker/text_fixture.h"
 
 namespace halfstep::testing {
@@ -93,7 +93,7 @@ TEST(BleuScore, IsThatOfSacreBleu) {
   for (const Json& line : expected["words"])
     EXPECT_EQ(SplitForBleu(line[0].get<std::string>()), line[1].get<std::vector<std::string>>());
   for (const Json& corpus : expected["corpora"]) {
-    v1::NgramCounts counts;
+    worker::v1::NgramCounts counts;
     for (size_t i = 0; i < corpus["references"].size(); ++i)
       CountNgrams(SplitForBleu(corpus["hypotheses"][i].get<std::string>()),
                   SplitForBleu(corpus["references"][i].get<std::string>()), counts);

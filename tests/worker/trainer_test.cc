@@ -29,11 +29,11 @@ extern "C" void __sanitizer_malloc_hook(const volatile void* /*memory*/, size_t 
 namespace halfstep::testing {
 namespace {
 
-std::vector<double> Gradient(const v1::TrainTask& task, Communicator& communicator,
+std::vector<double> Gradient(const worker::v1::TrainTask& task, Communicator& communicator,
                              int64_t bucket_bytes) {
   Rank rank(kConfig, fmt::format("precision {{recipe: '{}' reduce_bucket_bytes: {}}}",
                                  task.recipe(), bucket_bytes));
-  v1::Trained trained;
+  worker::v1::Trained trained;
   // The first attempt leaves a gradient that the second must not add to.
   for (int i = 0; i < 2; ++i)
     Must(rank.trainer.Train(task, SevenSequences(), communicator, trained));
@@ -65,11 +65,11 @@ TEST(Trainer, TheGradientWithDropoutIsTheSlopeOfTheLoss) {
   SoloCommunicator alone;
   Rank rank(kConfig, "optimizer {kind: 'sgd' momentum: 0}");
   const auto attempt = [&] {
-    v1::Trained trained;
+    worker::v1::Trained trained;
     Must(rank.trainer.Train(Attempt("fp32", 7, 7), SevenSequences(), alone, trained));
     return trained;
   };
-  const v1::Trained before = attempt();
+  const worker::v1::Trained before = attempt();
   rank.trainer.Apply(Step(1, 1e-3));
   const double fall = (before.scores().loss_sum() - attempt().scores().loss_sum()) /
                       static_cast<double>(before.scores().tokens());
@@ -83,13 +83,13 @@ TEST(Trainer, EachKindOfDropoutChangesTrainingAndNoneChangesValidation) {
       config[other] = other == key ? 0.5 : 0;
     Rank rank(config);
     SoloCommunicator alone;
-    v1::Trained trained;
+    worker::v1::Trained trained;
     Must(rank.trainer.Train(Attempt("fp32", 7, 7), SevenSequences(), alone, trained));
-    v1::EvaluateTask task;
+    worker::v1::EvaluateTask task;
     task.set_recipe("fp32");
     task.set_micro_size(3);
-    v1::Scores scores;
-    Must(rank.trainer.Evaluate(task, SevenSequences(), Team(alone), scores));
+    worker::v1::Scores scores;
+    Must(rank.trainer.Evaluate(task, SevenSequences(), ProcessGroups(alone), scores));
     return std::pair(trained.scores().loss_sum(), scores.loss_sum());
   };
   const auto plain = losses("");
@@ -104,9 +104,9 @@ TEST(Trainer, AScaleThatIsTooLargeReallyOverflowsAndOneTooSmallReallyUnderflows)
   Rank rank(kConfig);
   SoloCommunicator alone;
   const auto at_scale = [&](double scale) {
-    v1::TrainTask task = Attempt("fp16", 7, 7);
+    worker::v1::TrainTask task = Attempt("fp16", 7, 7);
     task.set_loss_scale(scale);
-    v1::Trained trained;
+    worker::v1::Trained trained;
     Must(rank.trainer.Train(task, SevenSequences(), alone, trained));
     return trained;
   };
@@ -129,11 +129,11 @@ TEST(Trainer, ValidationIsNotSpoiltByLogitsThatAreAllFarFromZero) {
   rank.store->MastersChanged();
   const auto loss = [&](const char* recipe) {
     SoloCommunicator alone;
-    v1::EvaluateTask task;
+    worker::v1::EvaluateTask task;
     task.set_recipe(recipe);
     task.set_micro_size(3);
-    v1::Scores scores;
-    Must(rank.trainer.Evaluate(task, SevenSequences(), Team(alone), scores));
+    worker::v1::Scores scores;
+    Must(rank.trainer.Evaluate(task, SevenSequences(), ProcessGroups(alone), scores));
     return scores.loss_sum() / static_cast<double>(scores.tokens());
   };
   EXPECT_NEAR(loss("fp16"), loss("fp32"), 2e-4);
@@ -143,12 +143,12 @@ TEST(Trainer, ASteadyStepAllocatesNothing) {
   Rank rank(kConfig);
   SoloCommunicator alone;
   const ListedSequences data = SevenSequences();
-  v1::TrainTask task = Attempt("fp16", 7, 3);
+  worker::v1::TrainTask task = Attempt("fp16", 7, 3);
   task.set_wants_peak(true);
-  v1::Trained trained;
-  v1::Decision decision;
+  worker::v1::Trained trained;
+  worker::v1::Decision decision;
   decision.set_step(1);
-  const Team team(alone);
+  const ProcessGroups team(alone);
   const auto step = [&] {
     Must(rank.trainer.Train(task, data, team, trained));
     rank.trainer.Apply(decision);
@@ -164,9 +164,9 @@ TEST(Trainer, ARankThatRunsOutOfMemoryStillJoinsEveryCollectiveAndCanTryAgain) {
   for (const std::string wire : {"fp32", "fp16", "exact"}) {
     OnRanks(2, [&](std::unique_ptr<Communicator> communicator) {
       Rank rank(kConfig, "precision {reduce_bucket_bytes: 1 reduce: '" + wire + "'}");
-      v1::TrainTask task = Attempt("fp16", 7, 2);
+      worker::v1::TrainTask task = Attempt("fp16", 7, 2);
       const auto norm = [&]() -> StatusOr<double> {
-        v1::Trained trained;
+        worker::v1::Trained trained;
         HS_RETURN_IF_ERROR(rank.trainer.Train(task, SevenSequences(), *communicator, trained));
         return trained.grad_norm();
       };
@@ -189,7 +189,7 @@ TEST(Trainer, AnExactSumHasTheSameBitsOnAnyNumberOfRanks) {
                                  fmt::format("precision {{recipe: '{}' reduce: '{}' reduce_check: "
                                              "true reduce_bucket_bytes: {}}}",
                                              recipe, wire, 1 << (3 * workers)));
-                       v1::Trained trained;
+                       worker::v1::Trained trained;
                        Must(rank.trainer.Train(Attempt(recipe, 7, 2), SevenSequences(),
                                                *communicator, trained));
                        EXPECT_FALSE(trained.has_fault());

@@ -5,7 +5,7 @@
 #include <fstream>
 
 #include "tests/worker/model_fixture.h"
-#include "worker/train/export.h"
+#include "worker/engine/parameters/export.h"
 
 namespace halfstep::testing {
 namespace {
@@ -94,8 +94,8 @@ TEST_F(Tuning, FrozenWeightsCostNoStateAndNoProductsAndShowInTheDigest) {
   Rank whole(fixture.Spec(""));
   Rank biases(fixture.Spec("model {trainable: '*.bias'}"));
   EXPECT_LT(biases.store->bytes(), whole.store->bytes() / 3);
-  EXPECT_LT(fixture.Train(biases, Attempt("fp16", 4, 4)).effort().operations(),
-            0.75 * fixture.Train(whole, Attempt("fp16", 4, 4)).effort().operations());
+  EXPECT_LT(fixture.Train(biases, Attempt("fp16", 4, 4)).timings().operations(),
+            0.75 * fixture.Train(whole, Attempt("fp16", 4, 4)).timings().operations());
   const uint64_t digest = Must(biases.store->Digest());
   fixture.Train(biases, Attempt("fp32", 4, 4));
   EXPECT_EQ(Must(biases.store->Digest()), digest);

@@ -18,7 +18,7 @@
 namespace halfstep {
 namespace {
 
-constexpr size_t kMostFiles = 50'000;
+constexpr size_t kMaxFiles = 50'000;
 
 // Files with an example to a line.
 class Records final : public Examples {
@@ -157,8 +157,8 @@ StatusOr<std::vector<Path>> ExpandAll(const Sandbox& sandbox,
   for (const std::string& pattern : patterns) {
     HS_ASSIGN_OR_RETURN(const std::vector<Path> paths, sandbox.Expand(pattern));
     all.insert(all.end(), paths.begin(), paths.end());
-    if (all.size() > kMostFiles)
-      return Invalid("it names over {} files, which is the limit", kMostFiles);
+    if (all.size() > kMaxFiles)
+      return Invalid("it names over {} files, which is the limit", kMaxFiles);
   }
   return all;
 }
@@ -188,8 +188,8 @@ StatusOr<std::vector<Path>> ExpandWithoutEmpty(const Sandbox& sandbox, const Cor
     const size_t before = kept.size();
     for (const Path& path : paths) (IsEmpty(path) ? skipped : kept).push_back(path);
     if (kept.size() == before) return Invalid("{} is empty", paths.front().string());
-    if (kept.size() > kMostFiles)
-      return Invalid("it names over {} files, which is the limit", kMostFiles);
+    if (kept.size() > kMaxFiles)
+      return Invalid("it names over {} files, which is the limit", kMaxFiles);
   }
   if (!skipped.empty())
     notes.push_back(fmt::format("{}: skipped {}, {} empty", files.key, skipped[0].string(),

@@ -6,7 +6,7 @@
 #include "common/objective.h"
 #include "common/sandbox.h"
 #include "worker/data/progress.h"
-#include "worker/text/codec.h"
+#include "worker/tokenizer/codec.h"
 
 namespace halfstep {
 

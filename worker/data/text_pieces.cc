@@ -84,17 +84,17 @@ Status TextPieces::CheckRestIsBlank(std::string_view line, bool of_translations)
 }
 
 StatusOr<std::optional<Piece>> TextPieces::NextRun(text::Encoder& encoder) {
-  constexpr int kMostTries = 16;  // In one block, so that a tokenizer with no seams costs little.
+  constexpr int kMaxTries = 16;  // In one block, so that a tokenizer with no seams costs little.
   size_t at = kRunBytes;
   for (bool found = false; !found;) {
     for (int tries = 0; !found && at + kMarginBytes < pending_.size(); at += found ? 0 : 1)
       found =
-          IsSeam(pending_, at) && ++tries <= kMostTries && CutChangesNothing(encoder, pending_, at);
+          IsSeam(pending_, at) && ++tries <= kMaxTries && CutChangesNothing(encoder, pending_, at);
     if (found) break;
-    if (pending_.size() > TextReader::kMostLineBytes)
+    if (pending_.size() > TextReader::kMaxLineBytes)
       return Invalid("{} line {} goes on for over {} with no space to cut it at",
                      reader_.path().string(), line_ + std::ranges::count(pending_, '\n'),
-                     FormatBytes(TextReader::kMostLineBytes));
+                     FormatBytes(TextReader::kMaxLineBytes));
     HS_ASSIGN_OR_RETURN(const bool more, reader_.Read(pending_));
     if (!more) at = pending_.size();
     found = !more;

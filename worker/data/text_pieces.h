@@ -5,7 +5,7 @@
 #include <string>
 
 #include "common/text_reader.h"
-#include "worker/text/tokenizer.h"
+#include "worker/tokenizer/tokenizer.h"
 
 namespace halfstep {
 

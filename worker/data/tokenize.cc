@@ -19,7 +19,7 @@ constexpr size_t kTaskBytes = 128 << 10;
 // Tokenising a line takes many times its size, so long lines do not share a round.
 constexpr size_t kRoundBytes = 16 << 20;
 constexpr int kTasksPerThread = 4;
-constexpr int kMostThreads = 32;
+constexpr int kMaxThreads = 32;
 
 struct TokenizingTask {
   std::vector<Piece> pieces;
@@ -57,7 +57,7 @@ class Tokenizing {
         path_(std::move(path)),
         pieces_(std::move(pieces)),
         cutter_((*options.codec)->tokenizer) {
-    for (int thread = 0; thread < std::min(UsableCores(), kMostThreads); ++thread)
+    for (int thread = 0; thread < std::min(UsableCores(), kMaxThreads); ++thread)
       makers_.emplace_back(options, form);
   }
 

@@ -25,7 +25,7 @@ struct Communicator : Membership {
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
   ~Communicator() {
-    munmap(seats.data(), kMostRanks * sizeof(Seat));
+    munmap(seats.data(), kMaxRanks * sizeof(Seat));
     close(file);
   }
 
@@ -113,7 +113,7 @@ thread_local std::optional<Group> group;
 
 ncclResult_t AddToGroup(Transfers::Transfer transfer, ncclDataType_t type, ncclComm_t handle,
                         cudaStream_t stream) {
-  Require(group && type == ncclUint8 && transfer.peer >= 0 && transfer.peer < kMostRanks &&
+  Require(group && type == ncclUint8 && transfer.peer >= 0 && transfer.peer < kMaxRanks &&
               (group->transfers.empty() || (group->handle == handle && group->stream == stream)),
           "this send or receive is not modelled");
   group->handle = handle;
@@ -199,16 +199,16 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
   // "ncclConfig_t" must start from NCCL_CONFIG_INITIALIZER.
   const ncclConfig_t fresh = NCCL_CONFIG_INITIALIZER;
   if (config->magic != fresh.magic || rank < 0 || rank >= size) return ncclInvalidArgument;
-  Require(config->blocking == 0 && size <= kMostRanks,
+  Require(config->blocking == 0 && size <= kMaxRanks,
           "a blocking or a large communicator is not modelled");
   const Machine::Access machine;
   auto communicator = std::make_shared<Communicator>();
   communicator->name = &id.internal[1];
   const int file = communicator->file =
       shm_open(communicator->name.c_str(), O_RDWR | O_CREAT, 0600);
-  Require(file >= 0 && ftruncate(file, kMostRanks * sizeof(Seat)) == 0,
+  Require(file >= 0 && ftruncate(file, kMaxRanks * sizeof(Seat)) == 0,
           "an NCCL id is not one that ncclGetUniqueId made");
-  communicator->seats = {static_cast<Seat*>(mmap(nullptr, kMostRanks * sizeof(Seat),
+  communicator->seats = {static_cast<Seat*>(mmap(nullptr, kMaxRanks * sizeof(Seat),
                                                  PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)),
                          static_cast<size_t>(size)};
   communicator->rank = rank;
@@ -271,7 +271,7 @@ ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType
 
 ncclResult_t ncclReduce(const void* in, void* out, size_t count, ncclDataType_t type,
                         ncclRedOp_t reduction, int root, ncclComm_t handle, cudaStream_t stream) {
-  Require(type != ncclUint8 && reduction == ncclSum && root >= 0 && root < kMostRanks,
+  Require(type != ncclUint8 && reduction == ncclSum && root >= 0 && root < kMaxRanks,
           "this reduce is not modelled");
   return Issue(handle, CollectiveOf({count, type, root}, in, out), stream);
 }
@@ -303,7 +303,7 @@ ncclResult_t ncclGroupEnd() {
 
 ncclResult_t ncclBroadcast(const void* in, void* out, size_t count, ncclDataType_t type, int root,
                            ncclComm_t handle, cudaStream_t stream) {
-  Require(type == ncclUint8 && root >= 0 && root < kMostRanks, "this broadcast is not modelled");
+  Require(type == ncclUint8 && root >= 0 && root < kMaxRanks, "this broadcast is not modelled");
   return Issue(handle, CollectiveOf({count, type, root, /*sums=*/false}, in, out), stream);
 }
 

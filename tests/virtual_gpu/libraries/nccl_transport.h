@@ -17,7 +17,7 @@
 
 namespace halfstep::virtual_gpu {
 
-inline constexpr int kMostRanks = 8;
+inline constexpr int kMaxRanks = 8;
 inline constexpr size_t kPieceBytes = 256 << 10;
 
 struct Signature {
@@ -50,7 +50,7 @@ struct Seat {
   std::atomic<uint64_t> taken;
   Signature signature;
   std::array<std::byte, kPieceBytes> piece;
-  std::array<Mailbox, kMostRanks> mailboxes;  // By the rank that is to receive.
+  std::array<Mailbox, kMaxRanks> mailboxes;  // By the rank that is to receive.
 };
 
 // What a rank's kernels know of their communicator.

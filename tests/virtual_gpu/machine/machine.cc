@@ -28,7 +28,7 @@ size_t Settings::most_shared_bytes() const {
 }
 
 void Merge(const Clock& other, Clock& clock) {
-  for (int i = 0; i < kMostStreams; ++i) clock[i] = std::max(clock[i], other[i]);
+  for (int i = 0; i < kMaxStreams; ++i) clock[i] = std::max(clock[i], other[i]);
 }
 
 Machine::Machine()

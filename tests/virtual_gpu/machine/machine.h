@@ -91,7 +91,7 @@ class Machine {
   bool RunNext(Stream& stream);
 
   std::mutex mutex_;
-  std::array<Stream, kMostStreams> streams_;
+  std::array<Stream, kMaxStreams> streams_;
   Clock done_{};
   Clock host_{};
   std::map<int, size_t> library_bytes_;  // By device.

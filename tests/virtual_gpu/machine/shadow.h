@@ -9,9 +9,9 @@
 
 namespace halfstep::virtual_gpu {
 
-inline constexpr int kMostStreams = 32;
+inline constexpr int kMaxStreams = 32;
 // For each stream, how many of its operations come before.
-using Clock = std::array<uint32_t, kMostStreams>;
+using Clock = std::array<uint32_t, kMaxStreams>;
 
 struct Actor {
   uint32_t tick = 0;  // The operation's place in its stream, from 1; 0 is no one.

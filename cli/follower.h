@@ -1,0 +1,37 @@
+#pragma once
+
+#include <absl/time/time.h>
+
+#include <string>
+
+#include "common/status.h"
+#include "halfstep/v1/job_service.pb.h"
+
+namespace halfstep::cli {
+
+// Shows a job as it runs: events of note as lines, and progress as a bar on a terminal or as a line
+// every few seconds in a pipe. With `json` it prints every event as history.jsonl has it instead.
+class Follower {
+ public:
+  explicit Follower(bool json);
+  ~Follower() { ClearBar(); }
+
+  void Show(const v1::WatchJobResponse& update);
+  // Call this before printing anything else.
+  void ClearBar();
+
+ private:
+  void ShowProgress(const v1::Job& job);
+
+  const bool json_;
+  const bool terminal_;
+  bool bar_visible_ = false;
+  std::string last_reason_;
+  int64_t last_attempt_ = 0;
+  absl::Time next_line_ = absl::InfinitePast();
+};
+
+// How a job that has ended counts towards the exit status.
+Status Outcome(const v1::Job& job);
+
+}  // namespace halfstep::cli

@@ -1,5 +1,0 @@
-halfstep_library(halfstep_common_job
-  SOURCES amendment.cc bleu.cc changes.cc combinations.cc fault_text.cc folder.cc inputs.cc
-          job_file.cc json.cc model_files.cc policies.cc spec.cc spec_reader.cc yaml.cc
-  PUBLIC halfstep_common halfstep_proto nlohmann_json::nlohmann_json
-  PRIVATE PkgConfig::yaml)

@@ -1,0 +1,107 @@
+#include "common/spec/inputs.h"
+
+#include <algorithm>
+
+#include "common/spec/section.h"
+#include "common/spec/spec.h"
+
+namespace halfstep {
+namespace {
+
+constexpr int kMaxFiles = 10'000;
+constexpr int kMaxBlocks = 1024;
+
+auto PathLists(v1::DataSpec& data) {
+  return std::array{std::pair("train", data.mutable_train()),
+                    std::pair("valid", data.mutable_valid()),
+                    std::pair("train_targets", data.mutable_train_targets()),
+                    std::pair("valid_targets", data.mutable_valid_targets())};
+}
+
+}  // namespace
+
+void ResolveModel(v1::JobSpec& spec, Status& status) {
+  v1::ModelSpec& model = *spec.mutable_model();
+  Section section(&model, "model.", status);
+  if (!model.has_pretrained() && !model.config().fields().contains("model_type")) {
+    section.Refuse("config.model_type",
+                   "is required, as in `model: {{config: {{model_type: gpt2}}}}`, unless there is "
+                   "a model.pretrained");
+  }
+  section.Globs("trainable");
+  if (model.layers_size() > kMaxBlocks ||
+      (!model.layers().empty() && std::ranges::min(model.layers()) < 0))
+    section.Refuse("layers", "must list up to {} blocks, counted from 0", kMaxBlocks);
+  if (!model.has_lora()) return;
+  Section lora(model.mutable_lora(), "model.lora.", status);
+  lora.Number("rank", 8, {1, 4096});
+  lora.Number("alpha", 2.0 * model.lora().rank(), {0, 1e6, true});
+  lora.Globs("targets");
+}
+
+void ResolveData(v1::JobSpec& spec, Status& status) {
+  v1::DataSpec& data = *spec.mutable_data();
+  Section section(&data, "data.", status);
+  for (const auto& [key, paths] : PathLists(data)) {
+    if (paths->size() > kMaxFiles)
+      section.Refuse(key, "lists {} files; the limit is {}", paths->size(), kMaxFiles);
+  }
+  if (Lowercase(data.tokenizer()) == kByteTokenizer ||
+      (data.tokenizer().empty() && !spec.model().has_pretrained()))
+    data.set_tokenizer(std::string(kByteTokenizer));
+  ForEachPath(spec, [&](const std::string& key, std::string& path) {
+    while (path.starts_with(kVolumePrefix))
+      path.erase(0, path.find_first_not_of('/', kVolumePrefix.size()));
+    if (path.empty() || path.find('\0') != std::string::npos || !IsUtf8(path))
+      status.Update(Invalid("{} holds \"{}\", which is not a path in UTF-8", key, Printable(path)));
+  });
+  section.Number("sequence_length", std::nullopt, {1, kLongestSequence});
+  section.Number("valid_fraction", std::nullopt, {0, 1, true, true});
+  if (data.has_format())
+    section.Choice("format", {"text", "jsonl", "tokens", "uint16", "uint32", "uint64"});
+}
+
+void ResolveSample(v1::SampleSpec& sample, const std::string& prefix, int most_prompts,
+                   Status& status) {
+  Section section(&sample, prefix, status);
+  if (sample.prompts().empty() || sample.prompts_size() > most_prompts)
+    section.Refuse("prompts", "must list from 1 to {} texts", most_prompts);
+  if (!std::ranges::all_of(sample.prompts(),
+                           [](const std::string& prompt) { return IsUtf8(prompt); }))
+    section.Refuse("prompts", "has one that is not UTF-8");
+  section.Number("tokens", std::nullopt, {1, 4096});
+  section.Number("top_k", std::nullopt, {1, 1 << 24});
+  section.Number("temperature", std::nullopt, {0, 100});
+  if (sample.has_top_k() && sample.has_temperature() && sample.temperature() == 0)
+    section.Refuse("top_k", "has no effect at a temperature of 0; remove one");
+}
+
+void ForEachPath(v1::JobSpec& spec,
+                 absl::FunctionRef<void(const std::string& key, std::string& path)> visit) {
+  if (spec.model().has_pretrained())
+    visit("model.pretrained", *spec.mutable_model()->mutable_pretrained());
+  v1::DataSpec& data = *spec.mutable_data();
+  if (!data.tokenizer().empty() && Lowercase(data.tokenizer()) != kByteTokenizer)
+    visit("data.tokenizer", *data.mutable_tokenizer());
+  for (const auto& [key, paths] : PathLists(data)) {
+    for (std::string& path : *paths) visit(fmt::format("data.{}", key), path);
+  }
+}
+
+std::vector<std::string> DataPaths(v1::JobSpec spec) {
+  std::vector<std::string> paths;
+  ForEachPath(spec, [&](const std::string& /*key*/, std::string& path) { paths.push_back(path); });
+  return paths;
+}
+
+bool IsHubName(std::string_view name) {
+  const auto is_allowed = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '-' || letter == '_' || letter == '.' ||
+           letter == '/';
+  };
+  return !name.empty() && std::isalnum(static_cast<unsigned char>(name.front())) != 0 &&
+         name.back() != '/' && std::ranges::all_of(name, is_allowed) &&
+         std::ranges::count(name, '/') <= 1 && name.find("..") == std::string_view::npos;
+}
+
+}  // namespace halfstep

@@ -1,0 +1,195 @@
+#include "common/spec/job_file.h"
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
+
+#include <algorithm>
+
+#include "common/spec/combinations.h"
+#include "common/spec/spec.h"
+#include "common/spec/spec_reader.h"
+#include "common/text.h"
+
+namespace halfstep {
+namespace {
+
+using Kind = YamlNode::Kind;
+
+void ForgetLines(YamlNode& node) {
+  node.line = 0;
+  for (YamlNode& child : node.children) ForgetLines(child);
+}
+
+// The entry at a path of keys, made if it is missing. Null if the path runs through a value.
+YamlNode* Reach(YamlNode& root, const std::vector<std::string>& keys) {
+  YamlNode* node = &root;
+  for (const std::string& key : keys) {
+    if (node->kind == Kind::kNull) node->kind = Kind::kMap;
+    if (size_t index = 0; node->kind == Kind::kList && absl::SimpleAtoi(key, &index) &&
+                          index < node->children.size()) {
+      node = &node->children[index];
+      continue;
+    }
+    if (node->kind != Kind::kMap) return nullptr;
+    const auto found = std::ranges::find_if(
+        node->children, [&](const YamlNode& entry) { return SameKey(entry.key, key); });
+    node = found != node->children.end() ? &*found
+                                         : &node->children.emplace_back(YamlNode{.key = key});
+  }
+  return node;
+}
+
+Status Override(YamlNode& root, const std::string& assignment) {
+  const size_t equals = assignment.find('=');
+  const std::vector<std::string> keys = absl::StrSplit(assignment.substr(0, equals), '.');
+  if (equals == std::string::npos || keys.size() > kMaxYamlDepth ||
+      std::ranges::count(keys, "") > 0) {
+    return Invalid("--set {}: write KEY=VALUE, as in optimizer.lr=1e-3", assignment);
+  }
+  StatusOr<YamlNode> value = ParseYaml(assignment.substr(equals + 1));
+  if (!value.ok()) {
+    return Invalid("--set {}: the value is not YAML ({}); put text in double quotes", assignment,
+                   Message(value.status()));
+  }
+  YamlNode* entry = Reach(root, keys);
+  if (entry == nullptr)
+    return Invalid(
+        "--set {}: part of that key holds a value, not a mapping, or is past the end of a list",
+        assignment);
+  ForgetLines(*value);
+  value->key = entry->key;
+  *entry = *std::move(value);
+  return OkStatus();
+}
+
+// `--set optimizer.kind=sgd` also overrides the file's settings for Adam, and `--set epochs=1` its
+// steps.
+void DropSuperseded(YamlNode& root, const v1::JobSpec& spec, std::vector<std::string>& notes) {
+  for (const IdleKey& idle : FindIdleKeys(spec)) {
+    if (const YamlNode* selector = Reach(root, {idle.section, idle.selector});
+        selector->line > 0 || selector->kind == Kind::kNull) {
+      continue;
+    }
+    YamlNode& entry = *Reach(root, {idle.section, idle.key});
+    if (entry.line == 0) continue;
+    entry.kind = Kind::kNull;
+    notes.push_back(fmt::format("the file's {}.{} is left out, since {} does not use it",
+                                idle.section, idle.key, idle.choice));
+  }
+  if (!spec.has_steps() || !spec.has_epochs()) return;
+  YamlNode& steps = *Reach(root, {"steps"});
+  YamlNode& epochs = *Reach(root, {"epochs"});
+  if ((steps.line == 0) != (epochs.line == 0))
+    (steps.line == 0 ? epochs : steps).kind = Kind::kNull;
+}
+
+// `node` has passed as a message of this type, or is a model's config if that is null.
+void ListResets(const YamlNode& node, const google::protobuf::Descriptor* type,
+                const std::string& prefix, v1::Amendment& amendment) {
+  for (const YamlNode& entry : node.children) {
+    const google::protobuf::FieldDescriptor* field = nullptr;
+    for (int i = 0; type != nullptr && i < type->field_count(); ++i) {
+      if (SameKey(entry.key, type->field(i)->name())) field = type->field(i);
+    }
+    const std::string key = prefix + (field != nullptr ? field->name() : entry.key);
+    if (entry.kind == Kind::kNull || (entry.kind == Kind::kList && entry.children.empty())) {
+      amendment.add_reset(key);
+    } else if (entry.kind == Kind::kMap && field != nullptr && !field->is_repeated()) {
+      const bool is_config = field->message_type() == google::protobuf::Struct::descriptor();
+      ListResets(entry, is_config ? nullptr : field->message_type(), key + ".", amendment);
+    }
+  }
+}
+
+// Puts a config.json under model.config.
+YamlNode AsJob(YamlNode root) {
+  if (std::ranges::count(root.children, "model_type", &YamlNode::key) == 0) return root;
+  YamlNode job;
+  root.key = "config";
+  *Reach(job, {"model", "config"}) = std::move(root);
+  return job;
+}
+
+StatusOr<JobFile> Interpret(YamlNode root, const std::vector<std::string>& overrides,
+                            const std::string& default_name, bool for_probe) {
+  if (root.kind == Kind::kNull)
+    return Invalid("it is empty; a job needs model, data.train and steps");
+  if (root.kind != Kind::kMap)
+    return Invalid("it is not a job: that is a mapping with model, data.train and steps");
+  if (for_probe) root = AsJob(std::move(root));
+  for (const std::string& assignment : overrides) HS_RETURN_IF_ERROR(Override(root, assignment));
+  JobFile file;
+  HS_ASSIGN_OR_RETURN(file.spec, ReadSpec(root));
+  DropSuperseded(root, file.spec, file.notes);
+  HS_ASSIGN_OR_RETURN(file.spec, ReadSpec(root));
+  if (file.spec.name().empty()) file.spec.set_name(Abridge(Printable(default_name), 64));
+  HS_RETURN_IF_ERROR((for_probe ? ResolveProbeSpec : ResolveSpec)(file.spec).status());
+  return file;
+}
+
+StatusOr<JobFile> Read(const Path& path, const std::vector<std::string>& overrides,
+                       bool for_probe) {
+  const StatusOr<std::string> text = ReadFile(path, kMaxSpecBytes);
+  if (!text.ok()) return Invalid("{}", Message(text.status()));
+  StatusOr<YamlNode> root = ParseYaml(*text);
+  HS_RETURN_IF_ERROR(Annotate(root.status(), path.string()));
+  StatusOr<JobFile> file = Interpret(*std::move(root), overrides, path.stem(), for_probe);
+  HS_RETURN_IF_ERROR(Annotate(file.status(), path.string()));
+  return file;
+}
+
+}  // namespace
+
+StatusOr<JobFile> ReadJobFile(const Path& path, const std::vector<std::string>& overrides) {
+  return Read(path, overrides, /*for_probe=*/false);
+}
+
+StatusOr<JobFile> ParseJobText(std::string_view text, const std::vector<std::string>& overrides,
+                               const std::string& default_name) {
+  HS_ASSIGN_OR_RETURN(YamlNode root, ParseYaml(text));
+  return Interpret(std::move(root), overrides, default_name, /*for_probe=*/false);
+}
+
+StatusOr<JobFile> ReadProbeFile(const Path& path, const std::vector<std::string>& overrides) {
+  std::error_code error;
+  return Read(std::filesystem::is_directory(path, error) ? path / "config.json" : path, overrides,
+              /*for_probe=*/true);
+}
+
+StatusOr<JobFile> JobOfModel(const std::string& pretrained,
+                             const std::vector<std::string>& overrides) {
+  YamlNode root;
+  *Reach(root, {"model", "pretrained"}) = {
+      .kind = Kind::kScalar, .text = pretrained, .key = "pretrained"};
+  return Interpret(std::move(root), overrides, "model", /*for_probe=*/true);
+}
+
+StatusOr<v1::Amendment> ReadAmendment(const std::vector<std::string>& assignments) {
+  YamlNode root{.kind = Kind::kMap};
+  for (const std::string& assignment : assignments) HS_RETURN_IF_ERROR(Override(root, assignment));
+  v1::Amendment amendment;
+  HS_ASSIGN_OR_RETURN(*amendment.mutable_set(), ReadSpec(root));
+  ListResets(root, v1::JobSpec::descriptor(), "", amendment);
+  return amendment;
+}
+
+Status AnchorPaths(const Path& file, v1::JobSpec& spec) {
+  // A job that comes through a pipe has no folder of its own.
+  std::error_code error;
+  const bool in_folder =
+      std::filesystem::is_regular_file(file, error) && !file.string().starts_with("/dev/");
+  HS_ASSIGN_OR_RETURN(const Path folder, RealPath(in_folder ? file.parent_path() / "." : "."));
+  ForEachPath(spec, [&](const std::string& key, std::string& path) {
+    const Path whole = folder / path;
+    const bool names_model = key == "model.pretrained" || key == "data.tokenizer";
+    if (names_model && IsHubName(path) && !path.ends_with(".json") &&
+        !std::filesystem::exists(whole, error))
+      return;
+    // The folder is resolved, so that the job compares equal from any working directory.
+    const Path parent = std::filesystem::weakly_canonical(whole.parent_path(), error);
+    path = error ? whole : whole.has_filename() ? parent / whole.filename() : parent;
+  });
+  return OkStatus();
+}
+
+}  // namespace halfstep

@@ -1,0 +1,265 @@
+#include "common/spec/spec.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "common/arithmetic.h"
+#include "common/spec/combinations.h"
+#include "common/spec/policies.h"
+#include "common/spec/section.h"
+
+namespace halfstep {
+namespace {
+
+constexpr int kMaxPrompts = 16;
+constexpr int kMaxGroups = 100;
+constexpr int kMaxDrills = 100;
+constexpr int kMaxDrillAttempts = 10'000;
+
+void ResolveTop(v1::JobSpec& spec, Status& status) {
+  Section top(&spec, "", status);
+  if (spec.name().empty()) spec.set_name("job");
+  if (spec.name().size() > kMaxNameBytes) {
+    top.Refuse("name", "has {} bytes; the limit is {}", spec.name().size(), kMaxNameBytes);
+  }
+  if (HasControlCharacter(spec.name())) top.Refuse("name", "holds a control character");
+  spec.set_name(Abridge(Printable(spec.name()), kMaxNameBytes));
+  top.Number("seed", 1, {0, 1e19});
+  ResolveModel(spec, status);
+  top.Number("label_smoothing", std::nullopt, kFraction);
+  if (!spec.has_steps() && !spec.has_epochs())
+    top.Refuse("steps", "is required: the number of updates to apply; or give epochs");
+  top.Number("epochs", std::nullopt, {0, 1e9, true});
+  top.Number("steps", std::nullopt, {1, kMaxSteps});
+}
+
+void ResolveBatch(v1::BatchSpec& batch, int32_t sequence_length, Status& status) {
+  Section section(&batch, "batch.", status);
+  section.Number("tokens", std::nullopt, {1, 0x1p40});
+  if (batch.has_tokens() && sequence_length <= 0)
+    section.Refuse("tokens", "needs a data.sequence_length");
+  if (batch.has_tokens() && status.ok()) {
+    const int64_t samples =
+        std::clamp<int64_t>(batch.tokens() / (2 * int64_t{sequence_length}), 1, 1 << 30);
+    if (batch.has_size() && batch.size() != samples)
+      section.Refuse("size", "and batch.tokens both say how large a batch is; remove one");
+    batch.set_size(static_cast<int32_t>(samples));
+  }
+  section.Number("size", 16, {1, 1 << 20});
+  section.Number("micro_size", std::nullopt, {1, 1 << 20});
+  if (batch.micro_size() > batch.size()) {
+    section.Refuse("micro_size", "is {}, but batch.size is only {}; lower it or leave it out",
+                   batch.micro_size(), batch.size());
+  }
+}
+
+void ResolveOptimizer(v1::OptimizerSpec& optimizer, Status& status) {
+  Section section(&optimizer, "optimizer.", status);
+  section.Choice("kind", {"adamw", "adam", "sgd"});
+  section.Number("lr", 3e-4, kNotNegative);
+  if (optimizer.kind() == "sgd") {
+    section.Number("momentum", 0.9, kFraction);
+  } else {
+    section.Number("beta1", 0.9, kFraction);
+    section.Number("beta2", 0.999, kFraction);
+    section.Number("eps", 1e-8, {1e-30, 1e30});
+  }
+  section.Number("weight_decay", optimizer.kind() == "adamw" ? 0.01 : 0, kNotNegative);
+  section.Number("clip_norm", 1, kNotNegative);
+  if (optimizer.groups_size() > kMaxGroups)
+    section.Refuse("groups", "lists {}; the limit is {}", optimizer.groups_size(), kMaxGroups);
+  for (int i = 0; i < optimizer.groups_size(); ++i) {
+    Section group(optimizer.mutable_groups(i), fmt::format("optimizer.groups[{}].", i), status);
+    if (optimizer.groups(i).match().empty())
+      group.Refuse("match", "is required: globs over parameter names, as in [\"*.bias\"]");
+    group.Globs("match");
+    group.Number("lr_multiplier", 1, {0, 1e6});
+    group.Number("weight_decay", std::nullopt, kNotNegative);
+  }
+}
+
+void ResolveSchedule(v1::ScheduleSpec& schedule, double peak, Status& status) {
+  Section section(&schedule, "schedule.", status);
+  section.Choice("kind", {"constant", "linear", "cosine", "inverse_sqrt"});
+  section.Number("warmup_steps", 0, {0, kMaxSteps});
+  if (schedule.kind() == "constant") return;
+  section.Number("min_lr", 0, kNotNegative);
+  if (schedule.min_lr() > peak) {
+    section.Refuse("min_lr", "is {}, which is above optimizer.lr, {}; lower it", schedule.min_lr(),
+                   peak);
+  }
+}
+
+void ResolvePrecision(v1::PrecisionSpec& precision, Status& status) {
+  Section section(&precision, "precision.", status);
+  section.Choice("recipe", kRecipes);
+  const Recipe* recipe = FindRecipe(precision.recipe());
+  if (recipe == nullptr) return;
+  if (precision.reduce().empty()) {
+    precision.set_reduce(
+        std::string(std::ranges::find(kWireFormats, recipe->masters, &WireFormat::dtype)->name));
+  }
+  section.Choice("reduce", kWireFormats);
+  section.Number("fp32_warmup_steps", 0, {0, kMaxSteps});
+  section.Number("reduce_bucket_bytes", kDefaultBucketBytes, {1, 0x1p40});
+}
+
+void ResolveLossScale(v1::LossScaleSpec& scale, Status& status) {
+  Section section(&scale, "loss_scale.", status);
+  const Policy* policy = PolicyOf(scale);
+  if (policy == nullptr) return section.Choice("policy", kPolicies);
+  if (scale.policy().empty() && scale.has_margin() && policy->signal != Policy::Signal::kPeak)
+    section.Refuse("policy",
+                   "is left out, so window or a factor makes it torch, which has no margin; set it "
+                   "to adaptive");
+  scale.set_policy(std::string(policy->name));
+  const bool follows_peak = policy->signal == Policy::Signal::kPeak;
+  if (follows_peak && scale.on_overflow().empty()) scale.set_on_overflow("retry");
+  section.Choice("on_overflow", {"skip", "retry"});
+  if (policy->scales_sum && scale.multiplies().empty()) scale.set_multiplies("sum");
+  section.Choice("multiplies", {"mean", "sum"});
+  constexpr Bounds kScales{kMinScale, kMaxScale};
+  if (policy->signal == Policy::Signal::kNothing)
+    return section.Number("initial", policy->initial, kScales);
+
+  // A default gives way to the keys that are set.
+  section.Number("initial", std::nullopt, kScales);
+  section.Number("max", std::min(kMaxScale, std::max({policy->max, scale.initial(), scale.min()})),
+                 kScales);
+  section.Number("min",
+                 std::min({policy->min, scale.max(), scale.has_initial() ? scale.initial() : 1}),
+                 {kMinScale, scale.max()});
+  section.Number("initial", std::max(scale.min(), std::min(policy->initial, scale.max())),
+                 {scale.min(), scale.max()});
+  section.Number("window",
+                 policy->window > 0 ? std::optional<double>(policy->window) : std::nullopt,
+                 {1, kMaxSteps});
+  if (follows_peak) return section.Number("margin", 2, {0, 12});
+
+  section.Number("growth_factor", 2, {1, 0x1p32, true});
+  section.Number("backoff_factor", policy->has_one_factor ? 1 / scale.growth_factor() : 0.5,
+                 {0, 1, true, true});
+  if (policy->patience == Policy::Patience::kHysteresis) section.Number("hysteresis", 2, {1, 1000});
+  if (policy->patience == Policy::Patience::kTolerance) {
+    section.Number("tolerance", 0, {0, 1});
+    section.Number("threshold", std::nullopt, {kMinScale, scale.max()});
+  }
+}
+
+void ResolveDrills(v1::JobSpec& spec, Status& status) {
+  if (spec.drills_size() > kMaxDrills)
+    status.Update(Invalid("drills lists {}; the limit is {}", spec.drills_size(), kMaxDrills));
+  for (int i = 0; i < spec.drills_size(); ++i) {
+    v1::Drill& drill = *spec.mutable_drills(i);
+    Section section(&drill, fmt::format("drills[{}].", i), status);
+    if (drill.fault().empty()) section.Refuse("fault", "is required, such as gradient_overflow");
+    section.Choice("fault",
+                   {"gradient_overflow", "forward_nan", "out_of_memory", "corrupt_replica"});
+    if (drill.attempts().empty() || drill.attempts_size() > kMaxDrillAttempts ||
+        std::ranges::min(drill.attempts()) < 1) {
+      section.Refuse("attempts", "must list up to {} attempts, counted from 1, as in [20, 21]",
+                     kMaxDrillAttempts);
+    }
+    section.Number("rank", 0, {0, spec.workers().max() - 1.0});
+  }
+}
+
+void ResolveRest(v1::JobSpec& spec, Status& status) {
+  Section workers(spec.mutable_workers(), "workers.", status);
+  workers.Number("min", 1, {1, kMaxWorkers});
+  workers.Number("pipeline_stages", std::nullopt, {1, 256});
+  if (status.ok())
+    spec.mutable_workers()->set_min(
+        static_cast<int32_t>(RoundUp(spec.workers().min(), StagesOf(spec))));
+  const double least = spec.workers().min();
+  workers.Number("max", std::max(64.0, least), {least, kMaxWorkers});
+  workers.Number("compare_every_steps", kDefaultCompareSteps, {0, kMaxSteps});
+  workers.Number("stall_seconds", kDefaultStallSeconds, {1, 1e6});
+  Section(spec.mutable_statistics(), "statistics.", status)
+      .Number("every_steps", 50, {0, kMaxSteps});
+}
+
+void ResolveOutputs(v1::JobSpec& spec, Status& status) {
+  Section validate(spec.mutable_validate(), "validate.", status);
+  validate.Interval();
+  validate.Number("beam_size", std::nullopt, {1, 64});
+  validate.Number("length_penalty", std::nullopt, {-10, 10});
+  validate.Number("patience", std::nullopt, {1, 1e6});
+  if (spec.validate().has_metric()) validate.Choice("metric", {"loss", "bleu"});
+
+  Section checkpoint(spec.mutable_checkpoint(), "checkpoint.", status);
+  checkpoint.Interval();
+  checkpoint.Number("average_last", std::nullopt, {0, 100});
+  checkpoint.Number("keep", std::max(3, spec.checkpoint().average_last()), {1, 10'000});
+
+  if (spec.export_().has_dtype())
+    Section(spec.mutable_export_(), "export.", status).Choice("dtype", {"fp32", "fp16", "bf16"});
+  if (!spec.has_sample()) return;
+  Section(spec.mutable_sample(), "sample.", status).Interval();
+  ResolveSample(*spec.mutable_sample(), "sample.", kMaxPrompts, status);
+}
+
+StatusOr<v1::JobSpec> Resolve(v1::JobSpec spec, bool needs_data) {
+  if (spec.ByteSizeLong() > kMaxSpecBytes)
+    return Invalid("the job is larger than the limit of 1 MiB");
+  const size_t size_with_unknown = spec.ByteSizeLong();
+  spec.DiscardUnknownFields();
+  if (spec.ByteSizeLong() != size_with_unknown) {
+    return Invalid("the job has settings from a later release, which this one would ignore");
+  }
+  Status status;
+  ResolveTop(spec, status);
+  if (needs_data && spec.data().train().empty())
+    status.Update(Invalid("data.train is required: a list of text files"));
+  ResolveData(spec, status);
+  ResolveBatch(*spec.mutable_batch(), spec.data().sequence_length(), status);
+  ResolveOptimizer(*spec.mutable_optimizer(), status);
+  ResolveSchedule(*spec.mutable_schedule(), spec.optimizer().lr(), status);
+  ResolvePrecision(*spec.mutable_precision(), status);
+  ResolveLossScale(*spec.mutable_loss_scale(), status);
+  ResolveRest(spec, status);
+  ResolveOutputs(spec, status);
+  ResolveDrills(spec, status);
+  HS_RETURN_IF_ERROR(status);
+  HS_RETURN_IF_ERROR(CheckCombinations(spec));
+  return spec;
+}
+
+}  // namespace
+
+StatusOr<v1::JobSpec> ResolveSpec(v1::JobSpec spec) { return Resolve(std::move(spec), true); }
+
+StatusOr<v1::JobSpec> ResolveProbeSpec(v1::JobSpec spec) {
+  if (!spec.has_steps() && !spec.has_epochs()) spec.set_steps(1);
+  return Resolve(std::move(spec), false);
+}
+
+bool SumsExactly(const v1::JobSpec& spec) {
+  return FindRow(kWireFormats, spec.precision().reduce())->dtype == DType::kI64;
+}
+
+int64_t SharesOfBatch(const v1::JobSpec& spec, int64_t workers) {
+  // A stage idles while the pipeline fills and drains, which is then under a fifth of the time.
+  return StagesOf(spec) > 1 ? 4 * workers : workers;
+}
+
+void FinishSpec(int32_t sequence_length, int64_t workers, int64_t tokens_per_pass,
+                v1::JobSpec& spec, int64_t sample_tokens) {
+  spec.mutable_data()->set_sequence_length(sequence_length);
+  if (!spec.batch().has_micro_size()) {
+    workers = SharesOfBatch(spec, workers);
+    // An exact sum is of micro-batches' gradients, so these must come from the job alone.
+    if (SumsExactly(spec)) std::tie(workers, tokens_per_pass) = std::pair(4, 2048);
+    const int64_t per_worker = CeilDiv(spec.batch().size(), workers);
+    const int64_t most = std::max<int64_t>(
+        1, tokens_per_pass / (sample_tokens > 0 ? sample_tokens : sequence_length));
+    spec.mutable_batch()->set_micro_size(
+        static_cast<int32_t>(CeilDiv(per_worker, CeilDiv(per_worker, most))));
+  }
+  if (PolicyOf(spec.loss_scale())->window == 0 && !spec.loss_scale().has_window()) {
+    const int64_t micro_batches = CeilDiv(spec.batch().size(), spec.batch().micro_size());
+    spec.mutable_loss_scale()->set_window(std::max<int64_t>(1, (1 << 14) / micro_batches));
+  }
+}
+
+}  // namespace halfstep

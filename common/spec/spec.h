@@ -1,0 +1,47 @@
+// The defaults and limits of a job.
+#pragma once
+
+#include "common/spec/inputs.h"
+#include "common/spec/parallel_rank.h"
+#include "common/status.h"
+#include "halfstep/v1/job_spec.pb.h"
+
+namespace halfstep {
+
+inline constexpr int64_t kMaxSpecBytes = 1 << 20;
+inline constexpr int kMaxWorkers = 4096;
+inline constexpr int kLongestSequence = 1 << 20;
+// Large enough that a collective's latency does not show, and small enough to leave little for
+// after the backward pass.
+inline constexpr int64_t kDefaultBucketBytes = 4 << 20;
+inline constexpr int64_t kDefaultCompareSteps = 1;
+inline constexpr double kDefaultStallSeconds = 300;
+
+// Checks all that can be checked without the model's code or the data, and fills in the defaults.
+// Resolving a resolved spec changes nothing.
+StatusOr<v1::JobSpec> ResolveSpec(v1::JobSpec spec);
+// Likewise, but it needs only a model.
+StatusOr<v1::JobSpec> ResolveProbeSpec(v1::JobSpec spec);
+
+// Of a resolved job: whether it sums gradients as integers, in which order does not matter.
+bool SumsExactly(const v1::JobSpec& spec);
+
+// Of a resolved job: whether each update computes checksums of the state that it reads and writes.
+inline bool ChecksEveryUpdate(const v1::JobSpec& spec) {
+  return spec.workers().compare_every_steps() == 1;
+}
+
+inline bool Validates(const v1::JobSpec& spec) {
+  return !spec.data().valid().empty() || spec.data().has_valid_fraction();
+}
+
+// How many micro-batches keep this many workers busy.
+int64_t SharesOfBatch(const v1::JobSpec& spec, int64_t workers);
+
+// Fills in the defaults that depend on the model, the data and the workers: the sequence length, a
+// micro-batch small enough that every worker has work, and fairseq's window. `sample_tokens` is the
+// size of an average sample, or 0 for the sequence length.
+void FinishSpec(int32_t sequence_length, int64_t workers, int64_t tokens_per_pass,
+                v1::JobSpec& spec, int64_t sample_tokens = 0);
+
+}  // namespace halfstep

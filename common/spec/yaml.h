@@ -1,0 +1,30 @@
+// YAML, and so JSON, read into a plain tree of bounded size.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/status.h"
+
+namespace halfstep {
+
+inline constexpr size_t kMaxYamlDepth = 16;
+
+struct YamlNode {
+  enum class Kind : uint8_t { kNull, kScalar, kList, kMap };
+
+  Kind kind = Kind::kNull;
+  std::string text;     // Of a scalar.
+  bool quoted = false;  // So it is a string, whatever it looks like.
+  int line = 0;         // From 1; 0 if it did not come from a file.
+  std::string key;      // If its parent is a map.
+  std::vector<YamlNode> children;
+};
+
+// Expands aliases and `<<` merges. Refuses repeated keys, a second document, nesting deeper than
+// kMaxYamlDepth, and aliases that expand to more than a few MiB. No text at all is a null.
+StatusOr<YamlNode> ParseYaml(std::string_view text);
+
+}  // namespace halfstep

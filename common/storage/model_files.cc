@@ -1,0 +1,91 @@
+#include "common/storage/model_files.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "common/checksum.h"
+
+namespace halfstep {
+namespace {
+
+bool Exists(const Path& path) {
+  std::error_code error;
+  return std::filesystem::exists(path, error);
+}
+
+// Empty if it cannot be read.
+std::string ChecksumAt(const Path& path) {
+  const StatusOr<File> file = File::OpenToRead(path);
+  return file.ok() ? ChecksumOf(*file).value_or("") : "";
+}
+
+bool IsAsWritten(const Path& path, std::span<const v1::ExportedFile> written) {
+  const std::string checksum = ChecksumAt(path);
+  return std::ranges::any_of(written, [&](const v1::ExportedFile& file) {
+    return file.name() == path.filename() && file.xxh3() == checksum;
+  });
+}
+
+Status SetAside(const Path& path) { return ReplaceFile(path, UnusedPath(path)); }
+
+std::vector<std::string> CompanionNames() {
+  std::vector<std::string> names(kTokenizerFiles.begin(), kTokenizerFiles.end());
+  names.emplace_back(kGenerationConfigFile);
+  return names;
+}
+
+}  // namespace
+
+Status InstallModel(const Path& staging, const Path& model,
+                    std::span<const v1::ExportedFile> written) {
+  HS_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(staging));
+  if (names.empty())
+    return Error(StatusCode::kNotFound, "nothing was written in {}", staging.string());
+  if (written.empty() && Exists(model / kWeightsFile)) {
+    // The job's database is new, or is from a release that kept no list.
+    if (ChecksumAt(model / kConfigFile) != ChecksumAt(staging / kConfigFile))
+      HS_RETURN_IF_ERROR(SetAsideOtherModelsFiles(model, names));
+    return MoveFilesInto(staging, model);
+  }
+  for (const std::string& name : names) {
+    if (Exists(model / name) && !IsAsWritten(model / name, written) &&
+        ChecksumAt(model / name) != ChecksumAt(staging / name))
+      HS_RETURN_IF_ERROR(SetAside(model / name));
+  }
+  for (const v1::ExportedFile& file : written) {
+    const Path path = model / file.name();
+    if (std::ranges::count(names, file.name()) > 0 || !Exists(path)) continue;
+    HS_RETURN_IF_ERROR(IsAsWritten(path, written) ? RemoveTree(path) : SetAside(path));
+  }
+  return MoveFilesInto(staging, model);
+}
+
+Status SetAsideOtherModelsFiles(const Path& model, std::span<const std::string> names) {
+  for (const std::string& name : CompanionNames()) {
+    if (std::ranges::count(names, name) == 0 && Exists(model / name))
+      HS_RETURN_IF_ERROR(SetAside(model / name));
+  }
+  return OkStatus();
+}
+
+bool IsHalfstepsWeights(const Path& path) {
+  const StatusOr<File> file = File::OpenToRead(path);
+  return file.ok() &&
+         file->Head(256).value_or("").find(R"("producer":"halfstep")") != std::string::npos;
+}
+
+Status RemoveModel(const Path& model, std::span<const v1::ExportedFile> written) {
+  std::vector<std::string> names = CompanionNames();
+  names.insert(names.end(), {kConfigFile, kWeightsFile});
+  Status status;
+  for (const std::string& name : names) {
+    if (written.empty() || IsAsWritten(model / name, written))
+      status.Update(RemoveTree(model / name));
+  }
+  rmdir(model.c_str());
+  return status;
+}
+
+}  // namespace halfstep

@@ -1,0 +1,162 @@
+#include "coordinator/server/event_loop.h"
+
+#include <random>
+
+#include "common/overloaded.h"
+#include "common/process/log.h"
+#include "common/spec/json.h"
+#include "common/spec/words.h"
+#include "common/storage/model_files.h"
+#include "coordinator/store/volume.h"
+
+namespace halfstep::coordinator {
+
+EventLoop::EventLoop(Store store, SavedState saved, Sandbox sandbox, Timeouts timeouts,
+                     ClusterMetrics& metrics)
+    : sandbox_(std::move(sandbox)), journal_(std::move(store), sandbox_), metrics_(metrics) {
+  Handle([&](Context& context) {
+    cluster_ = std::make_unique<Cluster>(context, sandbox_, std::move(saved), timeouts,
+                                         fmt::format("-{:08x}", std::random_device()()));
+    for (const v1::Job* job : cluster_->AllJobs()) metrics_.ShowState(*job);
+    metrics_.Count(*cluster_, context.now);
+  });
+}
+
+EventLoop::~EventLoop() { Freeze(); }
+
+void EventLoop::Freeze() {
+  const std::lock_guard lock(mutex_);
+  frozen_ = true;
+  for (const auto& [id, link] : links_) link->Cancel();
+  links_.clear();
+}
+
+void EventLoop::Handle(absl::FunctionRef<void(Context&)> event) {
+  const std::lock_guard lock(mutex_);
+  if (frozen_) return;
+  Context context{absl::Now()};
+  event(context);
+  CarryOutAll(context);
+}
+
+StatusOr<v1::WatchJobResponse> EventLoop::Read(const std::string& job, int64_t after_index,
+                                               int64_t most) {
+  if (after_index < 0) return Invalid("after_index is {}, but must not be negative", after_index);
+  const std::lock_guard lock(mutex_);
+  HS_ASSIGN_OR_RETURN(const v1::Job* view, cluster_->Get(job));
+  HS_ASSIGN_OR_RETURN(std::vector<v1::Event> events,
+                      journal_.ReadEvents(view->id(), after_index, most));
+  v1::WatchJobResponse response;
+  *response.mutable_job() = *view;
+  for (v1::Event& event : events) *response.add_events() = std::move(event);
+  return response;
+}
+
+void EventLoop::OnWorkerJoined(WorkerId id, const std::shared_ptr<WorkerLink>& link,
+                               const worker::v1::Hello& hello, const std::string& host) {
+  Handle([&](Context& context) {
+    const Status status = cluster_->OnWorkerJoined(context, id, hello, host);
+    Log(status.ok() ? Severity::kInfo : Severity::kWarning, "worker {} at {} {}",
+        hello.worker().name(), host, status.ok() ? "joined" : "was refused: " + Message(status));
+    if (status.ok()) {
+      metrics_.OnWorkerJoined(Abridge(Printable(hello.worker().name()), 200));
+      links_[id] = link;
+    } else {
+      link->Close(status);
+    }
+  });
+}
+
+void EventLoop::OnWorkerMessage(WorkerId id, worker::v1::ConnectRequest message) {
+  Handle([&](Context& context) { cluster_->OnWorkerMessage(context, id, std::move(message)); });
+}
+
+void EventLoop::OnWorkerLost(WorkerId id) {
+  Handle([&](Context& context) {
+    links_.erase(id);
+    cluster_->OnWorkerLost(context, id);
+  });
+}
+
+void EventLoop::OnTick() {
+  Handle([&](Context& context) {
+    journal_.Retry(*cluster_);
+    cluster_->OnTick(context);
+    metrics_.Count(*cluster_, context.now);
+  });
+}
+
+void EventLoop::CarryOutAll(Context& context) {
+  for (Effect& effect : context.effects) {
+    if (const auto* append = std::get_if<AppendEvent>(&effect)) Publish(*append);
+    if (const auto* save = std::get_if<SaveJob>(&effect); save != nullptr && save->record.deleted())
+      metrics_.Forget(save->record.job().id());
+    if (journal_.batch().Take(effect)) continue;
+    if (journal_.batch().durable()) journal_.Flush(*cluster_);
+    Act(effect);
+  }
+  // Last, so that workers are already on their next task while the history is written.
+  journal_.Flush(*cluster_);
+}
+
+void EventLoop::Act(Effect& effect) {
+  std::visit(
+      Overloaded{[&](Send& send) {
+                   const auto message =
+                       std::make_shared<const worker::v1::ConnectResponse>(std::move(send.message));
+                   for (const WorkerId id : send.to) {
+                     if (const auto link = links_.find(id); link != links_.end())
+                       link->second->Send(message);
+                   }
+                 },
+                 [&](Dismiss& dismiss) {
+                   if (const auto link = links_.extract(dismiss.worker))
+                     link.mapped()->Close(dismiss.why);
+                 },
+                 [&](OpenFolder& open) {
+                   disk_.Post([this, open] {
+                     const Status allowed = CheckWritable(sandbox_, open.folder);
+                     const StatusOr<FolderContents> found = allowed.ok() ? CarryOut(open) : allowed;
+                     Handle([&](Context& context) {
+                       cluster_->OnFolderOpened(context, open.job_id, found);
+                     });
+                   });
+                 },
+                 [&](Commit& commit) {
+                   disk_.Post([this, commit] {
+                     Status status =
+                         commit.manifest
+                             ? OkStatus()
+                             : CheckNotRead(sandbox_, Uses(), commit.destination / kWeightsFile,
+                                            commit.job_id);
+                     if (status.ok()) status = CarryOut(commit);
+                     Handle([&](Context& context) {
+                       cluster_->OnCommitted(context, commit.job_id, status);
+                     });
+                   });
+                 },
+                 [&](Retire& retire) {
+                   disk_.Post([this, retire] {
+                     if (!sandbox_.Locate(retire.from).ok() || !sandbox_.Locate(retire.to).ok())
+                       return;
+                     if (const Status status = CarryOut(retire); !status.ok())
+                       LogLine(Severity::kWarning, Message(status));
+                   });
+                 },
+                 [&](StepMetrics& meter) { metrics_.Observe(meter); }, [](auto& /*recorded*/) {}},
+      effect);
+}
+
+void EventLoop::Publish(const AppendEvent& appended) {
+  const auto& [job_id, event] = appended;
+  const v1::Job& job = **cluster_->Get(job_id);
+  metrics_.Observe(job, event);
+  if (event.attempt().verdict() == v1::VERDICT_APPLY || event.has_statistics()) return;
+  LogSubject subject{.job = job_id,
+                     .step = event.has_attempt() ? event.attempt().step() : job.progress().step()};
+  if (event.attempt().has_rank()) subject.rank = event.attempt().rank();
+  LogLine(event.has_warning() || event.has_divergence() ? Severity::kWarning : Severity::kInfo,
+          HistoryLine(event), subject);
+}
+
+}  // namespace halfstep::coordinator

@@ -1,0 +1,66 @@
+// The differentiable operations. Each runs its kernels now, and records its derivative on the tape.
+// Rows are tokens. Tensor arguments must stay valid until the backward pass has run. A `name`
+// is what faults in the result are reported under, as for Tape::NewVariable.
+#pragma once
+
+#include "worker/engine/autograd/parameter.h"
+#include "worker/engine/autograd/tape.h"
+
+namespace halfstep::ops {
+
+enum class WeightLayout : uint8_t {
+  kInputMajor,   // [in, out], as GPT-2's Conv1D.
+  kOutputMajor,  // [out, in], as nn.Linear and embedding tables.
+};
+
+// x -> x W + b
+struct Affine {
+  std::string_view name;
+  Parameter* weight = nullptr;
+  Parameter* bias = nullptr;  // Optional.
+  WeightLayout layout = WeightLayout::kOutputMajor;
+};
+
+// table[first_row + indices] + addend, in the type of the recipe's stream.
+Variable Embed(Tape& tape, std::string_view name, Parameter& table, const Tensor& indices,
+               const Variable* addend = nullptr, int64_t first_row = 0);
+
+// x[rows], for distinct rows; or x itself if they are left out.
+Variable Pick(Tape& tape, std::string_view name, const Variable& x, const Tensor& rows);
+
+// factor x as `dtype`; or x itself if that changes nothing.
+Variable Convert(Tape& tape, std::string_view name, const Variable& x, DType dtype,
+                 float factor = 1);
+
+// affine(x) + residual, in the residual's type if there is one.
+Variable Linear(Tape& tape, const Variable& x, const Affine& affine,
+                const Variable* residual = nullptr);
+
+struct Normalizer {
+  std::string_view name;
+  Parameter* gain = nullptr;
+  Parameter* bias = nullptr;  // Without one, it is RMS normalisation.
+  float epsilon = 0;
+};
+
+Variable Normalize(Tape& tape, const Variable& x, const Normalizer& normalizer, DType dtype);
+
+// function(x) factor
+Variable Activate(Tape& tape, std::string_view name, const Variable& x,
+                  kernels::Nonlinearity function, const Variable* factor = nullptr);
+
+// dropout(x) + residual, in the residual's type if there is one.
+Variable DropoutAdd(Tape& tape, std::string_view name, const Variable& x,
+                    const kernels::Dropout& dropout, const Variable* residual = nullptr);
+
+// affine(x), in FP32 and with no gradient. Logits are never rounded to 16 bits, since they may
+// share a large offset: Pythia's are near 1,000, where FP16 has steps of 0.5.
+Array Logits(Tape& tape, const Variable& x, const Affine& affine);
+
+// Scores Logits(x) against `targets`, and returns kernels::CrossEntropy's results. It
+// holds the logits of only a few rows at a time. So in training it differentiates at once, and
+// starts the backward pass with the gradient of `loss_weight` times the summed loss.
+Array LinearCrossEntropy(Tape& tape, const Variable& x, const Affine& affine, const Tensor& targets,
+                         float loss_weight, float smoothing);
+
+}  // namespace halfstep::ops

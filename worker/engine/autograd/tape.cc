@@ -1,0 +1,83 @@
+#include "worker/engine/autograd/tape.h"
+
+#include <algorithm>
+
+namespace halfstep {
+
+void Tape::Begin(const Recipe& recipe, bool training, const RowCounts& rows) {
+  Clear();
+  recipe_ = recipe;
+  recording_ = training_ = training;
+  rows_ = rows;
+  for (size_t kind = 0; kind < rows.size(); ++kind) {
+    if (rows[kind] <= most_rows_[kind]) continue;
+    if (most_rows_[kind] > 0) device_.Trim();  // What is idle has become too small.
+    most_rows_[kind] = rows[kind];
+  }
+}
+
+void Tape::Release() {
+  Clear();
+  most_rows_ = {};
+}
+
+void Tape::Clear() {
+  for (const Entry& entry : entries_) entry.destroy(entry.closure, closures_);
+  entries_.clear();
+  gradients_.clear();
+  next_slot_ = {};
+}
+
+Array Tape::NewArray(DType dtype, int64_t rows, int64_t columns) {
+  const auto kind = static_cast<size_t>(std::ranges::find(rows_, rows) - rows_.begin());
+  Array array =
+      device_.AllocatePadded(dtype, kind < rows_.size() ? most_rows_[kind] : rows, columns);
+  array.rows = rows;
+  return array;
+}
+
+Slot Tape::Declare(std::string_view name, Gradient gradient) {
+  const Slot slot = next_slot_;
+  next_slot_ = static_cast<Slot>(static_cast<int32_t>(slot) + 1);
+  gauges_.Declare(slot, name, gradient.dtype);
+  if (static_cast<size_t>(slot) == gradients_.size()) gradients_.push_back(std::move(gradient));
+  return slot;
+}
+
+Variable Tape::NewVariable(std::string_view name, DType dtype, int64_t rows, int64_t columns,
+                           bool trained) {
+  return {NewArray(dtype, rows, columns), Declare(name, {dtype, rows, columns, trained})};
+}
+
+void Tape::Measure(Slot slot, const Tensor& value) {
+  if (const kernels::Gauge gauge = gauges_.OnValue(slot))
+    device_.Run(kernels::Measure{value, gauge});
+}
+
+Tape::GradientWrite Tape::WriteGradient(Slot slot) {
+  Gradient& gradient = At(slot);
+  Array out = NewArray(gradient.dtype, gradient.rows, gradient.columns);
+  if (!gradient.wanted) return {.out = out};
+  return {std::exchange(gradient.sum, out), out, gauges_.OnGradient(slot, gradient.dtype)};
+}
+
+void Tape::AddGradient(Slot slot, const Array& gradient) {
+  if (!Wants(slot)) return;
+  if (!At(slot).sum) {
+    At(slot).sum = gradient;
+    return;
+  }
+  const auto [addend, out, gauge] = WriteGradient(slot);
+  device_.Run(kernels::Axpby{.x = gradient, .y = addend, .out = out, .gauge = gauge});
+}
+
+void Tape::BackwardTo(size_t mark) {
+  for (; entries_.size() > mark; entries_.pop_back()) {
+    const Entry entry = entries_.back();
+    if (const Array gradient = std::exchange(At(entry.output).sum, {}))
+      entry.run(entry.closure, gradient);
+    entry.destroy(entry.closure, closures_);
+  }
+}
+
+}  // namespace halfstep

@@ -1,0 +1,55 @@
+// Hugging Face folders, as they are downloaded and as `transformers` reads them.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include <functional>
+
+#include "common/sandbox.h"
+#include "common/storage/model_files.h"
+#include "worker/engine/checkpoint/stored_tensors.h"
+
+namespace halfstep {
+
+// The content of small files, by name.
+using SmallFiles = std::map<std::string, std::string>;
+
+class ModelFolder {
+ public:
+  // `name` is a path in the sandbox, or else a model in this machine's Hugging Face cache.
+  static StatusOr<ModelFolder> Find(const std::string& name, const Sandbox& sandbox);
+
+  bool Has(const std::string& name) const;
+  StatusOr<nlohmann::json> ReadConfig() const;
+  StatusOr<StoredTensors> OpenWeights() const;
+  // These add the ones that it has.
+  Status ReadTokenizerFiles(SmallFiles& files) const;
+  Status ReadGenerationConfig(SmallFiles& files) const {
+    return ReadIfThere(kGenerationConfigFile, files);
+  }
+
+ private:
+  ModelFolder(Path path, Sandbox sandbox) : path_(std::move(path)), sandbox_(std::move(sandbox)) {}
+  StatusOr<nlohmann::json> ReadJson(const std::string& name) const;
+  // Moves the templates that have files of their own into the list of named ones in
+  // tokenizer_config.json. `transformers` reads both forms alike, and an export has no subfolders.
+  Status GatherChatTemplates(SmallFiles& files) const;
+  Status ReadIfThere(const std::string& name, SmallFiles& files) const;
+  Status ExplainMissingWeights() const;
+
+  Path path_;
+  Sandbox sandbox_;
+};
+
+// From a tokenizer.json under any name, or from what ModelFolder::Find takes.
+Status ReadTokenizerFiles(const std::string& name, const Sandbox& sandbox, SmallFiles& files);
+
+// Fills `out` with the elements of tensor number `index` from `first` on. Calls come in order.
+using FloatSource = std::function<Status(size_t index, int64_t first, std::span<float> out)>;
+
+// Writes model.safetensors, in the types that `tensors` name, and `files` beside it. Returns the
+// checksum of model.safetensors.
+StatusOr<std::string> WriteModelFolder(const Path& folder, std::span<const TensorInfo> tensors,
+                                       const FloatSource& source, const SmallFiles& files);
+
+}  // namespace halfstep

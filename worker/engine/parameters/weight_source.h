@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "worker/engine/checkpoint/stored_tensors.h"
+#include "worker/engine/nn/model.h"
+
+namespace halfstep {
+
+// Where a model's weights come from, in FP32 and a piece at a time: checkpoints, or else a
+// pretrained model, or else a draw that depends only on the seed, the name and the index.
+class WeightSource {
+ public:
+  // A pretrained tensor that training has no use for, and the export keeps.
+  struct Carried {
+    std::string name;
+    std::vector<int64_t> shape;
+    std::vector<float> values;
+  };
+
+  explicit WeightSource(uint64_t seed) : seed_(seed) {}
+  // For a dry run: it uploads nothing.
+  WeightSource() = default;
+
+  // Finds each parameter under the names that files have had for it, and adds to `notes` what is
+  // left over on either side. If the vocabulary `may_grow`, tokens that the tensors lack get the
+  // mean of the others' rows, as from `resize_token_embeddings`.
+  Status UsePretrained(const Model& model, StoredTensors tensors, bool may_grow,
+                       std::vector<std::string>& notes);
+  // The name of a tensor that the model takes for one weight with another, but whose values differ
+  // from that one's. Empty if there is none.
+  static StatusOr<std::string> FindUntied(const Model& model, const StoredTensors& tensors);
+  // The first token that the pretrained model had no row for, if its vocabulary has grown.
+  std::optional<int64_t> first_new_token() const { return first_new_token_; }
+  // The parameters that are not frozen come from the mean of these, which it verifies.
+  Status UseCheckpoints(const Model& model, std::span<const Path> folders,
+                        const std::function<void()>& progress = nullptr);
+
+  Status Read(const Parameter& parameter, int64_t first, std::span<float> out) const;
+  // Fills `to`, which is dense, with the elements from `first` on. `see`, if it is given, may
+  // refuse values.
+  Status Upload(Device& device, const Parameter& parameter, int64_t first, const Tensor& to,
+                const std::function<Status(std::span<const float>)>& see = nullptr) const;
+
+  const std::vector<Carried>& carried() const { return *carried_; }
+
+ private:
+  struct Stored {
+    std::string name;
+    int64_t elements = 0;
+    std::vector<float> filling;  // Repeated, it makes up the elements past those.
+  };
+
+  StatusOr<std::vector<float>> MeanOverTokens(const std::string& name, int64_t tokens,
+                                              int64_t width) const;
+  Status Grow(const Parameter& parameter, const std::vector<int64_t>& shape, Stored& stored);
+  Status ReadPretrained(const Stored& stored, int64_t first, std::span<float> out) const;
+  Status SortLeftovers(const Model& model, std::vector<std::string>& notes);
+
+  std::optional<uint64_t> seed_;
+  std::shared_ptr<const StoredTensors> pretrained_;
+  std::map<const Parameter*, Stored> stored_;
+  std::optional<int64_t> first_new_token_;
+  std::shared_ptr<std::vector<Carried>> carried_ = std::make_shared<std::vector<Carried>>();
+  std::vector<std::shared_ptr<const StoredTensors>> checkpoints_;
+};
+
+}  // namespace halfstep

@@ -1,0 +1,294 @@
+#include "worker/engine/train/trainer.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/spec/spec.h"
+
+namespace halfstep {
+namespace {
+
+// On a grid of `quantum`, if that is not 0, a double holds every sum of losses exactly.
+void AddSums(std::span<const float> rows, double quantum, worker::v1::Scores& scores) {
+  for (size_t i = 0; i < rows.size(); i += 2) {
+    scores.set_loss_sum(scores.loss_sum() +
+                        (quantum > 0 ? std::round(rows[i] / quantum) * quantum : rows[i]));
+    scores.set_correct(scores.correct() + static_cast<int64_t>(rows[i + 1]));
+  }
+}
+
+bool HasDrill(const worker::v1::TrainTask& task, std::string_view fault, int rank) {
+  return std::ranges::any_of(task.drills(), [&](const v1::Drill& drill) {
+    return drill.fault() == fault && drill.rank() == rank;
+  });
+}
+
+Gauges::Watch WatchFor(const worker::v1::TrainTask& task) {
+  if (task.wants_segments()) return Gauges::Watch::kEverything;
+  return task.wants_peak() ? Gauges::Watch::kFp16Gradients : Gauges::Watch::kNothing;
+}
+
+}  // namespace
+
+Trainer::Trainer(Device& device, const Model& model, ParameterStore& store, const v1::JobSpec& spec)
+    : device_(device),
+      model_(model),
+      store_(store),
+      seed_(spec.seed()),
+      bucket_bytes_(spec.precision().reduce_bucket_bytes()),
+      label_smoothing_(static_cast<float>(spec.label_smoothing())),
+      checks_updates_(ChecksEveryUpdate(spec)),
+      pipeline_(device, model, store.role(), store.layout().segments),
+      readout_(device) {
+  const DType wire_type = FindRow(kWireFormats, spec.precision().reduce())->dtype;
+  if (wire_type != store.gradients().dtype)
+    wire_ = device.Allocate(wire_type, 1, store.gradients().columns);
+  if (store.role().parts() > 1)
+    overview_ = device.Allocate(DType::kF32, 2 * store.statistics_rows() + 1, 2);
+  if (spec.precision().reduce_check()) check_.emplace(device, store);
+}
+
+StatusOr<const Recipe*> Trainer::UseRecipe(const std::string& name, const ProcessGroups& team) {
+  const Recipe* recipe = FindRecipe(name);
+  if (recipe == nullptr || recipe->masters != store_.gradients().dtype)
+    return Error(StatusCode::kUnimplemented, "this replica cannot run the recipe {}", name);
+  HS_RETURN_IF_ERROR(store_.UseWeights(recipe->activations, team.stage()));
+  return recipe;
+}
+
+StatusOr<Work> Trainer::Prepare(const worker::v1::TrainTask& task, const Dataset& data,
+                                const ProcessGroups& team) {
+  const int rank = team.role().rank();
+  // With no copy and no checksums, nothing would find it.
+  if ((team.role().dp_size > 1 || checks_updates_) && HasDrill(task, "corrupt_replica", rank))
+    store_.Corrupt();
+  if (team.role().shards() > 1) clock_.Enter(PhaseClock::kReduce);
+  HS_ASSIGN_OR_RETURN(const Recipe* recipe, UseRecipe(task.recipe(), team));
+  const Slices slices{task.samples(), task.micro_size()};
+  Work work{task,   data,
+            team,   SampleStream(seed_, data.size()),
+            slices, slices.Of(team.role(), task.rotation())};
+  // The loss is the mean over the whole batch, however it is split.
+  const auto targets = static_cast<double>(
+      work.CountTargets({task.first_sample(), task.first_sample() + task.samples()}));
+  gradient_scale_ = task.loss_scale() * (task.scales_sum() ? targets : 1);
+  work.options = {.recipe = recipe,
+                  .training = true,
+                  .loss_weight = static_cast<float>(gradient_scale_ / targets),
+                  .label_smoothing = label_smoothing_,
+                  .recomputes = task.recompute(),
+                  .plant_nan = HasDrill(task, "forward_nan", rank),
+                  .plant_overflow = HasDrill(task, "gradient_overflow", rank),
+                  .plant_out_of_memory = HasDrill(task, "out_of_memory", rank)};
+  return work;
+}
+
+Range Trainer::BeginReadout(Gauges::Watch watch, int64_t other_rows) {
+  const int64_t readings = Gauges::ReadingsFor(std::ssize(model_.segments()));
+  readout_.Begin(readings * Readout::kRowsPerReading + other_rows);
+  const Range rows = readout_.Take(readings * Readout::kRowsPerReading);
+  pipeline_.BeginGauges(watch, readout_.OnDevice(rows).RowAs<kernels::Reading>(), readings);
+  return rows;
+}
+
+Findings Trainer::FindingsIn(Range readings) {
+  const Range segments = store_.layout().segments;
+  return {pipeline_.passes().gauges(), readout_.Readings(readings), segments.begin,
+          std::ssize(model_.segments()) - segments.end};
+}
+
+Status Trainer::RunPasses(const Work& work, const Tensor& sums, GradientReducer* accumulator) {
+  const auto load = [&](int64_t micro_batch, HostBatch& batch) {
+    return work.Load(work.mine.begin + micro_batch, batch);
+  };
+  Status status = pipeline_.Run({work.options, work.mine.size(), load, sums, accumulator, &clock_},
+                                work.team.lane());
+  // Stages that are waiting for this one would never come to the sums. Its error ends their wait.
+  if (!status.ok() && work.team.role().stages > 1) return status;
+  clock_.Enter(PhaseClock::kReduce);
+  if (accumulator != nullptr) accumulator->Finish();
+  clock_.Enter(PhaseClock::kOther);
+  return status;
+}
+
+Status Trainer::SumPlainly(const Work& work) {
+  pipeline_.BeginGauges();
+  SoloCommunicator alone;
+  const ProcessGroups nobody(alone);
+  GradientReducer unreduced(device_, store_, nobody, bucket_bytes_, {});
+  Status status = RunPasses(work, {}, &unreduced);
+  check_->SumPlainly(work.team.all());
+  return status;
+}
+
+GradientReducer::Wire Trainer::WireFor(const Work& work) {
+  const ParallelRank& role = work.team.role();
+  if (!wire_ || (role.size() == 1 && !exact())) return {};
+  // Each stage may add a term for a parameter that they share.
+  return {.buffer = wire_,
+          .factor = work.task.wire_scale() / gradient_scale_,
+          .limit = 0x1p62F * kernels::kFixedPointUnit /
+                   static_cast<float>(work.slices.count() * role.stages),
+          .gauge = pipeline_.passes().gauges().OnWire()};
+}
+
+// Each row of statistics comes from one rank, and is zero on the others. So their sum is exact,
+// and the norm has the bits that it would have on one worker.
+Trainer::Overview Trainer::TakeOverview(const ProcessGroups& team, const Tensor& sums) {
+  const int64_t rows = store_.statistics_rows();
+  const Overview overview{readout_.Take(rows), readout_.Take(rows), readout_.Take(1)};
+  const Tensor own = readout_.OnDevice({overview.gradients.begin, overview.ranks.end});
+  const Tensor table = overview_ ? overview_ : own;
+  // Through the back end, which a device that has run out of memory no longer calls.
+  if (overview_) device_.backend().Zero(table.data, table.bytes());
+  if (!overview_ || team.role().sharded || team.role().dp_rank == 0) {
+    store_.Measure(store_.gradients(), 1 / gradient_scale_, table.Rows({0, rows}));
+    store_.MeasureWeights(table.Rows({rows, 2 * rows}));
+  }
+  if (!overview_) return overview;
+  const Tensor ranks = table.Rows({2 * rows, 2 * rows + 1});
+  if (sums.rows > 0) device_.Run(kernels::ColumnSum{.in = sums, .out = ranks});
+  constexpr std::array kOne = {1.0F};
+  device_.Upload(std::as_bytes(std::span(kOne)), ranks.Columns({1, 2}));
+  team.all().AllReduce(table);
+  team.all().Join();
+  device_.Run(kernels::Axpby{.x = table, .out = own});
+  return overview;
+}
+
+Status Trainer::Train(const worker::v1::TrainTask& task, const Dataset& data,
+                      const ProcessGroups& team, worker::v1::Trained& result) {
+  HS_ASSIGN_OR_RETURN(const Work work, Prepare(task, data, team));
+  clock_.BeginAttempt();
+  Status status = Attempt(work, result);
+  *result.mutable_timings() = clock_.Take();
+  if (absl::IsResourceExhausted(status)) RecoverFromShortage();
+  return status;
+}
+
+void Trainer::RecoverFromShortage() {
+  store_.ForgetWeights();  // The kernel that was to write them may never have run.
+  Release();
+}
+
+void Trainer::Release() {
+  pipeline_.Release();
+  readout_.Release();
+  device_.Reset();
+}
+
+Status Trainer::Attempt(const Work& work, worker::v1::Trained& result) {
+  Status status = check_ ? SumPlainly(work) : OkStatus();
+
+  const Range readings =
+      BeginReadout(WatchFor(work.task), work.mine.size() + 2 * store_.statistics_rows() + 3);
+  const Range update = readout_.Take(2);
+  store_.MeasureUpdate(readout_.OnDevice(update));
+  const Range sums = readout_.Take(work.mine.size());
+  const GradientReducer::Wire wire = WireFor(work);
+  GradientReducer accumulator(device_, store_, work.team, bucket_bytes_, wire);
+  status.Update(RunPasses(work, readout_.OnDevice(sums), &accumulator));
+  HS_RETURN_IF_ERROR(status);
+  const Overview overview = TakeOverview(work.team, readout_.OnDevice(sums));
+  HS_RETURN_IF_ERROR(readout_.Fetch());
+  store_.NoteUpdate(std::as_bytes(readout_.Floats(update)));
+  HS_RETURN_IF_ERROR(work.team.status());
+
+  AddSums(readout_.Floats(sums), loss_quantum(), *result.mutable_scores());
+  result.set_worked(work.mine.size() > 0);
+  if (result.worked() && work.team.role().is_last_stage())
+    result.mutable_scores()->set_tokens(work.CountTargets(work.Positions(work.mine)));
+  const ParameterStore::GradientSummary gradient =
+      store_.Summarize(readout_.Floats(overview.gradients));
+  result.set_grad_norm(gradient.norm);
+  result.set_grad_peak(gradient.peak);
+  result.set_peak_parameter(gradient.largest->name);
+  if (gradient.first_bad != nullptr) result.set_bad_tensor(gradient.first_bad->name);
+  const Findings findings = FindingsIn(readings);
+  const double wire_peak = findings.wire_peak();
+  if (wire.buffer && !wire.exact()) result.set_wire_peak(wire_peak);
+  if (wire.LeftOut(wire_peak)) result.set_grad_norm(NAN);
+  ReportReadings(work, findings, result);
+
+  if (const auto large = store_.FindLargeWeight(readout_.Floats(overview.weights),
+                                                work.options.recipe->activations)) {
+    *result.mutable_fault() = MakeFault(
+        std::isfinite(large->magnitude) ? v1::CAUSE_WEIGHT_TOO_LARGE : v1::CAUSE_NON_FINITE_WEIGHT,
+        large->parameter->name, large->magnitude);
+    return OkStatus();
+  }
+  return Examine(work, wire, wire_peak, overview, result);
+}
+
+void Trainer::ReportReadings(const Work& work, const Findings& findings,
+                             worker::v1::Trained& result) const {
+  if (work.task.wants_segments()) findings.DescribeSegments(model_, result);
+  // A bad value that nothing came of, such as a logit of minus infinity, is no fault.
+  std::optional<worker::v1::Fault> fault =
+      std::isfinite(result.grad_norm()) ? std::nullopt : findings.FirstFault(result.bad_tensor());
+  if (work.task.wants_peak()) {
+    auto largest = findings.StoredPeak();
+    if (store_.gradients().dtype == DType::kF16) {
+      const double summed =
+          std::isfinite(result.grad_norm()) ? result.grad_peak() * gradient_scale_ : 0;
+      largest = std::max(
+          largest, {std::max(summed, findings.weight_gradient_peak()), result.peak_parameter()});
+    }
+    result.set_stored_peak(fault ? fault->magnitude() : largest.first);
+    result.set_overflow_place(fault ? fault->place() : 0);
+    result.mutable_peak_tensor()->assign(largest.second);
+  }
+  if (!fault) return;
+  work.InvolveAll(*fault);
+  *result.mutable_fault() = *std::move(fault);
+}
+
+void Trainer::Apply(const worker::v1::Decision& decision) {
+  clock_.Enter(PhaseClock::kUpdate);
+  store_.Apply({.step = decision.step(),
+                .learning_rate = decision.lr(),
+                .gradient_scale = decision.clip_factor() / gradient_scale_});
+  clock_.Enter(PhaseClock::kOther);
+}
+
+Status Trainer::CheckUpdate() {
+  readout_.Begin(2);
+  const Range update = readout_.Take(2);
+  store_.MeasureUpdate(readout_.OnDevice(update));
+  HS_RETURN_IF_ERROR(readout_.Fetch());
+  store_.NoteUpdate(std::as_bytes(readout_.Floats(update)));
+  return OkStatus();
+}
+
+Status Trainer::Evaluate(const worker::v1::EvaluateTask& task, const Dataset& data,
+                         const ProcessGroups& team, worker::v1::Scores& result) {
+  constexpr int64_t kSlicesAtOnce = 256;
+  HS_ASSIGN_OR_RETURN(const Recipe* recipe, UseRecipe(task.recipe(), team));
+  const Slices slices{task.training_samples() > 0
+                          ? std::min<int64_t>(data.size(), task.training_samples())
+                          : data.size(),
+                      task.micro_size()};
+  const Range mine = slices.Of(team.role());
+  pipeline_.BeginGauges();
+  for (int64_t first = mine.begin; first < mine.end; first += kSlicesAtOnce) {
+    const auto load = [&](int64_t micro_batch, HostBatch& batch) {
+      const Range samples = slices.Samples(first + micro_batch);
+      for (int64_t sample = samples.begin; sample < samples.end; ++sample)
+        HS_RETURN_IF_ERROR(data.Append(sample, ChildKey(seed_, sample), batch));
+      if (team.role().is_last_stage())
+        result.set_tokens(result.tokens() + std::ssize(batch.targets));
+      return OkStatus();
+    };
+    const int64_t count = std::min(kSlicesAtOnce, mine.end - first);
+    readout_.Begin(count);
+    const Range sums = readout_.Take(count);
+    HS_RETURN_IF_ERROR(
+        pipeline_.Run({{.recipe = recipe}, count, load, readout_.OnDevice(sums)}, team.lane()));
+    HS_RETURN_IF_ERROR(readout_.Fetch());
+    AddSums(readout_.Floats(sums), loss_quantum(), result);
+  }
+  HS_RETURN_IF_ERROR(device_.Synchronize());
+  return team.status();
+}
+
+}  // namespace halfstep

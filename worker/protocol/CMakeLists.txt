@@ -1,3 +1,0 @@
-halfstep_library(halfstep_worker_protocol
-  SOURCES session.cc
-  PUBLIC halfstep_common_job)
