@@ -131,7 +131,7 @@ class Runner {
     const StatusOr<store::v1::Manifest> newest =
         ReadManifest(JobFolder{arguments_.folder}.checkpoint(*earlier.checkpoints().rbegin()));
     for (const std::string& change :
-         ListChanges(newest.ok() ? newest->spec() : earlier.spec(), resumed->job().spec())) {
+         DescribeChanges(newest.ok() ? newest->spec() : earlier.spec(), resumed->job().spec())) {
       Say("changed " + change);
     }
     return resumed->job();

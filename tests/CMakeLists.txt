@@ -40,7 +40,7 @@ halfstep_library(halfstep_fake_world
 halfstep_test(coordinator_test
   SOURCES coordinator/cluster_test.cc coordinator/ending_test.cc coordinator/faults_test.cc
           coordinator/recovery_test.cc coordinator/saving_test.cc coordinator/store_test.cc
-          coordinator/training_test.cc
+          coordinator/parts_test.cc coordinator/planner_test.cc coordinator/training_test.cc
   LIBRARIES halfstep_coordinator_server halfstep_fake_world)
 
 halfstep_test(sim_test
@@ -55,7 +55,7 @@ halfstep_test(worker_test
 
 halfstep_test(text_test
   SOURCES worker/data_test.cc worker/reading_test.cc worker/text_test.cc
-  LIBRARIES halfstep_worker_data ZLIB::ZLIB)
+  LIBRARIES halfstep_worker_generate ZLIB::ZLIB)
 
 halfstep_test(cli_test
   SOURCES cli/history_reader_test.cc

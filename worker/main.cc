@@ -15,8 +15,10 @@
 #include "worker/agent/agent.h"
 #include "worker/agent/coordinator_client.h"
 #include "worker/engine/back_ends.h"
+#include "worker/engine/native_engine.h"
 #include "worker/supervisor.h"
 #include "worker/tools/doctor.h"
+#include "worker/tools/probe.h"
 
 namespace halfstep {
 namespace {
@@ -62,21 +64,29 @@ worker::v1::Hello Introduce(const Options& options, const OpenedDevice& opened) 
   return hello;
 }
 
+Status RunAnyProbe(Device& device, const Engine::Task& task, v1::ProbeResult& result) {
+  const worker::v1::ProbeTask& probe = task.plan.probe();
+  return probe.probe().has_doctor()
+             ? RunCheckup(device, probe, task.rendezvous, task.host, *result.mutable_checkup())
+             : RunProbe(device, probe, task.wanted, result);
+}
+
 // A worker may be deep in a kernel or a collective, so it leaves without unwinding. The coordinator
 // and its peers see its connections close.
 [[noreturn]] void Leave(const Status& status) { std::_Exit(Conclude(kProgram, status)); }
 
 // Sends heartbeats. A stop signal begins a drain, and a second Ctrl-C ends the process at once.
-[[noreturn]] void KeepWatch(Agent& agent, const CoordinatorClient& link, absl::Duration patience) {
+[[noreturn]] void KeepWatch(Agent& agent, const CoordinatorClient& client,
+                            absl::Duration patience) {
   StopRequest stop;
   const auto beat = [&] {
-    MetricsServer::Pulse(link.connected());
+    MetricsServer::Pulse(client.connected());
     stop.Await(agent.Beat());
   };
   while (!stop.made()) beat();
   if (agent.Drain()) Log(Severity::kInfo, "draining; a second Ctrl-C or SIGKILL stops it at once");
   for (absl::Time connected = absl::Now(); agent.Drain() && absl::Now() - connected < patience;) {
-    if (link.connected()) connected = absl::Now();
+    if (client.connected()) connected = absl::Now();
     beat();
     if (stop.demands()) break;
   }
@@ -84,13 +94,13 @@ worker::v1::Hello Introduce(const Options& options, const OpenedDevice& opened) 
   Leave(OkStatus());
 }
 
-[[noreturn]] void KeepConnected(const worker::v1::Hello& hello, Agent& agent,
-                                CoordinatorClient& link) {
+[[noreturn]] void KeepConnected(const worker::v1::Hello& hello, Agent& agent, NativeEngine& engine,
+                                CoordinatorClient& client) {
   absl::Time complained = absl::InfinitePast();
   for (int failures = 0;; ++failures) {
     bool joined = false;
     const Status ended =
-        link.Serve(agent.Introduce(hello), [&](const worker::v1::ConnectResponse& message) {
+        client.Serve(agent.Introduce(hello), [&](const worker::v1::ConnectResponse& message) {
           if (!std::exchange(joined, true)) MetricsServer::Pulse(true);
           agent.OnMessage(message);
         });
@@ -106,7 +116,7 @@ worker::v1::Hello Introduce(const Options& options, const OpenedDevice& opened) 
       Log(Severity::kWarning, "{}; still trying", Message(ended));
     }
     if (joined) agent.OnDisconnected();
-    if (absl::IsDeadlineExceeded(ended) && !agent.AwaitIdle(kStallPatience))
+    if (absl::IsDeadlineExceeded(ended) && !engine.AwaitIdle(kStallPatience))
       Leave(absl::InternalError("the device is stuck in a task, which only a new process cures"));
     absl::SleepFor(absl::IsResourceExhausted(ended)
                        ? absl::Seconds(10)
@@ -160,11 +170,12 @@ Status Serve(const Options& options) {
                                            Dump({{"metrics", metrics->address().ToString()}})));
   }
 
-  CoordinatorClient link(coordinator, options.credentials);
-  Agent agent(*opened.device, hello.worker().name(), options.advertised_host, metrics->registry(),
-              [&](const worker::v1::ConnectRequest& message) { link.Send(message); });
-  std::thread([&] { KeepWatch(agent, link, absl::Seconds(options.drain_seconds)); }).detach();
-  KeepConnected(hello, agent, link);
+  CoordinatorClient client(coordinator, options.credentials);
+  NativeEngine engine(*opened.device, hello.worker().name(), metrics->registry(), &RunAnyProbe);
+  Agent agent(engine, options.advertised_host,
+              [&](const worker::v1::ConnectRequest& message) { client.Send(message); });
+  std::thread([&] { KeepWatch(agent, client, absl::Seconds(options.drain_seconds)); }).detach();
+  KeepConnected(hello, agent, engine, client);
 }
 
 }  // namespace

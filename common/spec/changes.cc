@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <tuple>
 
 #include "common/spec/json.h"
 #include "common/spec/spec.h"
@@ -12,9 +13,41 @@
 namespace halfstep {
 namespace {
 
-// These decide which tensors a checkpoint holds, or which samples its cursor has passed. The text
-// is checked by its tokens when the job starts, so that files may move.
-constexpr std::array kFixedKeys = {"seed:", "data.sequence_length:", "optimizer.kind:"};
+struct ChangeRule {
+  std::string_view key;  // One that ends with a dot stands for all the keys of a section.
+  ChangeNeeds needs;
+  // If it is set, the rule holds only where this does.
+  bool (*applies)(const v1::JobSpec& before, const v1::JobSpec& after) = nullptr;
+};
+
+// The first rule that fits a key holds. A key that has none needs nothing.
+constexpr std::array kChangeRules = {
+    ChangeRule{"model.recompute", ChangeNeeds::kNothing},
+    ChangeRule{"model.", ChangeNeeds::kNewModel},
+    // These decide which tensors a checkpoint holds, or which samples its cursor has passed.
+    ChangeRule{"seed", ChangeNeeds::kRestart},
+    ChangeRule{"data.sequence_length", ChangeNeeds::kRestart},
+    ChangeRule{"optimizer.kind", ChangeNeeds::kRestart},
+    // SGD without momentum has no velocities to save or to load.
+    ChangeRule{"optimizer.momentum", ChangeNeeds::kRestart,
+               [](const v1::JobSpec& before, const v1::JobSpec& after) {
+                 return before.optimizer().momentum() == 0 && after.optimizer().momentum() > 0;
+               }},
+    ChangeRule{
+        "batch.size", ChangeNeeds::kRestart,
+        [](const v1::JobSpec& /*before*/, const v1::JobSpec& after) { return after.has_epochs(); }},
+    // These can be refused only by a worker. Data is checked by its content, so files may move.
+    ChangeRule{"data.", ChangeNeeds::kResume}, ChangeRule{"batch.size", ChangeNeeds::kResume},
+    ChangeRule{"batch.tokens", ChangeNeeds::kResume}, ChangeRule{"name", ChangeNeeds::kResume}};
+
+ChangeNeeds NeedsOf(const std::string& key, const v1::JobSpec& before, const v1::JobSpec& after) {
+  for (const ChangeRule& rule : kChangeRules) {
+    if ((rule.key.ends_with('.') ? key.starts_with(rule.key) : key == rule.key) &&
+        (rule.applies == nullptr || rule.applies(before, after)))
+      return rule.needs;
+  }
+  return ChangeNeeds::kNothing;
+}
 
 using Values = std::map<std::string, std::array<std::string, 2>>;
 
@@ -31,20 +64,24 @@ void Flatten(const Json& json, const std::string& prefix, int side, Values& valu
 
 }  // namespace
 
-std::vector<std::string> ListChanges(const v1::JobSpec& before, const v1::JobSpec& after) {
+std::string FieldChange::Text() const { return fmt::format("{}: {} -> {}", key, before, after); }
+
+std::vector<FieldChange> ListChanges(const v1::JobSpec& before, const v1::JobSpec& after) {
   Values values;
   Flatten(ToJson(before), "", 0, values);
   Flatten(ToJson(after), "", 1, values);
-  std::vector<std::string> changes;
+  std::vector<FieldChange> changes;
   for (const auto& [key, sides] : values) {
     if (sides[0] != sides[1])
-      changes.push_back(fmt::format("{}: {} -> {}", key, sides[0], sides[1]));
+      changes.push_back({key, sides[0], sides[1], NeedsOf(key, before, after)});
   }
   return changes;
 }
 
-bool ChangesModel(const std::string& change) {
-  return change.starts_with("model.") && !change.starts_with("model.recompute:");
+std::vector<std::string> DescribeChanges(const v1::JobSpec& before, const v1::JobSpec& after) {
+  std::vector<std::string> texts;
+  for (const FieldChange& change : ListChanges(before, after)) texts.push_back(change.Text());
+  return texts;
 }
 
 StatusOr<v1::JobSpec> CarryOn(const v1::JobSpec& before, v1::JobSpec after, int64_t step) {
@@ -58,22 +95,14 @@ StatusOr<v1::JobSpec> CarryOn(const v1::JobSpec& before, v1::JobSpec after, int6
   // As when the job turned it on for itself, to fit.
   if (!after.model().has_recompute() && before.model().recompute())
     after.mutable_model()->set_recompute(true);
-  // With those two known, the rest does not depend on the workers.
-  if (after.batch().has_micro_size() && after.data().has_sequence_length())
-    FinishSpec(after.data().sequence_length(), /*workers=*/1, /*tokens_per_pass=*/1, after);
-  // SGD without momentum has no velocities to save or to load.
-  const bool gains_momentum =
-      before.optimizer().momentum() == 0 && after.optimizer().momentum() > 0;
+  // With the micro-batch known, the rest does not depend on the workers.
+  if (after.batch().has_micro_size()) FinishSpec(/*workers=*/1, /*samples_per_pass=*/1, after);
   std::vector<std::string> refused;
   std::vector<std::string> allowed;
-  for (const std::string& change : ListChanges(before, after)) {
-    const bool fixed =
-        ChangesModel(change) ||
-        std::ranges::any_of(kFixedKeys, [&](const char* key) { return change.starts_with(key); }) ||
-        (change.starts_with("optimizer.momentum:") && gains_momentum) ||
-        (change.starts_with("batch.size:") && after.has_epochs()) ||
-        (change.starts_with("steps:") && after.has_steps() && after.steps() < step);
-    (fixed ? refused : allowed).push_back(change);
+  for (const FieldChange& change : ListChanges(before, after)) {
+    const bool undoes_steps = change.key == "steps" && after.has_steps() && after.steps() < step;
+    (change.needs >= ChangeNeeds::kRestart || undoes_steps ? refused : allowed)
+        .push_back(change.Text());
   }
   if (refused.empty()) return after;
   return Invalid(
@@ -81,6 +110,16 @@ StatusOr<v1::JobSpec> CarryOn(const v1::JobSpec& before, v1::JobSpec after, int6
       fmt::join(refused, ", "),
       allowed.empty() ? ""
                       : fmt::format(" (these changes are fine: {})", fmt::join(allowed, ", ")));
+}
+
+bool StopsAlike(const v1::JobSpec& one, const v1::JobSpec& other) {
+  const auto scoring = [](const v1::JobSpec& spec) {
+    const v1::ValidateSpec& validate = spec.validate();
+    const bool decodes = !StopsByLoss(spec);
+    return std::tuple(validate.has_patience(), StoppingMetric(spec),
+                      decodes ? validate.beam_size() : 0, decodes ? validate.length_penalty() : 0);
+  };
+  return scoring(one) == scoring(other);
 }
 
 }  // namespace halfstep

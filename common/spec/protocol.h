@@ -13,9 +13,42 @@ namespace halfstep {
 // messages that the other end could misread.
 inline constexpr int kProtocolVersion = 4;
 
-// In a Fault, and in the history.
+// The most samples that a Fault, or a line of the history, names as involved.
 inline constexpr int kMaxSamplesInvolved = 16;
 
+// The most metrics that one report may have, beside the loss.
+inline constexpr int kMaxNamedSums = 64;
+
+// Adds `value` to the metric `name` in `scores`. `weighted` is as in NamedSum.
+inline void AddToSum(worker::v1::Scores& scores, const std::string& name, double value,
+                     bool weighted) {
+  auto& sums = *scores.mutable_sums();
+  const auto found = std::find_if(sums.begin(), sums.end(), [&](const worker::v1::NamedSum& sum) {
+    return sum.name() == name;
+  });
+  worker::v1::NamedSum& sum = found != sums.end() ? *found : *sums.Add();
+  sum.set_name(name);
+  sum.set_value(sum.value() + value);
+  sum.set_weighted(weighted);
+}
+
+// Whether a generation of this many `ranks` is to report digests with `plan`. State leaves a
+// replica in a transfer, a snapshot and an export, and is not to spread unless it is good.
+inline bool WantsDigest(const worker::v1::Plan& plan, int ranks,
+                        const worker::v1::ProgressRecord& record) {
+  const bool copies = plan.has_form() || plan.has_snapshot() || plan.has_export_();
+  return plan.has_compare() || (copies && (ranks > 1 || record.has_digest()));
+}
+
+// Tells a worker that the job `job_id` is done with it, up to this `generation`.
+inline worker::v1::Directive ReleaseFrom(const std::string& job_id, int64_t generation) {
+  worker::v1::Directive directive;
+  directive.set_release(job_id);
+  directive.set_released_generation(generation);
+  return directive;
+}
+
+// A fault in `tensor`. The arguments are as the fields of the same names.
 inline worker::v1::Fault MakeFault(v1::Cause cause, std::string_view tensor, double magnitude,
                                    int64_t place = 0) {
   worker::v1::Fault fault;
@@ -26,11 +59,13 @@ inline worker::v1::Fault MakeFault(v1::Cause cause, std::string_view tensor, dou
   return fault;
 }
 
+// Whether two ids name the same task.
 inline bool SameTask(const worker::v1::TaskId& a, const worker::v1::TaskId& b) {
   return a.sequence() == b.sequence() && a.generation() == b.generation() &&
          a.job_id() == b.job_id();
 }
 
+// Whether `entry` is for the generation that `task` is in.
 inline bool BelongsTo(const worker::v1::RendezvousEntry& entry, const worker::v1::TaskId& task) {
   return entry.generation() == task.generation() && entry.job_id() == task.job_id();
 }

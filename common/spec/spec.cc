@@ -243,16 +243,12 @@ int64_t SharesOfBatch(const v1::JobSpec& spec, int64_t workers) {
   return StagesOf(spec) > 1 ? 4 * workers : workers;
 }
 
-void FinishSpec(int32_t sequence_length, int64_t workers, int64_t tokens_per_pass,
-                v1::JobSpec& spec, int64_t sample_tokens) {
-  spec.mutable_data()->set_sequence_length(sequence_length);
+void FinishSpec(int64_t workers, int64_t samples_per_pass, v1::JobSpec& spec) {
   if (!spec.batch().has_micro_size()) {
-    workers = SharesOfBatch(spec, workers);
     // An exact sum is of micro-batches' gradients, so these must come from the job alone.
-    if (SumsExactly(spec)) std::tie(workers, tokens_per_pass) = std::pair(4, 2048);
-    const int64_t per_worker = CeilDiv(spec.batch().size(), workers);
-    const int64_t most = std::max<int64_t>(
-        1, tokens_per_pass / (sample_tokens > 0 ? sample_tokens : sequence_length));
+    const int64_t shares = SumsExactly(spec) ? 4 : SharesOfBatch(spec, workers);
+    const int64_t per_worker = CeilDiv(spec.batch().size(), shares);
+    const int64_t most = std::max<int64_t>(1, samples_per_pass);
     spec.mutable_batch()->set_micro_size(
         static_cast<int32_t>(CeilDiv(per_worker, CeilDiv(per_worker, most))));
   }

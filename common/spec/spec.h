@@ -20,7 +20,7 @@ inline constexpr double kDefaultStallSeconds = 300;
 // Checks all that can be checked without the model's code or the data, and fills in the defaults.
 // Resolving a resolved spec changes nothing.
 StatusOr<v1::JobSpec> ResolveSpec(v1::JobSpec spec);
-// Likewise, but it needs only a model.
+// As ResolveSpec, for a probe, which needs only a model.
 StatusOr<v1::JobSpec> ResolveProbeSpec(v1::JobSpec spec);
 
 // Of a resolved job: whether it sums gradients as integers, in which order does not matter.
@@ -31,6 +31,7 @@ inline bool ChecksEveryUpdate(const v1::JobSpec& spec) {
   return spec.workers().compare_every_steps() == 1;
 }
 
+// Whether a job has validation data.
 inline bool Validates(const v1::JobSpec& spec) {
   return !spec.data().valid().empty() || spec.data().has_valid_fraction();
 }
@@ -38,10 +39,15 @@ inline bool Validates(const v1::JobSpec& spec) {
 // How many micro-batches keep this many workers busy.
 int64_t SharesOfBatch(const v1::JobSpec& spec, int64_t workers);
 
-// Fills in the defaults that depend on the model, the data and the workers: the sequence length, a
-// micro-batch small enough that every worker has work, and fairseq's window. `sample_tokens` is the
-// size of an average sample, or 0 for the sequence length.
-void FinishSpec(int32_t sequence_length, int64_t workers, int64_t tokens_per_pass,
-                v1::JobSpec& spec, int64_t sample_tokens = 0);
+// The validation metric by which a job stops early. Only the loss is better when lower.
+inline std::string StoppingMetric(const v1::JobSpec& spec) {
+  return spec.validate().metric().empty() ? "loss" : spec.validate().metric();
+}
+// Whether that metric is the loss.
+inline bool StopsByLoss(const v1::JobSpec& spec) { return StoppingMetric(spec) == "loss"; }
+
+// Fills in the defaults that depend on the workers: a micro-batch of at most `samples_per_pass`
+// that is small enough for every worker to have work, and fairseq's window.
+void FinishSpec(int64_t workers, int64_t samples_per_pass, v1::JobSpec& spec);
 
 }  // namespace halfstep

@@ -1,290 +1,316 @@
 #include "coordinator/cluster/cluster.h"
 
-#include <absl/strings/numbers.h>
-
 #include <algorithm>
 
-#include "common/checksum.h"
-#include "common/spec/json.h"
-#include "common/spec/spec.h"
+#include "common/spec/protocol.h"
 #include "common/spec/words.h"
-#include "common/text.h"
+#include "coordinator/cluster/dispatch.h"
+#include "coordinator/job/commands.h"
+#include "coordinator/job/generations.h"
+#include "coordinator/job/members.h"
 
 namespace halfstep::coordinator {
 namespace {
 
-constexpr size_t kMaxKeyBytes = 128;
-
-constexpr size_t kMaxPageBytes = 2 << 20;  // With one more job it still fits in a message.
-
-StatusOr<std::string> CleanFolder(const std::string& folder) {
-  const Path path = (Path(folder) / "").lexically_normal();
-  if (path.is_absolute() || *path.begin() == ".." || HasControlCharacter(folder) ||
-      folder.size() > 1024) {
-    return Invalid("folder is \"{}\", but must be a relative path inside the shared volume",
-                   folder);
-  }
-  return path.has_parent_path() ? path.parent_path().string() : ".";
-}
-
-// Through JSON, because protobuf's bytes differ with the order of a map.
-std::string ChecksumOfRequest(const v1::SubmitJobRequest& request) {
-  return ChecksumOf(Dump(ToJson(request)));
-}
+constexpr int kHeartbeatsPerTimeout = 10;
 
 template <typename Response>
-Response WithJob(const Job& job) {
-  Response response;
-  *response.mutable_job() = job.view();
-  return response;
-}
-
-template <typename Response>
-Status Relate(const StatusOr<Job::Changes>& changes, Response& response) {
+Status Relate(const StatusOr<Changes>& changes, Response& response) {
   if (changes.ok()) response.mutable_changes()->Assign(changes->begin(), changes->end());
   return changes.status();
+}
+
+// Returns a worker that has reconnected to the job whose replica it `kept`. If that has no use for
+// it, tells it to drop the replica.
+void TakeBack(Context& context, WorkerId id, const worker::v1::RejoinInfo& kept, JobTable& jobs,
+              WorkerRegistry& workers) {
+  const v1::Worker& worker = workers.workers().at(id);
+  Job* job = jobs.FindById(kept.task().job_id());
+  bool readmitted = false;
+  if (job != nullptr && (job->parts().members().empty() ||
+                         workers.workers().at(job->parts().members().front().id).device_kind() ==
+                             worker.device_kind())) {
+    const Member member{
+        .id = id, .name = worker.name(), .node = worker.node(), .leaving = worker.cordoned()};
+    job->HandleIf(context, [&](Transaction& tx) { return readmitted = Readmit(tx, member, kept); });
+  }
+  if (readmitted) {
+    workers.Assign(id, job->view().id());
+    Reclaim(*job, jobs, workers);
+    return;
+  }
+  Send release{.to = {id}};
+  *release.message.mutable_directive() =
+      ReleaseFrom(kept.task().job_id(), kept.task().generation());
+  context.effects.emplace_back(std::move(release));
 }
 
 }  // namespace
 
 Cluster::Cluster(Context& context, Sandbox sandbox, SavedState saved, Timeouts timeouts,
                  std::string tag)
-    : sandbox_(std::move(sandbox)),
-      timeouts_(timeouts),
-      tag_(std::move(tag)),
+    : timeouts_(timeouts),
       last_tick_(context.now),
-      cordons_(std::move(saved.cordons)) {
+      jobs_(std::move(sandbox), std::move(tag)),
+      workers_(std::move(saved.cordons)) {
   for (store::v1::JobRecord& record : saved.jobs) {
-    last_number_ = record.number();
-    if (record.deleted()) continue;
+    const std::vector<std::string> absent(record.job().workers().begin(),
+                                          record.job().workers().end());
     worker::v1::ProgressRecord& progress_record = saved.progress_records[record.job().id()];
-    Job& job = Add(std::move(record), std::move(progress_record));
-    if (!job.stopped()) job.Enqueue(context, timeouts_.reconnect);
-    if (!job.ended()) live_.insert(job.record().number());
+    Job* job = jobs_.Restore(std::move(record), std::move(progress_record));
+    if (job == nullptr || job->parts().lifecycle.stopped()) continue;
+    job->Handle(context, [&](Transaction& tx) { Enqueue(tx, absent, timeouts_.reconnect); });
+    jobs_.UpdateQueue(*job);
   }
-  Schedule(context);
+  Dispatch(context, jobs_, workers_, probes_);
 }
 
-Job& Cluster::Add(store::v1::JobRecord&& record, worker::v1::ProgressRecord&& progress_record) {
-  const int64_t number = record.number();
-  by_id_[record.job().id()] = number;
-  by_folder_[record.job().folder()] = number;
-  if (!record.idempotency_key().empty()) by_key_[record.idempotency_key()] = number;
-  return jobs_.try_emplace(number, std::move(record), std::move(progress_record), sandbox_)
-      .first->second;
+Status Cluster::CheckInvariants() const {
+  HS_RETURN_IF_ERROR(jobs_.CheckInvariants());
+  HS_RETURN_IF_ERROR(workers_.CheckInvariants());
+  std::map<WorkerId, std::string> employers = jobs_.Employers();
+  for (const auto& [id, worker] : workers_.workers()) {
+    const auto employer = employers.extract(id);
+    if (worker.job_id() != (employer ? employer.mapped() : "") || (employer && probes_.Holds(id)))
+      return absl::InternalError("a worker is not assigned to the job that has it");
+  }
+  return employers.empty() ? OkStatus() : absl::InternalError("a job has a worker that is gone");
 }
 
-Status Cluster::CheckRoom() const {
-  if (live_.size() < kMaxLiveJobs) return OkStatus();
-  return Error(StatusCode::kResourceExhausted,
-               "{} jobs are queued, running or paused, which is the limit", kMaxLiveJobs);
+v1::ListWorkersResponse Cluster::ListWorkers() const {
+  v1::ListWorkersResponse response;
+  std::set<std::string> absent;
+  for (const v1::Worker& cordon : workers_.cordons().workers()) absent.insert(cordon.name());
+  for (const auto& [id, worker] : workers_.workers()) {
+    v1::Worker& shown = *response.add_workers() = worker;
+    if (probes_.Holds(id)) shown.set_job_id("probe");
+    absent.erase(worker.name());
+  }
+  response.mutable_absent_cordoned()->Assign(absent.begin(), absent.end());
+  return response;
 }
+
+// Commands.
 
 StatusOr<v1::SubmitJobResponse> Cluster::Submit(Context& context,
                                                 const v1::SubmitJobRequest& request) {
-  const std::string& key = request.idempotency_key();
-  if (key.size() > kMaxKeyBytes) return Invalid("idempotency_key is over {} bytes", kMaxKeyBytes);
-  store::v1::JobRecord record;
-  v1::Job& view = *record.mutable_job();
-  HS_ASSIGN_OR_RETURN(*view.mutable_spec(), ResolveSpec(request.spec()));
-  record.set_idempotency_key(key);
-  record.set_request_checksum(ChecksumOfRequest(request));
-  if (const auto earlier = by_key_.find(key); earlier != by_key_.end()) {
-    const Job& job = jobs_.at(earlier->second);
-    if (job.record().request_checksum() == record.request_checksum())
-      return WithJob<v1::SubmitJobResponse>(job);
-    return Error(StatusCode::kAlreadyExists,
-                 "the idempotency key \"{}\" was used for {}, which is a different job", key,
-                 job.view().id());
+  bool is_new = false;
+  HS_ASSIGN_OR_RETURN(Job* const job, jobs_.Submit(request, context.now, is_new));
+  if (is_new) {
+    job->Handle(context, [](Transaction& tx) { Enqueue(tx); });
+    Dispatch(context, jobs_, workers_, probes_);
   }
-  HS_RETURN_IF_ERROR(CheckRoom());
-
-  record.set_number(last_number_ + 1);
-  view.set_id(fmt::format("job-{}", record.number()));
-  const std::string time = absl::FormatTime("%Y%m%d-%H%M%S", context.now, absl::UTCTimeZone());
-  HS_ASSIGN_OR_RETURN(
-      *view.mutable_folder(),
-      CleanFolder(request.folder().empty() ? fmt::format("jobs/{}-{}{}", view.id(), time, tag_)
-                                           : request.folder()));
-  if (const auto owner = by_folder_.find(view.folder()); owner != by_folder_.end()) {
-    return Error(StatusCode::kAlreadyExists, "the folder {} belongs to {}", view.folder(),
-                 jobs_.at(owner->second).view().id());
-  }
-  live_.insert(++last_number_);
-  Job& job = Add(std::move(record));
-  job.Enqueue(context);
-  Schedule(context);
-  return WithJob<v1::SubmitJobResponse>(job);
+  v1::SubmitJobResponse response;
+  *response.mutable_job() = job->view();
+  return response;
 }
 
-template <typename Response, typename Command>
-StatusOr<Response> Cluster::Tell(Context& context, const std::string& name, Command command) {
-  HS_ASSIGN_OR_RETURN(const int64_t number, NumberOf(name));
-  Job& job = jobs_.at(number);
+template <typename Response, typename Handler>
+StatusOr<Response> Cluster::RunCommand(Context& context, const std::string& name, Handler handler) {
+  HS_ASSIGN_OR_RETURN(Job* const job, jobs_.Find(name));
   Response response;
-  HS_RETURN_IF_ERROR(command(job, response));
-  if (!job.ended()) live_.insert(number);
-  Reclaim(job);
-  Schedule(context);
-  *response.mutable_job() = job.view();
+  Status status;
+  job->HandleIf(context, [&](Transaction& tx) { return (status = handler(tx, response)).ok(); });
+  HS_RETURN_IF_ERROR(status);
+  Reclaim(*job, jobs_, workers_);
+  Dispatch(context, jobs_, workers_, probes_);
+  *response.mutable_job() = job->view();
   return response;
 }
 
 StatusOr<v1::CancelJobResponse> Cluster::Cancel(Context& context,
                                                 const v1::CancelJobRequest& request) {
-  HS_RETURN_IF_ERROR(CheckUnambiguous(request.job(), /*live_only=*/true));
-  return Tell<v1::CancelJobResponse>(context, request.job(), [&](Job& job, auto& /*response*/) {
-    return job.Cancel(context, request.skip_checkpoint());
-  });
+  HS_RETURN_IF_ERROR(jobs_.CheckUnambiguous(request.job(), /*live_only=*/true));
+  return RunCommand<v1::CancelJobResponse>(context, request.job(),
+                                           [&](Transaction& tx, auto& /*response*/) {
+                                             return CancelJob(tx, request.skip_checkpoint());
+                                           });
 }
 
 StatusOr<v1::PauseJobResponse> Cluster::Pause(Context& context,
                                               const v1::PauseJobRequest& request) {
-  return Tell<v1::PauseJobResponse>(
-      context, request.job(), [&](Job& job, auto& /*response*/) { return job.Pause(context); });
+  return RunCommand<v1::PauseJobResponse>(
+      context, request.job(), [](Transaction& tx, auto& /*response*/) { return PauseJob(tx); });
 }
 
 StatusOr<v1::CheckpointJobResponse> Cluster::Checkpoint(Context& context,
                                                         const v1::CheckpointJobRequest& request) {
-  return Tell<v1::CheckpointJobResponse>(context, request.job(), [&](Job& job, auto& /*response*/) {
-    return job.Checkpoint(context);
-  });
+  return RunCommand<v1::CheckpointJobResponse>(
+      context, request.job(),
+      [](Transaction& tx, auto& /*response*/) { return RequestCheckpoint(tx); });
 }
 
 StatusOr<v1::ExportJobResponse> Cluster::Export(Context& context,
                                                 const v1::ExportJobRequest& request) {
-  return Tell<v1::ExportJobResponse>(context, request.job(), [&](Job& job, auto& /*response*/) {
-    if (job.ended()) HS_RETURN_IF_ERROR(CheckRoom());
-    return job.Export(context);
-  });
+  return RunCommand<v1::ExportJobResponse>(
+      context, request.job(), [&](Transaction& tx, auto& /*response*/) {
+        if (tx.job.lifecycle.state() == Lifecycle::State::kEnded)
+          HS_RETURN_IF_ERROR(jobs_.CheckRoom());
+        return RequestExport(tx);
+      });
 }
 
 StatusOr<v1::UpdateJobResponse> Cluster::Update(Context& context,
                                                 const v1::UpdateJobRequest& request) {
-  return Tell<v1::UpdateJobResponse>(context, request.job(), [&](Job& job, auto& response) {
-    return Relate(job.Update(context, request.amendment()), response);
-  });
+  return RunCommand<v1::UpdateJobResponse>(
+      context, request.job(), [&](Transaction& tx, auto& response) {
+        return Relate(UpdateJob(tx, request.amendment()), response);
+      });
 }
 
 StatusOr<v1::ResumeJobResponse> Cluster::Resume(Context& context,
                                                 const v1::ResumeJobRequest& request) {
-  return Tell<v1::ResumeJobResponse>(context, request.job(), [&](Job& job, auto& response) {
-    if (job.ended()) HS_RETURN_IF_ERROR(CheckRoom());
-    return Relate(job.Resume(context, request), response);
-  });
+  return RunCommand<v1::ResumeJobResponse>(
+      context, request.job(), [&](Transaction& tx, auto& response) {
+        if (tx.job.lifecycle.state() == Lifecycle::State::kEnded)
+          HS_RETURN_IF_ERROR(jobs_.CheckRoom());
+        return Relate(ResumeJob(tx, request), response);
+      });
+}
+
+StatusOr<v1::CordonWorkerResponse> Cluster::Cordon(Context& context,
+                                                   const v1::CordonWorkerRequest& request) {
+  HS_ASSIGN_OR_RETURN(const std::vector<WorkerId> cordoned, workers_.Cordon(request));
+  context.effects.emplace_back(SaveCordons{workers_.cordons()});
+  for (const WorkerId id : cordoned) {
+    const v1::Worker& worker = workers_.workers().at(id);
+    Job* job = jobs_.FindById(worker.job_id());
+    if (job == nullptr) continue;
+    job->Handle(context, [&](Transaction& tx) { CordonMember(tx, id, worker.name()); });
+    Reclaim(*job, jobs_, workers_);
+  }
+  Dispatch(context, jobs_, workers_, probes_);
+  return v1::CordonWorkerResponse();
 }
 
 StatusOr<v1::DeleteJobResponse> Cluster::Delete(Context& context,
                                                 const v1::DeleteJobRequest& request) {
-  HS_RETURN_IF_ERROR(CheckUnambiguous(request.job(), /*live_only=*/false));
-  HS_ASSIGN_OR_RETURN(const int64_t number, NumberOf(request.job()));
-  const Job& job = jobs_.at(number);
-  if (!job.ended()) {
+  HS_RETURN_IF_ERROR(jobs_.CheckUnambiguous(request.job(), /*live_only=*/false));
+  HS_ASSIGN_OR_RETURN(const Job* const job, jobs_.Find(request.job()));
+  if (!job->ended()) {
     return Error(StatusCode::kFailedPrecondition, "{} is {}; end it first, with `halfstep cancel`",
-                 job.view().id(), WordFor(job.view().state()));
+                 job->view().id(), WordFor(job->view().state()));
   }
-  auto response = WithJob<v1::DeleteJobResponse>(job);
-  SaveJob save;
-  save.record.set_number(number);
-  save.record.mutable_job()->set_id(job.view().id());
-  save.record.set_deleted(true);
-  context.effects.emplace_back(std::move(save));
-  by_id_.erase(job.view().id());
-  by_key_.erase(job.record().idempotency_key());
-  by_folder_.erase(job.view().folder());
-  jobs_.erase(number);
+  v1::DeleteJobResponse response;
+  *response.mutable_job() = job->view();
+  context.effects.emplace_back(SaveJob{jobs_.Remove(*job)});
   return response;
 }
 
 StatusOr<int64_t> Cluster::StartProbe(Context& context, const v1::Probe& probe) {
   worker::v1::ProbeTask task;
   HS_ASSIGN_OR_RETURN(*task.mutable_probe(), ProbeRunner::Resolve(probe));
-  sandbox_.CopyTo(task);
+  jobs_.sandbox().CopyTo(task);
   const int64_t number = probes_.Add(std::move(task));
-  Schedule(context);
+  Dispatch(context, jobs_, workers_, probes_);
   const std::optional<StatusOr<v1::ProbeResult>> refusal = probes_.Peek(number);
   if (!refusal) return number;
   probes_.Forget(context, number);
   return refusal->status();
 }
 
-StatusOr<int64_t> Cluster::NumberOf(const std::string& job) const {
-  const std::string id = job.substr(job.starts_with(kIdPrefix) ? kIdPrefix.size() : 0);
-  if (const auto found = by_id_.find(id); found != by_id_.end()) return found->second;
-  const std::string name = Printable(job);
-  for (auto named = jobs_.rbegin(); named != jobs_.rend(); ++named) {
-    if (named->second.view().spec().name() == name) return named->first;
-  }
-  return Error(StatusCode::kNotFound,
-               "no job has the id or name \"{}\"; `halfstep list` shows them", job);
-}
+// Workers.
 
-Status Cluster::CheckUnambiguous(const std::string& job, bool live_only) const {
-  HS_ASSIGN_OR_RETURN(const int64_t chosen, NumberOf(job));
-  const std::string& id = jobs_.at(chosen).view().id();
-  if (job == ById(id)) return OkStatus();
-  const std::string name = Printable(job);
-  for (const auto& [number, other] : jobs_) {
-    if (number == chosen || other.view().spec().name() != name || (live_only && other.ended()))
-      continue;
-    return Invalid("\"{0}\" could mean {1} or {2}; say which, as {3} or {4}", job, id,
-                   other.view().id(), ById(id), ById(other.view().id()));
+Status Cluster::OnWorkerJoined(Context& context, WorkerId id, const worker::v1::Hello& hello,
+                               const std::string& host) {
+  HS_RETURN_IF_ERROR(workers_.Add(id, hello));
+  Send welcome{.to = {id}};
+  welcome.message.mutable_welcome()->set_observed_host(host);
+  welcome.message.mutable_welcome()->set_heartbeat_seconds(
+      absl::ToDoubleSeconds(timeouts_.heartbeat / kHeartbeatsPerTimeout));
+  context.effects.emplace_back(std::move(welcome));
+  if (hello.has_rejoin_info()) TakeBack(context, id, hello.rejoin_info(), jobs_, workers_);
+  // A job that awaits a worker of this name, and has not got it back, need wait no longer.
+  const v1::Worker& worker = workers_.workers().at(id);
+  for (Job* job : jobs_.Queue()) {
+    if (!job->parts().rejoin.awaiting() || worker.job_id() == job->view().id()) continue;
+    job->HandleIf(context,
+                  [&](Transaction& tx) { return tx.job.rejoin.OnConnected(worker.name()); });
+    Reclaim(*job, jobs_, workers_);
   }
+  Dispatch(context, jobs_, workers_, probes_);
   return OkStatus();
 }
 
-StatusOr<const v1::Job*> Cluster::Get(const std::string& job) const {
-  HS_ASSIGN_OR_RETURN(const int64_t number, NumberOf(job));
-  return &jobs_.at(number).view();
-}
-
-StatusOr<v1::ListJobsResponse> Cluster::ListJobs(const v1::ListJobsRequest& request) const {
-  if (request.page_size() < 0)
-    return Invalid("page_size is {}, but must not be negative", request.page_size());
-  const int size = request.page_size() == 0 ? 100 : std::min(request.page_size(), 1000);
-  // The token is the number of the next job, so jobs that arrive between pages shift nothing.
-  int64_t next = std::numeric_limits<int64_t>::max();
-  if (!request.page_token().empty() &&
-      !(absl::SimpleAtoi(request.page_token(), &next) && next > 0 && next <= last_number_)) {
-    return Invalid("page_token \"{}\" did not come from ListJobs", request.page_token());
+void Cluster::OnWorkerMessage(Context& context, WorkerId id, worker::v1::ConnectRequest message) {
+  const auto worker = workers_.workers().find(id);
+  if (worker == workers_.workers().end()) return;
+  Job* job = jobs_.FindById(worker->second.job_id());
+  const bool begins_drain = workers_.OnMessage(id, message);
+  bool frees_workers = begins_drain;
+  if (job != nullptr) {
+    begins_drain ? job->Handle(context, [&](Transaction& tx) { LetGo(tx, {id}); })
+                 : job->OnMessage(context, id, std::move(message));
+    frees_workers |= Reclaim(*job, jobs_, workers_);
+  } else if (!begins_drain && probes_.Holds(id)) {
+    probes_.OnMessage(context, id, message);
+    frees_workers = !probes_.Holds(id);
   }
-  v1::ListJobsResponse response;
-  size_t bytes = 0;
-  for (auto job = std::reverse_iterator(jobs_.upper_bound(next)); job != jobs_.rend(); ++job) {
-    if (response.jobs_size() == size || bytes > kMaxPageBytes) {
-      response.set_next_page_token(std::to_string(job->first));
-      break;
-    }
-    bytes += (*response.add_jobs() = job->second.view()).ByteSizeLong();
-  }
-  return response;
+  if (frees_workers) Dispatch(context, jobs_, workers_, probes_);
 }
 
-std::vector<const v1::Job*> Cluster::LiveJobs() const {
-  std::vector<const v1::Job*> jobs;
-  jobs.reserve(live_.size());
-  for (const int64_t number : live_) jobs.push_back(&jobs_.at(number).view());
-  return jobs;
+void Cluster::OnWorkerLost(Context& context, WorkerId id) {
+  if (!workers_.workers().contains(id)) return;
+  Drop(context, id, OkStatus());
+  Dispatch(context, jobs_, workers_, probes_);
 }
 
-std::vector<const v1::Job*> Cluster::AllJobs() const {
-  std::vector<const v1::Job*> jobs;
-  jobs.reserve(jobs_.size());
-  for (const auto& [number, job] : jobs_) jobs.push_back(&job.view());
-  return jobs;
+void Cluster::Drop(Context& context, WorkerId id, const Status& why) {
+  if (!why.ok()) context.effects.emplace_back(Dismiss{id, why});
+  probes_.OnWorkerLost(context, id);
+  const v1::Worker lost = workers_.Remove(id);
+  Job* job = jobs_.FindById(lost.job_id());
+  if (job == nullptr) return;
+  job->Handle(context, [&](Transaction& tx) { OnMemberLost(tx, id, lost.name(), why); });
+  Reclaim(*job, jobs_, workers_);
 }
+
+// The disk and the clock.
 
 void Cluster::OnFolderOpened(Context& context, const std::string& job_id,
                              StatusOr<FolderContents> contents) {
-  Job& job = jobs_.at(by_id_.at(job_id));
-  job.OnFolderOpened(context, std::move(contents));
-  Settle(context, job);
+  Job& job = *jobs_.FindById(job_id);
+  job.Handle(context, [&](Transaction& tx) { OnFolderRead(tx, std::move(contents)); });
+  if (Reclaim(job, jobs_, workers_)) Dispatch(context, jobs_, workers_, probes_);
 }
 
 void Cluster::OnCommitted(Context& context, const std::string& job_id, const Status& status) {
-  Job& job = jobs_.at(by_id_.at(job_id));
+  Job& job = *jobs_.FindById(job_id);
   job.OnCommitted(context, status);
-  Settle(context, job);
+  if (Reclaim(job, jobs_, workers_)) Dispatch(context, jobs_, workers_, probes_);
+}
+
+void Cluster::OnTick(Context& context) {
+  const absl::Duration elapsed =
+      std::clamp(context.now - std::exchange(last_tick_, context.now), absl::ZeroDuration(),
+                 std::min(absl::Seconds(1), timeouts_.heartbeat / 2));
+  for (const WorkerId id : workers_.OnTick(elapsed, timeouts_.heartbeat)) {
+    Drop(context, id,
+         Error(StatusCode::kUnavailable, "no heartbeat for {}",
+               absl::FormatDuration(timeouts_.heartbeat)));
+  }
+  for (Job* job : jobs_.Queue()) {
+    if (job->parts().lifecycle.stopped()) continue;
+    std::vector<WorkerId> stragglers;
+    job->HandleIf(context,
+                  [&](Transaction& tx) { return (stragglers = PassTime(tx, elapsed)).empty(); });
+    for (const WorkerId id : stragglers)
+      Drop(context, id, absl::DeadlineExceededError("it held up a task"));
+    Reclaim(*job, jobs_, workers_);
+  }
+  Dispatch(context, jobs_, workers_, probes_);
+}
+
+bool Cluster::Suspend(Context& context) {
+  bool saved = true;
+  for (Job* job : jobs_.Queue()) {
+    job->Handle(context, [](Transaction& tx) { tx.job.suspended = true; });
+    Reclaim(*job, jobs_, workers_);
+    const JobFacts facts = job->parts().Facts();
+    saved &= !OwesFiles(facts) && !facts.checkpoint_under_way && !facts.disk_busy &&
+             !(facts.task_running && facts.holds_state);
+  }
+  return saved;
 }
 
 }  // namespace halfstep::coordinator

@@ -1,19 +1,14 @@
 #pragma once
 
-#include <map>
-#include <set>
 #include <string>
-#include <vector>
 
+#include "coordinator/cluster/job_table.h"
 #include "coordinator/cluster/probe_runner.h"
-#include "coordinator/cluster/scheduler.h"
-#include "coordinator/job/job.h"
-#include "halfstep/v1/job_service.pb.h"
+#include "coordinator/cluster/worker_registry.h"
 
 namespace halfstep::coordinator {
 
-inline constexpr size_t kMaxLiveJobs = 1000;
-
+// How long a coordinator waits for workers.
 struct Timeouts {
   // A worker that sends nothing for this long is taken for frozen or cut off.
   absl::Duration heartbeat = absl::Seconds(10);
@@ -22,15 +17,30 @@ struct Timeouts {
   absl::Duration reconnect = absl::Seconds(15);
 };
 
-// The coordinator's core: the queue of jobs, and the workers that they share. Its errors are those
-// that job_service.proto and worker_service.proto list.
+// The coordinator's core. It routes each command and each worker's message to the job or the probe
+// that it is for, and then has the workers shared out anew. It is pure: every call takes the time
+// from its Context, and leaves its effects there. Its errors are those that job_service.proto and
+// worker_service.proto list. One thread may call at a time.
+//
+// Invariant: a worker is assigned to a job exactly if it is that job's member, and a worker that a
+// probe has borrowed is assigned to none.
 class Cluster {
  public:
-  // Jobs that were at work are queued again. `tag` ends the names of new jobs' folders, and tells
-  // them from those of any other coordinator on the volume.
+  // Takes over what an earlier coordinator `saved`, and queues the jobs that were at work. `tag` is
+  // as for JobTable.
   Cluster(Context& context, Sandbox sandbox, SavedState saved, Timeouts timeouts = {},
           std::string tag = "");
+  // An error that names an invariant of any part of the core, if one is broken.
+  Status CheckInvariants() const;
 
+  // The jobs, to look up and to list.
+  const JobTable& jobs() const { return jobs_; }
+  // The probes, from which a caller of StartProbe takes its result.
+  ProbeRunner& probes() { return probes_; }
+  // The workers that are connected, and the cordoned ones that are not.
+  v1::ListWorkersResponse ListWorkers() const;
+
+  // Each of these answers the call of JobService that takes its request.
   StatusOr<v1::SubmitJobResponse> Submit(Context& context, const v1::SubmitJobRequest& request);
   StatusOr<v1::CancelJobResponse> Cancel(Context& context, const v1::CancelJobRequest& request);
   StatusOr<v1::ResumeJobResponse> Resume(Context& context, const v1::ResumeJobRequest& request);
@@ -41,78 +51,42 @@ class Cluster {
   StatusOr<v1::UpdateJobResponse> Update(Context& context, const v1::UpdateJobRequest& request);
   StatusOr<v1::CordonWorkerResponse> Cordon(Context& context,
                                             const v1::CordonWorkerRequest& request);
-
-  // The caller removes the job's files.
+  // Forgets a job that has ended. The caller removes its files.
   StatusOr<v1::DeleteJobResponse> Delete(Context& context, const v1::DeleteJobRequest& request);
-
   // Returns the probe's number, which the caller must have probes() forget in the end.
   StatusOr<int64_t> StartProbe(Context& context, const v1::Probe& probe);
-  ProbeRunner& probes() { return probes_; }
 
-  // By id, or else the newest of that name; after "id:", by id alone. The pointer is good until the
-  // job is deleted.
-  StatusOr<const v1::Job*> Get(const std::string& job) const;
-  StatusOr<v1::ListJobsResponse> ListJobs(const v1::ListJobsRequest& request) const;
-  v1::ListWorkersResponse ListWorkers() const;
-  std::vector<const v1::Job*> LiveJobs() const;
-  std::vector<const v1::Job*> AllJobs() const;
-
+  // A worker has said `hello` from `host`. After an error it is not a part of the cluster.
   Status OnWorkerJoined(Context& context, WorkerId id, const worker::v1::Hello& hello,
                         const std::string& host);
+  // Takes any later message of a worker. One from a worker that is gone is ignored.
   void OnWorkerMessage(Context& context, WorkerId id, worker::v1::ConnectRequest message);
+  // A worker's stream has ended.
   void OnWorkerLost(Context& context, WorkerId id);
+  // Takes the answer to an OpenFolder.
   void OnFolderOpened(Context& context, const std::string& job_id,
                       StatusOr<FolderContents> contents);
+  // Takes the answer to a Commit.
   void OnCommitted(Context& context, const std::string& job_id, const Status& status);
   // Call it a few times a second. Every timeout counts the time between these calls, up to a second
   // each, so that a coordinator that was frozen, or whose clock was set, blames no worker.
   void OnTick(Context& context);
+  // Has every job stop training and save its steps, since the coordinator is about to exit. Returns
+  // whether all have. Call it until they have, or there is no more time.
+  bool Suspend(Context& context);
 
  private:
-  struct Worker {
-    v1::Worker info;
-    Job* job = nullptr;
-    absl::Duration silence;
-  };
-
-  StatusOr<int64_t> NumberOf(const std::string& job) const;
-  // For a command that ends or removes a job: refuses a name that could also mean another than the
-  // one that NumberOf gives. With `live_only`, jobs that have ended are not counted as others.
-  Status CheckUnambiguous(const std::string& job, bool live_only) const;
-  Status CheckRoom() const;
-  Job& Add(store::v1::JobRecord&& record, worker::v1::ProgressRecord&& progress_record = {});
-  // Runs command(job, response), and fills in the response's job.
-  template <typename Response, typename Command>
-  StatusOr<Response> Tell(Context& context, const std::string& name, Command command);
-
-  // cluster_workers.cc.
-
-  bool IsCordoned(const v1::Worker& info) const;
-  void TakeBack(Context& context, WorkerId id, const worker::v1::RejoinInfo& rejoin_info);
+  // Runs command(transaction, response) on the job `name`, and fills in the response's job.
+  template <typename Response, typename Handler>
+  StatusOr<Response> RunCommand(Context& context, const std::string& name, Handler handler);
+  // Takes a worker out of the cluster. With an error, its stream is ended too, so that it can come
+  // back only through a new Hello.
   void Drop(Context& context, WorkerId id, const Status& why);
-  void Evict(Context& context, WorkerId id, const Status& why);
-  // Takes back the workers that a job has let go of, and offers them to the queue.
-  void Settle(Context& context, Job& job);
-  // Whether there were any, or the job has ended.
-  bool Reclaim(Job& job);
-  void Schedule(Context& context);
-  Claim ClaimOf(const Job& job, std::vector<WorkerSlot>& coming) const;
-  Claim ClaimOf(const v1::Probe& probe) const;
-  void Lend(Context& context, int64_t probe, const Claim& claim);
-  void Grant(Context& context, Job& job, const Claim& claim);
 
-  const Sandbox sandbox_;
   const Timeouts timeouts_;
-  const std::string tag_;
   absl::Time last_tick_;
-  store::v1::Cordons cordons_;
-  std::map<int64_t, Job> jobs_;
-  int64_t last_number_ = 0;
-  std::set<int64_t> live_;  // The numbers of the jobs that have not ended, which is their queue.
-  std::map<std::string, int64_t> by_id_;
-  std::map<std::string, int64_t> by_key_;
-  std::map<std::string, int64_t> by_folder_;
-  std::map<WorkerId, Worker> workers_;
+  JobTable jobs_;
+  WorkerRegistry workers_;
   ProbeRunner probes_;
 };
 

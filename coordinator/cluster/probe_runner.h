@@ -7,29 +7,39 @@
 
 namespace halfstep::coordinator {
 
-// The probes that wait for workers, those that run on those that they have borrowed, and those
-// whose result has yet to be taken. Nothing of them is stored.
+// Owns the probes: short trials such as `verify` and `doctor`, which borrow free workers. Nothing
+// of them is stored.
+//
+//   Waiting -> Running -> Ended, or Waiting -> Ended if it is refused
+//
+// Invariant: a worker is lent to one probe at most, and only while that is running.
 class ProbeRunner {
  public:
   // Checks a probe, and resolves its job.
   static StatusOr<v1::Probe> Resolve(v1::Probe probe);
 
+  // Whether a probe has borrowed this worker.
   bool Holds(WorkerId worker) const { return borrowers_.contains(worker); }
 
-  // Returns its number.
+  // Adds a probe that waits for workers, and returns its number.
   int64_t Add(worker::v1::ProbeTask task);
+  // The numbers of the probes that wait, oldest first.
   std::vector<int64_t> Waiting() const;
-  const v1::Probe& Wish(int64_t number) const { return waiting_.at(number).probe(); }
-  // One of these ends a probe's wait.
+  // What the waiting probe `number` asks for.
+  const v1::Probe& WaitingProbe(int64_t number) const { return waiting_.at(number).probe(); }
+  // Starts a waiting probe on `workers`.
   void Start(Context& context, int64_t number, const std::map<WorkerId, v1::Worker>& workers);
+  // Ends a waiting probe with an error.
   void Refuse(int64_t number, const Status& why);
-  // These free its workers, if the probe has ended.
+  // Takes a message from a borrowed worker. If that ends its probe, all the probe's workers are
+  // free.
   void OnMessage(Context& context, WorkerId worker, const worker::v1::ConnectRequest& message);
+  // Ends the probe that has borrowed this worker, if one has.
   void OnWorkerLost(Context& context, WorkerId worker);
 
-  // Empty while it runs.
+  // A probe's result, or none until it has ended.
   std::optional<StatusOr<v1::ProbeResult>> Peek(int64_t number) const;
-  // Drops its result, or stops it and frees its workers.
+  // Drops a probe's result, or stops the probe and frees its workers.
   void Forget(Context& context, int64_t number);
 
  private:

@@ -1,5 +1,6 @@
 halfstep_library(halfstep_coordinator_job
-  SOURCES checkpoint_index.cc crew.cc digest_vote.cc job.cc job_attempts.cc job_commands.cc
-          job_exports.cc job_members.cc job_outcomes.cc job_planning.cc job_saving.cc
-          pending_checkpoint.cc
+  SOURCES attempts.cc barrier.cc checkpoint_index.cc checkpointer.cc checkpoints.cc commands.cc
+          consistency_checker.cc digest_vote.cc ending.cc evaluations.cc exporter.cc exports.cc
+          generations.cc history.cc job.cc job_parts.cc lifecycle.cc members.cc membership.cc
+          planner.cc progress.cc reports.cc restorer.cc settings.cc transaction.cc
   PUBLIC halfstep_coordinator_training)

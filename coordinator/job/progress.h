@@ -1,56 +1,86 @@
-// How events show in a job's progress.
 #pragma once
 
-#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
 
-#include "halfstep/v1/job.pb.h"
+#include "coordinator/job/weight_version.h"
+#include "coordinator/training/step_judge.h"
 
 namespace halfstep::coordinator {
 
-// Brings a job up to date with the next event of its history.
-inline void ShowEvent(const v1::Event& event, v1::Job& job) {
-  job.set_history_size(event.index());
-  v1::Progress& progress = *job.mutable_progress();
-  if (event.has_attempt()) {
-    progress.set_attempt(event.attempt().attempt());
-    progress.set_loss_scale(event.attempt().loss_scale());
-    const bool applied = event.attempt().verdict() == v1::VERDICT_APPLY;
-    progress.set_step(event.attempt().step() - (applied ? 0 : 1));
-    if (applied) progress.set_loss(event.attempt().loss());
-  } else if (event.has_validation()) {
-    *progress.mutable_validation() = event.validation();
-  } else if (event.has_state()) {
-    *job.mutable_state_time() = event.time();
-  } else if (event.has_checkpoint()) {
-    *job.mutable_checkpoint_time() = event.time();
-  } else if (event.has_export_()) {
-    job.set_exported_step(event.export_().step());
-  } else if (event.has_generation()) {
-    progress.set_step(event.generation().step());
-  } else if (event.has_rollback()) {
-    progress.set_step(event.rollback().step());
-    if (progress.validation().step() > progress.step()) progress.clear_validation();
-  }
-}
-
-// Speed over roughly the last 50 attempts. All of them take time, but only applied ones count, so a
-// job that skips every step shows no speed.
-class Speedometer {
+// Owns where a job's training stands: the training state, and the record that travels with each
+// verdict. Workers keep that record too, so that either side can tell the other after a crash.
+//
+//   Inactive -> Active, as a generation starts to form; and back when its replicas are given up
+//
+// Invariants: the record's weights are no later than the task at which it was written. While the
+// training is active, the record is at its step.
+class Progress {
  public:
-  void Observe(const v1::AttemptEvent& attempt, int64_t steps_left, v1::Progress& progress) {
-    constexpr double kDecay = 0.98;
-    const double applied = attempt.verdict() == v1::VERDICT_APPLY ? 1 : 0;
-    seconds_ = seconds_ * kDecay + attempt.seconds();
-    steps_ = steps_ * kDecay + applied;
-    tokens_ = tokens_ * kDecay + applied * static_cast<double>(attempt.tokens());
-    if (seconds_ > 0) progress.set_tokens_per_second(tokens_ / seconds_);
-    if (steps_ > 0) progress.set_seconds_left(static_cast<double>(steps_left) * seconds_ / steps_);
+  // `record` is empty for a new job. `submit_time` tells the job from one that had its id before.
+  Progress(worker::v1::ProgressRecord record, const google::protobuf::Timestamp& submit_time);
+  // An error that names the invariant, if one is broken.
+  Status CheckInvariants() const;
+
+  // What is stored, and sent to workers.
+  const worker::v1::ProgressRecord& record() const { return record_; }
+  // The steps that the current weights have had.
+  int64_t step() const { return record_.state().step(); }
+  // The current weights. The default if no replica is good, as after a rollback.
+  WeightVersion weights() const { return WeightVersion::Of(record_.update().task()); }
+  // Whether there is a training state to plan from.
+  bool active() const { return training_.has_value(); }
+  // While active: the training state, for the functions of coordinator/training.
+  TrainingView View(const v1::JobSpec& spec) const {
+    return {spec, training_->state, training_->length};
   }
+
+  // Becomes active with the record's state, if it is not, since workers still hold those weights.
+  void Continue(const v1::JobSpec& spec);
+  // Becomes active with a `state` whose weights workers are about to load or to draw.
+  void Restart(const v1::JobSpec& spec, store::v1::TrainingState state);
+  // Names the weights that the FormTask `task` is to load.
+  void ExpectLoad(const worker::v1::TaskId& task);
+  // Becomes inactive, and leaves the record as it is.
+  void Deactivate() { training_.reset(); }
+  // Becomes inactive, and counts no replica as good.
+  void ForgetWeights();
+  // Writes the training state into the record, as of the end of `task`.
+  void Mark(const worker::v1::TaskId& task);
+
+  // Whether a worker's record can be one that this job gave out, by its `generation` or earlier.
+  bool IsGenuine(const worker::v1::ProgressRecord& theirs, int64_t generation) const;
+  // Takes a worker's record that is ahead of the stored one.
+  void Adopt(const worker::v1::ProgressRecord& theirs);
+
+  // Checks the data and the model that a worker has loaded, and learns the training's length from
+  // them. Adds to `notes` what the user should know of.
+  Status UseInputs(const v1::JobSpec& spec, const worker::v1::Formed& formed,
+                   std::vector<std::string>& notes);
+  // Forgets which rank was suspected of a fault, since ranks have been dealt anew.
+  void ForgetRanks();
+  // Takes the verdict on an attempt. `lines` are its events, which the record keeps so that a crash
+  // cannot lose them.
+  void OnVerdict(const Judgement& judgement, std::vector<v1::Event> lines);
+  // Notes a validation, and returns its line. `averaged` is as for RecordValidation.
+  v1::ValidationEvent OnValidated(const v1::JobSpec& spec, Reports reports, int averaged);
+  // Notes that the current step has had its samples, or cannot have them.
+  void OnSampled() { training_->state.set_sampled_step(training_->state.step()); }
+  // Notes the digests on which the replicas agree: the first part's, and the other parts'.
+  void OnCompared(std::optional<uint64_t> digest, const std::vector<uint64_t>& later_digests);
 
  private:
-  double seconds_ = 0;
-  double steps_ = 0;
-  double tokens_ = 0;
+  struct Training {
+    store::v1::TrainingState state;
+    RunLength length;
+    bool awaits_first_load = false;
+  };
+
+  void ClearWeights();
+
+  worker::v1::ProgressRecord record_;
+  std::optional<Training> training_;
 };
 
 }  // namespace halfstep::coordinator

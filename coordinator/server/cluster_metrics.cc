@@ -78,7 +78,7 @@ void ClusterMetrics::Count(const Cluster& cluster, absl::Time now) {
        const v1::Worker& worker : listed.workers())
     ++counts[!worker.job_id().empty() ? "busy" : worker.cordoned() ? "cordoned" : "free"];
   for (const auto& [state, gauge] : workers_by_state_) gauge->Set(counts[state]);
-  const std::vector<const v1::Job*> jobs = cluster.LiveJobs();
+  const std::vector<const v1::Job*> jobs = cluster.jobs().LiveJobs();
   for (const auto& [state, gauge] : jobs_by_state_)
     gauge->Set(static_cast<double>(std::ranges::count(jobs, state, &v1::Job::state)));
   absl::Duration longest;

@@ -17,7 +17,7 @@ EventLoop::EventLoop(Store store, SavedState saved, Sandbox sandbox, Timeouts ti
   Handle([&](Context& context) {
     cluster_ = std::make_unique<Cluster>(context, sandbox_, std::move(saved), timeouts,
                                          fmt::format("-{:08x}", std::random_device()()));
-    for (const v1::Job* job : cluster_->AllJobs()) metrics_.ShowState(*job);
+    for (const v1::Job* job : cluster_->jobs().AllJobs()) metrics_.ShowState(*job);
     metrics_.Count(*cluster_, context.now);
   });
 }
@@ -43,7 +43,7 @@ StatusOr<v1::WatchJobResponse> EventLoop::Read(const std::string& job, int64_t a
                                                int64_t most) {
   if (after_index < 0) return Invalid("after_index is {}, but must not be negative", after_index);
   const std::lock_guard lock(mutex_);
-  HS_ASSIGN_OR_RETURN(const v1::Job* view, cluster_->Get(job));
+  HS_ASSIGN_OR_RETURN(const v1::Job* view, cluster_->jobs().Get(job));
   HS_ASSIGN_OR_RETURN(std::vector<v1::Event> events,
                       journal_.ReadEvents(view->id(), after_index, most));
   v1::WatchJobResponse response;
@@ -149,7 +149,7 @@ void EventLoop::Act(Effect& effect) {
 
 void EventLoop::Publish(const AppendEvent& appended) {
   const auto& [job_id, event] = appended;
-  const v1::Job& job = **cluster_->Get(job_id);
+  const v1::Job& job = **cluster_->jobs().Get(job_id);
   metrics_.Observe(job, event);
   if (event.attempt().verdict() == v1::VERDICT_APPLY || event.has_statistics()) return;
   LogSubject subject{.job = job_id,

@@ -112,7 +112,7 @@ class JobService final : public v1::JobService::Service {
   grpc::Status ListJobs(grpc::ServerContext* call, const v1::ListJobsRequest* request,
                         v1::ListJobsResponse* response) override {
     return Answer(*call, Role::kViewer, response, [&] {
-      return loop_.Call([&](Cluster& cluster, Context&) { return cluster.ListJobs(*request); });
+      return loop_.Call([&](Cluster& cluster, Context&) { return cluster.jobs().List(*request); });
     });
   }
 

@@ -18,9 +18,9 @@ bool Overlap(const Path& one, const Path& other) {
 
 std::vector<Use> UsesOf(const Cluster& cluster) {
   std::vector<Use> uses;
-  for (const v1::Job* job : cluster.LiveJobs())
+  for (const v1::Job* job : cluster.jobs().LiveJobs())
     uses.push_back({job->id(), job->folder(), DataPaths(job->spec())});
-  for (const v1::Job* job : cluster.AllJobs()) {
+  for (const v1::Job* job : cluster.jobs().AllJobs()) {
     // Its checkpoints lack the frozen weights, and it has exported nothing in their place.
     if (job->state() == v1::JOB_STATE_FAILED && !job->checkpoints().empty() &&
         job->progress().has_trained_parameters() && job->spec().model().has_pretrained())

@@ -34,7 +34,7 @@ void Journal::Retry(const Cluster& cluster) {
     if (const auto record = written.records.find(job_id);
         record != written.records.end() && record->second.deleted())
       continue;
-    const v1::Job& job = **cluster.Get(job_id);
+    const v1::Job& job = **cluster.jobs().Get(job_id);
     if (const Status status = Mirror(job, event); !status.ok()) {
       histories_[job_id].reset();
       Log(Severity::kWarning, "{}: {}", job_id, Message(status));

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "coordinator/job/progress.h"
+#include "coordinator/job/history.h"
 
 namespace halfstep::coordinator {
 namespace {

@@ -40,12 +40,6 @@ std::vector<std::string> SettingsAgainst(const v1::JobSpec& spec, v1::Cause caus
       if (recipe.masters == DType::kF32) return {"precision.reduce=fp32"};
       return {"precision.recipe=fp16"};
     case v1::CAUSE_OUT_OF_MEMORY:
-      if (const int32_t size = spec.batch().micro_size(); size > 1)
-        return {fmt::format("batch.micro_size={}", size / 2)};
-      if (!spec.model().recompute()) return {"model.recompute=true"};
-      if (SumsExactly(spec)) return {"precision.reduce=fp32"};
-      if (recipe.masters == DType::kF32) return {"precision.recipe=fp16_lean"};
-      return {};
     case v1::CAUSE_REDUCE_MISMATCH:
       return {};
     default:
@@ -61,31 +55,20 @@ std::vector<std::string> SettingsAgainst(const v1::JobSpec& spec, v1::Cause caus
 }  // namespace
 
 v1::Recovery SuggestRecovery(const v1::JobSpec& spec, const v1::AttemptEvent& attempt,
-                             const std::set<int64_t>& checkpoints, int64_t first_troubled_step) {
+                             std::span<const std::string> memory_settings,
+                             const std::set<int64_t>& checkpoints, int64_t first_faulty_step) {
   v1::Recovery recovery;
+  for (const std::string& setting : memory_settings) recovery.add_set(setting);
   for (std::string& setting : SettingsAgainst(spec, attempt.cause()))
     recovery.add_set(std::move(setting));
-  const auto troubled = checkpoints.lower_bound(first_troubled_step);
-  if (first_troubled_step > 0 && troubled != checkpoints.end())
-    recovery.set_from_step(troubled == checkpoints.begin() ? 0 : *std::prev(troubled));
+  const auto faulty = checkpoints.lower_bound(first_faulty_step);
+  if (first_faulty_step > 0 && faulty != checkpoints.end())
+    recovery.set_from_step(faulty == checkpoints.begin() ? 0 : *std::prev(faulty));
   return recovery;
 }
 
-std::string AboutMemory(const v1::JobSpec& spec) {
-  std::string advice = spec.batch().micro_size() > 1
-                           ? "lower batch.micro_size or data.sequence_length"
-                           : "lower data.sequence_length";
-  if (FindRecipe(spec.precision().recipe())->masters == DType::kF32)
-    advice += SumsExactly(spec) ? ", or give up precision.reduce: exact"
-                                : ", or set precision.recipe to fp16_lean";
-  if (spec.model().has_recompute() && !spec.model().recompute())
-    advice += ", or turn model.recompute on";
-  if (spec.model().has_pretrained() && !spec.model().has_lora())
-    advice += ", or train only a model.lora";
-  return advice + " (a new length means starting again, with --from-step 0)";
-}
-
-std::string Advise(const v1::JobSpec& spec, const v1::AttemptEvent& attempt, bool scale_helps) {
+std::string Advise(const v1::JobSpec& spec, const v1::AttemptEvent& attempt, bool scale_helps,
+                   const std::string& memory_advice) {
   const Recipe& recipe =
       *FindRecipe(attempt.has_recipe() ? attempt.recipe() : spec.precision().recipe());
   switch (attempt.cause()) {
@@ -110,7 +93,7 @@ std::string Advise(const v1::JobSpec& spec, const v1::AttemptEvent& attempt, boo
     case v1::CAUSE_WIRE_OVERFLOW:
       return scale_helps ? "" : "set precision.reduce to fp32";
     case v1::CAUSE_OUT_OF_MEMORY:
-      return attempt.verdict() == v1::VERDICT_RETRY ? "" : AboutMemory(spec);
+      return attempt.verdict() == v1::VERDICT_RETRY ? "" : memory_advice;
     case v1::CAUSE_REDUCE_MISMATCH:
       return "check the workers' devices and network with `halfstep doctor`";
     default:

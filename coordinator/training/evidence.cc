@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "common/dtype.h"
-#include "common/spec/bleu.h"
 #include "common/spec/protocol.h"
 #include "common/text.h"
 
@@ -12,6 +11,7 @@ namespace halfstep::coordinator {
 namespace {
 
 constexpr size_t kMaxNameBytes = 300;
+constexpr int kMaxSettings = 4;
 
 std::string Label(const std::string& text) { return Abridge(Printable(text), kMaxNameBytes); }
 
@@ -81,27 +81,12 @@ double ShareOf(int64_t part, int64_t whole) {
 
 }  // namespace
 
-worker::v1::Scores SumScores(Reports reports) {
-  worker::v1::Scores total;
-  for (const worker::v1::Report& report : reports) {
-    const worker::v1::Scores& own =
-        report.has_trained() ? report.trained().scores() : report.evaluated();
-    total.set_loss_sum(total.loss_sum() + own.loss_sum());
-    total.set_correct(total.correct() + own.correct());
-    total.set_tokens(total.tokens() + own.tokens());
-    if (!own.has_words()) continue;
-    AddCounts(own.words(), *total.mutable_words());
-    AddCounts(own.subwords(), *total.mutable_subwords());
-  }
-  return total;
-}
-
 std::optional<Diagnosis> Diagnose(Reports reports, bool fp16_wire) {
   std::optional<Diagnosis> found;
   int working = 0;
   int faulty = 0;
   for (int rank = 0; rank < std::ssize(reports); ++rank) {
-    working += reports[rank].trained().scores().tokens() > 0 ? 1 : 0;
+    working += reports[rank].trained().scores().weight() > 0 ? 1 : 0;
     const std::optional<worker::v1::Fault> fault = OwnFault(reports[rank].trained());
     if (!fault) continue;
     ++faulty;
@@ -116,6 +101,11 @@ std::optional<Diagnosis> Diagnose(Reports reports, bool fp16_wire) {
   found->alone = faulty == 1 && working > 1;
   found->fault.set_tensor(Label(found->fault.tensor()));
   found->fault.set_detail(Label(found->fault.detail()));
+  found->fault.set_advice(Label(found->fault.advice()));
+  auto& settings = *found->fault.mutable_settings();
+  const int kept = found->fault.cause() == v1::CAUSE_OUT_OF_MEMORY ? kMaxSettings : 0;
+  settings.erase(settings.begin() + std::min(settings.size(), kept), settings.end());
+  for (std::string& setting : settings) setting = Label(setting);
   auto& involved = *found->fault.mutable_involved();
   involved.erase(involved.begin() + std::min(involved.size(), kMaxSamplesInvolved), involved.end());
   for (v1::SampleLocation& sample : involved) sample.set_file(Label(sample.file()));

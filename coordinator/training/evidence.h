@@ -1,4 +1,4 @@
-// What the ranks' reports on a task add up to. `Reports` has one from each rank, in order.
+// What the ranks' reports on a task add up to.
 #pragma once
 
 #include <optional>
@@ -8,19 +8,10 @@
 
 namespace halfstep::coordinator {
 
+// One report from each rank, in the order of the ranks.
 using Reports = std::span<const worker::v1::Report>;
 
-// Of an attempt or a validation.
-worker::v1::Scores SumScores(Reports reports);
-
-template <typename Event>
-void SetMeans(const worker::v1::Scores& total, Event& event) {
-  const auto tokens = static_cast<double>(total.tokens());
-  event.set_tokens(total.tokens());
-  event.set_loss(total.loss_sum() / tokens);
-  event.set_accuracy(static_cast<double>(total.correct()) / tokens);
-}
-
+// The fault that an attempt is judged by.
 struct Diagnosis {
   worker::v1::Fault fault;  // With the samples of all the ranks that had it.
   int rank = 0;             // The first of those.
@@ -31,6 +22,7 @@ struct Diagnosis {
 // memory, weights, then the forward pass, the backward pass and the sum.
 std::optional<Diagnosis> Diagnose(Reports reports, bool fp16_wire);
 
+// The largest magnitude that any rank saw.
 struct Peak {
   double value = 0;  // NaN if any rank's is.
   int rank = 0;      // Which had the largest.
@@ -42,7 +34,7 @@ Peak StoredPeak(Reports reports);
 // The sum of the largest values that the ranks put on the wire, which no partial sum can pass.
 Peak WirePeak(Reports reports);
 
-// For an attempt that was sampled. Sets its underflow too.
+// The statistics by segment, if the attempt was sampled. Sets the `attempt`'s underflow too.
 std::optional<v1::StatisticsEvent> GatherStatistics(Reports reports, v1::AttemptEvent& attempt);
 
 }  // namespace halfstep::coordinator

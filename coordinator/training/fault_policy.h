@@ -1,57 +1,48 @@
-// Works through faults that no scale can cure, cheapest remedy first: repeat the batch on other
-// ranks, run it in FP32, pass over it, and roll back.
+// What a job does about faults that no loss scale can cure. The cheapest remedy comes first: repeat
+// the batch on other ranks, run it in FP32, pass over it, and roll back.
 #pragma once
 
 #include <set>
 
-#include "common/arithmetic.h"
 #include "coordinator/training/evidence.h"
+#include "coordinator/training/timetable.h"
 #include "halfstep/store/v1/job_record.pb.h"
 
 namespace halfstep::coordinator {
 
-// A spell of trouble ends after this many steps that need no more than a repeat.
+// A fault episode ends after this many steps that need no more than a repeat.
 inline constexpr int64_t kCalmSteps = 20;
-// Either of these in one spell calls for a rollback.
+// A fault episode with this many batches passed over calls for a rollback.
 inline constexpr int kMaxLostBatches = 3;
+// A fault episode with this many batches run in FP32 calls for a rollback.
 inline constexpr int kMaxFp32Batches = 50;
+// A job that needs more rollbacks than this fails.
 inline constexpr int kMaxRollbacks = 3;
 // A rollback alone cures only a corrupted state, since training repeats itself bit for bit. So the
-// later ones also pass over this many batches before the trouble, which made the bad weights.
-inline constexpr int64_t kBatchesBeforeTrouble = 8;
+// later ones also pass over this many batches before the episode, which made the bad weights.
+inline constexpr int64_t kBatchesBeforeEpisode = 8;
 
-class FaultPolicy {
- public:
-  enum class Rung : uint8_t { kTryAgain, kPassOver, kRollBack };
-
-  // It works on these, which must outlive it.
-  FaultPolicy(store::v1::TrainingState& state, store::v1::Setbacks& setbacks)
-      : state_(state), setbacks_(setbacks) {}
-
-  store::v1::Remedy remedy() const { return state_.trouble().remedy(); }
-  // Whether this fault stayed with one rank when the samples moved to others.
-  bool BlamesWorker(const Diagnosis& diagnosis) const;
-
-  // Says what to do about a fault in the `batch_size` samples at the cursor. A batch that is passed
-  // over is recorded, also when a rollback follows.
-  Rung Climb(const Diagnosis& diagnosis, int64_t batch_size, bool can_fall_back);
-  // The cursor has moved on.
-  void OnBatchDone();
-
-  bool may_roll_back() const { return setbacks_.rollbacks() < kMaxRollbacks; }
-  // Records a rollback to one of `checkpoints`, or to the start.
-  v1::RollbackEvent RollBack(const std::set<int64_t>& checkpoints, const v1::JobSpec& spec);
-
- private:
-  void NoteTrouble();
-  const v1::Samples& PassOver(int64_t first, int64_t count);
-  // The run that was passed over and has this position, or null.
-  const v1::Samples* RunAt(int64_t position) const;
-  // The last unbroken run of samples that were not passed over, cut to `most`.
-  Range AppliedBeforeTrouble(int64_t most) const;
-
-  store::v1::TrainingState& state_;
-  store::v1::Setbacks& setbacks_;
+// What follows a fault. With neither set, the batch is tried again under the state's remedy.
+struct Escalation {
+  bool passes_over = false;  // The batch at the cursor is dropped for good.
+  bool rolls_back = false;   // The job goes back to a checkpoint.
 };
+
+// Whether the fault in `diagnosis` stayed with one rank when its samples moved to other ranks.
+bool BlamesWorker(const store::v1::TrainingState& state, const Diagnosis& diagnosis);
+
+// Takes the next remedy for a fault in the batch at the cursor, and notes it in `state`. FP32 is
+// one of the remedies only if the recipe `can_fall_back` to it.
+Escalation ChooseRemedy(const Diagnosis& diagnosis, bool can_fall_back,
+                        store::v1::TrainingState& state);
+
+// Readies `state` for the batch at its cursor: ends the last batch's remedy, ends a fault episode
+// that has calmed down, and moves the cursor past the samples that `setbacks` pass over.
+void BeginBatch(const store::v1::Setbacks& setbacks, store::v1::TrainingState& state);
+
+// Chooses where a rollback goes, among `checkpoints` and the start, and which samples it passes
+// over.
+v1::RollbackEvent PlanRollback(const TrainingView& training, const store::v1::Setbacks& setbacks,
+                               const std::set<int64_t>& checkpoints);
 
 }  // namespace halfstep::coordinator

@@ -20,11 +20,10 @@ worker::v1::Report Answer(const worker::v1::Plan& plan) {
   *report.mutable_task() = plan.id();
   if (plan.wants_digest()) report.set_digest(1);
   if (plan.has_form()) {
-    report.mutable_formed()->set_sequence_length(1024);
-    report.mutable_formed()->set_tokens_per_pass(1024);
+    report.mutable_formed()->set_samples_per_pass(1);
   } else if (plan.has_train()) {
     worker::v1::Trained& trained = *report.mutable_trained();
-    trained.mutable_scores()->set_tokens(1024);
+    trained.mutable_scores()->set_weight(1024);
     trained.mutable_scores()->set_loss_sum(3000);
     trained.set_grad_norm(1);
     trained.set_stored_peak(10'000);

@@ -28,7 +28,7 @@ class JobFileTest : public ::testing::Test {
   }
   std::vector<std::string> ChangesFromPlain(const std::string& text,
                                             const std::vector<std::string>& overrides = {}) {
-    return ListChanges(Must(Read(kJob)).spec, Must(Read(text, overrides)).spec);
+    return DescribeChanges(Must(Read(kJob)).spec, Must(Read(text, overrides)).spec);
   }
   static std::string With(const char* from, const char* to) {
     return absl::StrReplaceAll(kJob, {{from, to}});

@@ -18,7 +18,7 @@ TEST(Spec, ResolvingTwiceChangesNothing) {
         "loss_scale {policy: 'fairseq' growth_factor: 3}", "precision {recipe: 'FP16_lean'}",
         "loss_scale {policy: 'apex' initial: 1e9}", "drills {fault: 'Forward_NaN' attempts: 3}"}) {
     const v1::JobSpec resolved = ResolvedSpecWith(changes);
-    EXPECT_THAT(ListChanges(resolved, Must(ResolveSpec(resolved))), ::testing::IsEmpty());
+    EXPECT_THAT(DescribeChanges(resolved, Must(ResolveSpec(resolved))), ::testing::IsEmpty());
   }
 }
 
@@ -69,7 +69,7 @@ TEST(Spec, TheMicroBatchGivesEveryWorkerWorkAndBoundsAPass) {
   for (const auto& [size, length, workers, expected] :
        {std::tuple(12, 64, 2, 6), {10, 256, 1, 5}, {2, 8192, 3, 1}}) {
     v1::JobSpec spec = ResolvedSpecWith(fmt::format("batch {{size: {}}}", size));
-    FinishSpec(length, workers, 2048, spec);
+    FinishSpec(workers, 2048 / length, spec);
     EXPECT_EQ(spec.batch().micro_size(), expected);
   }
 }
@@ -83,7 +83,7 @@ TEST(Spec, EachPolicyHasItsOriginalsDefaults) {
            {"policy: 'megatron'", "megatron 4294967296 1000 skip mean"},
            {"policy: 'deepspeed'", "deepspeed 65536 1000 skip mean"}}) {
     v1::JobSpec spec = ResolvedSpecWith("batch {micro_size: 4} loss_scale {" + policy + "}");
-    FinishSpec(8, 1, 2048, spec);
+    FinishSpec(1, 256, spec);
     const v1::LossScaleSpec& scale = spec.loss_scale();
     EXPECT_EQ(fmt::format("{} {} {} {} {}", scale.policy(), scale.initial(), scale.window(),
                           scale.on_overflow(), scale.multiplies()),
@@ -94,7 +94,7 @@ TEST(Spec, EachPolicyHasItsOriginalsDefaults) {
 TEST(Changes, AResumedJobKeepsTheChoicesOfItsFirstStart) {
   const v1::JobSpec before = ResolvedSpecWith("data {sequence_length: 8} batch {micro_size: 4}");
   const v1::JobSpec after = Must(CarryOn(before, ResolvedSpecWith("steps: 20"), 10));
-  EXPECT_THAT(ListChanges(before, after), ::testing::ElementsAre("steps: 10 -> 20"));
+  EXPECT_THAT(DescribeChanges(before, after), ::testing::ElementsAre("steps: 10 -> 20"));
   EXPECT_FALSE(
       Must(CarryOn(before, ResolvedSpecWith("batch {size: 2}"), 10)).batch().has_micro_size());
 }

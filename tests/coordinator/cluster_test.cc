@@ -67,7 +67,7 @@ TEST_F(ClusterTest, OnlyAJobThatHasEndedIsDeletedAndItsIdIsNeverUsedAgain) {
   Must(Cancel("job-1"));
   Must(Order(&Cluster::Delete, "job: 'job-1'"));
   Restart();
-  EXPECT_THAT(cluster().Get("job-1"), FailsWith(StatusCode::kNotFound, "job-1"));
+  EXPECT_THAT(cluster().jobs().Get("job-1"), FailsWith(StatusCode::kNotFound, "job-1"));
   EXPECT_EQ(Must(TrySubmit("", "key", "mine")).job().id(), "job-2");
 }
 
@@ -109,14 +109,14 @@ TEST_F(ClusterTest, PagesHoldEachJobOnceEvenIfJobsArriveBetweenThem) {
   request.set_page_size(2);
   std::vector<std::string> ids;
   do {
-    const v1::ListJobsResponse page = Must(cluster().ListJobs(request));
+    const v1::ListJobsResponse page = Must(cluster().jobs().List(request));
     for (const v1::Job& listed : page.jobs()) ids.push_back(listed.id());
     request.set_page_token(page.next_page_token());
     Submit();
   } while (!request.page_token().empty());
   EXPECT_THAT(ids, ElementsAre("job-5", "job-4", "job-3", "job-2", "job-1"));
   request.set_page_token("x");
-  EXPECT_THAT(cluster().ListJobs(request), IsRefusedWith("page_token"));
+  EXPECT_THAT(cluster().jobs().List(request), IsRefusedWith("page_token"));
 }
 
 TEST_F(ClusterTest, RepeatedAndStaleReportsDoNotOpenTheBarrier) {

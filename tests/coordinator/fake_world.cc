@@ -116,7 +116,8 @@ worker::v1::Report FakeWorld::Finish(WorkerId id) {
   *report.mutable_task() = task.id();
   if (task.has_form()) {
     testing::MergeText(
-        "sequence_length: 8 tokens_per_pass: 2048 parameters: 250 checkpoint_bytes: 3000",
+        "defaults {data {sequence_length: 8}} samples_per_pass: 256 parameters: 250 "
+        "checkpoint_bytes: 3000",
         *report.mutable_formed());
     report.mutable_formed()->set_data_fingerprint(fingerprint);
     report.mutable_formed()->set_valid_fingerprint(valid_fingerprint);
@@ -127,7 +128,7 @@ worker::v1::Report FakeWorld::Finish(WorkerId id) {
       worker.damaged = false;
     }
   } else if (task.has_train()) {
-    report.mutable_trained()->mutable_scores()->set_tokens(8);
+    report.mutable_trained()->mutable_scores()->set_weight(8);
     report.mutable_trained()->set_stored_peak(10'000);
     if (spoil) spoil(id, task.train(), *report.mutable_trained());
   } else if (task.has_probe()) {
@@ -135,11 +136,11 @@ worker::v1::Report FakeWorld::Finish(WorkerId id) {
   } else if (task.has_compare()) {
     report.mutable_compared();
   } else if (task.evaluate().training_samples() > 0) {
-    report.mutable_evaluated()->set_tokens(1);
+    report.mutable_evaluated()->set_weight(1);
     report.mutable_evaluated()->set_loss_sum(checked_loss);
   } else if (task.has_evaluate()) {
     const int64_t step = job(task.id().job_id()).progress().step();
-    report.mutable_evaluated()->set_tokens(8);
+    report.mutable_evaluated()->set_weight(8);
     report.mutable_evaluated()->set_loss_sum(validation_loss ? validation_loss(step) : 0);
   } else if (slow_disk && task.snapshot().background()) {
     report.mutable_saved()->set_pending(true);
@@ -244,6 +245,7 @@ FolderContents FakeWorld::Scan(const OpenFolder& open) {
 }
 
 void FakeWorld::CarryOut(Context& context) {
+  testing::Must(cluster_->CheckInvariants());
   std::vector<std::function<void(Cluster&, Context&)>> answers;
   Batch batch;
   for (Effect& effect : context.effects) {

@@ -94,7 +94,9 @@ class FakeWorld {
   }
 
   const Cluster& cluster() const { return cluster_.value(); }
-  const v1::Job& job(const std::string& id) const { return *testing::Must(cluster().Get(id)); }
+  const v1::Job& job(const std::string& id) const {
+    return *testing::Must(cluster().jobs().Get(id));
+  }
   const worker::v1::Plan& plan(WorkerId id) const { return workers.at(id).plan.value(); }
 
   // The steps of the events of one kind.

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "coordinator/job/progress.h"
+#include "coordinator/job/history.h"
 #include "coordinator/store/batch.h"
 
 namespace halfstep::coordinator {

@@ -167,7 +167,7 @@ TEST_F(Saving, AResumeThatTheWorkersRefuseLeavesTheSettingsAndCheckpointsAsTheyW
 TEST_F(Saving, CountsThatCouldOverflowASumAreRefused) {
   Start();
   worker::v1::Report report = Finish(1);
-  report.mutable_trained()->mutable_scores()->set_tokens(INT64_MIN);
+  report.mutable_trained()->mutable_scores()->set_weight(-1);
   Report(1, report);
   RunAll();
   EXPECT_THAT(only().reason(), HasSubstr("worker w1: its report does not fit"));

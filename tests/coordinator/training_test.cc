@@ -1,9 +1,13 @@
-#include "coordinator/training/training.h"
-
 #include <cmath>
 #include <numbers>
 
+#include "coordinator/training/fault_policy.h"
 #include "coordinator/training/learning_rate.h"
+#include "coordinator/training/loss_scaler.h"
+#include "coordinator/training/scores.h"
+#include "coordinator/training/starting_state.h"
+#include "coordinator/training/step_judge.h"
+#include "coordinator/training/step_planner.h"
 #include "tests/support/specs.h"
 #include "tests/support/status.h"
 
@@ -16,45 +20,53 @@ using testing::ResolvedSpecWith;
 worker::v1::Report Trained(double loss_sum, int64_t tokens, double norm) {
   worker::v1::Report report;
   report.mutable_trained()->mutable_scores()->set_loss_sum(loss_sum);
-  report.mutable_trained()->mutable_scores()->set_tokens(tokens);
+  report.mutable_trained()->mutable_scores()->set_weight(tokens);
   report.mutable_trained()->set_grad_norm(norm);
   if (!std::isfinite(norm)) report.mutable_trained()->set_bad_tensor("wte");
   return report;
 }
 
+// A job's training with no workers: a state, and the verdicts that move it.
 struct Course {
-  explicit Course(const std::string& changes) : spec(ResolvedSpecWith("steps: 100000 " + changes)) {
-    training.emplace(spec, setbacks, nullptr, 0);
+  explicit Course(const std::string& changes)
+      : spec(ResolvedSpecWith("steps: 100000 " + changes)), state(StartingState(spec, {}, {})) {}
+
+  worker::v1::TrainTask NextAttempt() const { return PlanAttempt({spec, state, {spec.steps()}}); }
+
+  Judgement JudgeReports(Reports reports) {
+    Judgement judgement = JudgeAttempt({spec, state, {spec.steps()}}, setbacks, reports);
+    state = judgement.state;
+    return judgement;
   }
 
   v1::AttemptEvent Judge(bool overflow) {
-    return training->Judge(std::vector{Trained(1, 1, overflow ? INFINITY : 1)}).attempt;
+    return JudgeReports(std::vector{Trained(1, 1, overflow ? INFINITY : 1)}).attempt;
   }
 
   // As a worker would report a largest gradient of `peak` before scaling. If `blind`, it sees only
   // what is left after rounding, as it does for cuBLAS.
   v1::AttemptEvent JudgePeak(double peak, bool blind = false) {
-    const double scaled = peak * training->NextAttempt().loss_scale();
+    const double scaled = peak * NextAttempt().loss_scale();
     const bool fits = FitsIn(DType::kF16, scaled);
     worker::v1::Report report = Trained(1, 1, fits ? 1 : NAN);
     report.mutable_trained()->set_stored_peak(!blind                     ? scaled
                                               : !fits                    ? INFINITY
                                               : scaled > kLargestFlushed ? scaled
                                                                          : 0);
-    return training->Judge(std::vector{report}).attempt;
+    return JudgeReports(std::vector{report}).attempt;
   }
 
   // Through a checkpoint.
   void Resume() {
     store::v1::Manifest manifest;
     *manifest.mutable_spec() = spec;
-    *manifest.mutable_state() = training->state();
-    training.emplace(spec, setbacks, &manifest, 0);
+    *manifest.mutable_state() = state;
+    state = StartingState(spec, {}, {&manifest});
   }
 
   v1::JobSpec spec;
   store::v1::Setbacks setbacks;
-  std::optional<Training> training;
+  store::v1::TrainingState state;
 };
 
 // The scale that each attempt uses, when those marked 'x' overflow, and then 0 if the job fails. It
@@ -151,10 +163,10 @@ TEST(Adaptive, SettlesWithinAFewAttemptsFromAnyStartAndDropsNoBatch) {
       Course course(fmt::format("loss_scale {{initial: {}}}", std::exp2(exponent)));
       int attempts = 1;
       for (; course.JudgePeak(0.3, blind).verdict() == v1::VERDICT_RETRY; ++attempts)
-        ASSERT_EQ(course.training->NextAttempt().first_sample(), 0);
-      EXPECT_EQ(course.training->state().step(), 1);
+        ASSERT_EQ(course.NextAttempt().first_sample(), 0);
+      EXPECT_EQ(course.state.step(), 1);
       EXPECT_LE(attempts, blind ? 14 : 2) << exponent;
-      EXPECT_EQ(course.training->NextAttempt().loss_scale(), 0x1p15) << exponent;
+      EXPECT_EQ(course.NextAttempt().loss_scale(), 0x1p15) << exponent;
     }
   }
 }
@@ -175,7 +187,7 @@ TEST(Adaptive, RemembersAPeakForItsWindowUnlessThatStarvesTheNextBatch) {
 TEST(Adaptive, AGradientThatIsReallyZeroIsApplied) {
   Course course("");
   for (int i = 0; i < 12; ++i) course.JudgePeak(0);
-  EXPECT_GT(course.training->state().step(), 0);
+  EXPECT_GT(course.state.step(), 0);
 }
 
 TEST(Training, StepsInOtherTypesUseAScaleOfOneAndDoNotFeedTheScaler) {
@@ -183,8 +195,8 @@ TEST(Training, StepsInOtherTypesUseAScaleOfOneAndDoNotFeedTheScaler) {
     Course course(fmt::format("precision {{{}}} loss_scale {{window: 1}}", precision));
     for (const bool overflow : {false, true, false})
       EXPECT_EQ(course.Judge(overflow).loss_scale(), 1);
-    EXPECT_EQ(course.training->state().scaler().scale(), 65536);
-    EXPECT_EQ(course.training->NextAttempt().recipe(), course.spec.precision().recipe());
+    EXPECT_EQ(course.state.scaler().scale(), 65536);
+    EXPECT_EQ(course.NextAttempt().recipe(), course.spec.precision().recipe());
   }
 }
 
@@ -192,7 +204,7 @@ TEST(Training, ASkipMovesTheCursorButNotTheStepOrTheRate) {
   Course course("schedule {warmup_steps: 10} loss_scale {policy: 'torch'}");
   const v1::AttemptEvent skipped = course.Judge(true);
   EXPECT_EQ(skipped.verdict(), v1::VERDICT_SKIP);
-  EXPECT_EQ(course.training->NextAttempt().first_sample(), 16);
+  EXPECT_EQ(course.NextAttempt().first_sample(), 16);
   const v1::AttemptEvent applied = course.Judge(false);
   EXPECT_EQ(applied.step(), 1);
   EXPECT_EQ(applied.attempt(), 2);
@@ -202,14 +214,14 @@ TEST(Training, ASkipMovesTheCursorButNotTheStepOrTheRate) {
 TEST(Training, ARetryKeepsTheSamplesWhileTheScaleCanFall) {
   Course course("loss_scale {policy: 'megatron' on_overflow: 'retry' initial: 2}");
   for (int i = 0; i < 2; ++i) EXPECT_EQ(course.Judge(true).verdict(), v1::VERDICT_RETRY);
-  EXPECT_EQ(course.training->NextAttempt().first_sample(), 0);
+  EXPECT_EQ(course.NextAttempt().first_sample(), 0);
   EXPECT_EQ(course.Judge(true).verdict(), v1::VERDICT_SKIP);
 }
 
 TEST(Training, AFaultOnOneRankIsOneVerdictForAll) {
   Course course("loss_scale {policy: 'torch'}");
   const v1::AttemptEvent attempt =
-      course.training->Judge(std::vector{Trained(1, 1, NAN), Trained(NAN, 1, NAN)}).attempt;
+      course.JudgeReports(std::vector{Trained(1, 1, NAN), Trained(NAN, 1, NAN)}).attempt;
   EXPECT_EQ(attempt.verdict(), v1::VERDICT_SKIP);
   EXPECT_EQ(attempt.cause(), v1::CAUSE_FORWARD_NAN);
   EXPECT_EQ(attempt.rank(), 1);
@@ -219,11 +231,11 @@ TEST(Training, AWireFaultIsRetriedAtAnotherWireScaleAndTheSameLossScale) {
   for (const char* policy : {"adaptive", "torch"}) {
     Course course(fmt::format("precision {{reduce: 'fp16'}} loss_scale {{policy: '{}'}}", policy));
     const auto judge = [&](double peak) {
-      const double on_wire = peak * course.training->NextAttempt().wire_scale();
+      const double on_wire = peak * course.NextAttempt().wire_scale();
       worker::v1::Report report = Trained(1, 1, FitsIn(DType::kF16, 2 * on_wire) ? 1 : INFINITY);
       report.mutable_trained()->set_wire_peak(on_wire);
       report.mutable_trained()->set_stored_peak(10'000);
-      const v1::AttemptEvent attempt = course.training->Judge(std::vector{report, report}).attempt;
+      const v1::AttemptEvent attempt = course.JudgeReports(std::vector{report, report}).attempt;
       EXPECT_EQ(attempt.loss_scale(), 65536);
       return std::pair(attempt.verdict(), attempt.cause());
     };
@@ -232,7 +244,7 @@ TEST(Training, AWireFaultIsRetriedAtAnotherWireScaleAndTheSameLossScale) {
     EXPECT_EQ(judge(40).first, v1::VERDICT_APPLY);
     EXPECT_EQ(judge(1e-9), std::pair(v1::VERDICT_RETRY, v1::CAUSE_WIRE_UNDERFLOW));
     EXPECT_EQ(judge(1e-9).first, v1::VERDICT_APPLY);
-    EXPECT_EQ(course.training->state().cursor(), 32);
+    EXPECT_EQ(course.state.cursor(), 32);
   }
 }
 
@@ -240,8 +252,8 @@ TEST(Training, TheLossIsTheMeanOverTokensAndClippingFollowsTheNorm) {
   for (const auto& [limit, factor] :
        {std::pair("2", 0.25), std::pair("9", 1.0), std::pair("0", 1.0)}) {
     Course course(fmt::format("optimizer {{clip_norm: {}}} precision {{recipe: 'fp32'}}", limit));
-    const Training::Judgement judgement =
-        course.training->Judge(std::vector{Trained(9, 9, 8), Trained(11, 1, 8)});
+    const Judgement judgement =
+        course.JudgeReports(std::vector{Trained(9, 9, 8), Trained(11, 1, 8)});
     EXPECT_EQ(judgement.attempt.loss(), 2);
     EXPECT_NEAR(judgement.decision.clip_factor(), factor, 1e-6);
   }
@@ -250,14 +262,10 @@ TEST(Training, TheLossIsTheMeanOverTokensAndClippingFollowsTheNorm) {
 TEST(Training, EpochsRoundUpToWholeSteps) {
   for (const auto& [epochs, samples, steps] :
        {std::tuple(1.0, 160, 10), {1, 161, 11}, {1.1, 160, 11}, {1e-9, 5, 1}}) {
-    Course course("");
-    course.spec.clear_steps();
-    course.spec.set_epochs(epochs);
-    worker::v1::Formed formed;
-    formed.set_samples(samples);
-    std::vector<std::string> notes;
-    testing::Must(course.training->UseData(formed, notes));
-    EXPECT_EQ(course.training->total_steps(), steps);
+    v1::JobSpec spec = ResolvedSpecWith();
+    spec.clear_steps();
+    spec.set_epochs(epochs);
+    EXPECT_EQ(testing::Must(MeasureRun(spec, samples, 0)).total_steps, steps);
   }
 }
 

@@ -97,6 +97,8 @@ bool Daemon::Handle(const Event& event) {
   if (!cluster_) return false;
   Context context{world_.now()};
   event(*cluster_, context);
+  const Status sound = cluster_->CheckInvariants();
+  Referee::Require(sound.ok(), "{}", Message(sound));
   WatchStops(context.effects);
   for (coordinator::Effect& effect : context.effects) {
     if (fate_ && fate_->effects_left-- <= 0) {

@@ -198,7 +198,7 @@ std::optional<Status> Node::Run(Work& work, worker::v1::Report& report) {
   if (plan.has_train()) return Train(work, report);
   if (plan.has_snapshot()) return Snapshot(work, report);
   if (plan.has_evaluate()) {
-    report.mutable_evaluated()->set_tokens(1);
+    report.mutable_evaluated()->set_weight(1);
     if (plan.evaluate().training_samples() == 0)
       report.mutable_evaluated()->set_loss_sum(static_cast<double>(weights_->bits % 100));
   } else if (plan.has_export_()) {
@@ -242,8 +242,8 @@ std::optional<Status> Node::Form(Work& work, worker::v1::Report& report) {
     weights_ = collectives_[KeyOf(plan.id())].at(form_.peer_rank()).first;
   Referee::Require(weights_->part == Part::Of(role_), "a rank has another's part of the state");
   world_.referee.OnReplica(job_, *weights_);
-  report.mutable_formed()->set_sequence_length(8);
-  report.mutable_formed()->set_tokens_per_pass(8);
+  report.mutable_formed()->mutable_defaults()->mutable_data()->set_sequence_length(8);
+  report.mutable_formed()->set_samples_per_pass(1);
   report.mutable_formed()->set_data_fingerprint("text");
   return status;
 }
@@ -266,7 +266,7 @@ std::optional<Status> Node::Train(Work& work, worker::v1::Report& report) {
   }
   worker::v1::Trained& trained = *report.mutable_trained();
   trained.set_worked(own.samples > 0);
-  if (role_.is_last_stage()) trained.mutable_scores()->set_tokens(own.samples);
+  if (role_.is_last_stage()) trained.mutable_scores()->set_weight(own.samples);
   trained.set_grad_norm(gradient_.overflowed() ? INFINITY : 1);
   trained.set_stored_peak(own.peak);
   if (own.overflowed())

@@ -173,7 +173,7 @@ class Simulation {
     size_t succeeded = 0;
     for (const std::string& id : jobs_) {
       if (daemon_.cluster() == nullptr) break;
-      const StatusOr<const v1::Job*> job = daemon_.cluster()->Get(id);
+      const StatusOr<const v1::Job*> job = daemon_.cluster()->jobs().Get(id);
       Referee::Require(job.ok(), "a job that was acknowledged is gone");
       const v1::JobState state = (*job)->state();
       // A storm may use up the patience that a job has with workers that keep dying.

@@ -96,7 +96,7 @@ void ExpectTenStepsToMatch(const std::string& name, const std::string& recipe,
                                              rule == "sgd" ? "" : "beta2: 0.99 eps: 1e-4"));
   for (int64_t step = 1; step <= 10; ++step) {
     const worker::v1::Trained trained = fixture.Train(Attempt(recipe, 4, 2), step);
-    EXPECT_NEAR(trained.scores().loss_sum() / static_cast<double>(trained.scores().tokens()),
+    EXPECT_NEAR(trained.scores().loss_sum() / trained.scores().weight(),
                 fixture.Expected(rule + "/losses")[step - 1], tolerance);
     worker::v1::Decision decision;
     decision.set_step(step);

@@ -80,8 +80,8 @@ class ModelFixture final : public Dataset {
   void ExpectLossAndGradients(Rank& rank, double tolerance) const {
     const worker::v1::TrainTask task = Attempt(rank.spec.precision().recipe(), size(), 3);
     const worker::v1::Trained trained = Train(rank, task);
-    EXPECT_NEAR(trained.scores().loss_sum() / static_cast<double>(trained.scores().tokens()),
-                Expected("loss")[0], tolerance);
+    EXPECT_NEAR(trained.scores().loss_sum() / trained.scores().weight(), Expected("loss")[0],
+                tolerance);
     for (const auto& [name, parameter] : rank.Parameters()) {
       if (parameter->frozen) continue;
       std::vector<double> actual = Download(rank.device, parameter->gradient).values;

@@ -170,8 +170,7 @@ TEST(Recipes, ASumTakesTheScaleTimesTheTargets) {
   worker::v1::TrainTask task = Watched("fp16", 16);
   task.set_scales_sum(true);
   const worker::v1::Trained sum = TrainAlone(rank, task);
-  const worker::v1::Trained mean =
-      TrainAlone(rank, Watched("fp16", 16.0 * static_cast<double>(sum.scores().tokens())));
+  const worker::v1::Trained mean = TrainAlone(rank, Watched("fp16", 16.0 * sum.scores().weight()));
   EXPECT_EQ(sum.stored_peak(), mean.stored_peak());
   EXPECT_EQ(sum.grad_norm(), mean.grad_norm());
 }

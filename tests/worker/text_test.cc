@@ -1,7 +1,7 @@
 // Tokenizers, chat templates and BLEU, against what tests/fixtures/make_text.py recorded.
 
-#include "common/spec/bleu.h"
 #include "tests/worker/text_fixture.h"
+#include "worker/engine/generate/bleu.h"
 
 namespace halfstep::testing {
 namespace {
@@ -93,7 +93,7 @@ TEST(BleuScore, IsThatOfSacreBleu) {
   for (const Json& line : expected["words"])
     EXPECT_EQ(SplitForBleu(line[0].get<std::string>()), line[1].get<std::vector<std::string>>());
   for (const Json& corpus : expected["corpora"]) {
-    worker::v1::NgramCounts counts;
+    NgramCounts counts;
     for (size_t i = 0; i < corpus["references"].size(); ++i)
       CountNgrams(SplitForBleu(corpus["hypotheses"][i].get<std::string>()),
                   SplitForBleu(corpus["references"][i].get<std::string>()), counts);

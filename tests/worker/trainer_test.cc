@@ -71,8 +71,8 @@ TEST(Trainer, TheGradientWithDropoutIsTheSlopeOfTheLoss) {
   };
   const worker::v1::Trained before = attempt();
   rank.trainer.Apply(Step(1, 1e-3));
-  const double fall = (before.scores().loss_sum() - attempt().scores().loss_sum()) /
-                      static_cast<double>(before.scores().tokens());
+  const double fall =
+      (before.scores().loss_sum() - attempt().scores().loss_sum()) / before.scores().weight();
   EXPECT_NEAR(fall / (1e-3 * std::pow(before.grad_norm(), 2)), 1, 0.01);
 }
 

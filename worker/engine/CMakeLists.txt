@@ -1,6 +1,6 @@
 halfstep_library(halfstep_worker_engine
-  SOURCES back_ends.cc memory_plan.cc model_source.cc pretrained_config.cc replica.cc
-          special_tokens.cc workload.cc
+  SOURCES back_ends.cc memory_advice.cc memory_plan.cc model_source.cc native_engine.cc
+          pretrained_config.cc replica.cc special_tokens.cc workload.cc
   PUBLIC halfstep_worker_agent halfstep_worker_generate halfstep_worker_models
   PRIVATE halfstep_kernels_cpu ${CMAKE_DL_LIBS})
 set_property(SOURCE back_ends.cc PROPERTY COMPILE_DEFINITIONS

@@ -47,9 +47,7 @@ class Planner {
   StatusOr<v1::MemoryPlan> Plan(v1::JobSpec spec, int workers) const {
     const int stages = StagesOf(spec);
     workers = std::clamp(workers, spec.workers().min(), spec.workers().max()) / stages * stages;
-    FinishSpec(spec.data().has_sequence_length() ? spec.data().sequence_length()
-                                                 : workload_.sequence_length,
-               workers, hardware_.appetite.tokens_per_pass, spec, workload_.sample_tokens);
+    workload_.FitSpec(workers, hardware_.appetite.tokens_per_pass, spec);
     while (true) {
       HS_ASSIGN_OR_RETURN(v1::MemoryPlan plan, Measure(spec, workers));
       const bool halves = spec.batch().micro_size() > 1 && !SumsExactly(spec);

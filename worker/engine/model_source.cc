@@ -235,9 +235,9 @@ StatusOr<ModelSource> ModelSource::Open(const v1::JobSpec& spec, const Options& 
   HS_ASSIGN_OR_RETURN(const Path folder, options.sandbox.LocateFolder(options.checkpoint));
   const StatusOr<store::v1::Manifest> manifest = ReadManifest(folder);
   HS_RETURN_IF_ERROR(AboutKey(kFlag, manifest.status()));
-  for (const std::string& change : ListChanges(manifest->spec(), spec)) {
-    if (ChangesModel(change))
-      return Invalid("{}: this one is of another model ({})", kFlag, change);
+  for (const FieldChange& change : ListChanges(manifest->spec(), spec)) {
+    if (change.needs == ChangeNeeds::kNewModel)
+      return Invalid("{}: this one is of another model ({})", kFlag, change.Text());
   }
   HS_ASSIGN_OR_RETURN(
       ModelSource source,

@@ -8,6 +8,7 @@
 #include "common/text.h"
 #include "worker/engine/back_ends.h"
 #include "worker/engine/generate/translation_score.h"
+#include "worker/engine/memory_advice.h"
 #include "worker/engine/memory_plan.h"
 #include "worker/engine/parameters/export.h"
 
@@ -37,6 +38,7 @@ StatusOr<std::unique_ptr<Replica>> Replica::Create(Device& device, const worker:
 
 Replica::Replica(Device& device, Workload workload, const v1::JobSpec& spec, Sandbox sandbox)
     : device_(device),
+      spec_(spec),
       workload_(std::move(workload)),
       peak_flops_(device.backend().PeakFlops(FindRecipe(spec.precision().recipe())->activations)),
       export_type_(spec.export_().has_dtype() ? FindRow(kWireFormats, spec.export_().dtype())->dtype
@@ -99,15 +101,15 @@ Status Replica::Describe(worker::v1::Formed& result) {
   result.set_frozen_parameters(workload_.model->CountParameters(/*frozen=*/true));
   result.set_parameters(trained + result.frozen_parameters());
   result.set_checkpoint_bytes(4 * trained * std::ssize(workload_.store->StateBuffers()));
-  result.set_sequence_length(workload_.sequence_length);
-  result.set_sample_tokens(workload_.sample_tokens);
+  result.mutable_defaults()->mutable_data()->set_sequence_length(workload_.sequence_length);
   result.set_data_fingerprint(workload_.train->fingerprint());
   if (workload_.valid) result.set_valid_fingerprint(workload_.valid->fingerprint());
   result.set_config_fingerprint(workload_.model->config_fingerprint);
   result.set_data_rules_matter(workload_.data_rules_matter);
   result.set_guessing_loss(std::log(workload_.model->vocabulary));
   result.set_samples(workload_.train->size());
-  result.set_tokens_per_pass(device_.traits().appetite.tokens_per_pass);
+  result.set_samples_per_pass(
+      workload_.SamplesPerPass(spec_, device_.traits().appetite.tokens_per_pass));
   result.set_fitting_micro_size(fitting_micro_size_);
   for (const std::string& note : workload_.notes) result.add_notes(Abridge(Printable(note), 500));
   return OkStatus();
@@ -163,6 +165,8 @@ Status Replica::ReportChecks(const worker::v1::Plan& plan, worker::v1::Report& r
 
 // Running out of memory is a fault of the attempt, which the coordinator may have a cure for.
 Status Replica::Train(const worker::v1::TrainTask& task, worker::v1::Trained& result) {
+  spec_.mutable_batch()->set_micro_size(task.micro_size());
+  if (task.recompute()) spec_.mutable_model()->set_recompute(true);
   device_.FailAllocation(std::exchange(unreported_shortage_, OkStatus()));
   Status status = workload_.trainer->Train(task, *workload_.train, *team_, result);
   result.mutable_timings()->set_peak_flops(peak_flops_);
@@ -176,6 +180,9 @@ Status Replica::Train(const worker::v1::TrainTask& task, worker::v1::Trained& re
   result.mutable_scores()->set_loss_sum(NAN);
   *result.mutable_fault() = MakeFault(v1::CAUSE_OUT_OF_MEMORY, "", NAN);
   result.mutable_fault()->set_detail(Message(status));
+  result.mutable_fault()->set_advice(MemoryAdvice(spec_));
+  for (std::string& setting : MemorySettings(spec_))
+    result.mutable_fault()->add_settings(std::move(setting));
   return OkStatus();
 }
 
@@ -197,7 +204,8 @@ Status Replica::Evaluate(const worker::v1::EvaluateTask& task, worker::v1::Score
   Status status = task.average().empty() ? score() : workload_.store->WithMasters(mean, score);
   // The job goes on, to try again with less or to save its weights.
   if (!status.ok()) workload_.trainer->RecoverFromShortage();
-  return status;
+  if (!absl::IsResourceExhausted(status)) return status;
+  return Error(status.code(), "{}; {}", Message(status), MemoryAdvice(spec_));
 }
 
 Decoder::Stage Replica::DecoderStage() const {
@@ -211,7 +219,7 @@ Status Replica::Score(const worker::v1::EvaluateTask& task, worker::v1::Scores& 
   HS_RETURN_IF_ERROR(workload_.trainer->Evaluate(task, *workload_.valid, *team_, result));
   if (!workload_.beams) return OkStatus();
   BeamOptions beams = *workload_.beams;
-  if (task.beam_batch_limit() > 0) beams.max_sentences = task.beam_batch_limit();
+  if (task.sample_limit() > 0) beams.max_sentences = task.sample_limit();
   // Every stage comes to the same translations, and the first answers for them.
   worker::v1::Scores repeated;
   const StatusOr<std::string> lines = [&] {

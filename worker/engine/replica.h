@@ -22,10 +22,13 @@ class Replica {
 
   // Any task but a FormTask. After a snapshot that is reported as pending, call TakeSnapshot.
   Status Run(const worker::v1::Plan& plan, worker::v1::Report& report);
+  // Updates the weights with the last attempt's gradient.
   void Apply(const worker::v1::Decision& decision) { workload_.trainer->Apply(decision); }
   // Reports the checksum of the last update, and whether the state has been found damaged.
   Status ReportChecks(const worker::v1::Plan& plan, worker::v1::Report& report);
+  // A hash of the masters and moments. It waits for the device.
   StatusOr<uint64_t> Digest() { return workload_.store->Digest(); }
+  // The copy that a pending snapshot made, which the caller is to write. Null if there is none.
   std::shared_ptr<const CheckpointShare> TakeSnapshot() { return std::move(snapshot_); }
 
  private:
@@ -43,6 +46,7 @@ class Replica {
   Status Sample(const worker::v1::SampleTask& task, v1::Generated& result);
 
   Device& device_;
+  v1::JobSpec spec_;  // With the micro-batch and the recomputation of the last attempt.
   Workload workload_;
   const double peak_flops_;
   const DType export_type_;

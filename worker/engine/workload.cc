@@ -1,5 +1,6 @@
 #include "worker/engine/workload.h"
 
+#include "common/spec/spec.h"
 #include "worker/data/cache_folder.h"
 #include "worker/data/objectives.h"
 #include "worker/engine/special_tokens.h"
@@ -161,6 +162,20 @@ Status Workload::Allocate(Device& device, const v1::JobSpec& spec, const Paralle
   HS_ASSIGN_OR_RETURN(store, ParameterStore::Create(device, *model, spec, weights, role));
   trainer = std::make_unique<Trainer>(device, *model, *store, spec);
   return Annotate(device.status(), "no room for what precision.reduce and reduce_check need");
+}
+
+int64_t Workload::SamplesPerPass(const v1::JobSpec& spec, int64_t tokens_per_pass) const {
+  // An exact sum is of micro-batches' gradients, so their size must not depend on the device.
+  constexpr int64_t kExactTokensPerPass = 2048;
+  const int64_t length =
+      spec.data().has_sequence_length() ? spec.data().sequence_length() : sequence_length;
+  return (SumsExactly(spec) ? kExactTokensPerPass : tokens_per_pass) /
+         (sample_tokens > 0 ? sample_tokens : length);
+}
+
+void Workload::FitSpec(int64_t workers, int64_t tokens_per_pass, v1::JobSpec& spec) const {
+  if (!spec.data().has_sequence_length()) spec.mutable_data()->set_sequence_length(sequence_length);
+  FinishSpec(workers, SamplesPerPass(spec, tokens_per_pass), spec);
 }
 
 }  // namespace halfstep

@@ -24,9 +24,13 @@ struct Workload {
   static StatusOr<Workload> Open(const v1::JobSpec& spec, const Options& options);
   // For one part of the state. The masters are left to fill.
   Status Allocate(Device& device, const v1::JobSpec& spec, const ParallelRank& role = {});
+  // How many samples of `spec` make a pass on a device that `tokens_per_pass` keep busy.
+  int64_t SamplesPerPass(const v1::JobSpec& spec, int64_t tokens_per_pass) const;
+  // Fills in the sequence length and the micro-batch, if `spec` leaves them open, for such devices.
+  void FitSpec(int64_t workers, int64_t tokens_per_pass, v1::JobSpec& spec) const;
 
   int32_t sequence_length = 0;
-  int64_t sample_tokens = 0;  // As in Formed.
+  int64_t sample_tokens = 0;  // The tokens in an average sample, or 0 for the sequence length.
   std::vector<std::string> notes;
   bool data_rules_matter = false;  // As in Formed.
   std::unique_ptr<Model> model;

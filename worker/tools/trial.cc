@@ -16,8 +16,7 @@ StatusOr<Trial> Trial::Start(Device& device, v1::JobSpec spec, const Sandbox& sa
   HS_ASSIGN_OR_RETURN(Workload workload, Workload::Open(spec, {sandbox, checkpoint}));
   HS_RETURN_IF_ERROR(workload.Allocate(device, spec));
   HS_RETURN_IF_ERROR(workload.store->Initialize());
-  FinishSpec(workload.sequence_length, /*workers=*/1, device.traits().appetite.tokens_per_pass,
-             spec, workload.sample_tokens);
+  workload.FitSpec(/*workers=*/1, device.traits().appetite.tokens_per_pass, spec);
   return Trial(device, std::move(spec), std::move(workload));
 }
 

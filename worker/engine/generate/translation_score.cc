@@ -2,31 +2,39 @@
 
 #include <algorithm>
 
-#include "common/spec/bleu.h"
+#include "common/spec/protocol.h"
+#include "worker/engine/generate/bleu.h"
 
 namespace halfstep {
 namespace {
+
+using WordAndTokenCounts = std::array<NgramCounts, 2>;
+
+// Runs a collective on `bytes`, which hold 64-bit integers, by way of the device.
+template <typename Collective>
+Status Exchange(Device& device, Communicator& communicator, std::span<std::byte> bytes,
+                const Collective& collective) {
+  const Array array = device.Allocate(DType::kI64, 1, std::ssize(bytes) / 8);
+  HS_RETURN_IF_ERROR(device.status());
+  device.Upload(bytes, array);
+  collective(array);
+  communicator.Join();
+  HS_RETURN_IF_ERROR(device.Download(array, bytes));
+  return communicator.status();
+}
 
 // Each rank's text, by rank.
 StatusOr<std::vector<std::string>> GatherTexts(Device& device, Communicator& communicator,
                                                const std::string& own) {
   std::vector<int64_t> sizes(communicator.size());
   sizes[communicator.rank()] = std::ssize(own);
-  const auto exchange = [&](std::span<std::byte> bytes, const auto& collective) {
-    const Array array = device.Allocate(DType::kI64, 1, std::ssize(bytes) / 8);
-    HS_RETURN_IF_ERROR(device.status());
-    device.Upload(bytes, array);
-    collective(array);
-    communicator.Join();
-    HS_RETURN_IF_ERROR(device.Download(array, bytes));
-    return communicator.status();
-  };
-  HS_RETURN_IF_ERROR(exchange(std::as_writable_bytes(std::span(sizes)),
+  HS_RETURN_IF_ERROR(Exchange(device, communicator, std::as_writable_bytes(std::span(sizes)),
                               [&](const Tensor& all) { communicator.AllReduce(all); }));
   std::vector<std::string> texts(sizes.size(), own);
   for (int rank = 0; rank < communicator.size(); ++rank) {
     texts[rank].resize(RoundUp(sizes[rank] + 1, 8));
-    HS_RETURN_IF_ERROR(exchange(std::as_writable_bytes(std::span(texts[rank])),
+    HS_RETURN_IF_ERROR(Exchange(device, communicator,
+                                std::as_writable_bytes(std::span(texts[rank])),
                                 [&](const Tensor& one) { communicator.Broadcast(one, rank); }));
     texts[rank].resize(sizes[rank]);
   }
@@ -43,7 +51,7 @@ std::vector<std::string> AsWords(const text::Tokenizer& tokenizer, std::span<con
 
 // Appends a line for each of `batch`.
 Status ScoreBatch(Decoder& decoder, const BeamOptions& options, const text::Codec& codec,
-                  const Examples& pairs, std::span<const int64_t> batch, worker::v1::Scores& scores,
+                  const Examples& pairs, std::span<const int64_t> batch, WordAndTokenCounts& counts,
                   std::string& lines) {
   std::vector<Ids> sources(batch.size());
   std::vector<Ids> references(batch.size());
@@ -61,9 +69,9 @@ Status ScoreBatch(Decoder& decoder, const BeamOptions& options, const text::Code
   for (size_t i = 0; i < batch.size(); ++i) {
     const std::string line = AsOneLine(codec.tokenizer.Decode((*translations)[i]));
     HS_ASSIGN_OR_RETURN(const std::string reference, pairs.Reference(batch[i]));
-    CountNgrams(SplitForBleu(line), SplitForBleu(reference), *scores.mutable_words());
+    CountNgrams(SplitForBleu(line), SplitForBleu(reference), counts[0]);
     CountNgrams(AsWords(codec.tokenizer, (*translations)[i]),
-                AsWords(codec.tokenizer, references[i]), *scores.mutable_subwords());
+                AsWords(codec.tokenizer, references[i]), counts[1]);
     lines += line + "\n";
   }
   return OkStatus();
@@ -81,8 +89,16 @@ StatusOr<std::string> ScoreTranslations(Device& device, Decoder& decoder,
   const std::vector<std::vector<int64_t>> batches =
       BatchByLength(lengths, decoder.model(), options);
   std::string own;
+  WordAndTokenCounts counts;
   for (size_t batch = communicator.rank(); batch < batches.size(); batch += communicator.size())
-    HS_RETURN_IF_ERROR(ScoreBatch(decoder, options, codec, pairs, batches[batch], scores, own));
+    HS_RETURN_IF_ERROR(ScoreBatch(decoder, options, codec, pairs, batches[batch], counts, own));
+  const std::span<std::byte> bytes = std::as_writable_bytes(std::span(counts));
+  HS_RETURN_IF_ERROR(Exchange(device, communicator, bytes,
+                              [&](const Tensor& all) { communicator.AllReduce(all); }));
+  if (communicator.rank() == 0) {
+    AddToSum(scores, "bleu", Bleu(counts[0]), /*weighted=*/false);
+    AddToSum(scores, "subword_bleu", Bleu(counts[1]), /*weighted=*/false);
+  }
 
   HS_ASSIGN_OR_RETURN(const std::vector<std::string> texts, GatherTexts(device, communicator, own));
   std::vector<std::string_view> rests(texts.begin(), texts.end());

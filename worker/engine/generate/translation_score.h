@@ -7,8 +7,9 @@
 
 namespace halfstep {
 
-// Translates this rank's share of `pairs`, and adds their n-grams to `scores`. Every rank calls it,
-// and gets all of the translations, a line for each pair. The batches do not depend on the ranks.
+// Translates this rank's share of `pairs`, and on rank 0 adds the BLEU of all to `scores`. Every
+// rank calls it, and gets all of the translations, a line for each pair. The batches do not depend
+// on the ranks.
 StatusOr<std::string> ScoreTranslations(Device& device, Decoder& decoder,
                                         const BeamOptions& options, const text::Codec& codec,
                                         const Examples& pairs, Communicator& communicator,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/spec/protocol.h"
 #include "common/spec/spec.h"
 
 namespace halfstep {
@@ -10,11 +11,13 @@ namespace {
 
 // On a grid of `quantum`, if that is not 0, a double holds every sum of losses exactly.
 void AddSums(std::span<const float> rows, double quantum, worker::v1::Scores& scores) {
+  int64_t correct = 0;
   for (size_t i = 0; i < rows.size(); i += 2) {
     scores.set_loss_sum(scores.loss_sum() +
                         (quantum > 0 ? std::round(rows[i] / quantum) * quantum : rows[i]));
-    scores.set_correct(scores.correct() + static_cast<int64_t>(rows[i + 1]));
+    correct += static_cast<int64_t>(rows[i + 1]);
   }
+  AddToSum(scores, "accuracy", static_cast<double>(correct), /*weighted=*/true);
 }
 
 bool HasDrill(const worker::v1::TrainTask& task, std::string_view fault, int rank) {
@@ -197,7 +200,8 @@ Status Trainer::Attempt(const Work& work, worker::v1::Trained& result) {
   AddSums(readout_.Floats(sums), loss_quantum(), *result.mutable_scores());
   result.set_worked(work.mine.size() > 0);
   if (result.worked() && work.team.role().is_last_stage())
-    result.mutable_scores()->set_tokens(work.CountTargets(work.Positions(work.mine)));
+    result.mutable_scores()->set_weight(
+        static_cast<double>(work.CountTargets(work.Positions(work.mine))));
   const ParameterStore::GradientSummary gradient =
       store_.Summarize(readout_.Floats(overview.gradients));
   result.set_grad_norm(gradient.norm);
@@ -276,7 +280,7 @@ Status Trainer::Evaluate(const worker::v1::EvaluateTask& task, const Dataset& da
       for (int64_t sample = samples.begin; sample < samples.end; ++sample)
         HS_RETURN_IF_ERROR(data.Append(sample, ChildKey(seed_, sample), batch));
       if (team.role().is_last_stage())
-        result.set_tokens(result.tokens() + std::ssize(batch.targets));
+        result.set_weight(result.weight() + static_cast<double>(batch.targets.size()));
       return OkStatus();
     };
     const int64_t count = std::min(kSlicesAtOnce, mine.end - first);

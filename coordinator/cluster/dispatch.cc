@@ -1,0 +1,123 @@
+#include "coordinator/cluster/dispatch.h"
+
+#include <algorithm>
+
+#include "common/spec/spec.h"
+#include "common/text.h"
+#include "coordinator/cluster/scheduler.h"
+#include "coordinator/job/members.h"
+
+namespace halfstep::coordinator {
+namespace {
+
+WorkerSlot SlotOf(WorkerId id, const v1::Worker& worker) {
+  return {id, worker.device_kind(), worker.node()};
+}
+
+Request RequestOf(const v1::Probe& probe, int64_t connected) {
+  if (!probe.has_doctor()) return {};
+  const int64_t asked = probe.doctor().workers();
+  return {.min = asked > 0 ? asked : std::clamp<int64_t>(connected, 1, 2),
+          .max = asked > 0 ? asked : kMaxWorkers};
+}
+
+// Adds to `coming` the job's members that are leaving it, and will then be free.
+Request RequestOf(const Job& job, const WorkerRegistry& workers, std::vector<WorkerSlot>& coming) {
+  const JobParts& parts = job.parts();
+  Request request{.min = std::min(parts.spec().workers().min(), job.MaxWorkers()),
+                  .max = job.MaxWorkers(),
+                  .unfit = &parts.membership.unfit()};
+  std::vector<WorkerSlot> newcomers;
+  for (const Member& member : parts.members()) {
+    const v1::Worker& worker = workers.workers().at(member.id);
+    const WorkerSlot slot = SlotOf(member.id, worker);
+    request.kind = slot.kind;
+    if (!member.leaving) {
+      (parts.IsCurrent(member) ? request.held : newcomers).push_back(slot);
+    } else if (!worker.draining() && !worker.cordoned()) {
+      coming.push_back(slot);
+    }
+  }
+  PutLargestNodesFirst(request.held);
+  request.held.insert(request.held.end(), newcomers.begin(), newcomers.end());
+  return request;
+}
+
+void Lend(Context& context, int64_t probe, const Request& request, const WorkerRegistry& workers,
+          ProbeRunner& probes) {
+  std::map<WorkerId, v1::Worker> lent;
+  for (const WorkerId id : request.gains) lent[id] = workers.workers().at(id);
+  if (!lent.empty()) return probes.Start(context, probe, lent);
+  if (request.promised) return;
+  probes.Refuse(probe, Error(StatusCode::kFailedPrecondition,
+                             "{} of the {} {} free and able to do it; see `halfstep workers`",
+                             request.min == 1 ? "none" : fmt::format("fewer than {}", request.min),
+                             Count(std::ssize(workers.workers()), "connected worker"),
+                             request.min == 1 ? "is" : "are"));
+}
+
+void Grant(Context& context, Job& job, const Request& request, WorkerRegistry& workers) {
+  if (!request.yields.empty())
+    job.Handle(context, [&](Transaction& tx) { LetGo(tx, request.yields); });
+  const int64_t needed = request.min - std::ssize(request.held);
+  if (!request.gains.empty() && !job.parts().lifecycle.stopped()) {
+    std::vector<Member> joining;
+    for (const WorkerId id : request.gains) {
+      workers.Assign(id, job.view().id());
+      joining.push_back({id, workers.workers().at(id).name(), workers.workers().at(id).node()});
+    }
+    job.Handle(context, [&](Transaction& tx) { AddMembers(tx, std::move(joining)); });
+  } else if (needed > 0 && job.view().state() == v1::JOB_STATE_QUEUED) {
+    job.ExplainWait(fmt::format(
+        "waiting for {} (workers.min is {}); {} free of {} connected{}{}",
+        Count(needed, request.held.empty() ? "worker" : "more worker"),
+        job.view().spec().workers().min(), request.usable, workers.workers().size(),
+        workers.cordons().workers().empty() ? ""
+                                            : ", and some are cordoned (see `halfstep workers`)",
+        request.promised ? ", and other jobs are giving up the rest" : ""));
+  }
+}
+
+}  // namespace
+
+bool Reclaim(Job& job, JobTable& jobs, WorkerRegistry& workers) {
+  const std::vector<WorkerId> released = job.TakeReleased();
+  for (const WorkerId id : released) workers.Assign(id, "");
+  return jobs.UpdateQueue(job) || !released.empty();
+}
+
+void Dispatch(Context& context, JobTable& jobs, WorkerRegistry& workers, ProbeRunner& probes) {
+  std::vector<WorkerSlot> free;
+  std::vector<WorkerId> drained;
+  for (const auto& [id, worker] : workers.workers()) {
+    if (!worker.job_id().empty() || probes.Holds(id)) continue;
+    if (worker.draining()) drained.push_back(id);
+    if (!worker.draining() && !worker.cordoned()) free.push_back(SlotOf(id, worker));
+  }
+  for (const WorkerId id : drained) {
+    context.effects.emplace_back(Dismiss{id, OkStatus()});
+    workers.Remove(id);
+  }
+
+  // Someone is waiting at a terminal for a probe, so those come first, and then the oldest job.
+  const std::vector<int64_t> waiting = probes.Waiting();
+  std::vector<Job*> takers = jobs.Queue();
+  std::erase_if(takers, [](const Job* job) {
+    return job->parts().rejoin.awaiting() || job->MaxWorkers() == 0;
+  });
+  std::vector<Request> requests;
+  requests.reserve(waiting.size() + takers.size());
+  for (const int64_t number : waiting)
+    requests.push_back(RequestOf(probes.WaitingProbe(number), std::ssize(workers.workers())));
+  std::vector<WorkerSlot> coming;
+  for (const Job* job : takers) requests.push_back(RequestOf(*job, workers, coming));
+  Schedule(requests, free, coming);
+  for (size_t i = 0; i < waiting.size(); ++i)
+    Lend(context, waiting[i], requests[i], workers, probes);
+  for (size_t i = 0; i < takers.size(); ++i) {
+    Grant(context, *takers[i], requests[waiting.size() + i], workers);
+    Reclaim(*takers[i], jobs, workers);
+  }
+}
+
+}  // namespace halfstep::coordinator

@@ -1,0 +1,19 @@
+// Moves workers between jobs and probes, as the scheduler decides.
+#pragma once
+
+#include "coordinator/cluster/job_table.h"
+#include "coordinator/cluster/probe_runner.h"
+#include "coordinator/cluster/worker_registry.h"
+
+namespace halfstep::coordinator {
+
+// Frees the workers that `job` has let go of, and keeps its place in the queue up to date. Call it
+// after each of the job's events. Returns whether other jobs may now get workers.
+bool Reclaim(Job& job, JobTable& jobs, WorkerRegistry& workers);
+
+// Asks the scheduler how to share out the workers, and carries out its answer: it gives free
+// workers to probes and jobs, has jobs give up workers to others, and tells those that get none
+// why.
+void Dispatch(Context& context, JobTable& jobs, WorkerRegistry& workers, ProbeRunner& probes);
+
+}  // namespace halfstep::coordinator

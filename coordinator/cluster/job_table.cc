@@ -1,0 +1,203 @@
+#include "coordinator/cluster/job_table.h"
+
+#include <absl/strings/numbers.h>
+
+#include <algorithm>
+
+#include "common/checksum.h"
+#include "common/spec/json.h"
+#include "common/spec/spec.h"
+#include "common/spec/words.h"
+#include "common/text.h"
+
+namespace halfstep::coordinator {
+namespace {
+
+constexpr size_t kMaxKeyBytes = 128;
+constexpr size_t kMaxPageBytes = 2 << 20;  // With one more job it still fits in a message.
+
+StatusOr<std::string> CleanFolder(const std::string& folder) {
+  const Path path = (Path(folder) / "").lexically_normal();
+  if (path.is_absolute() || *path.begin() == ".." || HasControlCharacter(folder) ||
+      folder.size() > 1024)
+    return Invalid("folder is \"{}\", but must be a relative path inside the shared volume",
+                   folder);
+  return path.has_parent_path() ? path.parent_path().string() : ".";
+}
+
+}  // namespace
+
+Status JobTable::CheckInvariants() const {
+  if (by_id_.size() != jobs_.size() || by_folder_.size() != jobs_.size())
+    return absl::InternalError("two jobs share an id or a folder");
+  for (const auto& [number, job] : jobs_) {
+    if (job.ended() == live_.contains(number))
+      return absl::InternalError("the queue does not have exactly the jobs that have not ended");
+    HS_RETURN_IF_ERROR(Annotate(job.parts().CheckInvariants(), job.view().id()));
+  }
+  return OkStatus();
+}
+
+StatusOr<int64_t> JobTable::NumberOf(const std::string& name) const {
+  const std::string id = name.substr(name.starts_with(kIdPrefix) ? kIdPrefix.size() : 0);
+  if (const auto found = by_id_.find(id); found != by_id_.end()) return found->second;
+  const std::string printable = Printable(name);
+  for (auto named = jobs_.rbegin(); named != jobs_.rend(); ++named) {
+    if (named->second.view().spec().name() == printable) return named->first;
+  }
+  return Error(StatusCode::kNotFound,
+               "no job has the id or name \"{}\"; `halfstep list` shows them", name);
+}
+
+StatusOr<const v1::Job*> JobTable::Get(const std::string& name) const {
+  HS_ASSIGN_OR_RETURN(const int64_t number, NumberOf(name));
+  return &jobs_.at(number).view();
+}
+
+StatusOr<Job*> JobTable::Find(const std::string& name) {
+  HS_ASSIGN_OR_RETURN(const int64_t number, NumberOf(name));
+  return &jobs_.at(number);
+}
+
+Job* JobTable::FindById(const std::string& id) {
+  const auto number = by_id_.find(id);
+  return number == by_id_.end() ? nullptr : &jobs_.at(number->second);
+}
+
+Status JobTable::CheckUnambiguous(const std::string& name, bool live_only) const {
+  HS_ASSIGN_OR_RETURN(const int64_t chosen, NumberOf(name));
+  const std::string& id = jobs_.at(chosen).view().id();
+  if (name == ById(id)) return OkStatus();
+  const std::string printable = Printable(name);
+  for (const auto& [number, other] : jobs_) {
+    if (number == chosen || other.view().spec().name() != printable || (live_only && other.ended()))
+      continue;
+    return Invalid("\"{0}\" could mean {1} or {2}; say which, as {3} or {4}", name, id,
+                   other.view().id(), ById(id), ById(other.view().id()));
+  }
+  return OkStatus();
+}
+
+Status JobTable::CheckRoom() const {
+  if (live_.size() < kMaxLiveJobs) return OkStatus();
+  return Error(StatusCode::kResourceExhausted,
+               "{} jobs are queued, running or paused, which is the limit", kMaxLiveJobs);
+}
+
+std::vector<Job*> JobTable::Queue() {
+  std::vector<Job*> jobs;
+  jobs.reserve(live_.size());
+  for (const int64_t number : live_) jobs.push_back(&jobs_.at(number));
+  return jobs;
+}
+
+std::vector<const v1::Job*> JobTable::LiveJobs() const {
+  std::vector<const v1::Job*> jobs;
+  jobs.reserve(live_.size());
+  for (const int64_t number : live_) jobs.push_back(&jobs_.at(number).view());
+  return jobs;
+}
+
+std::vector<const v1::Job*> JobTable::AllJobs() const {
+  std::vector<const v1::Job*> jobs;
+  jobs.reserve(jobs_.size());
+  for (const auto& [number, job] : jobs_) jobs.push_back(&job.view());
+  return jobs;
+}
+
+std::map<WorkerId, std::string> JobTable::Employers() const {
+  std::map<WorkerId, std::string> employers;
+  for (const auto& [number, job] : jobs_) {
+    for (const Member& member : job.parts().members()) employers[member.id] = job.view().id();
+  }
+  return employers;
+}
+
+StatusOr<v1::ListJobsResponse> JobTable::List(const v1::ListJobsRequest& request) const {
+  if (request.page_size() < 0)
+    return Invalid("page_size is {}, but must not be negative", request.page_size());
+  const int size = request.page_size() == 0 ? 100 : std::min(request.page_size(), 1000);
+  // The token is the number of the next job, so jobs that arrive between pages shift nothing.
+  int64_t next = std::numeric_limits<int64_t>::max();
+  if (!request.page_token().empty() &&
+      !(absl::SimpleAtoi(request.page_token(), &next) && next > 0 && next <= last_number_)) {
+    return Invalid("page_token \"{}\" did not come from ListJobs", request.page_token());
+  }
+  v1::ListJobsResponse response;
+  size_t bytes = 0;
+  for (auto job = std::reverse_iterator(jobs_.upper_bound(next)); job != jobs_.rend(); ++job) {
+    if (response.jobs_size() == size || bytes > kMaxPageBytes) {
+      response.set_next_page_token(std::to_string(job->first));
+      break;
+    }
+    bytes += (*response.add_jobs() = job->second.view()).ByteSizeLong();
+  }
+  return response;
+}
+
+Job* JobTable::Restore(store::v1::JobRecord record, worker::v1::ProgressRecord progress_record) {
+  const int64_t number = last_number_ = record.number();
+  if (record.deleted()) return nullptr;
+  by_id_[record.job().id()] = number;
+  by_folder_[record.job().folder()] = number;
+  if (!record.idempotency_key().empty()) by_key_[record.idempotency_key()] = number;
+  Job& job = jobs_.try_emplace(number, std::move(record), std::move(progress_record), sandbox_)
+                 .first->second;
+  UpdateQueue(job);
+  return &job;
+}
+
+StatusOr<Job*> JobTable::Submit(const v1::SubmitJobRequest& request, absl::Time now, bool& is_new) {
+  const std::string& key = request.idempotency_key();
+  if (key.size() > kMaxKeyBytes) return Invalid("idempotency_key is over {} bytes", kMaxKeyBytes);
+  store::v1::JobRecord record;
+  v1::Job& view = *record.mutable_job();
+  HS_ASSIGN_OR_RETURN(*view.mutable_spec(), ResolveSpec(request.spec()));
+  record.set_idempotency_key(key);
+  // Through JSON, because protobuf's bytes differ with the order of a map.
+  record.set_request_checksum(ChecksumOf(Dump(ToJson(request))));
+  const auto earlier = by_key_.find(key);
+  is_new = earlier == by_key_.end();
+  if (!is_new) {
+    Job& job = jobs_.at(earlier->second);
+    if (job.record().request_checksum() == record.request_checksum()) return &job;
+    return Error(StatusCode::kAlreadyExists,
+                 "the idempotency key \"{}\" was used for {}, which is a different job", key,
+                 job.view().id());
+  }
+  HS_RETURN_IF_ERROR(CheckRoom());
+
+  record.set_number(last_number_ + 1);
+  view.set_id(fmt::format("job-{}", record.number()));
+  *view.mutable_submit_time() = ToTimestamp(now);
+  const std::string time = absl::FormatTime("%Y%m%d-%H%M%S", now, absl::UTCTimeZone());
+  HS_ASSIGN_OR_RETURN(
+      *view.mutable_folder(),
+      CleanFolder(request.folder().empty() ? fmt::format("jobs/{}-{}{}", view.id(), time, tag_)
+                                           : request.folder()));
+  if (const auto owner = by_folder_.find(view.folder()); owner != by_folder_.end()) {
+    return Error(StatusCode::kAlreadyExists, "the folder {} belongs to {}", view.folder(),
+                 jobs_.at(owner->second).view().id());
+  }
+  return Restore(std::move(record), {});
+}
+
+bool JobTable::UpdateQueue(const Job& job) {
+  if (job.ended()) return live_.erase(job.record().number()) > 0;
+  live_.insert(job.record().number());
+  return false;
+}
+
+store::v1::JobRecord JobTable::Remove(const Job& job) {
+  store::v1::JobRecord tombstone;
+  tombstone.set_number(job.record().number());
+  tombstone.mutable_job()->set_id(job.view().id());
+  tombstone.set_deleted(true);
+  by_id_.erase(job.view().id());
+  by_key_.erase(job.record().idempotency_key());
+  by_folder_.erase(job.view().folder());
+  jobs_.erase(tombstone.number());
+  return tombstone;
+}
+
+}  // namespace halfstep::coordinator

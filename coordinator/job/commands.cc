@@ -1,0 +1,164 @@
+#include "coordinator/job/commands.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "common/spec/words.h"
+#include "coordinator/job/checkpoints.h"
+#include "coordinator/job/ending.h"
+
+namespace halfstep::coordinator {
+namespace {
+
+using Command = Lifecycle::Command;
+
+v1::Event CommandAt(int64_t step, const char* command, const Changes& changes = {}) {
+  constexpr size_t kMaxChangeBytes = 300;
+  constexpr size_t kMaxChangesNoted = 50;
+  v1::Event event;
+  event.mutable_command()->set_command(command);
+  event.mutable_command()->set_step(step);
+  for (const std::string& change :
+       std::span(changes).first(std::min(changes.size(), kMaxChangesNoted)))
+    event.mutable_command()->add_changes(Abridge(Printable(change), kMaxChangeBytes));
+  return event;
+}
+
+// A new command is a reason to try again what has failed.
+void AcceptCommand(Transaction& tx, Command command, const char* name) {
+  tx.job.lifecycle.Request(command);
+  tx.Note(CommandAt(tx.job.history.progress().step(), name));
+  tx.job.checkpointer.ForgetFailures();
+  tx.job.watchdog.ForgiveGenerations();
+  tx.Save();
+}
+
+}  // namespace
+
+void Enqueue(Transaction& tx, std::span<const std::string> workers, absl::Duration grace) {
+  tx.job.rejoin.Begin(workers, grace);
+  tx.Enter(v1::JOB_STATE_QUEUED);
+}
+
+Status CancelJob(Transaction& tx, bool skip_checkpoint) {
+  JobParts& job = tx.job;
+  if (job.lifecycle.public_state() == v1::JOB_STATE_CANCELLED) return OkStatus();
+  if (job.lifecycle.state() == Lifecycle::State::kEnded) {
+    return Error(StatusCode::kFailedPrecondition, "{} has already {}", job.id,
+                 WordFor(job.lifecycle.public_state()));
+  }
+  if (!job.lifecycle.Pending(Command::kCancel)) AcceptCommand(tx, Command::kCancel, "cancel");
+  if (skip_checkpoint) {
+    job.rejoin.GiveUp();
+    AbandonCheckpoint(tx);
+  }
+  if (skip_checkpoint || !(job.rejoin.awaiting() || OwesFiles(job.Facts()))) tx.ForgetReplicas();
+  if (job.lifecycle.stopped()) StopJob(tx);
+  return OkStatus();
+}
+
+Status PauseJob(Transaction& tx) {
+  const Lifecycle& lifecycle = tx.job.lifecycle;
+  HS_RETURN_IF_ERROR(lifecycle.CheckOpenToCommands(tx.job.id));
+  if (!lifecycle.stopped() && !lifecycle.Pending(Command::kPause))
+    AcceptCommand(tx, Command::kPause, "pause");
+  return OkStatus();
+}
+
+Status RequestCheckpoint(Transaction& tx) {
+  JobParts& job = tx.job;
+  HS_RETURN_IF_ERROR(job.lifecycle.CheckOpenToCommands(job.id));
+  if (job.history.progress().step() == 0 && job.lifecycle.public_state() != v1::JOB_STATE_RUNNING)
+    return Error(StatusCode::kFailedPrecondition, "{} has yet to take a step", job.id);
+  if (job.lifecycle.stopped()) return OkStatus();
+  job.checkpointer.OnCommand();
+  AcceptCommand(tx, Command::kCheckpoint, "checkpoint");
+  return OkStatus();
+}
+
+Status RequestExport(Transaction& tx) {
+  JobParts& job = tx.job;
+  if (job.lifecycle.Pending(Command::kExport)) return OkStatus();
+  const bool stopped = job.lifecycle.stopped();
+  if (!stopped) HS_RETURN_IF_ERROR(job.lifecycle.CheckOpenToCommands(job.id));
+  const int64_t saved = job.checkpoints.saved_step();
+  const int64_t reached = job.history.progress().step();
+  if (saved == 0 && (stopped || reached == 0))
+    return Error(StatusCode::kFailedPrecondition, "{} has no trained weights to export", job.id);
+  if (job.lifecycle.public_state() == v1::JOB_STATE_SUCCEEDED && saved < reached) {
+    return Error(
+        StatusCode::kFailedPrecondition,
+        "{}'s last steps are in its model but in no checkpoint, so an export would undo them",
+        job.id);
+  }
+  AcceptCommand(tx, Command::kExport, "export");
+  if (stopped) Enqueue(tx);
+  return OkStatus();
+}
+
+StatusOr<Changes> UpdateJob(Transaction& tx, const v1::Amendment& amendment) {
+  JobParts& job = tx.job;
+  HS_RETURN_IF_ERROR(job.lifecycle.CheckOpenToCommands(job.id));
+  // An attempt may be on its way.
+  const int64_t reached =
+      job.history.progress().step() + (job.barrier.state() == Barrier::State::kCollecting ? 1 : 0);
+  HS_ASSIGN_OR_RETURN(Changes changes,
+                      job.settings.Propose(amendment, reached, job.checkpoints.saved_step()));
+  if (changes.empty()) return changes;
+  job.checkpointer.SetFailedStep(0);
+  tx.Save();
+  if (job.lifecycle.stopped()) ApplySettings(tx);
+  return changes;
+}
+
+StatusOr<Changes> ResumeJob(Transaction& tx, const v1::ResumeJobRequest& request) {
+  JobParts& job = tx.job;
+  if (!job.lifecycle.stopped()) {
+    return Error(StatusCode::kFailedPrecondition,
+                 "{} is {}; only a job that is paused or has ended can be resumed", job.id,
+                 WordFor(job.lifecycle.public_state()));
+  }
+  const int64_t saved = job.checkpoints.saved_step();
+  const int64_t from = request.has_from_step() ? request.from_step() : saved;
+  if (from != 0 && std::ranges::count(job.checkpoints.published(), from) == 0) {
+    return Invalid("{} has no checkpoint at step {}; choose 0 for the start{}{}", job.id, from,
+                   saved > 0 ? ", or one of " : "", fmt::join(job.checkpoints.published(), ", "));
+  }
+  HS_ASSIGN_OR_RETURN(Changes changes, job.settings.Resume(request, from, saved > 0));
+  job.lifecycle.Reopen();
+  job.membership.ForgetPast(/*with_size=*/true);
+  job.consistency.ForgiveDivergences();
+  job.restorer.OnResumed(request.has_from_step() ? std::optional(from) : std::nullopt,
+                         job.lifecycle.public_state() == v1::JOB_STATE_FAILED);
+  tx.Note(CommandAt(from, "resume", changes));
+  Enqueue(tx);
+  return changes;
+}
+
+void CordonMember(Transaction& tx, WorkerId worker, const std::string& name) {
+  v1::Event event = CommandAt(tx.job.history.progress().step(), "cordon");
+  event.mutable_command()->set_worker(name);
+  tx.Note(std::move(event));
+  tx.job.membership.MarkLeaving(worker);
+}
+
+void ApplySettings(Transaction& tx) {
+  JobParts& job = tx.job;
+  const int64_t saved = job.checkpoints.saved_step();
+  const StatusOr<Changes> changes = job.settings.ApplyPending(saved);
+  if (!changes.ok()) {
+    tx.Warn("the settings were not changed: " + Message(changes.status()),
+            v1::WARNING_KIND_COMMAND_FAILED);
+    tx.Save();
+    return;
+  }
+  tx.Note(CommandAt(saved, "set", *changes));
+  if (job.restorer.setbacks().has_earliest_step()) job.restorer.SetEarliestStep(saved);
+  job.watchdog.ForgiveGenerations();
+  tx.ForgetReplicas();
+  for (size_t i = job.spec().workers().max(); i < job.members().size(); ++i)
+    job.membership.MarkLeaving(job.members()[i].id);
+}
+
+}  // namespace halfstep::coordinator

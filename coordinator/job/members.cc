@@ -1,0 +1,175 @@
+#include "coordinator/job/members.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "common/spec/spec.h"
+#include "common/text.h"
+#include "coordinator/job/checkpoints.h"
+
+namespace halfstep::coordinator {
+namespace {
+
+std::string NamesText(const std::vector<std::string>& names) {
+  constexpr size_t kMaxNamesListed = 8;
+  const size_t shown = std::min(names.size(), kMaxNamesListed);
+  return fmt::format("{}{}", fmt::join(std::span(names).first(shown), ", "),
+                     shown < names.size() ? fmt::format(" and {} more", names.size() - shown) : "");
+}
+
+// Takes a worker's record that is ahead of the stored one, and restores its last verdict's lines.
+void AdoptRecord(Transaction& tx, const worker::v1::ProgressRecord& record) {
+  tx.job.progress.Adopt(record);
+  tx.MarkProgress(record.written());
+  if (record.events().empty()) return;
+  const int64_t attempt = record.events(0).attempt().attempt();
+  const int64_t known = tx.job.history.progress().attempt();
+  if (attempt <= known || attempt != record.state().attempt()) return;
+  if (attempt > known + 1) {
+    tx.Warn(fmt::format(
+        "attempts {} to {} stand, but their lines were not on disk when the coordinator stopped",
+        known + 1, attempt - 1));
+  }
+  tx.Note(record.events(0));
+  if (record.events_size() > 1 && record.events(1).has_statistics()) tx.Note(record.events(1));
+}
+
+// Sends the last update again, to the members that still hold its gradient.
+void ResendUpdate(Transaction& tx) {
+  const worker::v1::ProgressRecord& record = tx.job.progress.record();
+  if (record.update().verdict() != v1::VERDICT_APPLY) return;
+  for (const WorkerId id : tx.job.membership.CatchUp(tx.job.progress.weights())) {
+    worker::v1::Directive directive;
+    *directive.mutable_decision() = record.update();
+    *directive.mutable_progress_record() = record;
+    tx.Direct({id}, std::move(directive));
+  }
+}
+
+std::vector<WorkerId> OnStall(Transaction& tx, absl::Duration idle) {
+  JobParts& job = tx.job;
+  const std::string time = FormatSeconds(absl::ToDoubleSeconds(idle));
+  std::vector<std::string> names;
+  if (job.barrier.state() != Barrier::State::kCollecting) {
+    const PendingCheckpoint* pending = job.checkpointer.pending();
+    if (pending == nullptr || pending->writers.empty()) return {};
+    for (const auto& [id, name] : pending->writers) names.push_back(name);
+    OnCheckpointEnded(tx, Error(StatusCode::kDeadlineExceeded, "{} wrote nothing for {}",
+                                NamesText(names), time));
+    return {};
+  }
+  std::vector<WorkerId> stragglers;
+  for (int rank = 0; rank < job.membership.ranks(); ++rank) {
+    const Member& member = job.members()[rank];
+    if (job.barrier.HasReported(rank) || job.watchdog.IsWaiting(member.id)) continue;
+    stragglers.push_back(member.id);
+    names.push_back(member.name);
+  }
+  tx.Warn(
+      fmt::format("no progress for {} (workers.stall_seconds); {}", time,
+                  names.empty() ? "the workers are all waiting for each other, so check the network"
+                                : "waiting for " + NamesText(names)),
+      v1::WARNING_KIND_STALL);
+  // On GPUs a rank cannot tell waiting from working. A new generation frees those that only wait.
+  if (job.watchdog.CountStall() && std::ssize(stragglers) == job.membership.ranks())
+    stragglers.clear();
+  if (stragglers.empty()) tx.EndGeneration();
+  return stragglers;
+}
+
+}  // namespace
+
+void AddMembers(Transaction& tx, std::vector<Member> workers) {
+  for (Member& worker : workers)
+    tx.job.membership.Add(std::move(worker), tx.job.spec(), tx.job.progress.weights());
+}
+
+bool Readmit(Transaction& tx, Member member, const worker::v1::RejoinInfo& kept) {
+  JobParts& job = tx.job;
+  const worker::v1::ProgressRecord& theirs = kept.progress_record();
+  if (job.lifecycle.stopped() || !job.progress.IsGenuine(theirs, job.membership.generation()))
+    return false;
+  if (IsSplit(job.spec())) {
+    if (kept.rank() < 0 || kept.rank() >= kept.size() || kept.size() > kMaxWorkers ||
+        kept.size() % StagesOf(job.spec()) != 0)
+      return false;
+    member.parallel = ParallelRank::Of(job.spec(), kept.rank(), kept.size());
+  }
+  // Only an earlier coordinator can have written a record that this one has not seen.
+  const bool ahead =
+      job.barrier.task().generation() == 0 &&
+      WeightVersion::Of(theirs.written()) > WeightVersion::Of(job.progress.record().written());
+  if (ahead) AdoptRecord(tx, theirs);
+  member.weights = WeightVersion::Of(theirs.update().task());
+  if (kept.holds_gradient()) member.gradient = WeightVersion::Of(kept.task());
+  const bool missed_update = job.progress.record().update().verdict() == v1::VERDICT_APPLY &&
+                             member.gradient == job.progress.weights();
+  const bool useful = (job.IsCurrent(member) || missed_update) &&
+                      std::ssize(job.members()) < job.spec().workers().max();
+  if (!job.rejoin.OnConnected(member.name) && !ahead && !useful) return false;
+  AddMembers(tx, {std::move(member)});
+  ResendUpdate(tx);
+  if (job.holds_state()) job.rejoin.Shorten();
+  return true;
+}
+
+void LetGo(Transaction& tx, const std::vector<WorkerId>& workers) {
+  for (const WorkerId worker : workers) tx.job.membership.MarkLeaving(worker);
+}
+
+void TurnAway(Transaction& tx, int rank, const Status& why) {
+  const Member member = tx.job.members()[rank];
+  tx.Warn(fmt::format("worker {} cannot join: {}", member.name, Message(why)));
+  tx.job.membership.MarkUnfit(member.id);
+  tx.Release({member.id});
+}
+
+void ReleaseLeavers(Transaction& tx, const JobFacts& facts) {
+  std::vector<WorkerId> leavers;
+  for (const Member& member : tx.job.members()) {
+    if (member.leaving && (HoldersMayLeave(facts) || !tx.job.IsCurrent(member)) &&
+        !tx.job.checkpointer.AwaitsWriter(member.id))
+      leavers.push_back(member.id);
+  }
+  tx.Release(leavers);
+}
+
+void OnMemberLost(Transaction& tx, WorkerId worker, const std::string& name, const Status& why) {
+  JobParts& job = tx.job;
+  const bool held_state = job.holds_state();
+  const bool held_weights = std::ranges::any_of(job.members(), [&](const Member& member) {
+    return member.id == worker && job.IsCurrent(member);
+  });
+  tx.RemoveMember(worker);
+  // Its gradients are in the weights that the others go on with.
+  const int64_t compared = job.consistency.compared_step();
+  const bool unchecked = held_weights && job.holds_state() && job.step() > compared;
+  tx.Warn(fmt::format(
+              "lost worker {}{}{}", name, why.ok() ? "" : ": " + Message(why),
+              unchecked ? fmt::format("; its replica could not be checked after step {}", compared)
+                        : ""),
+          v1::WARNING_KIND_LOST_WORKER);
+  if (job.checkpointer.AwaitsWriter(worker)) AbandonCheckpoint(tx);
+  // The worker may have lost no more than its stream.
+  if (held_state && !job.holds_state() && job.step() > job.checkpoints.saved_step()) {
+    if (IsSplit(job.spec()))
+      job.restorer.ExplainRollback(
+          fmt::format("worker {} had the only copy of its part of the state", name));
+    job.rejoin.Await(name, kRedialGrace);
+  }
+}
+
+std::vector<WorkerId> PassTime(Transaction& tx, absl::Duration elapsed) {
+  JobParts& job = tx.job;
+  job.rejoin.OnTick(elapsed);
+  job.checkpointer.OnTick(elapsed);
+  if (const auto& absent = job.rejoin.absent(); !absent.empty())
+    job.lifecycle.Explain(
+        fmt::format("waiting for {} to come back", NamesText({absent.begin(), absent.end()})));
+  const std::optional<absl::Duration> idle =
+      job.watchdog.OnTick(elapsed, job.spec().workers().stall_seconds());
+  return idle ? OnStall(tx, *idle) : std::vector<WorkerId>();
+}
+
+}  // namespace halfstep::coordinator

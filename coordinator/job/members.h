@@ -1,0 +1,26 @@
+// How workers come to a job, come back to it, fall silent and go.
+#pragma once
+
+#include <vector>
+
+#include "coordinator/job/transaction.h"
+
+namespace halfstep::coordinator {
+
+// Takes in workers that the scheduler has given the job.
+void AddMembers(Transaction& tx, std::vector<Member> workers);
+// Takes back a worker that has reconnected, if what it has kept is of use or may yet be. Returns
+// whether it did.
+bool Readmit(Transaction& tx, Member member, const worker::v1::RejoinInfo& kept);
+// Has members leave at the first barrier at which that loses nothing.
+void LetGo(Transaction& tx, const std::vector<WorkerId>& workers);
+// Releases the member of `rank`, which cannot load the job, and keeps it from being offered again.
+void TurnAway(Transaction& tx, int rank, const Status& why);
+// Releases the members that are leaving and whose going loses nothing.
+void ReleaseLeavers(Transaction& tx, const JobFacts& facts);
+// A member's stream has ended. `why` is OK if the worker closed it.
+void OnMemberLost(Transaction& tx, WorkerId worker, const std::string& name, const Status& why);
+// Lets time pass. Returns the members that have held up the others, for the caller to dismiss.
+std::vector<WorkerId> PassTime(Transaction& tx, absl::Duration elapsed);
+
+}  // namespace halfstep::coordinator

@@ -1,0 +1,53 @@
+#include "coordinator/training/scores.h"
+
+#include <cmath>
+
+namespace halfstep::coordinator {
+namespace {
+
+template <typename Event>
+void ShowCommonKeys(const Totals& totals, Event& event) {
+  event.set_tokens(std::llround(totals.weight));
+  event.set_loss(totals.loss);
+  event.set_accuracy(totals.Find("accuracy").value_or(0 / totals.weight));
+}
+
+}  // namespace
+
+std::optional<double> Totals::Find(const std::string& name) const {
+  if (name == "loss") return loss;
+  const auto metric = metrics.find(name);
+  return metric == metrics.end() ? std::nullopt : std::optional(metric->second);
+}
+
+Totals TotalScores(Reports reports) {
+  Totals totals;
+  std::map<std::string, double> weighted;
+  for (const worker::v1::Report& report : reports) {
+    const worker::v1::Scores& own =
+        report.has_trained() ? report.trained().scores() : report.evaluated();
+    totals.loss += own.loss_sum();
+    totals.weight += own.weight();
+    for (const worker::v1::NamedSum& sum : own.sums())
+      (sum.weighted() ? weighted : totals.metrics)[sum.name()] += sum.value();
+  }
+  totals.loss /= totals.weight;
+  for (const auto& [name, sum] : weighted) totals.metrics[name] = sum / totals.weight;
+  return totals;
+}
+
+void ShowScores(const Totals& totals, v1::AttemptEvent& event) { ShowCommonKeys(totals, event); }
+
+void ShowScores(const Totals& totals, v1::ValidationEvent& event) {
+  ShowCommonKeys(totals, event);
+  event.set_perplexity(std::exp(totals.loss));
+  // Any other metric goes to the optional key of its name, if the history has one.
+  for (const auto& [name, value] : totals.metrics) {
+    const auto* key = v1::ValidationEvent::descriptor()->FindFieldByName(name);
+    if (key != nullptr && key->type() == google::protobuf::FieldDescriptor::TYPE_DOUBLE &&
+        key->has_presence())
+      v1::ValidationEvent::GetReflection()->SetDouble(&event, key, value);
+  }
+}
+
+}  // namespace halfstep::coordinator
