@@ -19,7 +19,7 @@ namespace halfstep {
 // error in one of them shows at the next Download.
 class Backend {
  public:
-  // Enough for matrix products to run at full speed. More would only cost memory.
+  // The batch sizes at which matrix products run at full speed. More would only cost memory.
   struct Appetite {
     int64_t tokens_per_pass = 0;
     int64_t logits_at_once = 0;
@@ -27,20 +27,22 @@ class Backend {
   static constexpr Appetite kCpuAppetite = {2048, 32 << 20};
   static constexpr Appetite kGpuAppetite = {8192, 512 << 20};
 
-  // The part of a GPU's memory that tensors never take. It is for CUDA's context, cuBLASLt's
-  // workspace and NCCL's buffers, with a margin. An estimate.
+  // Returns an estimate of the part of a GPU's `memory_bytes` that tensors must leave for CUDA's
+  // context, cuBLASLt's workspace and NCCL's buffers, with a margin.
   static constexpr int64_t GpuReserveBytes(int64_t memory_bytes) {
     return std::min(int64_t{2} << 30, memory_bytes / 4);
   }
 
+  // The facts about a device that never change.
   struct Traits {
     std::string kind;         // "cpu" or "cuda". A job's workers are all of one kind.
     std::string description;  // For people.
     std::string identity;     // Of a GPU: the same in every process that uses it.
     Appetite appetite;
     int64_t memory_bytes = 0;  // Of a GPU.
-    // A library computes its matrix products. So a bias may be added after a first rounding, and a
-    // gauge that keeps no counts sees rounded values: an overflow reads as infinity.
+    // True if a library computes the matrix products. A bias may then be added after a first
+    // rounding, and a monitor that keeps no counts sees rounded values: an overflow reads as
+    // infinity.
     bool rounds_products_early = false;
   };
 
@@ -49,41 +51,46 @@ class Backend {
   virtual const Traits& traits() const = 0;
   // Lets FP32 matrix products round their inputs to TF32. Refused where there is no such thing.
   virtual Status AllowTf32(bool allow) = 0;
-  // An error if the device is of no more use to this process.
+  // Returns an error if the device is of no more use to this process.
   virtual Status Health() = 0;
-  // The most operations a second that it can do in matrix products of this type, or 0 if that is
+  // Returns the device's peak operations a second in matrix products of `dtype`, or 0 if that is
   // not known. The first call may take a moment to measure it.
   virtual double PeakFlops(DType dtype) = 0;
 
   // Notes when the device gets to this point. Marks are numbered from 0, and may be set again.
   virtual void MarkTime(size_t mark) = 0;
-  // Once the device has been waited for; 0 if it cannot tell.
+  // Returns the time from mark `earlier` to mark `later`, or 0 if that is not known. The caller
+  // must have waited for the device.
   virtual double SecondsBetween(size_t earlier, size_t later) = 0;
 
-  // The most bytes a second that its memory can move, or 0 if that is not known.
+  // Returns the peak bytes a second of the device's memory, or 0 if that is not known.
   virtual double PeakBandwidth() { return 0; }
 
-  // Work that takes a far slower path than users would expect is never silent. `what` is a sentence
-  // for them, which says what is slow and why. Only the first few different ones are kept.
+  // Records that some work took a far slower path than users would expect. `what` is a sentence for
+  // them, which says what is slow and why. Only the first few different ones are kept.
   void NoteSlowPath(std::string what) {
     if (slow_paths_.size() < kMaxSlowPaths) slow_paths_.insert(std::move(what));
   }
-  // Those that were noted since the last call.
+  // Returns and forgets the slow paths noted since the last call.
   std::set<std::string> TakeSlowPaths() { return std::exchange(slow_paths_, {}); }
 
   // Names the work from here on for the vendor's profiler, if there is one. Null for none.
   virtual void Label(const char* /*phase*/) {}
 
-  // Uninitialised and aligned to 256 bytes. kResourceExhausted leaves the back end usable.
+  // Returns `bytes` of uninitialised memory, aligned to 256 bytes. kResourceExhausted leaves the
+  // back end usable.
   virtual StatusOr<std::byte*> Allocate(int64_t bytes) = 0;
+  // Frees `memory`, which Allocate returned for the same `bytes`.
   virtual void Free(std::byte* memory, int64_t bytes) = 0;
 
-  // `from` may be reused as soon as this returns.
+  // Copies host memory to the device. `from` may be reused as soon as the call returns.
   virtual void Upload(std::span<const std::byte> from, std::byte* to) = 0;
-  // Waits for all earlier work.
+  // Waits for all earlier work, copies device memory to the host, and returns any error so far.
   virtual Status Download(const std::byte* from, std::span<std::byte> to) = 0;
+  // Sets `bytes` of device `memory` to zero.
   virtual void Zero(std::byte* memory, int64_t bytes) = 0;
 
+  // Each overload of Run starts the kernel that kernels.h describes for its `args`.
   virtual void Run(const kernels::Measure& args) = 0;
   virtual void Run(const kernels::Matmul& args) = 0;
   virtual void Run(const kernels::ColumnSum& args) = 0;

@@ -13,6 +13,7 @@ class DryBackend final : public Backend {
  public:
   explicit DryBackend(const Appetite& appetite) : traits_{.kind = "dry", .appetite = appetite} {}
 
+  // Returns the most bytes that were allocated at once.
   int64_t peak_bytes() const { return peak_bytes_; }
 
   const Traits& traits() const override { return traits_; }

@@ -12,29 +12,29 @@
 
 namespace halfstep::kernels {
 
-// What a gauge has seen since it was zeroed.
-struct Reading {
+// What a TensorMonitor has seen since its stats were zeroed.
+struct TensorStats {
   float peak = 0;  // The largest magnitude. A NaN counts as larger than infinity.
   int32_t padding = 0;
   int64_t nonzero = 0;
   int64_t flushed = 0;  // Not zero, but stored as zero in FP16.
 };
-// A table of readings is an I64 tensor of this many columns, with one row for each.
-inline constexpr int64_t kReadingColumns = sizeof(Reading) / sizeof(int64_t);
+// A table of TensorStats is an I64 tensor of this many columns, with one row for each.
+inline constexpr int64_t kTensorStatsColumns = sizeof(TensorStats) / sizeof(int64_t);
 
 // Watches the values that a kernel stores, before they are rounded. Several kernels may share one.
-// A maximum and integer sums do not depend on order, so readings are repeatable too.
-struct Gauge {
-  Reading* reading = nullptr;  // In device memory; optional.
-  bool counts = false;         // Whether to keep `nonzero` and `flushed` too.
+// A maximum and integer sums do not depend on order, so the stats are repeatable too.
+struct TensorMonitor {
+  TensorStats* stats = nullptr;  // In device memory; optional.
+  bool counts = false;           // Whether to keep `nonzero` and `flushed` too.
 
-  constexpr explicit operator bool() const { return reading != nullptr; }
+  constexpr explicit operator bool() const { return stats != nullptr; }
 };
 
-// Only reads.
+// Feeds the values of `in` to `monitor`, and writes no tensor.
 struct Measure {
   Tensor in;
-  Gauge gauge;
+  TensorMonitor monitor;
 };
 
 // out = op(a) op(b) + bias + addend. `a` and `b` have one type. `out` has that type or FP32, and
@@ -48,11 +48,12 @@ struct Matmul {
   Tensor bias;    // [1, n], of out's type; optional.
   Tensor addend;  // [m, n], of out's type; optional. Pass `out` to accumulate.
   Tensor out;     // [m, n]
-  // Where Backend::Traits::rounds_products_early, a gauge without counts gets the peak after
+  // Where Backend::Traits::rounds_products_early, a monitor without counts gets the peak after
   // rounding. One with counts costs a second product, in FP32. Neither changes `out`.
-  Gauge gauge;
+  TensorMonitor monitor;
 };
 
+// Sums the rows of `in` into `out`: added to it if `accumulate`, otherwise overwriting it.
 struct ColumnSum {
   Tensor in;   // [rows, n]
   Tensor out;  // [1, n], FP32.
@@ -85,6 +86,7 @@ struct Norm {
   Tensor statistics;    // [rows, 2], FP32: the mean, and one over the deviation.
 };
 
+// The derivative of Norm. `in`, `gain`, `centers` and `statistics` are those of the forward pass.
 struct NormBackward {
   Tensor in;
   Tensor gain;
@@ -94,11 +96,12 @@ struct NormBackward {
   Tensor addend;  // Added to in_gradient; optional.
   Tensor in_gradient;
   Tensor gain_gradient;     // [1, n], FP32; optional.
-  Tensor bias_gradient;     // Likewise.
-  bool accumulate = false;  // Into the last two.
-  Gauge gauge;              // On in_gradient.
+  Tensor bias_gradient;     // [1, n], FP32; optional.
+  bool accumulate = false;  // Into gain_gradient and bias_gradient.
+  TensorMonitor monitor;    // On in_gradient.
 };
 
+// The activation functions: GELU by its tanh approximation or exactly, ReLU and SiLU.
 enum class Nonlinearity : uint8_t { kGeluTanh, kGeluErf, kRelu, kSilu };
 
 // out = function(in) factor
@@ -109,6 +112,7 @@ struct Activation {
   Tensor out;
 };
 
+// The derivative of Activation, with respect to `in` and to any `factor`.
 struct ActivationBackward {
   Nonlinearity function = Nonlinearity::kGeluTanh;
   Tensor in;
@@ -116,14 +120,14 @@ struct ActivationBackward {
   Tensor out_gradient;
   Tensor addend;  // Added to in_gradient; optional.
   Tensor in_gradient;
-  Gauge gauge;
+  TensorMonitor monitor;
   Tensor factor_gradient;  // If there is a factor.
-  Gauge factor_gauge;
+  TensorMonitor factor_monitor;
 };
 
-// Lays heads out as attention reads them: side by side, each `repeats` times, and turned by their
-// positions. In a head, element i and element i + pairs() turn together; those past the pairs are
-// copied. The two tensors do not overlap.
+// Applies rotary position embedding, and lays heads out as attention reads them: side by side, each
+// `repeats` times. In a head, element i and element i + pairs() rotate together; those past the
+// pairs are copied. `packed` and `spread` do not overlap.
 struct Rotary {
   Tensor packed;  // Head h is at column h * stride. Nothing between the heads is touched.
   Tensor spread;  // [rows, heads * repeats * head_size]
@@ -134,21 +138,22 @@ struct Rotary {
   Tensor positions;  // [1, rows], I32, if there are angles.
   // The derivative, from `spread` to `packed`: it sums the repeats and turns them back.
   bool backward = false;
-  Gauge gauge;
+  TensorMonitor monitor;
 
   constexpr int64_t heads() const { return spread.columns / (repeats * head_size); }
   constexpr int64_t pairs() const { return angles.columns / 2; }
-  // `count` columns of a head from its column `first`.
+  // Returns `count` columns of `head` in `packed`, from the head's column `first`.
   constexpr Tensor Packed(int64_t head, int64_t first, int64_t count) const {
     return packed.Columns({head * stride + first, head * stride + first + count});
   }
+  // Returns `count` columns of copy `repeat` of `head` in `spread`, from the head's column `first`.
   constexpr Tensor Spread(int64_t head, int64_t repeat, int64_t first, int64_t count) const {
     const int64_t begin = (head * repeats + repeat) * head_size + first;
     return spread.Columns({begin, begin + count});
   }
 };
 
-// A dropout mask. It is recomputed wherever it is needed, and is the same on every back end:
+// A dropout mask, which is recomputed wherever it is needed, and is the same on every back end:
 // an element stays if ColumnBits(RowKey(token's key, head), column) >= threshold().
 struct Dropout {
   float probability = 0;
@@ -169,7 +174,7 @@ struct DropoutAdd {
   Dropout dropout;
   Tensor addend;  // Optional.
   Tensor out;
-  Gauge gauge;
+  TensorMonitor monitor;
 };
 
 // How the rows of a packed tensor divide into sequences, none of them empty.
@@ -199,17 +204,19 @@ struct Attention {
   constexpr int64_t head_size() const { return query.columns / heads; }
 };
 
-// A query that sees one key gets a gradient of exactly zero. Rounding noise there would count as
-// underflow.
+// The derivative of Attention. A query that sees one key gets a gradient of exactly zero, since
+// rounding noise there would count as underflow.
 struct AttentionBackward {
   Attention forward;  // As it ran, with its results.
   Tensor out_gradient;
   Tensor query_gradient;
   Tensor key_gradient;
   Tensor value_gradient;
-  Gauge gauge;  // On those three. The scores' gradients, which are rounded too, add to its peak.
+  TensorMonitor
+      monitor;  // On those three. The scores' gradients, which are rounded too, add to its peak.
 };
 
+// The target of a row that CrossEntropy does not score, as PyTorch's ignore_index.
 inline constexpr int32_t kIgnoredTarget = -100;
 
 // Softmax cross-entropy of each row. A row whose target is kIgnoredTarget gives zeros.
@@ -220,7 +227,7 @@ struct CrossEntropy {
   // The shape of `logits`, in any type; optional. Gets gradient_scale (softmax - one-hot).
   Tensor gradient;
   float gradient_scale = 1;
-  Gauge gauge;  // On the gradient.
+  TensorMonitor monitor;  // On the gradient.
   // The share of the one-hot that is spread over all classes, in the loss and in the gradient.
   float smoothing = 0;
 };
@@ -232,21 +239,21 @@ struct Axpby {
   float beta = 1;
   Tensor y;  // Optional.
   Tensor out;
-  Gauge gauge;
+  TensorMonitor monitor;
 };
 
-// Integer sums, unlike those of floats, do not depend on their order. One unit stands for this.
+// The value of one unit in a fixed-point sum. Integer sums do not depend on their order.
 inline constexpr float kFixedPointUnit = 0x1p-44F;
 
 // sums += scale x, rounded to the nearest unit. A value that is not within `limit` adds nothing,
-// and shows in the gauge.
+// and shows in the monitor.
 struct FixedPointAdd {
   Tensor x;  // [1, n], FP32.
   float scale = 1;
   float limit = 0;          // Below 2^63 units.
   Tensor sums;              // [1, n], I64.
   bool accumulate = false;  // Otherwise they start at zero.
-  Gauge gauge;              // On scale x. It keeps no counts.
+  TensorMonitor monitor;    // On scale x; keeps no counts.
 };
 
 // out = scale times the value that the sums stand for.
@@ -268,6 +275,7 @@ struct Digest {
   }
 };
 
+// The elements in one unit of Chunk::shift.
 inline constexpr int64_t kChunkShift = 128;
 
 // A run of a flat buffer that lies within one parameter.
@@ -278,7 +286,7 @@ struct Chunk {
   float rate_factor = 1;  // Multiplies the learning rate.
   int32_t shift = 0;      // In units of kChunkShift, for a buffer that has only part of a model.
 
-  // Where it would begin in a buffer that has all.
+  // Returns where the chunk would begin in a buffer that has the whole model.
   constexpr int64_t place() const { return begin + shift * kChunkShift; }
 };
 // A table of chunks is an I64 tensor of this many columns, with one row for each.
@@ -293,10 +301,11 @@ struct GradientStatistics {
   Tensor out;  // [chunks, 2], FP32: the sum of squares, and the largest magnitude.
 };
 
+// The optimizers that OptimizerUpdate implements.
 enum class UpdateRule : uint8_t {
   kAdamW,  // Decay shrinks the weight.
   kAdam,   // Decay is added to the gradient.
-  kSgd,    // Likewise; beta1 is the momentum.
+  kSgd,    // Decay is added to the gradient; beta1 is the momentum.
 };
 
 // One pass that unscales and clips the gradient, updates moments and masters as torch.optim does,
@@ -319,7 +328,8 @@ struct OptimizerUpdate {
   // An FP16 master's element i of a chunk draws ColumnBits(ChildKey(rounding_key, chunk.place()),
   // i).
   uint64_t rounding_key = 0;
-  Tensor peaks;  // [chunks, 1], FP32: the largest magnitude among the new values, as in a Reading.
+  Tensor
+      peaks;  // [chunks, 1], FP32: the largest magnitude among the new values, as in TensorStats.
   // [1, 2], I64; optional. The low half of the first gets the sum of StateTerm over the state as it
   // was read added to it, modulo 2^32, and that of the second the sum over the state as written.
   Tensor checksums;

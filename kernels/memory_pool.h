@@ -12,7 +12,7 @@ namespace halfstep {
 // Keeps released device memory for reuse, so that a step that repeats allocates nothing, on the
 // device or on the host. Reuse is safe at once because a back end runs its calls in order.
 //
-// For one thread. It must outlive the blocks that it hands out.
+// For one thread. The pool must outlive the blocks that it hands out.
 class MemoryPool {
  public:
   explicit MemoryPool(Backend& backend) : backend_(backend) {}
@@ -20,15 +20,15 @@ class MemoryPool {
   MemoryPool& operator=(const MemoryPool&) = delete;
   ~MemoryPool() { Trim(); }
 
-  // The block returns to the pool when its last owner lets go.
+  // Returns a block of at least `bytes`, which goes back to the pool when its last owner lets go.
   StatusOr<std::shared_ptr<std::byte>> Take(int64_t bytes);
 
   // Gives the idle blocks back to the back end.
   void Trim();
 
-  // In use or idle.
+  // Returns the size of all blocks, in use or idle.
   int64_t held_bytes() const { return held_bytes_; }
-  // It never holds more than this.
+  // Returns the most memory that the pool may hold.
   int64_t limit_bytes() const { return limit_bytes_; }
   void set_limit_bytes(int64_t bytes) { limit_bytes_ = bytes; }
 

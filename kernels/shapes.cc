@@ -44,7 +44,7 @@ void CheckChunks(const Tensor& chunks, const Tensor& gradient) {
 
 }  // namespace
 
-void CheckShapes(const Measure& args) { HS_CHECK(Floats(args.in) && args.gauge); }
+void CheckShapes(const Measure& args) { HS_CHECK(Floats(args.in) && args.monitor); }
 
 void CheckShapes(const Matmul& args) {
   const int64_t m = args.out.rows;
@@ -150,7 +150,7 @@ void CheckShapes(const Axpby& args) {
 void CheckShapes(const FixedPointAdd& args) {
   HS_CHECK(Is(args.x, DType::kF32, 1, args.x.columns) &&
            Is(args.sums, DType::kI64, 1, args.x.columns));
-  HS_CHECK(args.limit / kFixedPointUnit < 0x1p63F && !args.gauge.counts);
+  HS_CHECK(args.limit / kFixedPointUnit < 0x1p63F && !args.monitor.counts);
 }
 
 void CheckShapes(const FixedPointRead& args) {

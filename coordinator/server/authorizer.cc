@@ -48,7 +48,7 @@ Status Authorizer::Load() {
   const std::lock_guard lock(mutex_);
   for (auto& [hash, caller] : callers) {
     if (const auto old = callers_.find(hash); old != callers_.end())
-      caller.rested = old->second.rested;
+      caller.refill_time = old->second.refill_time;
   }
   callers_ = std::move(callers);
   return OkStatus();
@@ -110,9 +110,10 @@ Status Authorizer::Admit(grpc::ServerContext& call, Role needed) {
   HS_ASSIGN_OR_RETURN(Caller * caller, Identify(call, needed));
   if (rate_ == 0) return OkStatus();
   const absl::Time now = absl::Now();
-  const absl::Duration debt =
-      std::clamp(caller->rested - now, absl::ZeroDuration(), kBurst + absl::Seconds(1 / rate_));
-  caller->rested = now + debt + (debt <= kBurst ? absl::Seconds(1 / rate_) : absl::ZeroDuration());
+  const absl::Duration debt = std::clamp(caller->refill_time - now, absl::ZeroDuration(),
+                                         kBurst + absl::Seconds(1 / rate_));
+  caller->refill_time =
+      now + debt + (debt <= kBurst ? absl::Seconds(1 / rate_) : absl::ZeroDuration());
   if (debt <= kBurst) return OkStatus();
   call.AddTrailingMetadata(kRetryTrailer,
                            std::to_string(absl::ToInt64Milliseconds(debt - kBurst) + 1));

@@ -55,8 +55,9 @@ void ClusterMetrics::Observe(const v1::Job& job, const v1::Event& event) {
   }
 }
 
-void ClusterMetrics::Observe(const StepMetrics& meter) {
-  if (const auto job = jobs_.find(meter.job_id); job != jobs_.end()) job->second.Observe(meter);
+void ClusterMetrics::Observe(const StepMetrics& step_metrics) {
+  if (const auto job = jobs_.find(step_metrics.job_id); job != jobs_.end())
+    job->second.Observe(step_metrics);
 }
 
 void ClusterMetrics::OnWorkerJoined(const std::string& name) {

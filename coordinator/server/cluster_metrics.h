@@ -12,14 +12,20 @@ namespace halfstep::coordinator {
 // stays for a day. For one thread at a time.
 class ClusterMetrics {
  public:
+  // Adds the cluster's series to `registry`, which must outlive this object.
   explicit ClusterMetrics(prometheus::Registry& registry);
 
+  // Updates the series of `job` from `event`, or drops them if the job has ended.
   void Observe(const v1::Job& job, const v1::Event& event);
-  void Observe(const StepMetrics& meter);
+  // Adds one attempt's timings to the series of its job, if that has any.
+  void Observe(const StepMetrics& step_metrics);
+  // Sets halfstep_job_state for `job`.
   void ShowState(const v1::Job& job);
+  // Drops halfstep_job_state for the deleted job `job_id`.
   void Forget(const std::string& job_id) { states_.erase(job_id); }
+  // Counts a connection of the worker `name` in halfstep_joins_total.
   void OnWorkerJoined(const std::string& name);
-  // Also drops the series whose time is up.
+  // Recounts the workers and jobs of `cluster`, and drops the series that have expired by `now`.
   void Count(const Cluster& cluster, absl::Time now);
 
  private:

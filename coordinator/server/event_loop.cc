@@ -40,12 +40,12 @@ void EventLoop::Handle(absl::FunctionRef<void(Context&)> event) {
 }
 
 StatusOr<v1::WatchJobResponse> EventLoop::Read(const std::string& job, int64_t after_index,
-                                               int64_t most) {
+                                               int64_t max_events) {
   if (after_index < 0) return Invalid("after_index is {}, but must not be negative", after_index);
   const std::lock_guard lock(mutex_);
   HS_ASSIGN_OR_RETURN(const v1::Job* view, cluster_->jobs().Get(job));
   HS_ASSIGN_OR_RETURN(std::vector<v1::Event> events,
-                      journal_.ReadEvents(view->id(), after_index, most));
+                      journal_.ReadEvents(view->id(), after_index, max_events));
   v1::WatchJobResponse response;
   *response.mutable_job() = *view;
   for (v1::Event& event : events) *response.add_events() = std::move(event);
@@ -143,7 +143,8 @@ void EventLoop::Act(Effect& effect) {
                        LogLine(Severity::kWarning, Message(status));
                    });
                  },
-                 [&](StepMetrics& meter) { metrics_.Observe(meter); }, [](auto& /*recorded*/) {}},
+                 [&](StepMetrics& step_metrics) { metrics_.Observe(step_metrics); },
+                 [](auto& /*recorded*/) {}},
       effect);
 }
 

@@ -19,9 +19,11 @@ namespace halfstep::coordinator {
 class WorkerLink {
  public:
   virtual ~WorkerLink() = default;
+  // Queues `message` for the worker.
   virtual void Send(std::shared_ptr<const worker::v1::ConnectResponse> message) = 0;
-  // Ends the stream, after what was sent.
+  // Ends the stream with `status`, after the messages already queued.
   virtual void Close(const Status& status) = 0;
+  // Ends the stream at once.
   virtual void Cancel() = 0;
 };
 
@@ -30,13 +32,14 @@ class WorkerLink {
 // does.
 class EventLoop {
  public:
+  // Rebuilds the cluster from `saved`, and writes to `store`. `metrics` must outlive the loop.
   EventLoop(Store store, SavedState saved, Sandbox sandbox, Timeouts timeouts,
             ClusterMetrics& metrics);
   ~EventLoop();
 
   const Sandbox& sandbox() const { return sandbox_; }
 
-  // Returns work(cluster, context), after its effects.
+  // Runs work(cluster, context) under the lock, carries out its effects, and returns its result.
   template <typename Work>
   auto Call(Work work) {
     const std::lock_guard lock(mutex_);
@@ -46,20 +49,28 @@ class EventLoop {
     return result;
   }
 
+  // Returns a copy of what the unfinished jobs read and write on the volume.
   std::vector<Use> Uses() {
     return Call([](Cluster& cluster, Context& /*context*/) { return UsesOf(cluster); });
   }
 
-  // The job as it is now, with up to `most` of its events.
-  StatusOr<v1::WatchJobResponse> Read(const std::string& job, int64_t after_index, int64_t most);
+  // Returns `job`, an id or a name, as it is now, with up to `max_events` events after
+  // `after_index`.
+  StatusOr<v1::WatchJobResponse> Read(const std::string& job, int64_t after_index,
+                                      int64_t max_events);
 
+  // Offers the cluster the worker `id`, which sent `hello` from `host`. Closes `link` on a refusal.
   void OnWorkerJoined(WorkerId id, const std::shared_ptr<WorkerLink>& link,
                       const worker::v1::Hello& hello, const std::string& host);
+  // Gives the cluster a `message` from the worker `id`.
   void OnWorkerMessage(WorkerId id, worker::v1::ConnectRequest message);
+  // Tells the cluster that the stream of the worker `id` has ended.
   void OnWorkerLost(WorkerId id);
+  // Retries failed writes, lets the cluster check its timeouts, and refreshes the metrics.
   void OnTick();
 
-  // From here on the core hears nothing, so jobs do not take our own shutdown for lost workers.
+  // Cancels the workers' streams and ignores all later worker, disk and timer events, so that jobs
+  // do not take the coordinator's own shutdown for lost workers.
   void Freeze();
 
  private:

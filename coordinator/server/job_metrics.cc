@@ -29,10 +29,10 @@ JobMetrics::JobMetrics(prometheus::Registry& registry, const v1::Job& job)
     : series_(registry, LabelsOf(job)),
       attempts_(series_, "halfstep_"),
       segments_(series_),
-      least_scale_(
+      min_scale_(
           series_.AddGauge("halfstep_loss_scale_min",
                            "The least loss scale in the two minutes up to the last attempt.")),
-      greatest_scale_(
+      max_scale_(
           series_.AddGauge("halfstep_loss_scale_max",
                            "The greatest loss scale in the two minutes up to the last attempt.")),
       total_steps_(
@@ -83,8 +83,8 @@ void JobMetrics::ObserveScale(absl::Time time, double scale) {
   recent_scales_[scale] = time;
   const auto is_old = [&](const auto& entry) { return entry.second < time - kDipMemory; };
   std::erase_if(recent_scales_, is_old);
-  least_scale_.Set(recent_scales_.begin()->first);
-  greatest_scale_.Set(recent_scales_.rbegin()->first);
+  min_scale_.Set(recent_scales_.begin()->first);
+  max_scale_.Set(recent_scales_.rbegin()->first);
 }
 
 void JobMetrics::ObserveValidation(const v1::ValidationEvent& validation) {
@@ -132,24 +132,25 @@ void JobMetrics::Observe(const v1::Job& job, const v1::Event& event) {
     checkpoint_time_.Set(seconds);
 }
 
-void JobMetrics::Observe(const StepMetrics& meter) {
-  const worker::v1::StepTimings& timings = meter.timings;
+void JobMetrics::Observe(const StepMetrics& step_metrics) {
+  const worker::v1::StepTimings& timings = step_metrics.timings;
   phases_.at("forward")->Increment(timings.forward_seconds());
   phases_.at("backward")->Increment(timings.backward_seconds());
   phases_.at("reduce")->Increment(timings.reduce_seconds());
   phases_.at("update")->Increment(timings.update_seconds());
   if (timings.peak_flops() > 0) peak_flops_.Set(timings.peak_flops());
-  if (meter.applied) operations_.Increment(timings.operations());
+  if (step_metrics.applied) operations_.Increment(timings.operations());
   const bool has_room =
-      stragglers_.size() < kMaxStragglerLabels || stragglers_.contains(meter.straggler);
-  const auto [entry, is_new] = stragglers_.try_emplace(has_room ? meter.straggler : "(others)");
+      stragglers_.size() < kMaxStragglerLabels || stragglers_.contains(step_metrics.straggler);
+  const auto [entry, is_new] =
+      stragglers_.try_emplace(has_room ? step_metrics.straggler : "(others)");
   if (is_new) {
     entry->second = &series_.AddCounter(
         "halfstep_straggler_seconds_total",
         "By how much a worker's passes outlasted the median's, when they were the longest.",
         {{"worker", entry->first}});
   }
-  entry->second->Increment(meter.lag_seconds);
+  entry->second->Increment(step_metrics.lag_seconds);
 }
 
 }  // namespace halfstep::coordinator

@@ -12,9 +12,11 @@ namespace halfstep::coordinator {
 
 // A scale that dips for one attempt stays in halfstep_loss_scale_min for this long.
 inline constexpr absl::Duration kDipMemory = absl::Minutes(2);
+// The most workers that get a straggler label of their own. The rest share "(others)".
 inline constexpr size_t kMaxStragglerLabels = 64;
 
-// The label `job` is Prometheus's own, for the scrape target.
+// Returns the labels of every series of `job`. The label `job` itself is Prometheus's own, for the
+// scrape target.
 inline SeriesSet::Labels LabelsOf(const v1::Job& job) {
   return {{"job_id", job.id()}, {"job_name", job.spec().name()}};
 }
@@ -22,10 +24,13 @@ inline SeriesSet::Labels LabelsOf(const v1::Job& job) {
 // The series of one job that is at work. For one thread at a time.
 class JobMetrics {
  public:
+  // Adds the series of `job` to `registry`, until this object is destroyed.
   JobMetrics(prometheus::Registry& registry, const v1::Job& job);
 
+  // Updates the series from `event`, the latest in the history of `job`.
   void Observe(const v1::Job& job, const v1::Event& event);
-  void Observe(const StepMetrics& meter);
+  // Adds one attempt's phase times, operations and straggler lag.
+  void Observe(const StepMetrics& step_metrics);
 
  private:
   void ObserveScale(absl::Time time, double scale);
@@ -34,8 +39,8 @@ class JobMetrics {
   SeriesSet series_;
   AttemptMetrics attempts_;
   SegmentMetrics segments_;
-  prometheus::Gauge& least_scale_;
-  prometheus::Gauge& greatest_scale_;
+  prometheus::Gauge& min_scale_;
+  prometheus::Gauge& max_scale_;
   prometheus::Gauge& total_steps_;
   prometheus::Gauge& validation_loss_;
   prometheus::Gauge& checkpoint_step_;

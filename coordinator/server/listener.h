@@ -8,7 +8,8 @@
 
 namespace halfstep::coordinator {
 
-// In PEM; both or neither. New connections get what the files hold by then.
+// The paths of a certificate and its key, in PEM; both or neither. New connections get what the
+// files hold by then.
 struct TlsFiles {
   std::string certificate;
   std::string key;

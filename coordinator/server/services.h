@@ -1,4 +1,4 @@
-// The gRPC services. The shell and the gate must outlive them.
+// The gRPC services. The EventLoop and the Authorizer must outlive them.
 #pragma once
 
 #include <grpcpp/impl/codegen/service_type.h>
@@ -12,21 +12,24 @@ namespace halfstep::coordinator {
 
 class EventLoop;
 
+// Returns the implementation of halfstep.v1.JobService.
 std::unique_ptr<grpc::Service> MakeJobService(EventLoop& loop, Authorizer& authorizer);
-// It keeps clients out of `state_folder`, should that be on the volume.
+// Returns the implementation of halfstep.v1.VolumeService, on the volume of `loop`'s sandbox.
 std::unique_ptr<grpc::Service> MakeVolumeService(EventLoop& loop, Authorizer& authorizer);
 
-// Serves every worker's stream on one thread. Destroy it after the server has shut down, and shut
-// that down after the shell is frozen.
+// Serves every worker's stream on one thread. To stop: freeze the EventLoop, shut the server down,
+// and then call Stop.
 class WorkerService {
  public:
+  // Creates the service and adds it to `builder`, before the server starts.
   static std::unique_ptr<WorkerService> Register(EventLoop& loop, Authorizer& authorizer,
                                                  grpc::ServerBuilder& builder);
   virtual ~WorkerService() = default;
 
-  // Once the server has started.
+  // Starts to accept streams. Call once the server has started.
   virtual void Start() = 0;
-  // After the server has shut down, and before it is destroyed, since streams call into it.
+  // Stops the service's thread. Call after the server has shut down, and before the server is
+  // destroyed, since streams call into it.
   virtual void Stop() = 0;
 };
 

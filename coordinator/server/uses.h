@@ -18,13 +18,16 @@ struct Use {
   bool failed = false;  // The job writes nothing, and needs `inputs` only to be resumed.
 };
 
-// A copy, since the checks touch the disk and so must not hold the core's lock.
+// Returns the uses of the unfinished jobs, and of failed ones that need their frozen weights to
+// resume. The result is a copy, since the checks touch the disk and so must not hold the core's
+// lock.
 std::vector<Use> UsesOf(const Cluster& cluster);
 
-// These refuse, with kFailedPrecondition, to have `path` or anything in it changed. The model's
-// folder does not count as written, since people put files of their own beside the model.
+// Returns kFailedPrecondition if `path` overlaps what one of `uses` writes. The model's folder does
+// not count as written, since people put files of their own beside the model.
 Status CheckNotWritten(const Sandbox& sandbox, const std::vector<Use>& uses, const Path& path);
-// A worker that joins a job reads its inputs again. The job `except` is not asked.
+// Returns kFailedPrecondition if `path` overlaps an input of one of `uses`, other than the job
+// `except`. Inputs must stay, since a worker that joins a job reads them again.
 Status CheckNotRead(const Sandbox& sandbox, const std::vector<Use>& uses, const Path& path,
                     const std::string& except = "");
 

@@ -14,7 +14,8 @@ namespace {
 // A completion queue's tag, which is called once and then deleted.
 using Continuation = std::function<void(bool ok)>;
 
-// One worker's stream. Its pending operations own it, and so does the shell while it is a member.
+// One worker's stream. Its pending operations own it, and so does the event loop while it is a
+// member.
 class WorkerStream final : public WorkerLink, public std::enable_shared_from_this<WorkerStream> {
  public:
   WorkerStream(EventLoop& loop, Authorizer& authorizer, WorkerId id)

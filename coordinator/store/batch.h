@@ -15,11 +15,11 @@ struct Batch {
   std::map<std::string, store::v1::JobRecord> records;
   std::optional<store::v1::Cordons> cordons;
 
-  // If so, it must be on disk before any later effect is carried out.
+  // Returns whether the batch must be on disk before any later effect is carried out.
   bool durable() const { return !records.empty() || cordons.has_value(); }
   bool empty() const { return events.empty() && progress_records.empty() && !durable(); }
 
-  // Moves the effect in, if it is a write.
+  // Moves `effect` into the batch and returns true if it is a write; otherwise leaves it alone.
   bool Take(Effect& effect) {
     if (auto* append = std::get_if<AppendEvent>(&effect)) {
       events.push_back(std::move(*append));

@@ -64,10 +64,11 @@ Status Journal::Mirror(const v1::Job& job, const v1::Event& event) {
 }
 
 StatusOr<std::vector<v1::Event>> Journal::ReadEvents(const std::string& job_id, int64_t after_index,
-                                                     int64_t most) {
-  HS_ASSIGN_OR_RETURN(std::vector<v1::Event> events, store_.ReadEvents(job_id, after_index, most));
+                                                     int64_t max_events) {
+  HS_ASSIGN_OR_RETURN(std::vector<v1::Event> events,
+                      store_.ReadEvents(job_id, after_index, max_events));
   for (const AppendEvent& unwritten : batch_.events) {
-    if (std::ssize(events) >= most) break;
+    if (std::ssize(events) >= max_events) break;
     if (unwritten.job_id == job_id && unwritten.event.index() > after_index)
       events.push_back(unwritten.event);
   }

@@ -17,15 +17,20 @@ namespace halfstep::coordinator {
 // fails, the process ends, since to go on would be to announce what a restart would forget.
 class Journal {
  public:
+  // `sandbox` must outlive the journal.
   Journal(Store store, const Sandbox& sandbox) : store_(std::move(store)), sandbox_(sandbox) {}
 
+  // Returns the pending writes, for the caller to add to.
   Batch& batch() { return batch_; }
-  // After a failure it does nothing more until Retry, unless the batch is durable.
+  // Writes the pending batch, and copies its events to the files of the jobs in `cluster`. After a
+  // failure, Flush does nothing until Retry succeeds, unless the batch is durable.
   void Flush(const Cluster& cluster);
+  // Writes the pending batch as Flush does, even after a failure.
   void Retry(const Cluster& cluster);
 
+  // Returns up to `max_events` events of `job_id` after `after_index`, including unwritten ones.
   StatusOr<std::vector<v1::Event>> ReadEvents(const std::string& job_id, int64_t after_index,
-                                              int64_t most);
+                                              int64_t max_events);
 
  private:
   struct Copies {

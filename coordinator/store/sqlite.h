@@ -19,31 +19,37 @@ namespace halfstep::coordinator {
 // A SQLite connection, for one thread at a time. Values are always bound, never spliced into SQL.
 class Database {
  public:
+  // Marks bytes that are to be bound as a BLOB rather than as text.
   struct Blob {
     std::string_view bytes;
   };
+  // The value of one `?` in a statement.
   using Value = std::variant<int64_t, std::string_view, Blob>;
 
+  // One row of a result, valid only inside Query's callback. Columns count from 0.
   class Row {
    public:
     explicit Row(sqlite3_stmt* statement) : statement_(statement) {}
     int64_t Integer(int column) const;
-    // Good until the next row.
+    // Returns the text or blob in `column`. The view is valid until the next row.
     std::string_view Bytes(int column) const;
 
    private:
     sqlite3_stmt* statement_;
   };
 
+  // Opens the database at `path`, creating it if it is missing.
   static StatusOr<Database> Open(const Path& path);
 
-  // Any number of statements, which are not cached.
+  // Runs any number of statements in `sql`, without caching them.
   Status Script(const char* sql);
-  // One statement, prepared once.
+  // Runs the one statement `sql` with `values` bound, and calls `on_row` for each row. The
+  // statement is prepared once and cached.
   Status Query(const std::string& sql, std::initializer_list<Value> values,
                absl::FunctionRef<Status(const Row&)> on_row);
+  // Runs `sql` as Query does, and ignores any rows.
   Status Execute(const std::string& sql, std::initializer_list<Value> values = {});
-  // Commits if `body` succeeds, and rolls back otherwise.
+  // Runs `body` in a transaction: commits if it succeeds, and rolls back otherwise.
   Status Transact(absl::FunctionRef<Status()> body);
 
  private:

@@ -136,11 +136,11 @@ Status Store::Write(const Batch& batch) {
 }
 
 StatusOr<std::vector<v1::Event>> Store::ReadEvents(const std::string& job_id, int64_t after_index,
-                                                   int64_t most) {
+                                                   int64_t max_events) {
   std::vector<v1::Event> events;
   HS_RETURN_IF_ERROR(database_.Query(
       "SELECT event FROM events WHERE job_id = ? AND position > ? ORDER BY position LIMIT ?",
-      {job_id, after_index, most},
+      {job_id, after_index, max_events},
       [&](const Database::Row& row) { return Parse(row.Bytes(0), events.emplace_back()); }));
   return events;
 }

@@ -7,6 +7,7 @@
 
 namespace halfstep::coordinator {
 
+// The format that this release writes, kept in SQLite's user_version. A later one is refused.
 inline constexpr int kDatabaseFormatVersion = 3;
 
 // Jobs and their histories, in the state folder's SQLite database. For one thread at a time.
@@ -16,14 +17,16 @@ class Store {
   // other coordinators.
   static StatusOr<Store> Open(const Path& state_folder);
 
+  // Reads every job, brought up to date with its events, and the progress records and cordons.
   StatusOr<SavedState> Load();
 
-  // A durable batch is synced, and with it all before. Any other survives the death of the process,
-  // but not always that of the machine.
+  // Writes `batch` in one transaction. A durable batch is synced, and with it all before. Any other
+  // survives the death of the process, but not always that of the machine.
   Status Write(const Batch& batch);
 
+  // Returns up to `max_events` events of `job_id` after `after_index`, oldest first.
   StatusOr<std::vector<v1::Event>> ReadEvents(const std::string& job_id, int64_t after_index,
-                                              int64_t most);
+                                              int64_t max_events);
 
  private:
   Store(File lock, Database database) : lock_(std::move(lock)), database_(std::move(database)) {}

@@ -8,11 +8,12 @@ namespace halfstep::coordinator {
 // A job's scalars, as an event file for TensorBoard.
 class TensorBoardFile {
  public:
-  // Starts a new file in the folder, named after the first event that it will get.
+  // Starts a new file in `folder`, named after the event `first`, which the caller then appends.
   static StatusOr<TensorBoardFile> Create(const Path& folder, const v1::Event& first);
 
-  // Whether an event has anything to show.
+  // Returns whether `event` has anything to show in TensorBoard.
   static bool Shows(const v1::Event& event);
+  // Writes the scalars of `event`.
   Status Append(const v1::Event& event);
 
  private:

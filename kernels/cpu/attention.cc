@@ -273,7 +273,7 @@ class Backward {
         ScaleQueries(query_sums_, head_.size, q,
                      hn::IfThenZeroElse(sees_one_key, Splat(args_.forward.scale)));
       }
-      NarrowTransposed(query_sums_, head_.Slice(args_.query_gradient, rows), args_.gauge);
+      NarrowTransposed(query_sums_, head_.Slice(args_.query_gradient, rows), args_.monitor);
     }
     StoreByKey(key_sums_, args_.forward.scale, args_.key_gradient);
     StoreByKey(value_sums_, 1, args_.value_gradient);
@@ -299,7 +299,7 @@ class Backward {
 
   // Replaces scores by weights, and the weights' gradients by the scores'.
   void DifferentiateSoftmax(Range tile, int64_t queries) {
-    Meter meter({.reading = args_.gauge.reading});
+    Meter meter({.stats = args_.monitor.stats});
     const DType dtype = args_.forward.value.dtype;
     for (int64_t q = 0; q < kQueryTile; q += kLanes) {
       const Vector log_sum_exp = Load(&log_sum_exp_[q]);
@@ -335,8 +335,8 @@ class Backward {
 
   void StoreByKey(const float* sums, float scale, const Tensor& gradient) const {
     const Tensor slice = head_.Slice(gradient, head_.key_rows);
-    const auto store = [=, stride = head_.stride, gauge = args_.gauge]<typename R>() HWY_ATTR {
-      Meter meter(gauge);
+    const auto store = [=, stride = head_.stride, monitor = args_.monitor]<typename R>() HWY_ATTR {
+      Meter meter(monitor);
       for (int64_t key = 0; key < slice.rows; ++key) {
         const R row(slice, key);
         for (int64_t f = 0; f < slice.columns; f += kLanes)

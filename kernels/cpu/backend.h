@@ -6,8 +6,8 @@
 
 namespace halfstep::cpu {
 
-// The CPU back end. Its calls have ended when they return, and its memory is the host's. With
-// `threads` 0 it uses every core that the process may.
+// Returns the CPU back end, whose calls are synchronous and whose memory is the host's. `threads`
+// of 0 means every core that the process may use.
 std::unique_ptr<Backend> MakeBackend(int threads);
 
 }  // namespace halfstep::cpu

@@ -82,7 +82,7 @@ void ScoreRow(const kernels::CrossEntropy& args, int64_t row, float* work) {
   work[target] = args.smoothing * total - others;
   const Vector even = Splat(args.gradient_scale * args.smoothing / static_cast<float>(classes));
   const Vector scale = Splat(args.gradient_scale / total);
-  Meter meter(args.gauge);
+  Meter meter(args.monitor);
   for (int64_t c = 0; c < classes; c += kLanes)
     meter.Store(gradient, c, hn::MulSub(Load(work + c), scale, even));
 }

@@ -100,8 +100,8 @@ void ActivateRow(const kernels::ActivationBackward& args, int64_t row) {
   const R addend(args.addend, row);
   const R out(args.in_gradient, row);
   const R factor_out(args.factor_gradient, row);
-  Meter meter(args.gauge);
-  Meter factor_meter(args.factor_gauge);
+  Meter meter(args.monitor);
+  Meter factor_meter(args.factor_monitor);
   ForEachValue<kFunction>(in, args.in.columns, [&](int64_t c, Vector value, Vector slope) HWY_ATTR {
     Vector gradient = incoming.Load(c);
     if (factor) {
@@ -152,7 +152,7 @@ void RunDropoutAdd(const kernels::DropoutAdd& args, ThreadPool& pool) {
     const Row in(args.in, row);
     const Row addend(args.addend, row);
     const Row out(args.out, row);
-    Meter meter(args.gauge);
+    Meter meter(args.monitor);
     Words columns = hn::Iota(kWords, 0);
     for (int64_t c = 0, end = args.in.columns; c < end; c += kLanes) {
       const Vector kept = DropoutFactors(low, high, columns, threshold, gain);
@@ -169,7 +169,7 @@ void RunAxpby(const kernels::Axpby& args, ThreadPool& pool) {
     const Row x(args.x, row);
     const Row y(args.y, row);
     const Row out(args.out, row);
-    Meter meter(args.gauge);
+    Meter meter(args.monitor);
     for (int64_t c = 0, end = args.x.columns; c < end; c += kLanes) {
       const Vector scaled = hn::Mul(alpha, x.Load(c));
       meter.Store(out, c, y ? hn::MulAdd(beta, y.Load(c), scaled) : scaled);
@@ -180,7 +180,7 @@ void RunAxpby(const kernels::Axpby& args, ThreadPool& pool) {
 void RunMeasure(const kernels::Measure& args, ThreadPool& pool) {
   ForEachRow(args.in, pool, [&](int64_t row) HWY_ATTR {
     const Row in(args.in, row);
-    Meter meter(args.gauge);
+    Meter meter(args.monitor);
     for (int64_t c = 0, end = args.in.columns; c < end; c += kLanes) meter.Note(in, c, in.Load(c));
   });
 }

@@ -24,7 +24,7 @@ void RunFixedPointAdd(const kernels::FixedPointAdd& args, ThreadPool& pool) {
     const Range part = BlockOf(args.x, block);
     const Row x(args.x.Columns(part), 0);
     float* units = scratch.Floats(kBlock);
-    Meter meter(args.gauge);
+    Meter meter(args.monitor);
     for (int64_t i = 0; i < part.size(); i += kLanes) {
       const Vector value = hn::Mul(x.Load(i), Splat(args.scale));
       meter.Note(x, i, value);

@@ -257,10 +257,10 @@ class Block {
     const Tensor outs = args_.out.Rows(strip).Columns(columns_);
     const Tensor addends = args_.addend.Rows(strip).Columns(columns_);
     const Tensor biases = args_.bias.Columns(columns_);
-    const auto store = [=, gauge = args_.gauge]<typename R>() HWY_ATTR {
+    const auto store = [=, monitor = args_.monitor]<typename R>() HWY_ATTR {
       const R bias(biases, 0);
       const int64_t columns = outs.columns;
-      Meter meter(gauge);
+      Meter meter(monitor);
       for (int64_t r = 0; r < outs.rows; ++r) {
         const R addend(addends, r);
         const R out(outs, r);

@@ -1,4 +1,4 @@
-// Feeds a kernels::Gauge.
+// Feeds a kernels::TensorMonitor.
 //
 // Highway includes this once for each instruction set, so the guard toggles.
 #if defined(HALFSTEP_KERNELS_CPU_METER_INL_H_) == defined(HWY_TARGET_TOGGLE)
@@ -16,7 +16,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace halfstep::cpu::HWY_NAMESPACE {
 
-// The largest magnitude so far. It compares bits, which puts NaN above infinity.
+// Tracks the largest magnitude by comparing bits, which puts NaN above infinity.
 class Peak {
  public:
   HWY_INLINE Peak() : bits_(hn::Zero(kIntegers)) {}
@@ -34,23 +34,23 @@ class Peak {
   hn::Vec<hn::ScalableTag<int32_t>> bits_;
 };
 
-// One thread's share of a reading, which it adds to the gauge when it is destroyed.
+// One thread's share of a TensorStats, which it adds to the monitor when it is destroyed.
 class Meter {
  public:
-  HWY_INLINE explicit Meter(const kernels::Gauge& gauge) : gauge_(gauge) {}
+  HWY_INLINE explicit Meter(const kernels::TensorMonitor& monitor) : monitor_(monitor) {}
   Meter(const Meter&) = delete;
   Meter& operator=(const Meter&) = delete;
 
   HWY_INLINE ~Meter() {
-    if (!gauge_) return;
-    const std::atomic_ref peak(gauge_.reading->peak);
+    if (!monitor_) return;
+    const std::atomic_ref peak(monitor_.stats->peak);
     float seen = peak.load(std::memory_order_relaxed);
     while (HWY_UNLIKELY(peak_.Exceeds(std::bit_cast<int32_t>(seen))) &&
            !peak.compare_exchange_weak(seen, peak_.value(), std::memory_order_relaxed)) {
     }
-    if (!gauge_.counts) return;
-    std::atomic_ref(gauge_.reading->nonzero).fetch_add(nonzero_, std::memory_order_relaxed);
-    std::atomic_ref(gauge_.reading->flushed).fetch_add(flushed_, std::memory_order_relaxed);
+    if (!monitor_.counts) return;
+    std::atomic_ref(monitor_.stats->nonzero).fetch_add(nonzero_, std::memory_order_relaxed);
+    std::atomic_ref(monitor_.stats->flushed).fetch_add(flushed_, std::memory_order_relaxed);
   }
 
   HWY_INLINE void NotePeak(Vector vector) { peak_.Note(vector); }
@@ -58,13 +58,13 @@ class Meter {
   // Of values that are bound for this place in a row.
   template <typename R>
   HWY_INLINE void Note(const R& row, int64_t column, Vector vector) {
-    if (!gauge_) return;
+    if (!monitor_) return;
     if constexpr (!R::kWhole) {
       if (HWY_UNLIKELY(column + kLanes > row.size()))
         vector = hn::IfThenElseZero(FirstLanes(row.size() - column), vector);
     }
     peak_.Note(vector);
-    if (HWY_LIKELY(!gauge_.counts)) return;
+    if (HWY_LIKELY(!monitor_.counts)) return;
     const Mask nonzero = hn::Not(hn::Eq(vector, Splat(0)));
     nonzero_ += static_cast<int64_t>(hn::CountTrue(kFloats, nonzero));
     if (row.dtype() != DType::kF16) return;
@@ -80,7 +80,7 @@ class Meter {
 
  private:
   Peak peak_;
-  const kernels::Gauge gauge_;
+  const kernels::TensorMonitor monitor_;
   int64_t nonzero_ = 0;
   int64_t flushed_ = 0;
 };

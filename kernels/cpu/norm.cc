@@ -120,7 +120,7 @@ void DifferentiateRow(const kernels::NormBackward& args, int64_t row, float* gai
 
   const R addend(args.addend, row);
   const R out(args.in_gradient, row);
-  Meter meter(args.gauge);
+  Meter meter(args.monitor);
   for (int64_t c = 0; c < width; c += kLanes) {
     const Vector unit = hn::Mul(hn::Sub(in.Load(c), mean), inverse);
     const Vector centred = hn::MulSub(incoming.Load(c), gain.Load(c), along_mean);

@@ -43,7 +43,7 @@ void TurnRow(const kernels::Rotary& args, int64_t row) {
   HS_CHECK(pairs == 0 || (position >= 0 && position < args.angles.rows));
   const Row cosines(args.angles.Columns({0, pairs}), position);
   const Row sines(args.angles.Columns({pairs, 2 * pairs}), position);
-  Meter meter(args.gauge);
+  Meter meter(args.monitor);
   for (int64_t head = 0, heads = args.heads(); head < heads; ++head) {
     const HeadPart low{args, row, head, 0, pairs};
     const HeadPart high{args, row, head, pairs, pairs};

@@ -14,8 +14,9 @@ namespace halfstep::cpu {
 // Working memory that is kept from one task to the next.
 class Scratch {
  public:
-  // Uninitialised, aligned to a cache line, and valid until Reset.
+  // Returns `count` uninitialised floats, aligned to a cache line and valid until Reset.
   float* Floats(int64_t count);
+  // Takes back all that Floats has returned, and keeps the memory for reuse.
   void Reset() { used_ = 0; }
 
  private:
@@ -33,6 +34,7 @@ class Scratch {
 // thread runs a task is left to chance: a task's result must not depend on it.
 class ThreadPool {
  public:
+  // One piece of a kernel. `scratch` belongs to the thread that runs the task.
   using Task = absl::FunctionRef<void(int64_t index, Scratch& scratch)>;
 
   explicit ThreadPool(int threads);
@@ -40,10 +42,10 @@ class ThreadPool {
 
   int threads() const { return static_cast<int>(scratch_.size()); }
 
-  // Returns when task(0) to task(count - 1) have all ended.
+  // Runs task(0) to task(count - 1), and returns when all have ended.
   void Run(int64_t count, Task task);
 
-  // Memory that the tasks of one kernel share. The next call takes it back.
+  // Returns `count` floats for the tasks of one kernel to share, valid until the next call.
   float* SharedFloats(int64_t count);
 
  private:

@@ -41,7 +41,7 @@ HWY_INLINE Vector AddProduct(Vector a, Vector b, Vector sum) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
   return sum;
 #else
-  // Slower than widening. It is how other processors test the packing of pairs.
+  // Slower than widening, but this is how other processors test the packing of pairs.
   const auto low = [](Vector pairs) HWY_ATTR {
     return hn::BitCast(kFloats, hn::ShiftLeft<16>(hn::BitCast(kWords, pairs)));
   };
@@ -133,7 +133,7 @@ HWY_INLINE void Transpose([[maybe_unused]] Vector (&square)[kLanes]) {
 #endif
 }
 
-// Writes the transpose of `from` as FP32 rows `stride` apart. It pads `from` with zeros to `rows`
+// Writes the transpose of `from` as FP32 rows `stride` apart. Pads `from` with zeros to `rows`
 // rows, and then to whole squares.
 inline void WidenTransposed(const Tensor& from, int64_t rows, float* to, int64_t stride) {
   const auto copy = [=]<typename R>() HWY_ATTR {
@@ -160,16 +160,16 @@ inline void WidenTransposed(const Tensor& from, int64_t rows, float* to, int64_t
   WithRows(copy, from);
 }
 
-// Likewise for at most kTileColumns rows, as a tile's operand.
+// Writes the transpose of `from`, of at most kTileColumns rows, as a tile's FP32 operand.
 inline void WidenTransposed(const Tensor& from, float* to) {
   WidenTransposed(from, kTileColumns, to, kTileColumns);
 }
 
-// The reverse of that.
+// Transposes the FP32 tile `from` back into `to`, in the type of `to`, and feeds `monitor`.
 inline void NarrowTransposed(const float* from, const Tensor& to,
-                             const kernels::Gauge& gauge = {}) {
+                             const kernels::TensorMonitor& monitor = {}) {
   const auto copy = [=]<typename R>() HWY_ATTR {
-    Meter meter(gauge);
+    Meter meter(monitor);
     for (int64_t r = 0; r < to.rows; r += kLanes) {
       for (int64_t c = 0; c < to.columns; c += kLanes) {
         Vector square[kLanes];

@@ -202,8 +202,8 @@ HWY_INLINE void WithRows(const Body& body, const Tensor& first, const Others&...
   body.template operator()<Row>();
 }
 
-// Rows in one task of a row-wise kernel. It depends on the shape alone, so that sums over a task's
-// rows do not change with the number of threads.
+// Returns the rows in one task of a row-wise kernel. The number depends on the shape alone, so that
+// sums over a task's rows do not change with the number of threads.
 inline int64_t RowsPerTask(const Tensor& tensor) {
   return std::max<int64_t>(1, 32768 / tensor.columns);
 }

@@ -1,8 +1,8 @@
 # A module that the worker loads when it wants a GPU. Linked in, CUDA's libraries would stop the
 # worker from starting where they are missing, and cost every CPU worker hundreds of megabytes.
 add_library(halfstep_cuda SHARED
-  backend.cc cross_entropy.cu digest.cu elementwise.cu embedding.cu fixed_point.cu
-  flash_attention.cu matmul.cc norm.cu optimizer.cu plain_attention.cu plain_matmul.cu rotary.cu
+  attention.cu backend.cc cross_entropy.cu digest.cu elementwise.cu embedding.cu fixed_point.cu
+  matmul.cc norm.cu optimizer.cu plain_attention.cu plain_matmul.cu rotary.cu
   stream.cc)
 target_link_libraries(halfstep_cuda PUBLIC halfstep_kernels CUDA::cudart PRIVATE CUDA::cublasLt ${CMAKE_DL_LIBS})
 halfstep_module(halfstep_cuda)

@@ -9,6 +9,7 @@
 
 namespace halfstep::cuda {
 
+// One family of cards, and its arithmetic rates.
 struct Architecture {
   int capability;              // 90 for sm_90.
   std::string_view name_part;  // The row is for cards whose name contains this.
@@ -32,6 +33,7 @@ inline constexpr std::array kArchitectures = {
 
 inline constexpr int kMinCapability = kArchitectures.front().capability;
 
+// The properties of one GPU that decide its peak rate.
 struct Card {
   int capability = 0;
   std::string_view name;
@@ -39,8 +41,8 @@ struct Card {
   double hertz = 0;
 };
 
-// The row whose machine code the card runs: the newest of its major version that is not above it.
-// Null for a card that runs the PTX instead.
+// Returns the row whose machine code `card` runs: the newest of its major version that is not above
+// it. Returns null for a card that runs the PTX instead.
 constexpr const Architecture* FindArchitecture(const Card& card) {
   const Architecture* found = nullptr;
   for (const Architecture& row : kArchitectures) {
@@ -53,7 +55,7 @@ constexpr const Architecture* FindArchitecture(const Card& card) {
   return found;
 }
 
-// Operations a second in dense matrix products of this type, or 0 for a card that is not known.
+// Returns the operations a second of `card` in dense products of `dtype`, or 0 for an unknown card.
 constexpr double PeakFlopsOf(const Card& card, DType dtype, bool tf32) {
   const Architecture* row = FindArchitecture(card);
   if (row == nullptr) return 0;

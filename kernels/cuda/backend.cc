@@ -235,9 +235,9 @@ void CudaBackend::Zero(std::byte* memory, int64_t bytes) {
 void CudaBackend::Run(const kernels::Matmul& args) {
   stream_.Bind();
   // First, since the product may overwrite its addend.
-  if (args.gauge && args.gauge.counts) GaugeUnrounded(args);
+  if (args.monitor && args.monitor.counts) MonitorUnrounded(args);
   Multiply(args);
-  if (args.gauge && !args.gauge.counts) Run(kernels::Measure{args.out, args.gauge});
+  if (args.monitor && !args.monitor.counts) Run(kernels::Measure{args.out, args.monitor});
 }
 
 void CudaBackend::Multiply(const kernels::Matmul& args) {
@@ -249,7 +249,7 @@ void CudaBackend::Multiply(const kernels::Matmul& args) {
   RunPlainly(args, stream_);
 }
 
-void CudaBackend::GaugeUnrounded(const kernels::Matmul& args) {
+void CudaBackend::MonitorUnrounded(const kernels::Matmul& args) {
   const int64_t columns = args.out.columns;
   const int64_t stride = RoundUp(columns, 8);
   const int64_t rows_at_once =
@@ -269,7 +269,7 @@ void CudaBackend::GaugeUnrounded(const kernels::Matmul& args) {
       Run(kernels::Axpby{.x = sums, .y = in_every_row, .out = sums});
     }
     Run(kernels::Axpby{
-        .x = sums, .y = args.addend.Rows(rows), .out = discarded, .gauge = args.gauge});
+        .x = sums, .y = args.addend.Rows(rows), .out = discarded, .monitor = args.monitor});
   }
 }
 

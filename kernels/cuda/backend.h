@@ -13,16 +13,17 @@ namespace halfstep::cuda {
 // The CUDA back end. All of its work goes on one stream, and only Download waits for it.
 class CudaBackend final : public Backend {
  public:
+  // Opens the GPU that CUDA numbers `ordinal`.
   static StatusOr<std::unique_ptr<Backend>> Open(int ordinal);
   ~CudaBackend() override;
 
-  // With its GPU made the calling thread's current one.
+  // Makes this GPU the calling thread's current one, and returns its stream.
   Stream& stream() {
     stream_.Bind();
     return stream_;
   }
 
-  // The first error on the stream since the last call.
+  // Returns the first error on the stream since the last call.
   Status TakeError();
 
   const Traits& traits() const override { return traits_; }
@@ -74,8 +75,8 @@ class CudaBackend final : public Backend {
   int Attribute(cudaDeviceAttr attribute) const;
   void NotePath(const kernels::Attention& args, AttentionPath path);
   void Multiply(const kernels::Matmul& args);
-  // Shows the product's gauge the values before they are rounded. It leaves `out` alone.
-  void GaugeUnrounded(const kernels::Matmul& args);
+  // Shows the product's monitor the values before they are rounded. Leaves `out` alone.
+  void MonitorUnrounded(const kernels::Matmul& args);
 
   Traits traits_;
   const std::string card_name_;

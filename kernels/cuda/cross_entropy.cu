@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kThreads) CrossEntropy(const kernels::CrossEnt
   const float scale = args.gradient_scale / total;
   const float even = args.gradient_scale * args.smoothing / static_cast<float>(classes);
   const float own = args.smoothing * total - others.sum;
-  Meter meter(args.gauge);
+  Meter meter(args.monitor);
   for (int column = static_cast<int>(threadIdx.x) * kPack; column < classes;
        column += static_cast<int>(blockDim.x) * kPack) {
     Floats x;

@@ -44,8 +44,8 @@ __global__ void __launch_bounds__(kPackThreads) Activate(const kernels::Activati
 
 template <Nonlinearity kFunction>
 __global__ void __launch_bounds__(kPackThreads) Activate(const kernels::ActivationBackward args) {
-  Meter meter(args.gauge);
-  Meter factor_meter(args.factor_gauge);
+  Meter meter(args.monitor);
+  Meter factor_meter(args.factor_monitor);
   ForThisThreadsPacks(args.in, [&](int64_t row, int64_t column) {
     const Row in(args.in, row);
     const Bits in_bits = in.Fetch(column);
@@ -77,7 +77,7 @@ void LaunchActivation(const Args& args, Stream& stream) {
 }
 
 __global__ void __launch_bounds__(kPackThreads) DropoutAdd(const kernels::DropoutAdd args) {
-  Meter meter(args.gauge);
+  Meter meter(args.monitor);
   ForThisThreadsPacks(args.in, [&](int64_t row, int64_t column) {
     const Row in(args.in, row);
     const Bits in_bits = in.Fetch(column);
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kPackThreads) DropoutAdd(const kernels::Dropou
 }
 
 __global__ void __launch_bounds__(kPackThreads) Axpby(const kernels::Axpby args) {
-  Meter meter(args.gauge);
+  Meter meter(args.monitor);
   ForThisThreadsPacks(args.x, [&](int64_t row, int64_t column) {
     const Row y_row(args.y, row);
     const Bits y_bits = y_row.Fetch(column);
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kPackThreads) Axpby(const kernels::Axpby args)
 }
 
 __global__ void __launch_bounds__(kPackThreads) Measure(const kernels::Measure args) {
-  Meter meter(args.gauge);
+  Meter meter(args.monitor);
   ForThisThreadsPacks(args.in, [&](int64_t row, int64_t column) {
     const Row in(args.in, row);
     meter.Note(in, column, in.Load(column));

@@ -24,6 +24,7 @@ void Run(const kernels::Digest& args, Stream& stream);
 void Run(const kernels::GradientStatistics& args, Stream& stream);
 void Run(const kernels::OptimizerUpdate& args, Stream& stream);
 
+// The widest head that the flash attention kernels take.
 inline constexpr int kMaxFlashHeadSize = 256;
 
 // How attention ran, from the fastest way to the slowest.
@@ -33,12 +34,16 @@ enum class AttentionPath : uint8_t {
   kPlain,
 };
 
+// Launches attention's forward pass by the fastest path that fits `args`, and returns that path.
 AttentionPath Run(const kernels::Attention& args, Stream& stream);
+// Launches attention's backward pass by the fastest path that fits `args`, and returns that path.
 AttentionPath Run(const kernels::AttentionBackward& args, Stream& stream);
 
-// These take any shape, slowly. `expected` has room for a float for each query and head.
+// Launches a slow matrix product that takes any shape.
 void RunPlainly(const kernels::Matmul& args, Stream& stream);
+// Launches a slow attention kernel that takes any head size.
 void RunPlainly(const kernels::Attention& args, Stream& stream);
+// Launches the slow backward pass. `expected` has room for a float for each query and head.
 void RunPlainly(const kernels::AttentionBackward& args, float* expected, Stream& stream);
 
 }  // namespace halfstep::cuda

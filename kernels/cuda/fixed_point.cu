@@ -15,7 +15,7 @@ __device__ void ForThisThreadsElements(int64_t size, Body body) {
 }
 
 __global__ void __launch_bounds__(kPackThreads) FixedPointAdd(const kernels::FixedPointAdd args) {
-  Meter meter(args.gauge);
+  Meter meter(args.monitor);
   ForThisThreadsElements(args.x.columns, [&](int64_t at) {
     const float value = As<float>(args.x.data)[at] * args.scale;
     int64_t& sum = As<int64_t>(args.sums.data)[at];

@@ -64,7 +64,7 @@ __device__ void QueryGradient(const AttentionGradients& gradients) {
   }
 
   typename Tiling::Sums sums;
-  Meter meter(args.gauge);
+  Meter meter(args.monitor);
   const auto begin_copy = [&](int first_key, int buffer) {
     tiles.key[buffer].BeginCopy(head.OfKeys(forward.key), first_key);
     tiles.value[buffer].BeginCopy(head.OfKeys(forward.value), first_key);
@@ -155,7 +155,7 @@ __device__ void KeyGradients(const AttentionGradients& gradients) {
   };
   StreamTiles<Tiling>(forward.causal ? head.first : 0, head.queries, begin_copy, add_tile);
   key_sums.ForEach([&](int /*half*/, int /*column*/, float& sum) { sum *= forward.scale; });
-  Meter meter(args.gauge);
+  Meter meter(args.monitor);
   tiles.key.Write(key_sums, head.OfKeys(args.key_gradient), head.first, meter);
   tiles.value.Write(value_sums, head.OfKeys(args.value_gradient), head.first, meter);
   meter.Publish();

@@ -65,7 +65,7 @@ __device__ void Forward(const kernels::Attention& args) {
       head.LogSumExp(args, head.PositionOf(half)) = maxima[half] / kLog2E + logf(total);
   }
   sums.ForEach([&](int half, int /*column*/, float& sum) { sum *= inverses[half]; });
-  const kernels::Gauge none;
+  const kernels::TensorMonitor none;
   Meter unread(none);
   tiles.query.Write(sums, head.OfQueries(args.out), head.first, unread);
 }

@@ -17,12 +17,13 @@ class Multiplier {
   explicit Multiplier(Stream& stream);
   ~Multiplier();
 
-  // Lets FP32 products round their inputs to TF32's ten bits, and so use tensor cores.
+  // Returns whether FP32 products may round their inputs to TF32's ten bits, and so use tensor
+  // cores.
   bool allows_tf32() const { return tf32_; }
   void AllowTf32(bool allow) { tf32_ = allow; }
 
-  // Returns false, and does nothing, if cuBLASLt has no algorithm for the product. It is asked
-  // again the next time. If it is short of memory, that is an error instead.
+  // Launches the product `args`. Returns false, and does nothing, if cuBLASLt has no algorithm for
+  // it; the next call asks again. A shortage of memory is an error on the stream instead.
   bool TryRun(const kernels::Matmul& args);
 
  private:

@@ -1,4 +1,4 @@
-// Feeds a kernels::Gauge. Its atomics, like the digest's, are on integers.
+// Feeds a kernels::TensorMonitor. Its atomics, like the digest's, are on integers.
 #pragma once
 
 #include "kernels/cuda/rows.cuh"
@@ -12,27 +12,27 @@ struct Peak {
   }
 };
 
-// One thread's share of a reading.
+// One thread's share of a TensorStats.
 class Meter {
  public:
-  __device__ explicit Meter(const kernels::Gauge& gauge) : gauge_(gauge) {}
+  __device__ explicit Meter(const kernels::TensorMonitor& monitor) : monitor_(monitor) {}
 
   __device__ void NotePeak(float value) { peak_ = Peak{}(peak_, value); }
 
   // Of a value that is to be stored as `dtype`.
   __device__ void Note(DType dtype, float value) {
     NotePeak(value);
-    if (gauge_.counts) Count(dtype, value);
+    if (monitor_.counts) Count(dtype, value);
   }
 
   // Of values that are bound for this place in a row.
   __device__ void Note(const Row& row, int64_t column, Floats values) {
-    if (!gauge_) return;
+    if (!monitor_) return;
     if (const int count = row.CountAt(column); count < kPack) {
       HS_FOR_PACK (i) values[i] = i < count ? values[i] : 0;
     }
     HS_FOR_PACK (i) NotePeak(values[i]);
-    if (gauge_.counts)
+    if (monitor_.counts)
       HS_FOR_PACK (i) Count(row.dtype(), values[i]);
   }
 
@@ -41,11 +41,11 @@ class Meter {
     Note(row, column, values);
   }
 
-  // Adds the share to the gauge. Whole warps call it, once.
+  // Adds the share to the monitor. Whole warps call it, once.
   __device__ void Publish() const {
-    if (!gauge_) return;
+    if (!monitor_) return;
     const bool leads = threadIdx.x % kWarp == 0;
-    const size_t address = __cvta_generic_to_global(gauge_.reading);
+    const size_t address = __cvta_generic_to_global(monitor_.stats);
     // Atomics on one address take turns, so a warp first looks whether it has news. It looks in its
     // own multiprocessor's cache, since an old value costs only an atomic that changes nothing.
     uint32_t seen = 0;
@@ -54,9 +54,9 @@ class Meter {
       const uint32_t peak = __float_as_uint(WarpReduce(peak_, Peak{}));
       if (leads) asm volatile("red.global.max.u32 [%0], %1;" ::"l"(address), "r"(peak));
     }
-    if (!gauge_.counts) return;
-    Add(leads, address + offsetof(kernels::Reading, nonzero), nonzero_);
-    Add(leads, address + offsetof(kernels::Reading, flushed), flushed_);
+    if (!monitor_.counts) return;
+    Add(leads, address + offsetof(kernels::TensorStats, nonzero), nonzero_);
+    Add(leads, address + offsetof(kernels::TensorStats, flushed), flushed_);
   }
 
  private:
@@ -73,7 +73,7 @@ class Meter {
       asm volatile("red.global.add.u64 [%0], %1;" ::"l"(address), "l"(uint64_t{count}));
   }
 
-  const kernels::Gauge& gauge_;
+  const kernels::TensorMonitor& monitor_;
   float peak_ = 0;
   uint32_t nonzero_ = 0;
   uint32_t flushed_ = 0;

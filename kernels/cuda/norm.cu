@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(kRowThreads) NormBackward(const kernels::NormB
   const Row bias_sums(args.bias_gradient, blockIdx.x);
   Floats gain_sum;
   Floats bias_sum;
-  Meter meter(args.gauge);
+  Meter meter(args.monitor);
   for (int64_t top = rows.begin; top < rows.end; top += blockDim.y) {
     // Threads that have no row left must still meet the others, so they work past a row's end.
     const int64_t row = min(top + threadIdx.y, rows.end - 1);

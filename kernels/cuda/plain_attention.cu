@@ -1,4 +1,4 @@
-// Attention for heads that are too wide for the tiles of flash_attention.cu.
+// Attention for heads that are too wide for the tiles of attention.cu.
 //
 // A warp takes one query, or one key. It goes through the other side 32 rows at a time: each lane
 // works out the coefficient of one row, and then all lanes add those rows up, some features each.
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 4)
   const float largest = WarpReduce(maximum, Larger{});
   total = WarpReduce(total * __expf(maximum - largest), Plus{});
   if (Lane() == 0 && blockIdx.y == 0) head.LogSumExp(args, query) = largest + logf(total);
-  const kernels::Gauge none;
+  const kernels::TensorMonitor none;
   Meter unread(none);
   head.Combine(
       {0, head.VisibleKeys()},
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 4)
   const float expected =
       head.Dot(head.OfQuery(args.out_gradient, query), head.OfQuery(args.forward.out, query));
   if (Lane() == 0 && blockIdx.y == 0) head.Expected(gradients, query) = expected;
-  Meter meter(args.gauge);
+  Meter meter(args.monitor);
   head.Combine(
       {0, head.VisibleKeys()},
       [&](int key) {
@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 4)
   const int key = head.position;
   if (key >= head.keys) return;
   const Range queries{args.forward.causal ? key : 0, head.queries};
-  Meter meter(args.gauge);
+  Meter meter(args.monitor);
   head.Combine(
       queries,
       [&](int query) {

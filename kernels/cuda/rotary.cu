@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kPackThreads, 2) Rotary(const Turning turning)
   const kernels::Rotary& args = turning.args;
   const int span = turning.span;
   const auto pairs = static_cast<int>(args.pairs());
-  Meter meter(args.gauge);
+  Meter meter(args.monitor);
   ForThisThreadsPacks(turning.threads, [&](int64_t row, int64_t place) {
     const int head = static_cast<int>(place) / span;
     const int column = static_cast<int>(place) % span;

@@ -185,8 +185,8 @@ __device__ float WarpReduce(float value, Combine combine) {
   return value;
 }
 
-// Likewise over each row of a block's threads, which is whole warps, for two values at once. The
-// whole block calls it. Both ways of combining must leave a value as it is when the other is
+// Reduces `value` over each row of a block's threads, which is whole warps, for two values at once.
+// The whole block calls it. Both ways of combining must leave a value as it is when the other is
 // `neutral`.
 template <typename CombineX, typename CombineY>
 __device__ float2 BlockReduce(float2 value, CombineX combine_x, CombineY combine_y,

@@ -8,24 +8,26 @@
 
 namespace halfstep::cuda {
 
-// The compute stream of one GPU. It remembers the first error until that is taken, and launches
+// The compute stream of one GPU, which remembers the first error until that is taken, and launches
 // nothing meanwhile. For one thread at a time.
 //
 // Kernels include this, so it keeps to CUDA's and the standard library's types.
 class Stream {
  public:
+  // A CUDA error, with a message for people.
   struct Failure {
     cudaError_t code = cudaSuccess;
     std::string message;
   };
 
+  // The launch configuration of a kernel.
   struct Grid {
     dim3 blocks;
     dim3 threads;
     size_t shared_bytes = 0;
   };
 
-  // `capability` is 90 for sm_90.
+  // Creates a stream on GPU `ordinal`, whose `capability` is 90 for sm_90. Check ok() afterwards.
   Stream(int ordinal, int capability);
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
@@ -39,26 +41,29 @@ class Stream {
   void Bind();
 
   bool ok() const { return failure_.code == cudaSuccess; }
-  // Returns whether `result` is a success.
+  // Returns whether `result` is a success, and otherwise records it as a failure of `call`.
   bool Check(cudaError_t result, const char* call);
+  // Records an error, unless an earlier one is still held.
   void Fail(cudaError_t code, std::string message);
+  // Returns the recorded error, and clears it unless the stream is poisoned.
   Failure TakeFailure();
-  // Whether an error has left the context unusable, which only a new process cures.
+  // Returns whether an error has left the context unusable, which only a new process cures.
   bool poisoned() const { return poisoned_; }
-  // After work that cannot be done again: if it has failed, makes that error permanent.
+  // Makes any recorded error permanent. Call after work that cannot be done again.
   void PoisonIfFailed() { poisoned_ = !ok(); }
 
   // Whether taking `bytes` more would leave less free memory than CUDA, cuBLASLt and NCCL need for
   // what they load at first use. When they run out, their error codes often do not say so.
   bool ShortOfMemory(int64_t bytes = 0);
 
-  // Every kernel takes one struct.
+  // Launches `kernel` on `grid` with its one struct of `arguments`, unless an error is held.
   template <typename Arguments>
   void Launch(void (*kernel)(Arguments), const Grid& grid, const Arguments& arguments) {
     LaunchUntyped(reinterpret_cast<const void*>(kernel), grid, &arguments);
   }
 
-  // Working memory for the kernels of one call. The next call of this takes it back.
+  // Returns device memory for `floats` floats, valid until the next call of Scratch; null on
+  // failure.
   float* Scratch(int64_t floats);
 
   // Waits for the stream by polling, as NCCL asks of a stream whose work may have to be aborted.

@@ -1,5 +1,5 @@
-// What the gauges add to a step: the peak at every step, and the segments' statistics at some. And
-// what the update's checksums add.
+// What the monitors add to a step: the peak at every step, and the segments' statistics at some.
+// And what the update's checksums add.
 //
 //   statistics_bench [auto|cpu|cuda]
 
@@ -52,7 +52,7 @@ StatusOr<double> SecondsOfStep(Device& device, Trial& trial) {
   return absl::ToDoubleSeconds(absl::Now() - start);
 }
 
-Status TimeGauges(Device& device, const Shape& shape) {
+Status TimeMonitors(Device& device, const Shape& shape) {
   HS_ASSIGN_OR_RETURN(const v1::JobSpec spec, JobOf(shape));
   HS_ASSIGN_OR_RETURN(Trial trial, Trial::Start(device, spec));
   HS_RETURN_IF_ERROR(trial.FindScale());
@@ -106,7 +106,7 @@ Status Run(const char* device_name) {
   fmt::print("{}\n", opened.device->traits().description);
   for (const Shape& shape :
        {Shape{"tiny", 4, 128, 4, 12, 64, 301}, Shape{"small", 6, 384, 6, 8, 256, 21}}) {
-    HS_RETURN_IF_ERROR(TimeGauges(*opened.device, shape));
+    HS_RETURN_IF_ERROR(TimeMonitors(*opened.device, shape));
     HS_RETURN_IF_ERROR(TimeChecksums(*opened.device, shape));
   }
   return OkStatus();

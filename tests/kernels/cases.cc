@@ -93,7 +93,7 @@ std::vector<KernelCase> MakeCases() {
   cases.push_back({"OptimizerUpdate", "", &CheckOptimizers});
   cases.push_back({"RangeLimits", "", &CheckRangeLimits});
   cases.push_back({"RangeLimits", "scores", &CheckHugeScores});
-  cases.push_back({"RangeLimits", "gauges", &CheckGauges});
+  cases.push_back({"RangeLimits", "gauges", &CheckMonitors});
   cases.push_back({"RangeLimits", "weights", &CheckWeightsStayFinite});
   cases.push_back({"StochasticRounding", "", &CheckStochasticRounding});
   return cases;

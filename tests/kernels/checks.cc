@@ -36,8 +36,8 @@ void CheckMatmul(Rig& rig, int64_t m, int64_t n, int64_t k) {
                         args.transpose_b ? oracle::Transposed(rig.Get(args.b)) : rig.Get(args.b));
     const Matrix unbiased = oracle::Sum(product, rig.Get(args.addend));
     const Matrix expected = oracle::Sum(unbiased, rig.Get(args.bias));
-    args.gauge = rig.NewGauge();
-    args.gauge.counts = form != 1;
+    args.monitor = rig.NewMonitor();
+    args.monitor.counts = form != 1;
     rig.device().Run(args);
     // A library's pass for the bias reads a rounded product, with or without the addend in it.
     const bool early = rig.device().traits().rounds_products_early;
@@ -45,8 +45,8 @@ void CheckMatmul(Rig& rig, int64_t m, int64_t n, int64_t k) {
       return std::max(std::abs(product(r, c)), std::abs(unbiased(r, c)));
     });
     rig.Expect(args.out, expected, 2e-5, early && args.bias ? &before_bias : nullptr);
-    rig.ExpectPeak(args.gauge, expected,
-                   1e-4 + (early && !args.gauge.counts ? RoundingError(args.out.dtype) : 0));
+    rig.ExpectPeak(args.monitor, expected,
+                   1e-4 + (early && !args.monitor.counts ? RoundingError(args.out.dtype) : 0));
   }
 }
 
@@ -115,9 +115,9 @@ void CheckNorm(Rig& rig, int64_t rows, int64_t columns, bool centers) {
   Matrix bias_gradient;
   for (const Tensor& addend : {Tensor{}, rig.Normal(rows, columns)}) {
     backward.addend = addend;
-    backward.gauge = rig.NewGauge();
+    backward.monitor = rig.NewMonitor();
     rig.device().Run(backward);
-    rig.ExpectPeak(backward.gauge, oracle::Sum(in_gradient, rig.Get(addend)));
+    rig.ExpectPeak(backward.monitor, oracle::Sum(in_gradient, rig.Get(addend)));
     rig.Expect(backward.in_gradient, oracle::Sum(in_gradient, rig.Get(addend)));
     rig.Expect(
         backward.gain_gradient,
@@ -149,18 +149,18 @@ void CheckActivations(Rig& rig, int64_t rows, int64_t columns) {
     rig.Expect(out, {rows, columns,
                      [&](int64_t r, int64_t c) { return oracle::Activate(function, x(r, c)); }});
     const Tensor addend = function == Nonlinearity::kSilu ? in : Tensor{};
-    const kernels::Gauge gauge = rig.NewGauge();
+    const kernels::TensorMonitor monitor = rig.NewMonitor();
     rig.device().Run(kernels::ActivationBackward{.function = function,
                                                  .in = in,
                                                  .out_gradient = incoming,
                                                  .addend = addend,
                                                  .in_gradient = out,
-                                                 .gauge = gauge});
+                                                 .monitor = monitor});
     const Matrix gradient(rows, columns, [&](int64_t r, int64_t c) {
       return dy(r, c) * oracle::Slope(function, x(r, c));
     });
     rig.Expect(out, oracle::Sum(gradient, rig.Get(addend)));
-    rig.ExpectPeak(gauge, oracle::Sum(gradient, rig.Get(addend)));
+    rig.ExpectPeak(monitor, oracle::Sum(gradient, rig.Get(addend)));
   }
 }
 
@@ -171,9 +171,9 @@ void CheckGatedActivation(Rig& rig, int64_t rows, int64_t columns) {
                                          .factor = rig.Normal(rows, columns),
                                          .out_gradient = rig.Normal(rows, columns),
                                          .in_gradient = rig.Output(rows, columns),
-                                         .gauge = rig.NewGauge(),
+                                         .monitor = rig.NewMonitor(),
                                          .factor_gradient = rig.Output(rows, columns),
-                                         .factor_gauge = rig.NewGauge()};
+                                         .factor_monitor = rig.NewMonitor()};
   const Tensor out = rig.Output(rows, columns);
   rig.device().Run(kernels::Activation{kFunction, args.in, args.factor, out});
   rig.device().Run(args);
@@ -187,7 +187,7 @@ void CheckGatedActivation(Rig& rig, int64_t rows, int64_t columns) {
   };
   rig.Expect(out, activated_times(factor));
   rig.Expect(args.factor_gradient, activated_times(dy));
-  rig.ExpectPeak(args.factor_gauge, activated_times(dy));
+  rig.ExpectPeak(args.factor_monitor, activated_times(dy));
   rig.Expect(args.in_gradient, {rows, columns, [&](int64_t r, int64_t c) {
                                   return dy(r, c) * factor(r, c) *
                                          oracle::Slope(kFunction, x(r, c));
@@ -230,7 +230,7 @@ void CheckRotary(Rig& rig, const RotaryShape& shape) {
 
   args.backward = true;
   args.spread = rig.Normal(kRows, args.spread.columns);
-  args.gauge = rig.NewGauge();
+  args.monitor = rig.NewMonitor();
   Matrix expected = rig.Get(args.packed);
   Matrix written;
   rig.device().Run(args);
@@ -242,7 +242,7 @@ void CheckRotary(Rig& rig, const RotaryShape& shape) {
     }
   }
   rig.Expect(args.packed, expected);
-  rig.ExpectPeak(args.gauge, written);
+  rig.ExpectPeak(args.monitor, written);
 }
 
 void CheckDropoutAdd(Rig& rig, int64_t rows, int64_t columns) {
@@ -255,13 +255,13 @@ void CheckDropoutAdd(Rig& rig, int64_t rows, int64_t columns) {
         .dropout = {probability, 11, probability > 0 ? rig.Row(DType::kI64, keys) : Tensor{}},
         .addend = rows % 2 == 1 ? rig.Normal(rows, columns) : Tensor{},
         .out = rig.Output(rows, columns),
-        .gauge = rig.NewGauge()};
+        .monitor = rig.NewMonitor()};
     rig.device().Run(args);
     const Matrix kept(rows, columns, [&](int64_t r, int64_t c) {
       return x(r, c) * oracle::DropoutFactor(args.dropout, keys[r], 0, c);
     });
     rig.Expect(args.out, oracle::Sum(kept, rig.Get(args.addend)));
-    rig.ExpectPeak(args.gauge, oracle::Sum(kept, rig.Get(args.addend)));
+    rig.ExpectPeak(args.monitor, oracle::Sum(kept, rig.Get(args.addend)));
   }
 }
 
@@ -287,7 +287,7 @@ void CheckCrossEntropy(Rig& rig, int64_t rows, int64_t columns, float smoothing)
   kernels::CrossEntropy args{.logits = rig.Put(kF32, scores),
                              .targets = rig.Row(DType::kI32, targets),
                              .gradient_scale = 64,
-                             .gauge = rig.NewGauge(),
+                             .monitor = rig.NewMonitor(),
                              .smoothing = smoothing};
   for (const Tensor& gradient : {Tensor{}, rig.Output(rows, columns)}) {
     args.results = rig.Output(kF32, rows, 2);
@@ -299,20 +299,20 @@ void CheckCrossEntropy(Rig& rig, int64_t rows, int64_t columns, float smoothing)
     return targets[r] < 0 ? 0 : 64 * (probabilities(r, c) - wanted(r, c));
   });
   rig.Expect(args.gradient, gradient);
-  rig.ExpectPeak(args.gauge, gradient);
+  rig.ExpectPeak(args.monitor, gradient);
 }
 
 void CheckAxpby(Rig& rig, int64_t rows, int64_t columns) {
   const Tensor x = rig.Normal(kF32, rows, columns);
   const Tensor out = rig.Output(rows, columns);
   const Matrix values = rig.Get(x);
-  const kernels::Gauge stored = rig.NewGauge();
-  rig.device().Run(kernels::Axpby{.x = x, .out = out, .gauge = stored});
+  const kernels::TensorMonitor stored = rig.NewMonitor();
+  rig.device().Run(kernels::Axpby{.x = x, .out = out, .monitor = stored});
   rig.Expect(out, values, 0);
   rig.ExpectPeak(stored, values, 0);
   EXPECT_EQ(rig.Read(stored).nonzero, rows * columns);
   const Matrix rounded = rig.Get(out);
-  const kernels::Gauge measured = rig.NewGauge();
+  const kernels::TensorMonitor measured = rig.NewMonitor();
   rig.device().Run(kernels::Measure{out, measured});
   rig.ExpectPeak(measured, rounded, 0);
   rig.device().Run(kernels::Axpby{.alpha = 3, .x = x, .beta = -0.5F, .y = out, .out = out});
@@ -344,14 +344,14 @@ void CheckAttention(Rig& rig, const AttentionShape& shape) {
       .query_gradient = rig.Output(queries.back(), width),
       .key_gradient = rig.Output(keys.back(), width),
       .value_gradient = rig.Output(keys.back(), width),
-      .gauge = rig.NewGauge()};
+      .monitor = rig.NewMonitor()};
   const kernels::Attention& forward = args.forward;
   rig.device().Run(forward);
   rig.device().Run(args);
 
   // Probabilities, the output and the scores' gradients are each rounded on the way.
   const double noise = 2e-5 + 12 * RoundingError(rig.dtype());
-  Matrix gauged;
+  Matrix monitored;
   for (size_t sequence = 0; sequence < key_lengths.size(); ++sequence) {
     for (int64_t head = 0; head < shape.heads; ++head) {
       const Range rows{queries[sequence], queries[sequence + 1]};
@@ -374,7 +374,7 @@ void CheckAttention(Rig& rig, const AttentionShape& shape) {
       rig.Expect(by_key(args.value_gradient), expected.value_gradient, noise);
       for (const Matrix* gradient : {&expected.query_gradient, &expected.key_gradient,
                                      &expected.value_gradient, &expected.score_gradient})
-        std::ranges::copy(gradient->values, std::back_inserter(gauged.values));
+        std::ranges::copy(gradient->values, std::back_inserter(monitored.values));
       if (shape.causal || key_lengths[sequence] == 1)
         rig.Expect(by_query(args.query_gradient).Rows({0, 1}), Matrix(1, shape.head_size), 0);
       // With one key these are zero but for rounding, which no relative measure can judge.
@@ -383,7 +383,7 @@ void CheckAttention(Rig& rig, const AttentionShape& shape) {
       rig.Expect(by_key(args.key_gradient), expected.key_gradient, noise);
     }
   }
-  rig.ExpectPeak(args.gauge, gauged, noise);
+  rig.ExpectPeak(args.monitor, monitored, noise);
 }
 
 }  // namespace halfstep::testing

@@ -46,6 +46,6 @@ void CheckWeightsStayFinite(Rig& rig);
 // Overflow, underflow and NaN must come out as IEEE 754 has them, or no fault would be seen.
 void CheckRangeLimits(Rig& rig);
 void CheckHugeScores(Rig& rig);
-void CheckGauges(Rig& rig);
+void CheckMonitors(Rig& rig);
 
 }  // namespace halfstep::testing

@@ -138,10 +138,10 @@ void CheckFixedPoint(Rig& rig) {
                                      -0x1p17,     0x1.01p17,   -INFINITY};
   for (size_t i = 0; i < edges.size(); ++i) values.values[kSize - 1 - i] = 4 * edges[i];
   const Tensor sums = rig.Row(DType::kI64, std::vector<int64_t>(kSize, 99));
-  const kernels::Gauge gauge{rig.NewGauge().reading};
+  const kernels::TensorMonitor monitor{rig.NewMonitor().stats};
   const Tensor x = rig.Put(kF32, values);
   for (const bool accumulate : {false, true, true})
-    rig.device().Run(kernels::FixedPointAdd{x, 0.25F, 0x1p17F, sums, accumulate, gauge});
+    rig.device().Run(kernels::FixedPointAdd{x, 0.25F, 0x1p17F, sums, accumulate, monitor});
   const Tensor out = rig.Output(kF32, 1, kSize);
   rig.device().Run(kernels::FixedPointRead{sums, 8, out});
   const Matrix actual = rig.Get(out);
@@ -150,7 +150,7 @@ void CheckFixedPoint(Rig& rig) {
         std::abs(values(0, i) / 4) <= 0x1p17 ? std::nearbyint(values(0, i) / 4 / kUnit) : 0;
     ASSERT_EQ(actual(0, i), static_cast<float>(3 * term * kUnit * 8)) << i;
   }
-  EXPECT_EQ(rig.Read(gauge).peak, INFINITY);
+  EXPECT_EQ(rig.Read(monitor).peak, INFINITY);
 }
 
 void CheckDigest(Rig& rig) {

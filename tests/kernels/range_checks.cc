@@ -83,19 +83,19 @@ void CheckHugeScores(Rig& rig) {
   }
 }
 
-void CheckGauges(Rig& rig) {
-  // One gauge through several kernels, each of which has news for it.
-  const kernels::Gauge gauge = rig.NewGauge();
+void CheckMonitors(Rig& rig) {
+  // One monitor through several kernels, each of which has news for it.
+  const kernels::TensorMonitor monitor = rig.NewMonitor();
   const auto store = [&](DType dtype, const std::vector<double>& values) {
     rig.device().Run(kernels::Axpby{.x = rig.Put(kF32, RowOf(values)),
                                     .out = rig.Output(dtype, 1, std::ssize(values)),
-                                    .gauge = gauge});
-    return rig.Read(gauge);
+                                    .monitor = monitor});
+    return rig.Read(monitor);
   };
-  kernels::Reading reading = store(DType::kF16, {0, -0.0, 0x1p-25, -0x1p-40, 0x1.1p-25, -3});
-  EXPECT_EQ(std::tuple(reading.peak, reading.nonzero, reading.flushed), std::tuple(3, 4, 2));
-  reading = store(DType::kBF16, {0x1p-40, 2});
-  EXPECT_EQ(std::tuple(reading.peak, reading.nonzero, reading.flushed), std::tuple(3, 6, 2));
+  kernels::TensorStats stats = store(DType::kF16, {0, -0.0, 0x1p-25, -0x1p-40, 0x1.1p-25, -3});
+  EXPECT_EQ(std::tuple(stats.peak, stats.nonzero, stats.flushed), std::tuple(3, 4, 2));
+  stats = store(DType::kBF16, {0x1p-40, 2});
+  EXPECT_EQ(std::tuple(stats.peak, stats.nonzero, stats.flushed), std::tuple(3, 6, 2));
   EXPECT_EQ(store(DType::kF16, {1, -1e9}).peak, 1e9F);
   EXPECT_EQ(store(DType::kF16, {-INFINITY, 1}).peak, INFINITY);
   EXPECT_TRUE(std::isnan(store(DType::kF16, {1, NAN}).peak));
@@ -106,10 +106,10 @@ void CheckGauges(Rig& rig) {
                                 .b = rig.Put(DType::kF16, RowOf({0x1p10, 0x1p-14, 0})),
                                 .transpose_a = true,
                                 .out = rig.Output(DType::kF16, 2, 3),
-                                .gauge = rig.NewGauge()};
+                                .monitor = rig.NewMonitor()};
   rig.device().Run(product);
-  reading = rig.Read(product.gauge);
-  EXPECT_EQ(std::tuple(reading.peak, reading.nonzero, reading.flushed), std::tuple(0x1p20F, 4, 1));
+  stats = rig.Read(product.monitor);
+  EXPECT_EQ(std::tuple(stats.peak, stats.nonzero, stats.flushed), std::tuple(0x1p20F, 4, 1));
 }
 
 }  // namespace halfstep::testing

@@ -74,24 +74,25 @@ void Rig::Expect(const Tensor& actual, const Matrix& expected, double noise,
   }
 }
 
-kernels::Gauge Rig::NewGauge() {
-  return {Row(DType::kI64, std::vector<kernels::Reading>(1)).RowAs<kernels::Reading>(), true};
+kernels::TensorMonitor Rig::NewMonitor() {
+  return {Row(DType::kI64, std::vector<kernels::TensorStats>(1)).RowAs<kernels::TensorStats>(),
+          true};
 }
 
-kernels::Reading Rig::Read(const kernels::Gauge& gauge) {
-  kernels::Reading reading;
-  Must(device_.Download(Tensor::Dense(reinterpret_cast<std::byte*>(gauge.reading), DType::kI64, 1,
-                                      kernels::kReadingColumns),
-                        std::as_writable_bytes(std::span(&reading, 1))));
-  return reading;
+kernels::TensorStats Rig::Read(const kernels::TensorMonitor& monitor) {
+  kernels::TensorStats stats;
+  Must(device_.Download(Tensor::Dense(reinterpret_cast<std::byte*>(monitor.stats), DType::kI64, 1,
+                                      kernels::kTensorStatsColumns),
+                        std::as_writable_bytes(std::span(&stats, 1))));
+  return stats;
 }
 
-void Rig::ExpectPeak(const kernels::Gauge& gauge, const Matrix& expected, double noise) {
+void Rig::ExpectPeak(const kernels::TensorMonitor& monitor, const Matrix& expected, double noise) {
   double peak = 0;
   for (const double value : expected.values) peak = std::max(peak, std::abs(value));
-  const kernels::Reading reading = Read(gauge);
-  EXPECT_NEAR(reading.peak, peak, noise * peak + 1e-6);
-  EXPECT_LE(reading.nonzero, std::ssize(expected.values));
+  const kernels::TensorStats stats = Read(monitor);
+  EXPECT_NEAR(stats.peak, peak, noise * peak + 1e-6);
+  EXPECT_LE(stats.nonzero, std::ssize(expected.values));
 }
 
 std::vector<std::byte> Rig::Finish() {

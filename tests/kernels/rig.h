@@ -53,10 +53,11 @@ class Rig {
               const Matrix* earlier = nullptr);
 
   // One that has seen nothing, and keeps counts.
-  kernels::Gauge NewGauge();
-  kernels::Reading Read(const kernels::Gauge& gauge);
-  // The gauge must have seen these values before they were rounded, and nothing else.
-  void ExpectPeak(const kernels::Gauge& gauge, const Matrix& expected, double noise = 1e-4);
+  kernels::TensorMonitor NewMonitor();
+  kernels::TensorStats Read(const kernels::TensorMonitor& monitor);
+  // The monitor must have seen these values before they were rounded, and nothing else.
+  void ExpectPeak(const kernels::TensorMonitor& monitor, const Matrix& expected,
+                  double noise = 1e-4);
 
   // Checks the guards, and returns every tensor's bytes.
   std::vector<std::byte> Finish();

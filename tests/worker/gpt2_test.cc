@@ -66,11 +66,11 @@ class Gpt2 : public ::testing::TestWithParam<std::tuple<std::string, std::string
 TEST_P(Gpt2, LogitsMatch) {
   Fixture fixture(name(), WithRecipe(recipe()));
   Rank& rank = fixture.rank;
-  StageRunner passes(rank.device, *rank.model);
+  StageRunner runner(rank.device, *rank.model);
   for (int sample = 0; sample < 4; ++sample)
-    Must(fixture.BatchOf(1).Append(sample, 0, passes.batch()));
-  passes.batch().targets.clear();
-  const Matrix logits = Download(rank.device, passes.Forward({.recipe = rank.UseRecipe(recipe())}));
+    Must(fixture.BatchOf(1).Append(sample, 0, runner.batch()));
+  runner.batch().targets.clear();
+  const Matrix logits = Download(rank.device, runner.Forward({.recipe = rank.UseRecipe(recipe())}));
   EXPECT_LT(RelativeError(logits.values, fixture.Expected("logits")), tolerance());
 }
 

@@ -68,11 +68,11 @@ class ModelFixture final : public Dataset {
   }
 
   std::vector<double> Logits(Rank& rank) const {
-    StageRunner passes(rank.device, *rank.model);
-    for (int64_t sample = 0; sample < size(); ++sample) Must(Append(sample, 0, passes.batch()));
-    passes.batch().targets.clear();
+    StageRunner runner(rank.device, *rank.model);
+    for (int64_t sample = 0; sample < size(); ++sample) Must(Append(sample, 0, runner.batch()));
+    runner.batch().targets.clear();
     return Download(rank.device,
-                    passes.Forward({.recipe = rank.UseRecipe(rank.spec.precision().recipe())}))
+                    runner.Forward({.recipe = rank.UseRecipe(rank.spec.precision().recipe())}))
         .values;
   }
 
@@ -101,12 +101,12 @@ class ModelFixture final : public Dataset {
       const std::array sources = {Row("source", 0), Row("source", 1), Row("source", 2),
                                   Row("source", 3)};
       found = Must(
-          SearchBeams(decoder, sources, {.beams = 3, .most_tokens = 9, .start = {2}, .end = 2}));
+          SearchBeams(decoder, sources, {.beams = 3, .max_tokens = 9, .start = {2}, .end = 2}));
     }
     for (int64_t row = 0; row < size(); ++row)
-      EXPECT_EQ(Has("source") ? found[row]
-                              : Must(Sample(decoder, Row("inputs", row), {.most_tokens = 8})),
-                Row("generated", row));
+      EXPECT_EQ(
+          Has("source") ? found[row] : Must(Sample(decoder, Row("inputs", row), {.max_tokens = 8})),
+          Row("generated", row));
   }
 
  private:

@@ -68,7 +68,7 @@ TEST(Faults, ThePeakIsMeasuredBeforeRoundingAtEitherEnd) {
   EXPECT_EQ(TrainAlone(rank, Watched("fp16", 0x1p-60)).stored_peak(), huge * 0x1p-120);
 }
 
-TEST(Faults, AreFoundAlikeWithTheGaugesOff) {
+TEST(Faults, AreFoundAlikeWithTheMonitorsOff) {
   for (const Recipe& recipe : kRecipes) {
     for (const auto& [drill, cause] : {std::pair("gradient_overflow", v1::CAUSE_GRADIENT_OVERFLOW),
                                        {"forward_nan", v1::CAUSE_FORWARD_NAN}}) {

@@ -61,10 +61,10 @@ class Rehearsal {
       EXPECT_EQ(backward->own, stage.backwards++);
       EXPECT_LT(backward->own, std::min(stage.forwards, stage.gradients));
     } else {
-      const Move* own = stage.At(Move::Kind::kWithLater);
+      const Move* own = stage.At(Move::Kind::kExchangeWithNext);
       if (own == nullptr) return false;
       Stage& later = stages_.at(index + 1);
-      const Move* theirs = later.At(Move::Kind::kWithEarlier);
+      const Move* theirs = later.At(Move::Kind::kExchangeWithPrevious);
       if (theirs == nullptr) return false;
       Pass(*own, *theirs, stage.forwards, later.inputs);
       Pass(*theirs, *own, later.backwards, stage.gradients);
@@ -93,16 +93,16 @@ TEST(CutStages, NoOtherCutHasALighterHeaviestStage) {
         {{"model_type", "gpt2"}, {"n_layer", 7}, {"n_embd", 48}, {"vocab_size", vocabulary}}));
     const int64_t count = std::ssize(model->segments());
     const auto heaviest = [&](const std::vector<Range>& runs) {
-      int64_t most = 0;
+      int64_t max_work = 0;
       int64_t next = 0;
       for (const Range& run : runs) {
         EXPECT_TRUE(run.begin == next && run.end > next);
         int64_t work = 0;
         for (; next < run.end; ++next) work += model->segments()[next].work;
-        most = std::max(most, work);
+        max_work = std::max(max_work, work);
       }
       EXPECT_EQ(next, count);
-      return most;
+      return max_work;
     };
     for (int cuts = 0; cuts < 1 << (count - 1); ++cuts) {
       std::vector<Range> runs = {{0, 1}};

@@ -148,9 +148,9 @@ TEST(Trainer, ASteadyStepAllocatesNothing) {
   worker::v1::Trained trained;
   worker::v1::Decision decision;
   decision.set_step(1);
-  const ProcessGroups team(alone);
+  const ProcessGroups groups(alone);
   const auto step = [&] {
-    Must(rank.trainer.Train(task, data, team, trained));
+    Must(rank.trainer.Train(task, data, groups, trained));
     rank.trainer.Apply(decision);
     return std::pair(allocations.load(), rank.device.held_bytes());
   };

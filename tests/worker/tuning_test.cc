@@ -188,7 +188,7 @@ TEST(Sampling, DrawsFromTheTemperedTopOfTheDistribution) {
                   [&, own = id](float logit) { return logit > decoder.logits(0)[own]; }),
               3);
   }
-  EXPECT_EQ(Must(Sample(decoder, Ids(18, 5), {.most_tokens = 100})).size(), 3)
+  EXPECT_EQ(Must(Sample(decoder, Ids(18, 5), {.max_tokens = 100})).size(), 3)
       << "it has 20 positions";
 }
 

@@ -15,28 +15,30 @@ class Communicator {
  public:
   virtual ~Communicator() = default;
 
+  // Returns this member's number in the group, from 0 to size() - 1.
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  // Sums a tensor in place, rounding each partial sum to its type. Every rank gets the same bits.
+  // Sums `tensor` in place, rounding each partial sum to its type. Every rank gets the same bits.
   virtual void AllReduce(const Tensor& tensor) = 0;
+  // Overwrites `tensor` on every rank with that of `root`.
   virtual void Broadcast(const Tensor& tensor, int root) = 0;
-  // As AllReduce, but only `root` gets the sum. The others may be left with partial ones.
+  // Sums `tensor` in place on `root`. The other ranks may be left with partial sums.
   virtual void Reduce(const Tensor& tensor, int root) = 0;
-  // Sends one tensor and receives another, either of which may be left out. Only this rank and
+  // Sends `out` to `peer` and receives `in` from it; either may be left out. Only this rank and
   // `peer` make the call, and neither ends before the other has begun.
   virtual void Exchange(const Tensor& out, const Tensor& in, int peer) = 0;
 
   // Puts all that the device is given from now on after the collectives. The host need not wait.
   virtual void Join() = 0;
 
-  // Of the collectives before the last Join, once the device has been waited for. kUnavailable if a
-  // peer was lost, and kResourceExhausted if the library ran out of GPU memory. After an error the
-  // communicator is of no more use.
+  // Returns the outcome of the collectives before the last Join, once the caller has waited for the
+  // device: kUnavailable if a peer was lost, and kResourceExhausted if the library ran out of GPU
+  // memory. After an error the communicator is of no more use.
   virtual Status status() = 0;
 };
 
-// For a generation of one, where there is nothing to exchange; or for a dry run of any rank.
+// A communicator whose calls do nothing: for a group of one, or for a dry run of any rank.
 class SoloCommunicator final : public Communicator {
  public:
   SoloCommunicator() = default;

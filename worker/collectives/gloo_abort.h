@@ -24,11 +24,12 @@ class GlooAbort {
   std::shared_ptr<Waits> waits_;
 };
 
+// A Gloo context whose waits a GlooAbort can end.
 class AbortableContext final : public gloo::rendezvous::Context {
  public:
   using gloo::rendezvous::Context::Context;
 
-  // Call it once, after connecting.
+  // Lets `abort` end this context's waits. Call once, after connecting.
   void AbortOn(const GlooAbort& abort);
 };
 

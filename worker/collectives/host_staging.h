@@ -7,8 +7,9 @@
 
 namespace halfstep {
 
-// Lets a communicator for host memory serve a GPU, by copying each tensor out and back. Every call
-// waits for the device. It is for workers that share a card, which NCCL does not allow.
+// Wraps `host`, a communicator for host memory, to serve the GPU `device` by copying each tensor
+// out and back. Every call waits for the device. Workers that share a card need this, since NCCL
+// does not allow sharing.
 std::unique_ptr<Communicator> StageThroughHost(Device& device, std::unique_ptr<Communicator> host);
 
 }  // namespace halfstep

@@ -23,6 +23,7 @@ namespace halfstep {
 // may be frozen.
 class NcclHandle {
  public:
+  // The GPU to connect, and its rank among `size` members.
   struct Options {
     int ordinal = 0;  // Of the calling thread's current GPU.
     int rank = 0;
@@ -35,11 +36,12 @@ class NcclHandle {
   static StatusOr<std::shared_ptr<NcclHandle>> Connect(std::shared_ptr<Rendezvous> rendezvous,
                                                        const Options& options);
 
-  // Makes a call on the communicator, unless it has failed, and waits until NCCL has taken it in.
-  // Returns false if it was not made or was cut short, when its kernel may not be on its stream.
+  // Runs `call` on the communicator, unless that has failed, and waits until NCCL has accepted it.
+  // Returns false if the call was not made or was cut short; its kernel may then not be on its
+  // stream.
   bool Call(absl::FunctionRef<ncclResult_t(ncclComm_t)> call);
 
-  // kResourceExhausted if NCCL ran out of GPU memory, and kUnavailable if a peer was lost.
+  // Returns kResourceExhausted if NCCL ran out of GPU memory, and kUnavailable if a peer was lost.
   Status status();
 
   // Aborts the communicator, since ncclCommDestroy needs peers that may be gone. Returns when the

@@ -1,4 +1,4 @@
-// What libhalfstep_nccl.so exports. It uses none of NCCL's types, so the worker can include it.
+// What libhalfstep_nccl.so exports. Free of NCCL's types, so the worker can include this header.
 #pragma once
 
 #include <memory>
@@ -9,11 +9,13 @@
 
 namespace halfstep {
 
+// The entry points of the NCCL communicator, which the worker loads at run time.
 struct NcclModule {
-  // As 22803 for 2.28.3.
+  // Returns NCCL's version, as 22803 for 2.28.3.
   int (*version)();
-  // `backend` is a CUDA one that no other rank shares, and must outlive the communicator. NCCL does
-  // not notice a dead peer, so cancelling the rendezvous is what aborts its collectives.
+  // Connects as `rank` of `size`. `backend` is a CUDA one that no other rank shares, and must
+  // outlive the communicator. NCCL does not notice a dead peer, so cancelling `rendezvous` is what
+  // aborts the collectives.
   StatusOr<std::unique_ptr<Communicator>> (*connect)(Backend& backend,
                                                      std::shared_ptr<Rendezvous> rendezvous,
                                                      int rank, int size);
@@ -21,4 +23,5 @@ struct NcclModule {
 
 }  // namespace halfstep
 
+// The symbol that the worker looks up after loading libhalfstep_nccl.so.
 extern "C" const halfstep::NcclModule kHalfstepNccl;

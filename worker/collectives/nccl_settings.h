@@ -7,10 +7,10 @@
 
 namespace halfstep {
 
-// "2.28.3" for 22803.
+// Formats NCCL's `version` number: "2.28.3" for 22803.
 std::string NcclVersionText(int version);
 
-// An error that says what to do, if this version of NCCL is too old to be used.
+// Returns an error that says what to do, if NCCL `version` is too old to be used.
 Status CheckNcclVersion(int version);
 
 // Gives NCCL's environment variables Halfstep's defaults, where the user has not set them. Call it

@@ -7,28 +7,28 @@
 namespace halfstep {
 
 // Every rank joins its groups in one order, so none waits for another that is waiting for it.
-StatusOr<ProcessGroups> ProcessGroups::Connect(const ParallelRank& role,
+StatusOr<ProcessGroups> ProcessGroups::Connect(const ParallelRank& parallel,
                                                const std::set<StageSet>& sharing,
                                                Connector connect) {
-  ProcessGroups team(role);
+  ProcessGroups groups(parallel);
   const auto join = [&](const std::string& name, int rank, int size) -> StatusOr<Communicator*> {
-    if (team.all_ != nullptr && size == role.size()) return team.all_;
+    if (groups.all_ != nullptr && size == parallel.size()) return groups.all_;
     HS_ASSIGN_OR_RETURN(std::unique_ptr<Communicator> communicator, connect(name, rank, size));
-    return team.owned_.emplace_back(std::move(communicator)).get();
+    return groups.owned_.emplace_back(std::move(communicator)).get();
   };
-  HS_ASSIGN_OR_RETURN(team.all_, join("", role.rank(), role.size()));
-  HS_ASSIGN_OR_RETURN(team.stage_,
-                      join(fmt::format("stage-{}", role.stage), role.dp_rank, role.dp_size));
-  HS_ASSIGN_OR_RETURN(team.lane_,
-                      join(fmt::format("lane-{}", role.dp_rank), role.stage, role.stages));
+  HS_ASSIGN_OR_RETURN(groups.all_, join("", parallel.rank(), parallel.size()));
+  HS_ASSIGN_OR_RETURN(groups.data_parallel_, join(fmt::format("stage-{}", parallel.stage),
+                                                  parallel.dp_rank, parallel.dp_size));
+  HS_ASSIGN_OR_RETURN(groups.pipeline_, join(fmt::format("lane-{}", parallel.dp_rank),
+                                             parallel.stage, parallel.stages));
   for (const StageSet& stages : sharing) {
-    const auto place = static_cast<int>(std::ranges::find(stages, role.stage) - stages.begin());
-    HS_ASSIGN_OR_RETURN(
-        team.sharing_[stages],
-        join(fmt::format("stages-{}", fmt::join(stages, "-")), place * role.dp_size + role.dp_rank,
-             static_cast<int>(stages.size()) * role.dp_size));
+    const auto place = static_cast<int>(std::ranges::find(stages, parallel.stage) - stages.begin());
+    HS_ASSIGN_OR_RETURN(groups.sharing_[stages],
+                        join(fmt::format("stages-{}", fmt::join(stages, "-")),
+                             place * parallel.dp_size + parallel.dp_rank,
+                             static_cast<int>(stages.size()) * parallel.dp_size));
   }
-  return team;
+  return groups;
 }
 
 Status ProcessGroups::status() const {

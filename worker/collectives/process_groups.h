@@ -12,7 +12,7 @@
 
 namespace halfstep {
 
-// Some stages, in order.
+// The numbers of some pipeline stages, in rising order.
 using StageSet = std::vector<int>;
 
 // One rank's communicators in a generation.
@@ -22,36 +22,40 @@ class ProcessGroups {
   using Connector = absl::FunctionRef<StatusOr<std::unique_ptr<Communicator>>(
       const std::string& name, int rank, int size)>;
 
-  // For ranks that each have the whole model. `all` must outlive this.
+  // Makes the groups for plain data parallelism, where each rank has the whole model. `all` must
+  // outlive the groups.
   explicit ProcessGroups(Communicator& all)
-      : role_{.dp_size = all.size(), .dp_rank = all.rank()},
+      : parallel_{.dp_size = all.size(), .dp_rank = all.rank()},
         all_(&all),
-        stage_(&all),
-        lane_(owned_.emplace_back(new SoloCommunicator).get()) {}
-  // `sharing` has the sets of stages that this rank's stage has parameters in common with.
-  static StatusOr<ProcessGroups> Connect(const ParallelRank& role,
+        data_parallel_(&all),
+        pipeline_(owned_.emplace_back(new SoloCommunicator).get()) {}
+  // Connects every group of the rank `parallel` through `connect`. All ranks must call. `sharing`
+  // has the sets of stages with which this rank's stage shares parameters.
+  static StatusOr<ProcessGroups> Connect(const ParallelRank& parallel,
                                          const std::set<StageSet>& sharing, Connector connect);
 
-  const ParallelRank& role() const { return role_; }
+  const ParallelRank& parallel() const { return parallel_; }
+  // Returns the group of every worker in the generation.
   Communicator& all() const { return *all_; }
-  // Its ranks are the lanes.
-  Communicator& stage() const { return *stage_; }
-  // Its ranks are the stages.
-  Communicator& lane() const { return *lane_; }
-  // Every worker of those stages.
+  // Returns the group of this stage's workers, ranked by dp_rank.
+  Communicator& data_parallel() const { return *data_parallel_; }
+  // Returns the group of one worker from each stage that has this dp_rank, ranked by stage.
+  Communicator& pipeline() const { return *pipeline_; }
+  // Returns the group of every worker of `stages`, which must be a set that Connect was given.
   Communicator& sharing(const StageSet& stages) const { return *sharing_.at(stages); }
 
-  // The first error of any of them. Running out of memory comes first, since it ends the others.
+  // Returns the first error of any group. Running out of memory comes first, since it ends the
+  // others.
   Status status() const;
 
  private:
-  explicit ProcessGroups(const ParallelRank& role) : role_(role) {}
+  explicit ProcessGroups(const ParallelRank& parallel) : parallel_(parallel) {}
 
   std::vector<std::unique_ptr<Communicator>> owned_;
-  ParallelRank role_;
+  ParallelRank parallel_;
   Communicator* all_ = nullptr;
-  Communicator* stage_ = nullptr;
-  Communicator* lane_ = nullptr;
+  Communicator* data_parallel_ = nullptr;
+  Communicator* pipeline_ = nullptr;
   std::map<StageSet, Communicator*> sharing_;
 };
 

@@ -19,27 +19,30 @@ namespace halfstep {
 // copies are one store.
 class Rendezvous {
  public:
+  // A callback that sends a key and its value to the other members.
   using Publisher = std::function<void(const std::string& key, const std::string& value)>;
 
   explicit Rendezvous(Publisher publish) : store_(std::make_shared<Store>(std::move(publish))) {}
-  // The same store, for a group within the generation whose keys are its own.
+  // Shares the store of `whole`, but keeps the keys of `group` apart under a prefix.
   Rendezvous(const Rendezvous& whole, const std::string& group)
       : store_(whole.store_), prefix_(whole.prefix_ + group + "/") {}
 
+  // Stores `value` under `key` here, and publishes it to the other members.
   void Set(const std::string& key, const std::string& value);
-  // Takes in what another member has set.
+  // Stores the `value` that another member has set for `key`, and wakes any Get.
   void Deliver(const std::string& key, const std::string& value);
 
-  // Waits for the key. There is no time limit, since a peer may be loading a large model; if that
-  // peer dies, the coordinator ends the generation.
+  // Waits for `key`, and returns its value. There is no time limit, since a peer may be loading a
+  // large model; if that peer dies, the coordinator ends the generation.
   StatusOr<std::string> Get(const std::string& key);
   // Ends every wait, now and later, with kUnavailable.
   void Cancel();
-  // Whether the generation is over.
+  // Returns whether Cancel has been called, which means that the generation is over.
   bool cancelled() const { return store_->cancelled; }
 
-  // Whether this member is waiting for others: in Get, or while the result of Waiting lives.
+  // Returns whether this member is waiting for others: in Get, or while a result of Waiting lives.
   bool waiting() const { return store_->waiters > 0; }
+  // Returns a guard that keeps waiting() true for as long as it lives.
   auto Waiting() const {
     ++store_->waiters;
     return absl::Cleanup([this] { --store_->waiters; });

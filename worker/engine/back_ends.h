@@ -10,24 +10,29 @@
 
 namespace halfstep {
 
+// Which device to open, and its limits.
 struct DeviceRequest {
   std::string name = "auto";  // Or "cpu", "cuda" or "cuda:N".
   int local_rank = 0;         // Without an N, the GPU is this modulo their number.
+  // The threads of a CPU device; 0 is every core that the process may use.
   int threads = 0;
-  int64_t memory_limit_bytes = INT64_MAX;  // For a CPU; 0 is every core that the process may use.
+  // The most memory that the device's tensors may take.
+  int64_t memory_limit_bytes = INT64_MAX;
 };
 
+// The result of OpenDevice.
 struct OpenedDevice {
   std::unique_ptr<Device> device;
-  std::string reason;  // For "auto"'s choice.
+  std::string reason;  // Why "auto" chose this device.
 };
 
-// "auto" takes the CPU only if there is no GPU to be had. A GPU that is broken is an error.
+// Opens the device that `request` names. "auto" takes the CPU only if there is no GPU to be had; a
+// broken GPU is an error.
 StatusOr<OpenedDevice> OpenDevice(const DeviceRequest& request);
 
-// At least 1, or else an error that says what is missing.
+// Returns the number of GPUs, at least 1, or else an error that says what is missing.
 StatusOr<int> CountGpus();
-// "2.28.3", or else an error that says what is missing.
+// Returns NCCL's version, such as "2.28.3", or else an error that says what is missing.
 StatusOr<std::string> NcclVersion();
 
 // Connects to the other members of a generation, who reach this one at `host`. GPUs use NCCL if

@@ -126,7 +126,7 @@ class Planner {
     return plan;
   }
 
-  StatusOr<v1::StagePlan> DryRun(const v1::JobSpec& spec, const ParallelRank& role) const {
+  StatusOr<v1::StagePlan> DryRun(const v1::JobSpec& spec, const ParallelRank& parallel) const {
     auto owned = std::make_unique<DryBackend>(hardware_.appetite);
     const DryBackend& backend = *owned;
     Device device(std::move(owned));
@@ -137,14 +137,14 @@ class Planner {
     HS_ASSIGN_OR_RETURN(const std::unique_ptr<Model> model,
                         BuildModel(nlohmann::json::parse(workload_.model->config_json), options));
     HS_ASSIGN_OR_RETURN(const std::unique_ptr<ParameterStore> store,
-                        ParameterStore::Create(device, *model, spec, WeightSource(), role));
+                        ParameterStore::Create(device, *model, spec, WeightSource(), parallel));
     Trainer trainer(device, *model, *store, spec);
     const auto pretend = [](const std::string& /*name*/, int rank,
                             int size) -> StatusOr<std::unique_ptr<Communicator>> {
       return std::make_unique<SoloCommunicator>(rank, size);
     };
-    HS_ASSIGN_OR_RETURN(const ProcessGroups team,
-                        ProcessGroups::Connect(role, store->layout().sharing(), pretend));
+    HS_ASSIGN_OR_RETURN(const ProcessGroups groups,
+                        ProcessGroups::Connect(parallel, store->layout().sharing(), pretend));
 
     // Samples of several lengths are taken to have the mean, and a pack to be two of the longest.
     const int64_t sides = model->objective == Objective::kTranslation ? 2 : 1;
@@ -152,19 +152,20 @@ class Planner {
     const int64_t tokens =
         workload_.sample_tokens > 0 ? CeilDiv(workload_.sample_tokens, sides) : longest;
     const int64_t sequences = spec.batch().micro_size() * std::max<int64_t>(1, tokens / longest);
-    const int64_t per_lane =
-        CeilDiv(CeilDiv(spec.batch().size(), spec.batch().micro_size()), role.dp_size);
+    const int64_t per_dp_rank =
+        CeilDiv(CeilDiv(spec.batch().size(), spec.batch().micro_size()), parallel.dp_size);
     worker::v1::TrainTask task;
     task.set_recipe(spec.precision().recipe());
     task.set_loss_scale(1);
     task.set_wire_scale(1);
     task.set_micro_size(static_cast<int32_t>(sequences));
-    task.set_samples(static_cast<int32_t>(
-        sequences * role.dp_size * std::min<int64_t>(per_lane, role.stages - role.stage + 1)));
+    task.set_samples(
+        static_cast<int32_t>(sequences * parallel.dp_size *
+                             std::min<int64_t>(per_dp_rank, parallel.stages - parallel.stage + 1)));
     task.set_recompute(spec.model().recompute());
     worker::v1::Trained ignored;
     HS_RETURN_IF_ERROR(
-        trainer.Train(task, Blanks(model->objective, std::min(tokens, longest)), team, ignored));
+        trainer.Train(task, Blanks(model->objective, std::min(tokens, longest)), groups, ignored));
 
     v1::StagePlan stage;
     stage.set_first_segment(model->segments()[store->layout().segments.begin].name);

@@ -6,19 +6,23 @@
 
 namespace halfstep {
 
+// The device that a memory plan assumes for each worker.
 struct Hardware {
-  // With what is free on it now.
+  // Describes `device`, within its memory limit. A CPU counts only the memory that is available
+  // now.
   static Hardware Of(const Device& device);
-  // Less what its driver, libraries and process take.
+  // Describes a GPU of `memory_bytes`, less a reserve for its driver and libraries.
   static Hardware Gpu(int64_t memory_bytes);
+  // Describes a CPU worker with `memory_bytes`, less a reserve for the process.
   static Hardware Cpu(int64_t memory_bytes);
 
   Backend::Appetite appetite;
   int64_t usable_bytes = 0;  // For tensors.
 };
 
-// It goes down the steps that a job takes when it runs out of memory, to the first that fits.
-// `spec` is resolved, and `workload` is its.
+// Plans `spec` on `workers` devices like `hardware`. As a job does when it runs out of memory, the
+// plan halves the micro-batch and then recomputes, until it fits or nothing is left to try. `spec`
+// is resolved, and `workload` was opened from it.
 StatusOr<v1::MemoryPlan> PlanMemory(const v1::JobSpec& spec, const Workload& workload, int workers,
                                     const Hardware& hardware);
 

@@ -11,25 +11,28 @@
 
 namespace halfstep {
 
+// Returns the choice of layers, trainable parameters and LoRA adapters in `model`.
 ModelOptions OptionsOf(const v1::ModelSpec& model);
 
-// A job's model with its tokenizer, and where its first weights are. It holds no device memory.
+// A job's model, its tokenizer and the source of its first weights. No device memory is held.
 struct ModelSource {
+  // Where Open may read, and how it interprets a pretrained folder.
   struct Options {
     Sandbox sandbox;
-    Path checkpoint;              // If it is set, the first weights and the rules are its.
+    Path checkpoint;              // If set, supplies the first weights and the rules.
     int32_t rules = kModelRules;  // As TrainingState.model_rules.
   };
 
-  // `spec` is resolved. It adds to `notes` what of a pretrained model is missing, left over or new.
+  // Builds the model of the resolved `spec`, and adds to `notes` what of a pretrained model is
+  // missing, left over or new.
   static StatusOr<ModelSource> Open(const v1::JobSpec& spec, const Options& options,
                                     std::vector<std::string>& notes);
 
   std::unique_ptr<Model> model;
   WeightSource weights;
-  // A model that only meets token files can do without one.
+  // The tokenizer, or why there is none. A model that reads only token files can do without one.
   StatusOr<std::shared_ptr<const text::Codec>> codec = Invalid("the model has no tokenizer");
-  SmallFiles files;  // That go with it into the export.
+  SmallFiles files;  // Copied into the export beside the weights.
 };
 
 }  // namespace halfstep

@@ -12,15 +12,17 @@ namespace halfstep {
 
 using ConfigJson = nlohmann::json;
 
-// An override changes only what it names, also within a mapping, and null removes a key.
+// Returns `config` with `overrides` merged in. An override changes only what it names, also within
+// a mapping, and null removes a key.
 nlohmann::json OverrideConfig(nlohmann::json config, nlohmann::json overrides);
 
 // Refuses a config whose `architectures` or `auto_map` has `transformers` load another model than
 // `model`.
 Status CheckArchitecture(const nlohmann::json& config, const Model& model);
 
-// Refuses a folder whose other files do that: a head for another task, PEFT adapters, or a
-// tokenizer with code of its own. `overrides` may say that the head or the code is to be left out.
+// Refuses a `folder` whose files describe another model than `model`: a head for another task, PEFT
+// adapters, or a tokenizer with code of its own. `overrides` may say that the head or the code is
+// to be left out.
 Status CheckFolderFits(const ModelFolder& folder, const StoredTensors& tensors,
                        const SmallFiles& files, const nlohmann::json& overrides,
                        const Model& model);

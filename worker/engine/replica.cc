@@ -76,14 +76,14 @@ Status Replica::Join(const worker::v1::FormTask& form,
 // NCCL allocates for a send or a receive when it is first made, so that happens here and not in the
 // middle of a step.
 void Replica::GreetNeighbours() {
-  const StageTransport* relay = workload_.trainer->relay();
+  const StageTransport* relay = workload_.trainer->transport();
   if (relay == nullptr) return;
   const Array out = device_.Allocate(DType::kF32, 1, 1);
   const Array in = device_.Allocate(DType::kF32, 1, 1);
   device_.Zero(out);
-  const ParallelRank& role = team_->role();
+  const ParallelRank& role = team_->parallel();
   for (const int peer : {role.stage - 1, role.stage + 1}) {
-    if (peer >= 0 && peer < role.stages) relay->Exchange(team_->lane(), peer, {out}, {in});
+    if (peer >= 0 && peer < role.stages) relay->Exchange(team_->pipeline(), peer, {out}, {in});
   }
 }
 
@@ -91,8 +91,8 @@ Status Replica::Describe(worker::v1::Formed& result) {
   uint64_t frozen = workload_.store->frozen().fingerprint();
   const Array sum = device_.UploadRow<uint64_t>(DType::kI64, {&frozen, 1});
   HS_RETURN_IF_ERROR(device_.status());
-  team_->lane().AllReduce(sum);
-  team_->lane().Join();
+  team_->pipeline().AllReduce(sum);
+  team_->pipeline().Join();
   HS_RETURN_IF_ERROR(device_.Download(sum, std::as_writable_bytes(std::span(&frozen, 1))));
   HS_RETURN_IF_ERROR(team_->status());
   frozen_fingerprint_ = frozen;
@@ -123,12 +123,12 @@ void Replica::TransferState(const worker::v1::FormTask& form) {
   for (const Tensor& buffer : workload_.store->StateBuffers()) {
     const int64_t pieces = buffer.bytes() / spare.bytes();
     for (int64_t piece = 0; piece < pieces; ++piece) {
-      team_->stage().Broadcast(
+      team_->data_parallel().Broadcast(
           spectator ? spare : buffer.Columns(Share(buffer.columns, pieces, piece)),
-          form.peer_rank() % team_->role().dp_size);
+          form.peer_rank() % team_->parallel().dp_size);
     }
   }
-  team_->stage().Join();
+  team_->data_parallel().Join();
   // The gaps between parameters are summed with the rest, and must stay zero.
   if (spectator) device_.Zero(spare);
 }
@@ -156,7 +156,7 @@ Status Replica::ReportChecks(const worker::v1::Plan& plan, worker::v1::Report& r
   if (check.written) report.set_update_checksum(*check.written);
   report.set_state_damaged(check.damaged);
   // A replica that has copies is compared with them by its digest, which may show a cheaper cure.
-  if (saves && team_ && team_->role().dp_size == team_->role().shards()) {
+  if (saves && team_ && team_->parallel().dp_size == team_->parallel().shards()) {
     HS_ASSIGN_OR_RETURN(const bool drifted, store.HasFrozenDrift());
     report.set_state_damaged(check.damaged || drifted);
   }
@@ -209,8 +209,9 @@ Status Replica::Evaluate(const worker::v1::EvaluateTask& task, worker::v1::Score
 }
 
 Decoder::Stage Replica::DecoderStage() const {
-  const StageTransport* relay = workload_.trainer->relay();
-  return {workload_.store->layout().segments, relay, relay == nullptr ? nullptr : &team_->lane()};
+  const StageTransport* relay = workload_.trainer->transport();
+  return {workload_.store->layout().segments, relay,
+          relay == nullptr ? nullptr : &team_->pipeline()};
 }
 
 Status Replica::Score(const worker::v1::EvaluateTask& task, worker::v1::Scores& result) {
@@ -225,10 +226,12 @@ Status Replica::Score(const worker::v1::EvaluateTask& task, worker::v1::Scores& 
   const StatusOr<std::string> lines = [&] {
     Decoder decoder(device_, *workload_.model, *FindRecipe(task.recipe()), DecoderStage());
     return ScoreTranslations(device_, decoder, beams, *workload_.codec, *workload_.valid_examples,
-                             team_->stage(), team_->role().stage == 0 ? result : repeated);
+                             team_->data_parallel(),
+                             team_->parallel().stage == 0 ? result : repeated);
   }();
   device_.Trim();
-  if (!lines.ok() || team_->role().rank() != 0 || task.hypotheses().empty()) return lines.status();
+  if (!lines.ok() || team_->parallel().rank() != 0 || task.hypotheses().empty())
+    return lines.status();
   // The scores stand without them, and a full disk must not stop the job.
   Status saved = sandbox_.Locate(task.hypotheses()).status();
   if (saved.ok()) saved = MakeFolders(Path(task.hypotheses()).parent_path());
@@ -241,14 +244,14 @@ Status Replica::Sample(const worker::v1::SampleTask& task, v1::Generated& result
   HS_ASSIGN_OR_RETURN(const Recipe* recipe, workload_.trainer->UseRecipe(task.recipe(), *team_));
   HS_RETURN_IF_ERROR(device_.Synchronize());
   HS_RETURN_IF_ERROR(team_->status());
-  if (team_->role().dp_rank != 0) return OkStatus();
+  if (team_->parallel().dp_rank != 0) return OkStatus();
   const StatusOr<std::vector<std::string>> texts = [&] {
     Decoder decoder(device_, *workload_.model, *recipe, DecoderStage());
     return workload_.prompts->Answer(decoder, [] { return true; });
   }();
   workload_.trainer->Release();
   // Other stages would be left waiting, unless it is the logits that they all have.
-  if (team_->role().stages > 1 && !absl::IsAborted(texts.status()))
+  if (team_->parallel().stages > 1 && !absl::IsAborted(texts.status()))
     HS_RETURN_IF_ERROR(texts.status());
   if (texts.ok()) result.mutable_texts()->Assign(texts->begin(), texts->end());
   result.set_failure(Message(texts.status()));
@@ -256,10 +259,10 @@ Status Replica::Sample(const worker::v1::SampleTask& task, v1::Generated& result
 }
 
 Status Replica::Export(const worker::v1::SaveTask& task, worker::v1::Saved& saved) {
-  if (team_->role().rank() != 0) return OkStatus();
+  if (team_->parallel().rank() != 0) return OkStatus();
   HS_ASSIGN_OR_RETURN(const WeightSource source, MeanOf(task.average()));
   // Before its first step, the source has what a model that is split would.
-  const bool on_device = task.average().empty() && team_->role().parts() == 1;
+  const bool on_device = task.average().empty() && team_->parallel().parts() == 1;
   HS_ASSIGN_OR_RETURN(
       const std::vector<v1::ExportedFile> files,
       ExportModel(device_, *workload_.model, source,
@@ -276,7 +279,7 @@ Status Replica::Save(const worker::v1::Plan& plan, worker::v1::Saved& saved) {
   if (!plan.snapshot().background()) workload_.trainer->Release();
   HS_RETURN_IF_ERROR(store.CheckFinite());
   if (plan.has_export_()) return Export(plan.export_(), saved);
-  const ParallelRank& role = team_->role();
+  const ParallelRank& role = team_->parallel();
   CheckpointShare share(device_, store.StateTensors(), role.sharded ? 0 : role.dp_rank,
                         role.dp_size / role.shards(), role.rank());
   // The other workers on this machine see the same free memory, and want it at the same moment.

@@ -12,11 +12,12 @@
 
 namespace halfstep {
 
-// Has generation_config.json among `files` stop `transformers` at the tokens where Halfstep's own
-// generation stops. If the job has `chats`, those are also the tokens that end a turn.
+// Edits generation_config.json in `files`, so that `transformers` stops at the tokens where
+// Halfstep's own generation stops. If the job has `chats`, those include the tokens that end a
+// turn.
 Status DescribeStops(const Model& model, const text::Codec& codec, bool chats, SmallFiles& files);
 
-// A warning if some of the added `tokens` that the data holds were never trained, and the job keeps
+// Returns a warning if some of the added `tokens` in the data were never trained, and the job keeps
 // their rows frozen. The model then cannot tell them apart, and so never learns to end its turn.
 StatusOr<std::optional<std::string>> FindUntrainedTokens(const Model& model,
                                                          const WeightSource& weights,

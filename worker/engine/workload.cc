@@ -156,10 +156,10 @@ StatusOr<Workload> Workload::Open(const v1::JobSpec& spec, const Options& option
   return workload;
 }
 
-Status Workload::Allocate(Device& device, const v1::JobSpec& spec, const ParallelRank& role) {
+Status Workload::Allocate(Device& device, const v1::JobSpec& spec, const ParallelRank& parallel) {
   HS_RETURN_IF_ERROR(
       Annotate(device.backend().AllowTf32(spec.precision().tf32()), "precision.tf32"));
-  HS_ASSIGN_OR_RETURN(store, ParameterStore::Create(device, *model, spec, weights, role));
+  HS_ASSIGN_OR_RETURN(store, ParameterStore::Create(device, *model, spec, weights, parallel));
   trainer = std::make_unique<Trainer>(device, *model, *store, spec);
   return Annotate(device.status(), "no room for what precision.reduce and reduce_check need");
 }

@@ -12,25 +12,29 @@ namespace halfstep {
 
 // A job's model, data and optimizer state on one device. For the device's thread.
 struct Workload {
+  // Where Open may read, and where it reports its progress.
   struct Options {
     Sandbox sandbox;
-    Path checkpoint;  // If it is set, the first weights are its.
+    Path checkpoint;  // If set, supplies the first weights.
     int32_t model_rules = kModelRules;
     std::shared_ptr<LoadProgress> progress = std::make_shared<LoadProgress>();
   };
 
-  // Checks the model and the data, with no device. `spec` is resolved. Without data.train, the
-  // tokens are random.
+  // Opens and checks the model and the data of the resolved `spec`, with no device. Without
+  // data.train, the tokens are random.
   static StatusOr<Workload> Open(const v1::JobSpec& spec, const Options& options);
-  // For one part of the state. The masters are left to fill.
-  Status Allocate(Device& device, const v1::JobSpec& spec, const ParallelRank& role = {});
+  // Creates `store` and `trainer` on `device`, for the part of the state that `parallel` names. The
+  // caller must then fill the masters.
+  Status Allocate(Device& device, const v1::JobSpec& spec, const ParallelRank& parallel = {});
   // How many samples of `spec` make a pass on a device that `tokens_per_pass` keep busy.
   int64_t SamplesPerPass(const v1::JobSpec& spec, int64_t tokens_per_pass) const;
   // Fills in the sequence length and the micro-batch, if `spec` leaves them open, for such devices.
   void FitSpec(int64_t workers, int64_t tokens_per_pass, v1::JobSpec& spec) const;
 
   int32_t sequence_length = 0;
-  int64_t sample_tokens = 0;  // The tokens in an average sample, or 0 for the sequence length.
+  // The tokens in a pack, or in a mean sample; 0 if all samples have one length.
+  int64_t sample_tokens = 0;
+  // Warnings for the user about the model and the data.
   std::vector<std::string> notes;
   bool data_rules_matter = false;  // As in Formed.
   std::unique_ptr<Model> model;
@@ -39,7 +43,7 @@ struct Workload {
   SmallFiles files;
   std::unique_ptr<Dataset> train;
   std::unique_ptr<Dataset> valid;    // Optional.
-  SharedExamples valid_examples;     // What that is made of.
+  SharedExamples valid_examples;     // The examples behind `valid`.
   std::optional<BeamOptions> beams;  // For a model that translates.
   std::optional<Prompts> prompts;
   std::unique_ptr<ParameterStore> store;

@@ -8,7 +8,7 @@
 
 namespace halfstep {
 
-// Times steps of the job. It ends early once `wanted` returns false.
+// Times steps of the job in `task`, and fills `result`. Ends early once `wanted` returns false.
 Status Bench(Device& device, const worker::v1::ProbeTask& task, const std::function<bool()>& wanted,
              v1::ProbeResult& result);
 

@@ -135,7 +135,7 @@ class Doctor {
  public:
   explicit Doctor(bool json) : json_(json) {}
 
-  Status Examine(const DeviceRequest& request) {
+  Status DiagnoseAttempt(const DeviceRequest& request) {
     StatusOr<OpenedDevice> first = OpenDevice(request);
     if (absl::IsInvalidArgument(first.status())) return first.status();
     const bool on_gpu = first.ok() && first->device->traits().kind == "cuda";
@@ -226,7 +226,7 @@ Status RunCheckup(Device& device, const worker::v1::ProbeTask& task,
 
 Status RunDoctor(const DeviceRequest& request, bool json) {
   std::signal(SIGPIPE, SIG_IGN);
-  return Doctor(json).Examine(request);
+  return Doctor(json).DiagnoseAttempt(request);
 }
 
 }  // namespace halfstep

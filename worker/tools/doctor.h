@@ -5,12 +5,12 @@
 
 namespace halfstep {
 
-// Checks what training on this machine depends on, and prints a line for each finding. An error if
-// any check failed; warnings do not count.
+// Checks what training on this machine depends on, and prints the findings, as JSON if `json`.
+// Returns an error if any check failed; warnings do not count.
 Status RunDoctor(const DeviceRequest& request, bool json);
 
-// The same for a worker on a cluster, with the volume, and an all-reduce among the probe's workers.
-// An error only if that could not be done.
+// Runs the doctor's checks on a cluster's worker, adding the volume and an all-reduce among the
+// probe's workers. Failed checks go into `result`; an error means that the checks could not be run.
 Status RunCheckup(Device& device, const worker::v1::ProbeTask& task,
                   const std::shared_ptr<Rendezvous>& rendezvous, const std::string& host,
                   v1::Checkup& result);

@@ -8,7 +8,8 @@
 
 namespace halfstep {
 
-// For a device that holds nothing else. A long probe ends early once `wanted` returns false.
+// Runs `task` on `device`, which must hold nothing else, and fills `result`. A long probe ends
+// early once `wanted` returns false.
 Status RunProbe(Device& device, const worker::v1::ProbeTask& task,
                 const std::function<bool()>& wanted, v1::ProbeResult& result);
 

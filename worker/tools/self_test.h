@@ -14,8 +14,8 @@ namespace halfstep {
 // compares each parameter's gradient with that of a CPU.
 StatusOr<std::string> CompareWithCpu(Device& device);
 
-// One rank's part in summing `bytes` over all, connected as a job's would be. It checks the sum,
-// and returns the seconds that the quickest of a few took.
+// Takes part as `rank` in summing `bytes` over `size` ranks, connected as a job's would be. Checks
+// the sum, and returns the seconds that the quickest of a few runs took.
 StatusOr<double> TimeAllReduce(Device& device, const std::shared_ptr<Rendezvous>& rendezvous,
                                int rank, int size, const std::string& host, int64_t bytes);
 

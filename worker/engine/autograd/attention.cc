@@ -45,7 +45,7 @@ class Operand {
     if (is_view() || !tape.Wants(slot_)) return;
     kernels::Rotary args = Spreading(source_gradient, gradient);
     args.backward = true;
-    args.gauge = tape.gauges().OnGradient(slot_, source_gradient.dtype);
+    args.monitor = tape.monitors().OnGradient(slot_, source_gradient.dtype);
     tape.device().Run(args);
   }
 
@@ -72,7 +72,7 @@ class Operand {
 using Operands = std::array<Operand, 3>;
 
 void AttendBackward(Tape& tape, const Operands& operands, const kernels::Attention& forward,
-                    Slot gauged, const Array& dy) {
+                    Slot monitored, const Array& dy) {
   const bool fused = operands[0].slot() == operands[1].slot();
   std::array<Array, 3> of_variables;
   std::array<Array, 3> gradients;
@@ -86,7 +86,7 @@ void AttendBackward(Tape& tape, const Operands& operands, const kernels::Attenti
                                  .query_gradient = gradients[0],
                                  .key_gradient = gradients[1],
                                  .value_gradient = gradients[2],
-                                 .gauge = tape.gauges().OnGradient(gauged, dy.dtype)});
+                                 .monitor = tape.monitors().OnGradient(monitored, dy.dtype)});
   for (size_t i = 0; i < operands.size(); ++i)
     operands[i].CarryBack(tape, gradients[i], of_variables[i]);
   for (size_t i = 0; i < (fused ? 1 : operands.size()); ++i)
@@ -101,9 +101,10 @@ Variable Attend(Tape& tape, std::string_view name, const Heads& query, const Hea
                              Operand(tape, key, query.count, options, /*turns=*/true),
                              Operand(tape, value, query.count, options, /*turns=*/false)};
   const Array& queries = operands[0].value();
-  // One gauge watches all three gradients.
-  const Slot gauged = query.variable.slot == key.variable.slot ? query.variable.slot
-                                                               : tape.NewSlot(name, queries.dtype);
+  // One monitor watches all three gradients.
+  const Slot monitored = query.variable.slot == key.variable.slot
+                             ? query.variable.slot
+                             : tape.NewSlot(name, queries.dtype);
   const bool trained =
       std::ranges::any_of(operands, [&](const Operand& one) { return tape.Wants(one.slot()); });
   Variable y = tape.NewVariable(name, queries.dtype, queries.rows, queries.columns, trained);
@@ -122,9 +123,9 @@ Variable Attend(Tape& tape, std::string_view name, const Heads& query, const Hea
   if (options.cache != nullptr) options.cache->Extend(forward);
   tape.device().Run(forward);
   // `forward` only views the arrays, so the closure holds them too.
-  tape.Record(y, [&tape, operands, forward, gauged,
+  tape.Record(y, [&tape, operands, forward, monitored,
                   held = std::array{y.value.memory, log_sum_exp.memory, options.angles.memory}](
-                     const Array& dy) { AttendBackward(tape, operands, forward, gauged, dy); });
+                     const Array& dy) { AttendBackward(tape, operands, forward, monitored, dy); });
   return y;
 }
 

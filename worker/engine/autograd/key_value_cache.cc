@@ -15,7 +15,7 @@ void KeyValueCache::Advance(std::span<const int32_t> parents) {
     longest_ = std::max(longest_, std::ssize(sources) - offsets.back());
     offsets.push_back(static_cast<int32_t>(sources.size()));
   }
-  HS_CHECK(std::max(std::ssize(sources), old_rows_ + std::ssize(parents)) <= most_rows_);
+  HS_CHECK(std::max(std::ssize(sources), old_rows_ + std::ssize(parents)) <= max_rows_);
   sources_ = device_.UploadRow<int32_t>(DType::kI32, sources);
   device_offsets_ = device_.UploadRow<int32_t>(DType::kI32, offsets);
   offsets_ = std::move(offsets);
@@ -25,7 +25,7 @@ void KeyValueCache::Advance(std::span<const int32_t> parents) {
 void KeyValueCache::Extend(kernels::Attention& attention) {
   const int64_t width = attention.key.columns;
   const auto allocate = [&] {
-    return device_.AllocatePadded(attention.key.dtype, most_rows_, 2 * width);
+    return device_.AllocatePadded(attention.key.dtype, max_rows_, 2 * width);
   };
   if (old_rows_ == 0) layers_.push_back(allocate());
   Array& layer = layers_[next_layer_++];

@@ -13,23 +13,27 @@ namespace halfstep {
 // each later one a token for every sequence. Layers are told apart by the order in which they call.
 class KeyValueCache {
  public:
-  // `offsets` divide the first step's rows. No more than `most_rows` are ever kept.
-  KeyValueCache(Device& device, std::vector<int32_t> offsets, int64_t most_rows)
-      : device_(device), offsets_(std::move(offsets)), most_rows_(most_rows) {}
+  // `offsets` divide the first step's rows into sequences. Each layer gets room for `max_rows`
+  // rows.
+  KeyValueCache(Device& device, std::vector<int32_t> offsets, int64_t max_rows)
+      : device_(device), offsets_(std::move(offsets)), max_rows_(max_rows) {}
 
+  // Returns true until the first call of Advance.
   bool is_first_step() const { return old_rows_ == 0; }
-  // Before each later step: sequence i goes on from what sequence parents[i] was.
+  // Begins a later step, in which sequence i continues what was sequence parents[i].
   void Advance(std::span<const int32_t> parents);
 
-  // Keeps the keys and values of causal self-attention, and puts the earlier ones before them.
+  // Stores the keys and values of causal self-`attention`. After the first step, also points
+  // `attention` at all the keys and values so far.
   void Extend(kernels::Attention& attention);
-  // For what is the same at every step, such as the keys of an encoder's output.
+  // Calls `compute` in the first step, and returns the same result in later ones. Use it for
+  // constants such as the keys of an encoder's output.
   Variable Once(absl::FunctionRef<Variable()> compute);
 
  private:
   Device& device_;
   std::vector<int32_t> offsets_;
-  const int64_t most_rows_;
+  const int64_t max_rows_;
   // A layer's rows hold keys, then values. They are packed as attention reads them, so each step
   // gathers them anew, from the old ones with the new behind them.
   std::vector<Array> layers_;

@@ -69,10 +69,11 @@ class WideGradient {
 
   ~WideGradient() {
     if (!wide_) return;
-    tape_.device().Run(kernels::Axpby{.x = wide_,
-                                      .y = written_ ? gradient_ : Tensor{},
-                                      .out = gradient_,
-                                      .gauge = tape_.gauges().OnWeightGradient(gradient_.dtype)});
+    tape_.device().Run(
+        kernels::Axpby{.x = wide_,
+                       .y = written_ ? gradient_ : Tensor{},
+                       .out = gradient_,
+                       .monitor = tape_.monitors().OnWeightGradient(gradient_.dtype)});
   }
 
   const Tensor& out() const { return wide_ ? wide_ : gradient_; }
@@ -105,7 +106,7 @@ void AffineBackward(Tape& tape, const Affine& affine, const Tensor& x, const Ten
                                .transpose_a = true,
                                .addend = weight.BeginGradientWrite() ? gradient : Tensor{},
                                .out = gradient,
-                               .gauge = tape.gauges().OnWeightGradient(gradient.dtype)});
+                               .monitor = tape.monitors().OnWeightGradient(gradient.dtype)});
   }
   if (!dx.out) return;
   device.Run(kernels::Matmul{.a = dy,
@@ -113,7 +114,7 @@ void AffineBackward(Tape& tape, const Affine& affine, const Tensor& x, const Ten
                              .transpose_b = input_major,
                              .addend = dx.addend.Rows(rows),
                              .out = dx.out.Rows(rows),
-                             .gauge = dx.gauge});
+                             .monitor = dx.monitor});
 }
 
 void EmbedBackward(Tape& tape, Parameter& table, int64_t first_row, const Tensor& indices,
@@ -139,8 +140,8 @@ Array ForProducts(Tape& tape, Slot slot, const Array& gradient) {
   const DType dtype = tape.recipe().activations;
   if (gradient.dtype == dtype) return gradient;
   Array cast = tape.NewArray(dtype, gradient.rows, gradient.columns);
-  tape.device().Run(
-      kernels::Axpby{.x = gradient, .out = cast, .gauge = tape.gauges().OnGradient(slot, dtype)});
+  tape.device().Run(kernels::Axpby{
+      .x = gradient, .out = cast, .monitor = tape.monitors().OnGradient(slot, dtype)});
   return cast;
 }
 
@@ -176,11 +177,11 @@ Variable Pick(Tape& tape, std::string_view name, const Variable& x, const Tensor
       tape.NewVariable(name, x.value.dtype, rows.columns, x.value.columns, tape.Wants(x.slot));
   tape.device().Run(kernels::Gather{.table = x.value, .indices = rows, .out = y.value});
   tape.Record(y, [&tape, x = x.slot, rows](const Array& dy) {
-    const auto [addend, dx, gauge] = tape.WriteGradient(x);
+    const auto [addend, dx, monitor] = tape.WriteGradient(x);
     const Array spread = tape.NewArray(DType::kF32, dx.rows, dx.columns);
     tape.device().Zero(Tensor::Dense(spread.data, spread.dtype, spread.rows, spread.stride));
     tape.device().Run(kernels::ScatterAdd{.in = dy, .indices = rows, .table = spread});
-    tape.device().Run(kernels::Axpby{.x = spread, .y = addend, .out = dx, .gauge = gauge});
+    tape.device().Run(kernels::Axpby{.x = spread, .y = addend, .out = dx, .monitor = monitor});
   });
   return y;
 }
@@ -190,9 +191,9 @@ Variable Convert(Tape& tape, std::string_view name, const Variable& x, DType dty
   Variable y = tape.NewVariable(name, dtype, x.value.rows, x.value.columns, tape.Wants(x.slot));
   tape.device().Run(kernels::Axpby{.alpha = factor, .x = x.value, .out = y.value});
   tape.Record(y, [&tape, x = x.slot, factor](const Array& dy) {
-    const auto [addend, dx, gauge] = tape.WriteGradient(x);
+    const auto [addend, dx, monitor] = tape.WriteGradient(x);
     tape.device().Run(
-        kernels::Axpby{.alpha = factor, .x = dy, .y = addend, .out = dx, .gauge = gauge});
+        kernels::Axpby{.alpha = factor, .x = dy, .y = addend, .out = dx, .monitor = monitor});
   });
   return y;
 }
@@ -232,7 +233,7 @@ Variable Normalize(Tape& tape, const Variable& x, const Normalizer& normalizer, 
   tape.Record(y, [&tape, x, normalizer, statistics](const Array& dy) {
     const WideGradient gains(tape, normalizer.gain);
     const WideGradient biases(tape, normalizer.bias);
-    const auto [addend, dx, gauge] = tape.WriteGradient(x.slot);
+    const auto [addend, dx, monitor] = tape.WriteGradient(x.slot);
     tape.device().Run(kernels::NormBackward{.in = x.value,
                                             .gain = normalizer.gain->In(tape.recipe().stream),
                                             .centers = normalizer.bias != nullptr,
@@ -243,7 +244,7 @@ Variable Normalize(Tape& tape, const Variable& x, const Normalizer& normalizer, 
                                             .gain_gradient = gains.out(),
                                             .bias_gradient = biases.out(),
                                             .accumulate = gains.accumulate() || biases.accumulate(),
-                                            .gauge = gauge});
+                                            .monitor = monitor});
   });
   return y;
 }
@@ -256,19 +257,19 @@ Variable Activate(Tape& tape, std::string_view name, const Variable& x,
       .function = function, .in = x.value, .factor = ValueOf(factor), .out = y.value});
   tape.Record(
       y, [&tape, x, function, factor = factor == nullptr ? Variable{} : *factor](const Array& dy) {
-        const auto [addend, dx, gauge] = tape.WriteGradient(x.slot);
+        const auto [addend, dx, monitor] = tape.WriteGradient(x.slot);
         kernels::ActivationBackward args{.function = function,
                                          .in = x.value,
                                          .factor = factor.value,
                                          .out_gradient = dy,
                                          .addend = addend,
                                          .in_gradient = dx,
-                                         .gauge = gauge};
+                                         .monitor = monitor};
         if (!factor.value) return tape.device().Run(args);
         const Array of_factor = tape.NewArray(factor.value.dtype, dy.rows, dy.columns);
         args.factor_gradient = of_factor;
         if (tape.Wants(factor.slot))
-          args.factor_gauge = tape.gauges().OnGradient(factor.slot, of_factor.dtype);
+          args.factor_monitor = tape.monitors().OnGradient(factor.slot, of_factor.dtype);
         tape.device().Run(args);
         tape.AddGradient(factor.slot, of_factor);
       });
@@ -283,9 +284,9 @@ Variable DropoutAdd(Tape& tape, std::string_view name, const Variable& x,
       .in = x.value, .dropout = dropout, .addend = ValueOf(residual), .out = y.value});
   tape.Record(y, [&tape, x = x.slot, dropout, residual = SlotOf(residual)](const Array& dy) {
     if (residual) tape.AddGradient(*residual, dy);
-    const auto [addend, dx, gauge] = tape.WriteGradient(x);
+    const auto [addend, dx, monitor] = tape.WriteGradient(x);
     tape.device().Run(kernels::DropoutAdd{
-        .in = dy, .dropout = dropout, .addend = addend, .out = dx, .gauge = gauge});
+        .in = dy, .dropout = dropout, .addend = addend, .out = dx, .monitor = monitor});
   });
   return y;
 }
@@ -328,7 +329,7 @@ Array LinearCrossEntropy(Tape& tape, const Variable& x, const Affine& affine, co
                               .results = results.Rows(part),
                               .gradient = tape.training() ? dy.Columns({0, classes}) : Tensor{},
                               .gradient_scale = loss_weight,
-                              .gauge = tape.gauges().OnGradient(buffer.slot, dy.dtype),
+                              .monitor = tape.monitors().OnGradient(buffer.slot, dy.dtype),
                               .smoothing = smoothing});
     if (!tape.training()) continue;
     // The padding's zeros serve as its own gradient.

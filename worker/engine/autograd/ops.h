@@ -8,12 +8,13 @@
 
 namespace halfstep::ops {
 
+// The order of a weight matrix's two dimensions.
 enum class WeightLayout : uint8_t {
   kInputMajor,   // [in, out], as GPT-2's Conv1D.
   kOutputMajor,  // [out, in], as nn.Linear and embedding tables.
 };
 
-// x -> x W + b
+// The parameters of the map x -> x W + b, which the model owns.
 struct Affine {
   std::string_view name;
   Parameter* weight = nullptr;
@@ -21,45 +22,47 @@ struct Affine {
   WeightLayout layout = WeightLayout::kOutputMajor;
 };
 
-// table[first_row + indices] + addend, in the type of the recipe's stream.
+// Returns table[first_row + indices] + addend, in the type of the recipe's residual stream.
 Variable Embed(Tape& tape, std::string_view name, Parameter& table, const Tensor& indices,
                const Variable* addend = nullptr, int64_t first_row = 0);
 
-// x[rows], for distinct rows; or x itself if they are left out.
+// Returns x[rows], where `rows` are distinct; or `x` itself if `rows` is left out.
 Variable Pick(Tape& tape, std::string_view name, const Variable& x, const Tensor& rows);
 
-// factor x as `dtype`; or x itself if that changes nothing.
+// Returns factor * x as `dtype`; or `x` itself if that changes nothing.
 Variable Convert(Tape& tape, std::string_view name, const Variable& x, DType dtype,
                  float factor = 1);
 
-// affine(x) + residual, in the residual's type if there is one.
+// Returns affine(x) + residual, in the type of `residual` if there is one.
 Variable Linear(Tape& tape, const Variable& x, const Affine& affine,
                 const Variable* residual = nullptr);
 
+// The parameters of a LayerNorm or an RMSNorm, which the model owns.
 struct Normalizer {
   std::string_view name;
   Parameter* gain = nullptr;
-  Parameter* bias = nullptr;  // Without one, it is RMS normalisation.
+  Parameter* bias = nullptr;  // Null selects RMS normalisation.
   float epsilon = 0;
 };
 
+// Returns each row of `x` normalised by `normalizer`, as `dtype`.
 Variable Normalize(Tape& tape, const Variable& x, const Normalizer& normalizer, DType dtype);
 
-// function(x) factor
+// Returns function(x), times `factor` element by element if there is one, as in a gated MLP.
 Variable Activate(Tape& tape, std::string_view name, const Variable& x,
                   kernels::Nonlinearity function, const Variable* factor = nullptr);
 
-// dropout(x) + residual, in the residual's type if there is one.
+// Returns dropout(x) + residual, in the type of `residual` if there is one.
 Variable DropoutAdd(Tape& tape, std::string_view name, const Variable& x,
                     const kernels::Dropout& dropout, const Variable* residual = nullptr);
 
-// affine(x), in FP32 and with no gradient. Logits are never rounded to 16 bits, since they may
-// share a large offset: Pythia's are near 1,000, where FP16 has steps of 0.5.
+// Returns affine(x), in FP32 and with no gradient. Logits are never rounded to 16 bits, since they
+// may share a large offset: Pythia's are near 1,000, where FP16 has steps of 0.5.
 Array Logits(Tape& tape, const Variable& x, const Affine& affine);
 
-// Scores Logits(x) against `targets`, and returns kernels::CrossEntropy's results. It
-// holds the logits of only a few rows at a time. So in training it differentiates at once, and
-// starts the backward pass with the gradient of `loss_weight` times the summed loss.
+// Scores Logits(x) against `targets`, and returns kernels::CrossEntropy's [rows, 2] results. Only a
+// few rows' logits exist at a time, so in training the op differentiates at once: it starts the
+// backward pass with the gradient of `loss_weight` times the summed loss.
 Array LinearCrossEntropy(Tape& tape, const Variable& x, const Affine& affine, const Tensor& targets,
                          float loss_weight, float smoothing);
 

@@ -18,19 +18,20 @@ struct Initializer {
 
 // A vector or matrix of weights. A model declares it, and the trainer gives it memory.
 struct Parameter {
-  std::string name;            // Hugging Face's.
-  std::vector<int64_t> shape;  // Likewise.
+  std::string name;            // As Hugging Face names the tensor.
+  std::vector<int64_t> shape;  // As Hugging Face stores the tensor.
   Initializer initializer;
-  // It is not trained. It has no gradient, and a master only if it is a vector.
+  // A frozen parameter is not trained: it has no gradient, and a master only if it is a vector.
   bool frozen = false;
 
+  // The copy that the optimizer updates. Empty where a sharded store keeps only its own shard.
   Tensor master;
-  Tensor weights;   // In the type that matrix products read. It may be the master.
+  Tensor weights;   // In the type that matrix products read. May alias `master`.
   Tensor gradient;  // In the master's type.
   // Gradients are never cleared: the first write of an attempt overwrites, and the rest add.
   bool gradient_written = false;
 
-  // The copy of this type, if it has one.
+  // Returns `weights` if they have the type `dtype` or there is no master, and otherwise `master`.
   const Tensor& In(DType dtype) const {
     return weights.dtype == dtype || !master ? weights : master;
   }
@@ -40,19 +41,20 @@ struct Parameter {
   int64_t columns() const { return shape.back(); }
   int64_t elements() const { return rows() * columns(); }
 
-  // A matrix's weights are followed by rows of zeros, and its gradient by spare ones, up to this
-  // many. A product over an odd vocabulary may take them in, and so keep to sizes that tensor cores
-  // like.
+  // Returns a matrix's rows, rounded up to a size that suits tensor cores. The extra rows are zeros
+  // in the weights and spare in the gradient, so a product over an odd vocabulary may include them.
   int64_t padded_rows() const { return is_matrix() ? RoundUp(rows(), 64) : 1; }
 
-  // The elements that it takes in a flat buffer, so that the next starts on a 256-byte boundary.
-  // In the weights and the masters, those past its end are zeros.
+  // Returns the elements that the parameter takes in a flat buffer, so that the next one starts on
+  // a 256-byte boundary. In the weights and the masters, the padding is zeros.
   int64_t footprint() const { return RoundUp(padded_rows() * columns(), 128); }
+  // Returns a [rows, columns] view of the flat `buffer`, from its element `first`.
   Tensor ViewIn(const Tensor& buffer, int64_t first) const {
     return Tensor::Dense(buffer.At(0, first), buffer.dtype, rows(), columns());
   }
 
-  // For an op that is about to write the gradient: whether it must add to what is there.
+  // Marks the gradient as written. Returns true if the caller must add to it, false to overwrite
+  // it.
   bool BeginGradientWrite() { return std::exchange(gradient_written, true); }
 };
 

@@ -10,15 +10,15 @@ void Tape::Begin(const Recipe& recipe, bool training, const RowCounts& rows) {
   recording_ = training_ = training;
   rows_ = rows;
   for (size_t kind = 0; kind < rows.size(); ++kind) {
-    if (rows[kind] <= most_rows_[kind]) continue;
-    if (most_rows_[kind] > 0) device_.Trim();  // What is idle has become too small.
-    most_rows_[kind] = rows[kind];
+    if (rows[kind] <= max_rows_[kind]) continue;
+    if (max_rows_[kind] > 0) device_.Trim();  // What is idle has become too small.
+    max_rows_[kind] = rows[kind];
   }
 }
 
 void Tape::Release() {
   Clear();
-  most_rows_ = {};
+  max_rows_ = {};
 }
 
 void Tape::Clear() {
@@ -31,7 +31,7 @@ void Tape::Clear() {
 Array Tape::NewArray(DType dtype, int64_t rows, int64_t columns) {
   const auto kind = static_cast<size_t>(std::ranges::find(rows_, rows) - rows_.begin());
   Array array =
-      device_.AllocatePadded(dtype, kind < rows_.size() ? most_rows_[kind] : rows, columns);
+      device_.AllocatePadded(dtype, kind < rows_.size() ? max_rows_[kind] : rows, columns);
   array.rows = rows;
   return array;
 }
@@ -39,7 +39,7 @@ Array Tape::NewArray(DType dtype, int64_t rows, int64_t columns) {
 Slot Tape::Declare(std::string_view name, Gradient gradient) {
   const Slot slot = next_slot_;
   next_slot_ = static_cast<Slot>(static_cast<int32_t>(slot) + 1);
-  gauges_.Declare(slot, name, gradient.dtype);
+  monitors_.Declare(slot, name, gradient.dtype);
   if (static_cast<size_t>(slot) == gradients_.size()) gradients_.push_back(std::move(gradient));
   return slot;
 }
@@ -50,15 +50,15 @@ Variable Tape::NewVariable(std::string_view name, DType dtype, int64_t rows, int
 }
 
 void Tape::Measure(Slot slot, const Tensor& value) {
-  if (const kernels::Gauge gauge = gauges_.OnValue(slot))
-    device_.Run(kernels::Measure{value, gauge});
+  if (const kernels::TensorMonitor monitor = monitors_.OnValue(slot))
+    device_.Run(kernels::Measure{value, monitor});
 }
 
 Tape::GradientWrite Tape::WriteGradient(Slot slot) {
   Gradient& gradient = At(slot);
   Array out = NewArray(gradient.dtype, gradient.rows, gradient.columns);
   if (!gradient.wanted) return {.out = out};
-  return {std::exchange(gradient.sum, out), out, gauges_.OnGradient(slot, gradient.dtype)};
+  return {std::exchange(gradient.sum, out), out, monitors_.OnGradient(slot, gradient.dtype)};
 }
 
 void Tape::AddGradient(Slot slot, const Array& gradient) {
@@ -67,8 +67,8 @@ void Tape::AddGradient(Slot slot, const Array& gradient) {
     At(slot).sum = gradient;
     return;
   }
-  const auto [addend, out, gauge] = WriteGradient(slot);
-  device_.Run(kernels::Axpby{.x = gradient, .y = addend, .out = out, .gauge = gauge});
+  const auto [addend, out, monitor] = WriteGradient(slot);
+  device_.Run(kernels::Axpby{.x = gradient, .y = addend, .out = out, .monitor = monitor});
 }
 
 void Tape::BackwardTo(size_t mark) {

@@ -11,6 +11,7 @@
 
 namespace halfstep {
 
+// An activation, and the slot under which a Tape keeps its gradient.
 struct Variable {
   Array value;
   Slot slot{};
@@ -21,10 +22,11 @@ struct Variable {
 // needs it. After the first pass the tape allocates no host memory.
 class Tape {
  public:
+  // The arguments for a kernel that adds one op's part to a variable's gradient.
   struct GradientWrite {
     Array addend;  // The gradient so far, if any.
     Array out;     // Gets addend plus the op's part.
-    kernels::Gauge gauge;
+    kernels::TensorMonitor monitor;
   };
 
   explicit Tape(Device& device) : device_(device) {}
@@ -35,31 +37,33 @@ class Tape {
   // The numbers of rows that a pass's arrays come in: of tokens, of source tokens and of targets.
   using RowCounts = std::array<int64_t, 3>;
 
-  // Drops the last pass. Ops record nothing unless `training`.
+  // Drops the last pass and starts one under `recipe`. Ops record nothing unless `training`.
   void Begin(const Recipe& recipe, bool training, const RowCounts& rows = {});
-  // Drops it too, and forgets how many rows passes have had.
+  // Drops the last pass, and forgets the largest row counts by which NewArray sizes its memory.
   void Release();
 
   Device& device() const { return device_; }
-  Gauges& gauges() { return gauges_; }
+  TensorMonitors& monitors() { return monitors_; }
   const Recipe& recipe() const { return recipe_; }
   bool training() const { return training_; }
 
-  // Uninitialised. It takes room for the most rows of its kind that a pass has had, so that passes
-  // of every length share the same memory.
+  // Returns an uninitialised array with padded rows. If `rows` is one of the pass's RowCounts, the
+  // memory fits the largest such count so far, so that passes of every length share the same
+  // blocks.
   Array NewArray(DType dtype, int64_t rows, int64_t columns);
-  // Likewise. `name` is that of the module whose output it is, and must outlive the tape. It is
-  // `trained` if it depends on a parameter that is not frozen.
+  // Returns a NewArray with the next slot. `name` is the module whose output it is, and must
+  // outlive the tape. Set `trained` if the value depends on a parameter that is not frozen.
   Variable NewVariable(std::string_view name, DType dtype, int64_t rows, int64_t columns,
                        bool trained);
-  // A place among the gauges, with no variable.
+  // Returns the next slot with no variable, for monitoring a tensor that is internal to an op.
   Slot NewSlot(std::string_view name, DType dtype) { return Declare(name, {dtype}); }
+  // Returns whether the backward pass needs the gradient of `slot`.
   bool Wants(Slot slot) const { return training_ && gradients_[static_cast<size_t>(slot)].wanted; }
-  // Shows `value`, which is all or part of a variable, to the gauges.
+  // Feeds `value`, all or part of a variable, to the monitor of `slot` if activations are watched.
   void Measure(Slot slot, const Tensor& value);
 
-  // Call it once `output` is written. Arranges for backward(gradient of `output`) to be called, if
-  // anything gives it one.
+  // Arranges for backward(gradient of `output`) to be called, if anything gives `output` a
+  // gradient. Call Record after `output` is written, since it also measures the value.
   template <typename Backward>
   void Record(const Variable& output, Backward backward) {
     Measure(output.slot, output.value);
@@ -74,20 +78,26 @@ class Tape {
          }});
   }
 
-  // A gradient is never changed in place, so one array may serve several variables.
-  // One that is not wanted is dropped.
+  // Makes a new array the gradient of `slot`; the caller must fill it with `addend` plus its own
+  // part. If the gradient is not wanted, the tape does not keep the array.
   GradientWrite WriteGradient(Slot slot);
+  // Adds `gradient` to that of `slot`, if that is wanted. A gradient is never changed in place, so
+  // one array may serve several variables.
   void AddGradient(Slot slot, const Array& gradient);
+  // Returns the gradient of `slot` so far, or an empty array.
   const Array& GradientOf(Slot slot) { return At(slot).sum; }
 
-  // Runs, newest first, what was recorded since size() was `mark`.
+  // Returns the number of recorded ops, which serves as a mark for BackwardTo.
   size_t size() const { return entries_.size(); }
+  // Runs and drops, newest first, the closures recorded since size() was `mark`.
   void BackwardTo(size_t mark);
 
-  // For recomputation. Ops run first with no recording, and later again from the same slot, which
-  // gives their variables the same slots and so the gradients that have come since.
+  // Turns recording off for ops that will be recomputed (gradient checkpointing), or on again.
   void set_recording(bool recording) { recording_ = recording && training_; }
+  // Returns the slot that the next variable will get.
   Slot next_slot() const { return next_slot_; }
+  // Makes `slot` the next slot. Recomputed ops then get the slots that they had the first time, and
+  // so the gradients that have arrived since.
   void Rewind(Slot slot) { next_slot_ = slot; }
 
  private:
@@ -110,13 +120,13 @@ class Tape {
   void Clear();
 
   Device& device_;
-  Gauges gauges_;
+  TensorMonitors monitors_;
   Recipe recipe_ = kFp32Recipe;
   bool training_ = false;
   bool recording_ = false;
   Slot next_slot_{};
   RowCounts rows_{};
-  RowCounts most_rows_{};
+  RowCounts max_rows_{};
   std::pmr::unsynchronized_pool_resource closures_;
   std::vector<Entry> entries_;
   std::vector<Gradient> gradients_;

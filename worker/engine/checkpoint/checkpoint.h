@@ -15,6 +15,7 @@
 
 namespace halfstep {
 
+// A view of all or part of a tensor on the device, with its name and whole shape in a checkpoint.
 struct NamedTensor {
   std::string name;
   std::vector<int64_t> shape;
@@ -26,16 +27,17 @@ struct NamedTensor {
 // One rank's part of a checkpoint.
 class CheckpointShare {
  public:
-  // This is one of `copies` workers that hold `tensors` alike, and `rank` names its file. They must
-  // stay as they are until Detach or Write has ended.
+  // Picks the share of `tensors` that falls to worker number `copy` of the `copies` that hold them
+  // alike. `rank` names the file. The tensors must not change until Detach or Write has returned.
   CheckpointShare(Device& device, std::span<const NamedTensor> tensors, int copy, int copies,
                   int rank);
 
+  // Returns the size of the share as FP32.
   int64_t bytes() const;
-  // Copies them to the host, so that training may go on and any thread may call Write.
+  // Copies the share to the host, so that training may go on and any thread may call Write.
   Status Detach();
-  // Returns the files that it wrote: none if there are more ranks than tensors. It adds one to
-  // `activity` for each block.
+  // Writes the share into `folder`, and returns the files written: none if the share is empty.
+  // Increments `activity` for each block.
   StatusOr<std::vector<store::v1::Shard>> Write(const Path& folder,
                                                 std::atomic<int64_t>& activity) const;
 
@@ -46,22 +48,21 @@ class CheckpointShare {
   HostBuffer copy_;  // Their floats, end to end.
 };
 
-// Fills every one of `tensors` from a checkpoint, and verifies the files that it reads. kDataLoss
-// if they are damaged.
+// Fills all of `tensors` from the checkpoint in `folder`, and verifies the files that it reads.
+// Returns kDataLoss if they are damaged.
 Status LoadCheckpoint(Device& device, std::span<const NamedTensor> tensors, const Path& folder);
 
-// Verifies all of one. It calls `progress`, if that is given, as it goes.
+// Opens the checkpoint in `folder` and verifies every file, calling `progress`, if set, as it goes.
 StatusOr<StoredTensors> OpenCheckpoint(const Path& folder, const std::function<void()>& progress);
 
-// As WriteSafetensors, but it does not begin a file that would fill the disk, which others need
-// too.
+// Calls WriteSafetensors, or returns kResourceExhausted if the file would fill the disk.
 StatusOr<WrittenFile> WriteIfThereIsRoom(const Path& path, std::span<const TensorInfo> tensors,
                                          const TensorSource& source);
 
-// The elements fill `to` as FP32. It waits for the device.
+// Waits for `device`, and fills `to` with the elements of `from` as FP32.
 Status DownloadAsFloats(Device& device, const Tensor& from, std::span<std::byte> to);
 
-// Fills `tensors`, all of which must be stored. kDataLoss if one is not, or has another shape.
+// Fills `tensors` from `stored`. Returns kDataLoss if one is missing or has another shape.
 Status LoadTensors(Device& device, std::span<const NamedTensor> tensors,
                    const StoredTensors& stored);
 

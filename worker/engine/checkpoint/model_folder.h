@@ -14,16 +14,21 @@ namespace halfstep {
 // The content of small files, by name.
 using SmallFiles = std::map<std::string, std::string>;
 
+// A Hugging Face model's folder, which is read only through a sandbox.
 class ModelFolder {
  public:
-  // `name` is a path in the sandbox, or else a model in this machine's Hugging Face cache.
+  // Finds `name` as a path in `sandbox`, or else as a model in this machine's Hugging Face cache.
   static StatusOr<ModelFolder> Find(const std::string& name, const Sandbox& sandbox);
 
+  // Returns whether the folder has an entry called `name`, even a broken link.
   bool Has(const std::string& name) const;
+  // Parses config.json.
   StatusOr<nlohmann::json> ReadConfig() const;
+  // Opens model.safetensors, or else the shards that its index names. Pickled weights are refused.
   StatusOr<StoredTensors> OpenWeights() const;
-  // These add the ones that it has.
+  // Adds the folder's tokenizer files and chat templates, if any, to `files`.
   Status ReadTokenizerFiles(SmallFiles& files) const;
+  // Adds generation_config.json to `files`, if the folder has one.
   Status ReadGenerationConfig(SmallFiles& files) const {
     return ReadIfThere(kGenerationConfigFile, files);
   }
@@ -41,7 +46,8 @@ class ModelFolder {
   Sandbox sandbox_;
 };
 
-// From a tokenizer.json under any name, or from what ModelFolder::Find takes.
+// Adds a tokenizer's files to `files`. `name` is a tokenizer.json under any file name, or anything
+// that ModelFolder::Find takes.
 Status ReadTokenizerFiles(const std::string& name, const Sandbox& sandbox, SmallFiles& files);
 
 // Fills `out` with the elements of tensor number `index` from `first` on. Calls come in order.

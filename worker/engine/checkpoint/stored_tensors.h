@@ -11,22 +11,25 @@
 
 namespace halfstep {
 
-// The tensors of some safetensors files, read as FP32 a piece at a time. It keeps the files open. A
-// tensor may lie in parts, each under PartName.
+// Reads the tensors of some safetensors files as FP32, a piece at a time, and keeps the files open.
+// A tensor may lie in parts, each under its PartName.
 class StoredTensors {
  public:
+  // Opens `files` and reads their headers.
   static StatusOr<StoredTensors> Open(std::span<const Path> files);
-  // For the elements from `first` on, in one row.
+  // Returns the stored name of the flat part of tensor `name` that starts at element `first`.
   static std::string PartName(const std::string& name, std::span<const int64_t> shape,
                               int64_t first);
 
+  // Returns the names of the whole tensors, sorted.
   std::vector<std::string> Names() const;
   bool Has(const std::string& name) const { return tensors_.contains(name); }
-  // Of a tensor that it has. Refuses one that is not F32, F16 or BF16, or lacks a part.
+  // Returns the shape of `name`, which must exist. Refuses a tensor that is not F32, F16 or BF16,
+  // or lacks a part.
   StatusOr<std::vector<int64_t>> ShapeOf(const std::string& name) const;
-  // Of one that ShapeOf accepts: its elements from `first` on.
+  // Fills `out` with the elements of `name` from `first` on. ShapeOf must accept `name`.
   Status Read(const std::string& name, int64_t first, std::span<float> out) const;
-  // The places in `files` of those that such a read would touch.
+  // Returns the indices, in Open's `files`, of the files that hold these `elements` of `name`.
   std::vector<size_t> FilesOf(const std::string& name, Range elements) const;
 
  private:

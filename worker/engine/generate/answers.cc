@@ -11,7 +11,7 @@
 namespace halfstep {
 namespace {
 
-constexpr int64_t kUsualNewTokens = 100;
+constexpr int64_t kDefaultNewTokens = 100;
 
 }  // namespace
 
@@ -57,9 +57,9 @@ Status Prompts::ReadOptions(const v1::SampleSpec& sample, const v1::JobSpec& spe
     return Invalid("tokens has no effect on a model that fills masks");
   if (model.objective == Objective::kTranslation) {
     HS_ASSIGN_OR_RETURN(beams_, BeamOptionsFor(spec, model, *codec_));
-    beams_.most_tokens = sample.tokens();
+    beams_.max_tokens = sample.tokens();
   }
-  sampling_ = {.most_tokens = sample.has_tokens() ? sample.tokens() : kUsualNewTokens,
+  sampling_ = {.max_tokens = sample.has_tokens() ? sample.tokens() : kDefaultNewTokens,
                .temperature = sample.has_temperature() ? sample.temperature()
                               : draws                  ? 1
                                                        : 0,

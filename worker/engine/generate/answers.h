@@ -9,22 +9,23 @@
 
 namespace halfstep {
 
-// For a model that translates. `spec` is resolved.
+// Returns the beam search settings of the resolved `spec`, for a `model` that translates.
 StatusOr<BeamOptions> BeamOptionsFor(const v1::JobSpec& spec, const Model& model,
                                      const text::Codec& codec);
 
-// A translation as a line of a file.
+// Returns `text` with line breaks turned into spaces, and its ends trimmed.
 std::string AsOneLine(const std::string& text);
 
 // Prompts that have been checked against a model, which continues them, translates them or fills
 // their masks, by what it was made for.
 class Prompts {
  public:
-  // `sample` holds them, and `spec` the seed and the beams' settings. `codec` must outlive this.
+  // Tokenises and checks the prompts of `sample`. `spec` gives the seed and the beam search
+  // settings. `codec` must outlive the result.
   static StatusOr<Prompts> Prepare(const v1::SampleSpec& sample, const v1::JobSpec& spec,
                                    const Model& model, const text::Codec& codec);
 
-  // A text for each. It gives up when they are no longer `wanted`.
+  // Returns one text for each prompt, or kCancelled once `wanted` returns false.
   StatusOr<std::vector<std::string>> Answer(Decoder& decoder,
                                             const std::function<bool()>& wanted) const;
 

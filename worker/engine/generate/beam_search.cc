@@ -21,8 +21,8 @@ struct Candidate {
 // The search for one source's translation. Its beams are a run of the decoder's sequences.
 class Beams {
  public:
-  Beams(const BeamOptions& options, int64_t first_sequence, int64_t most_tokens)
-      : options_(options), first_(first_sequence), most_tokens_(most_tokens) {}
+  Beams(const BeamOptions& options, int64_t first_sequence, int64_t max_tokens)
+      : options_(options), first_(first_sequence), max_tokens_(max_tokens) {}
 
   bool done() const { return open_.empty(); }
   const Ids& best() const { return finished_.front().tokens; }
@@ -37,7 +37,7 @@ class Beams {
     for (const Candidate& candidate : BestCandidates(decoder)) {
       Hypothesis longer{open_[candidate.beam].tokens, candidate.score};
       if (candidate.token != options_.end) longer.tokens.push_back(candidate.token);
-      if (candidate.token == options_.end || length == most_tokens_) {
+      if (candidate.token == options_.end || length == max_tokens_) {
         if (rank < options_.beams) Finish({std::move(longer.tokens), longer.score / divisor});
       } else if (std::ssize(next) < options_.beams) {
         tokens[first_ + next.size()] = candidate.token;
@@ -81,7 +81,7 @@ class Beams {
 
   const BeamOptions& options_;
   const int64_t first_;
-  const int64_t most_tokens_;
+  const int64_t max_tokens_;
   std::vector<Hypothesis> open_ = {{}};  // By sequence, with their log-probabilities.
   std::vector<Hypothesis> finished_;     // The best is first.
 };
@@ -93,16 +93,16 @@ StatusOr<std::vector<Ids>> SearchBeams(Decoder& decoder, std::span<const Ids> so
   const int64_t room = decoder.model().positions - std::ssize(options.start) + 1;
   std::vector<Beams> searches;
   searches.reserve(sources.size());
-  int64_t most_steps = 0;
+  int64_t max_steps = 0;
   for (const Ids& source : sources) {
-    const int64_t most =
-        std::min(room, options.most_tokens > 0 ? options.most_tokens : 2 * std::ssize(source) + 10);
-    most_steps = std::max(most_steps, most);
-    searches.emplace_back(options, std::ssize(searches) * options.beams, most);
+    const int64_t token_limit =
+        std::min(room, options.max_tokens > 0 ? options.max_tokens : 2 * std::ssize(source) + 10);
+    max_steps = std::max(max_steps, token_limit);
+    searches.emplace_back(options, std::ssize(searches) * options.beams, token_limit);
   }
   Ids tokens(sources.size() * options.beams, options.end);
   Ids parents(tokens.size());
-  HS_RETURN_IF_ERROR(decoder.Begin(options.start, std::ssize(tokens), most_steps, sources));
+  HS_RETURN_IF_ERROR(decoder.Begin(options.start, std::ssize(tokens), max_steps, sources));
   while (true) {
     // The sequences of a search that is done go on idly, so that the batch keeps its shape.
     std::iota(parents.begin(), parents.end(), 0);
@@ -121,7 +121,7 @@ std::vector<std::vector<int64_t>> BatchByLength(std::span<const int64_t> lengths
                                                 const Model& model, const BeamOptions& options) {
   // These bound the logits, and the cache.
   const int64_t beams = options.beams;
-  const int64_t most_sequences =
+  const int64_t max_sequences =
       std::min({int64_t{160}, (8 << 20) / model.vocabulary, options.max_sentences * beams});
   constexpr int64_t kMaxTokens = 8192;
   std::vector<int64_t> order(lengths.size());
@@ -130,7 +130,7 @@ std::vector<std::vector<int64_t>> BatchByLength(std::span<const int64_t> lengths
   std::vector<std::vector<int64_t>> batches;
   for (const int64_t index : order) {
     const int64_t sequences = batches.empty() ? 0 : (std::ssize(batches.back()) + 1) * beams;
-    if (batches.empty() || sequences > most_sequences || sequences * lengths[index] > kMaxTokens)
+    if (batches.empty() || sequences > max_sequences || sequences * lengths[index] > kMaxTokens)
       batches.emplace_back();
     batches.back().push_back(index);
   }

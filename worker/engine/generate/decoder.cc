@@ -7,7 +7,7 @@
 
 namespace halfstep {
 
-Status Decoder::Begin(const Ids& prompt, int64_t count, int64_t most_steps,
+Status Decoder::Begin(const Ids& prompt, int64_t count, int64_t max_steps,
                       std::span<const Ids> sources) {
   host_.Clear();
   for (const Ids& source : sources) host_.source.Append(source, 0);
@@ -16,7 +16,7 @@ Status Decoder::Begin(const Ids& prompt, int64_t count, int64_t most_steps,
     host_.scored.push_back(host_.tokens.offsets.back() - 1);
   }
   length_ = static_cast<int32_t>(prompt.size());
-  cache_.emplace(device_, host_.tokens.offsets, count * (length_ + most_steps));
+  cache_.emplace(device_, host_.tokens.offsets, count * (length_ + max_steps));
   return Run(0);
 }
 
@@ -39,28 +39,29 @@ Status Decoder::Read(const Ids& tokens, const Ids& places) {
 }
 
 StatusOr<Array> Decoder::ComputeLogits(const Batch& batch, int64_t first) {
-  const auto [relay, lane] = std::pair(stage_.relay, stage_.lane);
+  const auto [transport, pipeline] = std::pair(stage_.transport, stage_.pipeline);
   const Range own{std::max(first, stage_.segments.begin), stage_.segments.end};
   const bool is_last = own.end == std::ssize(model_.segments());
   Bundle bundle;
   if (own.begin > first) {
-    StageTransport::Cargo incoming;
-    bundle = relay->Expect(tape_, batch, own.begin, incoming);
-    relay->Exchange(*lane, lane->rank() - 1, {}, incoming);
+    StageTransport::Payload incoming;
+    bundle = transport->Expect(tape_, batch, own.begin, incoming);
+    transport->Exchange(*pipeline, pipeline->rank() - 1, {}, incoming);
   }
   for (int64_t segment = own.begin; segment < own.end; ++segment)
     bundle = model_.segments()[segment].forward(tape_, batch, bundle);
-  if (relay == nullptr) return bundle.scores;
+  if (transport == nullptr) return bundle.scores;
   if (!is_last && own.end > first)
-    relay->Exchange(*lane, lane->rank() + 1, relay->Pack(bundle, batch, own.end), {});
+    transport->Exchange(*pipeline, pipeline->rank() + 1, transport->Pack(bundle, batch, own.end),
+                        {});
 
   Array logits = device_.Allocate(
       DType::kF32, (batch.scored.columns > 0 ? batch.scored : batch.tokens.ids).columns,
       model_.vocabulary);
   HS_RETURN_IF_ERROR(device_.status());
   if (is_last) device_.Run(kernels::Axpby{.x = bundle.scores, .out = logits});
-  lane->Broadcast(logits, lane->size() - 1);
-  lane->Join();
+  pipeline->Broadcast(logits, pipeline->size() - 1);
+  pipeline->Join();
   return logits;
 }
 
@@ -84,7 +85,7 @@ Status Decoder::Run(int64_t first) {
   losses_.resize(2 * rows);
   HS_RETURN_IF_ERROR(DownloadAsFloats(device_, logits, std::as_writable_bytes(std::span(logits_))));
   HS_RETURN_IF_ERROR(device_.Download(losses, std::as_writable_bytes(std::span(losses_))));
-  if (stage_.lane != nullptr) HS_RETURN_IF_ERROR(stage_.lane->status());
+  if (stage_.pipeline != nullptr) HS_RETURN_IF_ERROR(stage_.pipeline->status());
   if (std::ranges::all_of(losses_, [](float loss) { return std::isfinite(loss); }))
     return OkStatus();
   return Error(StatusCode::kAborted,

@@ -7,21 +7,27 @@
 
 namespace halfstep {
 
+// A sequence of token ids.
 using Ids = std::vector<int32_t>;
 
-// Runs a model a token at a time, on some sequences at once. Its parameters must have weights for
-// the recipe. Each call waits for the device.
+// Runs a model a token at a time, on several sequences at once. The model's parameters must have
+// weights for the recipe. Begin, Step and Read wait for the device, and return kAborted if the
+// logits are not finite.
 class Decoder {
  public:
-  // In a pipeline, every stage of a lane makes the same calls, and gets the same logits.
+  // One rank's part of a split model. Every stage of `pipeline` makes the same calls, and gets the
+  // same logits. The pointers are not owned, and are null for a whole model.
   struct Stage {
     Range segments;
-    const StageTransport* relay = nullptr;  // Null for a whole model, and then so is `lane`.
-    Communicator* lane = nullptr;
+    const StageTransport* transport =
+        nullptr;  // Null for a whole model, and then so is `pipeline`.
+    Communicator* pipeline = nullptr;
   };
 
+  // Runs the whole of `model`. All arguments must outlive the decoder.
   Decoder(Device& device, const Model& model, const Recipe& recipe)
       : Decoder(device, model, recipe, {{0, std::ssize(model.segments())}}) {}
+  // Runs only the segments of `stage`.
   Decoder(Device& device, const Model& model, const Recipe& recipe, const Stage& stage)
       : device_(device),
         model_(model),
@@ -32,20 +38,21 @@ class Decoder {
 
   const Model& model() const { return model_; }
 
-  // Starts `count` sequences from `prompt`, which may each grow by `most_steps`. A model that
+  // Starts `count` sequences from `prompt`, which may each grow by `max_steps`. A model that
   // translates takes `sources`, and deals the sequences to them in equal runs.
-  Status Begin(const Ids& prompt, int64_t count, int64_t most_steps,
+  Status Begin(const Ids& prompt, int64_t count, int64_t max_steps,
                std::span<const Ids> sources = {});
-  // Sequence i becomes what sequence parents[i] was, with tokens[i] after it.
+  // Makes sequence i what sequence parents[i] was, with tokens[i] after it, and computes new
+  // logits.
   Status Step(std::span<const int32_t> tokens, std::span<const int32_t> parents);
-  // For a masked language model. The results are of these places in one sequence.
+  // Runs a masked language model on `tokens`. logits(i) is then for position places[i].
   Status Read(const Ids& tokens, const Ids& places);
 
-  // For the token that comes next in a sequence. A call that would leave a NaN is kAborted.
+  // Returns the logits of the next token of `sequence`, which are valid until the model runs again.
   std::span<const float> logits(int64_t sequence) const {
     return std::span(logits_).subspan(sequence * model_.vocabulary, model_.vocabulary);
   }
-  // A logit less this is a log-probability.
+  // Returns the log-sum-exp of logits(sequence). A logit less this is a log-probability.
   float LogSum(int64_t sequence) const { return losses_[2 * sequence] + logits(sequence)[0]; }
 
  private:

@@ -28,15 +28,15 @@ int32_t Draw(std::span<const float> logits, const SamplingOptions& options, uint
 }  // namespace
 
 StatusOr<Ids> Sample(Decoder& decoder, const Ids& prompt, const SamplingOptions& options) {
-  const int64_t most =
-      std::min(options.most_tokens, decoder.model().positions - std::ssize(prompt) + 1);
-  HS_RETURN_IF_ERROR(decoder.Begin(prompt, 1, most));
+  const int64_t token_limit =
+      std::min(options.max_tokens, decoder.model().positions - std::ssize(prompt) + 1);
+  HS_RETURN_IF_ERROR(decoder.Begin(prompt, 1, token_limit));
   Ids tokens;
   while (true) {
     const int32_t token = Draw(decoder.logits(0), options, ChildKey(options.key, tokens.size()));
     if (std::ranges::count(options.stops, token) > 0) return tokens;
     tokens.push_back(token);
-    if (std::ssize(tokens) == most) return tokens;
+    if (std::ssize(tokens) == token_limit) return tokens;
     HS_RETURN_IF_ERROR(decoder.Step({&token, 1}, Ids{0}));
   }
 }

@@ -17,15 +17,17 @@ class FrozenWeights {
   FrozenWeights(Device& device, std::vector<ParameterLayout::Placement> parameters)
       : device_(device), parameters_(std::move(parameters)) {}
 
+  // Returns the device memory that the frozen weights take.
   int64_t bytes() const { return weights_.bytes() + vectors_.bytes(); }
-  // After Use: a hash of the exact values of the primary ones. Those of all stages add up to the
-  // whole model's, which is 0 if nothing is frozen.
+  // Returns, after Use, a hash of the exact values of the primary parameters. The stages' hashes
+  // add up to the whole model's, which is 0 if nothing is frozen.
   uint64_t fingerprint() const { return fingerprint_.value_or(0); }
 
-  // Reads them again if they are not in this type. Running out of memory is left to the device's
-  // status.
+  // Loads the weights from `source` as `dtype`, unless they already are. Running out of memory
+  // shows only in the device's status.
   Status Use(DType dtype, const WeightSource& source);
-  // Waits for the device. 0 unless a bit has changed since they were read.
+  // Waits for the device, and returns 0 unless a bit of the weights has changed since Use read
+  // them.
   StatusOr<uint64_t> Drift();
 
  private:
@@ -40,15 +42,16 @@ class FrozenWeights {
   uint64_t digest_ = 0;
 };
 
-// What a frozen parameter adds to a fingerprint, given the checksum of its exact values.
+// Returns what a frozen `parameter` adds to a fingerprint, given the checksum of its exact
+// `values`.
 inline uint64_t FingerprintTerm(const Parameter& parameter, const Checksum& values) {
   return ChildKey(ChildKey(0, parameter.name), values.Hex());
 }
 
-// The fingerprint that FrozenWeights would give for the whole model. It reads all frozen weights.
+// Reads all frozen weights of `model` from `source`, and returns the whole model's fingerprint.
 StatusOr<uint64_t> ReadFrozenFingerprint(const Model& model, const WeightSource& source);
 
-// Waits for the device. A hash of buffers whose sizes are multiples of 8 bytes.
+// Waits for `device`, and returns a hash of `buffers`, whose sizes are multiples of 8 bytes.
 StatusOr<uint64_t> DigestOf(Device& device, std::span<const Tensor> buffers);
 
 }  // namespace halfstep

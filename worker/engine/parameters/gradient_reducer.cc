@@ -22,17 +22,17 @@ void GradientReducer::Complete(int64_t segment) {
     const bool may_grow = next_run_ < layout_.runs.size() && layout_.runs[next_run_].stages.empty();
     if (may_grow && BucketOf(ready).bytes() < bucket_bytes_) continue;
     if (wire_.buffer) PutOnWire(store_.gradients().Columns(ready), BucketOf(ready));
-    if (last_ && run.stages.empty()) SumOverLanes(ready);
+    if (last_ && run.stages.empty()) SumOverDataParallel(ready);
     done_ = ready.end;
   }
 }
 
-void GradientReducer::SumOverLanes(Range range) {
-  const int shards = store_.role().shards();
-  if (shards == 1) return team_.stage().AllReduce(BucketOf(range));
+void GradientReducer::SumOverDataParallel(Range range) {
+  const int shards = store_.parallel().shards();
+  if (shards == 1) return groups_.data_parallel().AllReduce(BucketOf(range));
   for (int shard = 0; shard < shards; ++shard) {
     if (const Range part = Overlap(range, layout_.ShardRange(shard)); part.size() > 0)
-      team_.stage().Reduce(BucketOf(part), shard);
+      groups_.data_parallel().Reduce(BucketOf(part), shard);
   }
 }
 
@@ -44,23 +44,23 @@ void GradientReducer::PutOnWire(const Tensor& gradient, const Tensor& bucket) {
                                        .limit = wire_.limit,
                                        .sums = bucket,
                                        .accumulate = micro_batches_ > 1,
-                                       .gauge = wire_.gauge});
+                                       .monitor = wire_.monitor});
   } else {
     device_.Run(
-        kernels::Axpby{.alpha = factor, .x = gradient, .out = bucket, .gauge = wire_.gauge});
+        kernels::Axpby{.alpha = factor, .x = gradient, .out = bucket, .monitor = wire_.monitor});
   }
 }
 
 void GradientReducer::Finish() {
   if (!last_) BeginMicroBatch(/*last=*/true);
   Complete(0);
-  team_.stage().Join();
+  groups_.data_parallel().Join();
   // Only now, since the stages that these wait for may still have been waiting for this one's
   // gradients. One sum over all their workers gives every copy the same bits.
   for (const ParameterLayout::Run& run : layout_.runs) {
     if (run.stages.empty()) continue;
-    team_.sharing(run.stages).AllReduce(BucketOf(run.range));
-    team_.sharing(run.stages).Join();
+    groups_.sharing(run.stages).AllReduce(BucketOf(run.range));
+    groups_.sharing(run.stages).Join();
   }
   const Range summed = Overlap(layout_.own, {0, done_});
   if (!wire_.buffer || summed.size() == 0) return;

@@ -12,33 +12,37 @@ namespace halfstep {
 // which is added to integers.
 class GradientReducer {
  public:
-  // For a sum in another type than the gradient's own.
+  // The buffer and the scaling for a sum in another type than the gradient's own.
   struct Wire {
     Tensor buffer;      // In the gradient's layout; optional. I64 for an exact sum.
     double factor = 1;  // Multiplies the gradient on its way in, and divides it on its way out.
     float limit = 0;    // For each term of an exact sum, so that it cannot wrap.
-    kernels::Gauge gauge;
+    kernels::TensorMonitor monitor;
 
     bool exact() const { return buffer.dtype == DType::kI64; }
-    // Integers have no infinity, so only the rank that left a term out of an exact sum knows.
+    // Returns whether an exact sum dropped a term, given the `peak` that `monitor` saw. Integers
+    // have no infinity, so only the rank that dropped the term knows.
     bool LeftOut(double peak) const { return exact() && !(peak <= limit); }
   };
 
-  GradientReducer(Device& device, ParameterStore& store, const ProcessGroups& team,
+  // `store` and `groups` must outlive the reducer. A bucket is summed once it holds `bucket_bytes`.
+  GradientReducer(Device& device, ParameterStore& store, const ProcessGroups& groups,
                   int64_t bucket_bytes, const Wire& wire)
       : device_(device),
         store_(store),
         layout_(store.layout()),
-        team_(team),
+        groups_(groups),
         bucket_bytes_(bucket_bytes),
         wire_(wire) {}
 
+  // Starts a micro-batch, before any of its gradients is written. Only the `last` starts
+  // collectives.
   void BeginMicroBatch(bool last);
-  // Says that the micro-batch will write no more to the gradients of `segment` and of those after
-  // it.
+  // Declares that the micro-batch has finished the gradients of `segment` and of all later
+  // segments.
   void Complete(int64_t segment);
-  // Completes the rest, which for a rank without a micro-batch is everything, and joins. The
-  // store's gradient is then the sum, within its shard.
+  // Completes the remaining segments (all, on a rank with no micro-batch) and joins the
+  // collectives. The store's gradient is then the sum, within its shard.
   void Finish();
 
  private:
@@ -46,12 +50,12 @@ class GradientReducer {
     return (wire_.buffer ? wire_.buffer : store_.gradients()).Columns(range);
   }
   void PutOnWire(const Tensor& gradient, const Tensor& bucket);
-  void SumOverLanes(Range range);
+  void SumOverDataParallel(Range range);
 
   Device& device_;
   ParameterStore& store_;
   const ParameterLayout& layout_;
-  const ProcessGroups& team_;
+  const ProcessGroups& groups_;
   const int64_t bucket_bytes_;
   const Wire wire_;
   int64_t micro_batches_ = 0;

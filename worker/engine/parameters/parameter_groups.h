@@ -12,6 +12,7 @@ namespace halfstep {
 // Gives each parameter the settings of the first group that matches its name.
 class ParameterGroups {
  public:
+  // One parameter's weight decay, and the factor on its learning rate.
   struct Settings {
     float weight_decay = 0;
     float rate_factor = 1;
@@ -20,8 +21,9 @@ class ParameterGroups {
   // `optimizer` is resolved, and must outlive this.
   explicit ParameterGroups(const v1::OptimizerSpec& optimizer) : optimizer_(optimizer) {}
 
+  // Returns the settings of `parameter`, and notes which globs matched it.
   Settings Assign(const Parameter& parameter);
-  // Refuses a glob that has been given no parameter, which is most often a slip.
+  // Refuses a glob that has matched no parameter in Assign, which is most often a typo.
   Status CheckAllMatched() const;
 
  private:

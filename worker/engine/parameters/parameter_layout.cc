@@ -13,25 +13,25 @@ namespace {
 constexpr int64_t kChunkElements = 32768;
 
 // A parameter in the layout of the whole model.
-struct Whereabouts {
+struct GlobalPlacement {
   StageSet stages;
   int64_t begin = 0;
   int64_t first_row = 0;
   ParameterGroups::Settings settings;
 };
-using Directory = std::map<const Parameter*, Whereabouts>;
+using GlobalPlacements = std::map<const Parameter*, GlobalPlacement>;
 
-StatusOr<Directory> Survey(const Model& model, const v1::OptimizerSpec& optimizer,
-                           const std::vector<Range>& stages,
-                           std::vector<const Parameter*>& row_owners) {
-  Directory directory;
+StatusOr<GlobalPlacements> PlaceGlobally(const Model& model, const v1::OptimizerSpec& optimizer,
+                                         const std::vector<Range>& stages,
+                                         std::vector<const Parameter*>& row_owners) {
+  GlobalPlacements global;
   for (int stage = 0; stage < std::ssize(stages); ++stage) {
     for (const Segment& segment :
          std::span(model.segments()).subspan(stages[stage].begin, stages[stage].size())) {
       std::vector<Parameter*> used = segment.parameters;
       used.insert(used.end(), segment.reused.begin(), segment.reused.end());
       for (const Parameter* parameter : used) {
-        StageSet& users = directory[parameter].stages;
+        StageSet& users = global[parameter].stages;
         if (users.empty() || users.back() != stage) users.push_back(stage);
       }
     }
@@ -41,17 +41,17 @@ StatusOr<Directory> Survey(const Model& model, const v1::OptimizerSpec& optimize
   const std::vector<Parameter*> parameters = model.parameters();
   for (const Parameter* parameter : std::views::reverse(parameters)) {
     if (parameter->frozen) continue;
-    Whereabouts& where = directory[parameter];
+    GlobalPlacement& where = global[parameter];
     where.begin = std::exchange(size, size + parameter->footprint());
     where.first_row = std::ssize(row_owners);
     where.settings = groups.Assign(*parameter);
     row_owners.insert(row_owners.end(), CeilDiv(parameter->elements(), kChunkElements), parameter);
   }
   HS_RETURN_IF_ERROR(groups.CheckAllMatched());
-  return directory;
+  return global;
 }
 
-void Place(const Model& model, const Directory& directory, int stage, ParameterLayout& layout) {
+void Place(const Model& model, const GlobalPlacements& global, int stage, ParameterLayout& layout) {
   const auto add_run = [&](int64_t segment, const std::vector<Parameter*>& parameters,
                            const StageSet& stages) {
     ParameterLayout::Run run{segment,
@@ -59,7 +59,7 @@ void Place(const Model& model, const Directory& directory, int stage, ParameterL
                              {std::ssize(layout.placements)},
                              stages.size() > 1 ? stages : StageSet()};
     for (Parameter* parameter : std::views::reverse(parameters)) {
-      if (directory.at(parameter).stages != stages) continue;
+      if (global.at(parameter).stages != stages) continue;
       const bool primary = stages.front() == stage;
       (parameter->frozen ? layout.frozen : layout.placements)
           .push_back({parameter, {layout.size, layout.size + parameter->elements()}, primary});
@@ -72,7 +72,7 @@ void Place(const Model& model, const Directory& directory, int stage, ParameterL
   for (int64_t segment = layout.segments.end; segment-- > layout.segments.begin;)
     add_run(segment, model.segments()[segment].parameters, {stage});
   std::set<StageSet> sharing;
-  for (const auto& [parameter, where] : directory) {
+  for (const auto& [parameter, where] : global) {
     if (where.stages.size() > 1 && std::ranges::binary_search(where.stages, stage))
       sharing.insert(where.stages);
   }
@@ -94,9 +94,9 @@ void CutShards(int shards, ParameterLayout& layout) {
   layout.shard_starts.resize(shards + 1, layout.size);
 }
 
-void CutChunks(const Directory& directory, ParameterLayout& layout) {
+void CutChunks(const GlobalPlacements& global, ParameterLayout& layout) {
   for (const auto& [parameter, range, primary] : layout.placements) {
-    const Whereabouts& where = directory.at(parameter);
+    const GlobalPlacement& where = global.at(parameter);
     const auto shift =
         static_cast<int32_t>((where.begin - range.begin + layout.own.begin) / kernels::kChunkShift);
     const Range own = Overlap(range, layout.own);
@@ -121,15 +121,15 @@ void CutChunks(const Directory& directory, ParameterLayout& layout) {
 
 StatusOr<ParameterLayout> ParameterLayout::Make(const Model& model,
                                                 const v1::OptimizerSpec& optimizer,
-                                                const ParallelRank& role) {
-  HS_ASSIGN_OR_RETURN(const std::vector<Range> stages, CutStages(model, role.stages));
-  ParameterLayout layout{.segments = stages[role.stage]};
-  HS_ASSIGN_OR_RETURN(const Directory directory,
-                      Survey(model, optimizer, stages, layout.row_owners));
-  Place(model, directory, role.stage, layout);
-  CutShards(role.shards(), layout);
-  layout.own = layout.ShardRange(role.shard());
-  CutChunks(directory, layout);
+                                                const ParallelRank& parallel) {
+  HS_ASSIGN_OR_RETURN(const std::vector<Range> stages, CutStages(model, parallel.stages));
+  ParameterLayout layout{.segments = stages[parallel.stage]};
+  HS_ASSIGN_OR_RETURN(const GlobalPlacements global,
+                      PlaceGlobally(model, optimizer, stages, layout.row_owners));
+  Place(model, global, parallel.stage, layout);
+  CutShards(parallel.shards(), layout);
+  layout.own = layout.ShardRange(parallel.shard());
+  CutChunks(global, layout);
   return layout;
 }
 

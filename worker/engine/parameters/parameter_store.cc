@@ -18,10 +18,11 @@ kernels::UpdateRule RuleOf(const v1::OptimizerSpec& optimizer) {
 StatusOr<std::unique_ptr<ParameterStore>> ParameterStore::Create(Device& device, const Model& model,
                                                                  const v1::JobSpec& spec,
                                                                  WeightSource source,
-                                                                 const ParallelRank& role) {
-  HS_ASSIGN_OR_RETURN(ParameterLayout layout, ParameterLayout::Make(model, spec.optimizer(), role));
+                                                                 const ParallelRank& parallel) {
+  HS_ASSIGN_OR_RETURN(ParameterLayout layout,
+                      ParameterLayout::Make(model, spec.optimizer(), parallel));
   std::unique_ptr<ParameterStore> store(
-      new ParameterStore(device, spec, role, std::move(layout), std::move(source)));
+      new ParameterStore(device, spec, parallel, std::move(layout), std::move(source)));
   const Recipe& recipe = *FindRecipe(spec.precision().recipe());
   store->Allocate(recipe, ChecksEveryUpdate(spec));
   HS_RETURN_IF_ERROR(store->frozen_.Use(recipe.activations, store->source_));
@@ -31,7 +32,7 @@ StatusOr<std::unique_ptr<ParameterStore>> ParameterStore::Create(Device& device,
 }
 
 void ParameterStore::Allocate(const Recipe& recipe, bool checks_updates) {
-  whole_masters_ = role_.shards() == 1 || recipe.stream == recipe.masters;
+  whole_masters_ = parallel_.shards() == 1 || recipe.stream == recipe.masters;
   const int64_t own = layout_.own.size();
   std::vector<std::pair<Array*, Tensor>> buffers = {
       {&masters_, Tensor::Dense(nullptr, recipe.masters, 1, whole_masters_ ? layout_.size : own)},
@@ -134,18 +135,18 @@ void ParameterStore::MastersChanged() {
         .gradient = OwnPartOf(masters_), .chunks = chunks_, .out = weight_statistics_});
 }
 
-void ParameterStore::Gather(const Tensor& whole, Communicator& stage) const {
-  for (int shard = 0; shard < role_.shards(); ++shard) {
+void ParameterStore::Gather(const Tensor& whole, Communicator& data_parallel) const {
+  for (int shard = 0; shard < parallel_.shards(); ++shard) {
     if (const Range range = layout_.ShardRange(shard); range.size() > 0)
-      stage.Broadcast(whole.Columns(range), shard);
+      data_parallel.Broadcast(whole.Columns(range), shard);
   }
-  stage.Join();
+  data_parallel.Join();
 }
 
-Status ParameterStore::UseWeights(DType dtype, Communicator& stage) {
+Status ParameterStore::UseWeights(DType dtype, Communicator& data_parallel) {
   HS_RETURN_IF_ERROR(frozen_.Use(dtype, source_));
-  const bool gathers_masters = role_.shards() > 1 && whole_masters_;
-  if (gathers_masters) Gather(masters_, stage);
+  const bool gathers_masters = parallel_.shards() > 1 && whole_masters_;
+  if (gathers_masters) Gather(masters_, data_parallel);
   const bool fresh = !weights_ || weights_.dtype != dtype;
   if (fresh) {
     weights_ = {};
@@ -160,7 +161,7 @@ Status ParameterStore::UseWeights(DType dtype, Communicator& stage) {
   // With no memory for them, it still takes part.
   if (!whole_masters_)
     Gather(Tensor::Dense(weights_ ? weights_.data : gradients_.data, dtype, 1, layout_.size),
-           stage);
+           data_parallel);
   if (!whole_masters_ && !weights_) device_.backend().Zero(gradients_.data, gradients_.bytes());
   // Its own part may not have been written.
   if (!device_.status().ok()) weights_ = {};

@@ -17,12 +17,14 @@ namespace halfstep {
 // are only the shard's, and so are masters, unless the recipe's passes read them.
 class ParameterStore {
  public:
+  // The arguments of one optimizer step. `gradient_scale` multiplies the stored gradient.
   struct Update {
     int64_t step = 1;
     double learning_rate = 0;
     double gradient_scale = 1;
   };
 
+  // The whole model's gradient norm, and its largest magnitude.
   struct GradientSummary {
     double norm = 0;
     double peak = 0;
@@ -30,93 +32,105 @@ class ParameterStore {
     const Parameter* first_bad = nullptr;  // Whose gradient is not finite.
   };
 
+  // A parameter with a value that does not fit a type, and that value's magnitude.
   struct LargeWeight {
     const Parameter* parameter = nullptr;
     double magnitude = 0;
   };
 
-  // The masters are uninitialised, and the moments zero. `spec` is resolved.
+  // Allocates the buffers for the part of `model` that `parallel` names, loads the frozen weights,
+  // and points the parameters at the buffers. Call Initialize or load a checkpoint to fill the
+  // masters. `spec` is resolved; `device` and `model` must outlive the store.
   static StatusOr<std::unique_ptr<ParameterStore>> Create(Device& device, const Model& model,
                                                           const v1::JobSpec& spec,
                                                           WeightSource source,
-                                                          const ParallelRank& role = {});
+                                                          const ParallelRank& parallel = {});
 
-  // As it was made. Unless it is sharded, it serves any lane of its stage.
-  const ParallelRank& role() const { return role_; }
+  // Returns the rank that the store was made for. An unsharded store serves any dp_rank of its
+  // stage.
+  const ParallelRank& parallel() const { return parallel_; }
   const ParameterLayout& layout() const { return layout_; }
   const WeightSource& source() const { return source_; }
   const FrozenWeights& frozen() const { return frozen_; }
-  // Of all the buffers above, and the frozen weights.
+  // Returns the device memory in masters, gradients, moments, working copy and frozen weights.
   int64_t bytes() const;
+  // Returns the stage's flat gradient buffer, [1, layout().size].
   const Tensor& gradients() const { return gradients_; }
 
-  // Fills the masters.
+  // Fills this shard's masters from source().
   Status Initialize() { return Fill(source_); }
-  // Runs `body` with other masters, which take the place of the gradients meanwhile.
+  // Runs `body` with masters read from `source`, and then restores the old ones. The temporary
+  // masters use the gradient buffer, so the gradient is lost.
   Status WithMasters(const WeightSource& source, absl::FunctionRef<Status()> body);
 
-  // What a checkpoint or a new worker needs of this shard, whole or by name. After writing to
-  // either, call MastersChanged.
+  // Returns views of this shard's masters and moments, for a copy to a new worker. After writing to
+  // them, call MastersChanged.
   std::vector<Tensor> StateBuffers() const;
+  // Returns StateBuffers() as named tensors, for a checkpoint. After writing, call MastersChanged.
   std::vector<NamedTensor> StateTensors() const;
-  // The masters, under the model's own names.
+  // Returns views of this shard's masters, under the model's own names.
   std::vector<NamedTensor> Masters() const { return Named(OwnPartOf(masters_), ""); }
+  // Drops the working copy and measures the masters again, after an outside write to them.
   void MastersChanged();
   // Makes the next UseWeights convert the working copy from the masters again.
   void ForgetWeights() { weights_ = {}; }
 
-  // Gives each parameter current weights of this type. If it is sharded, they are gathered from
-  // the `stage`, so all of that calls it. An update therefore needs no peer.
-  Status UseWeights(DType dtype, Communicator& stage);
+  // Gives each parameter current weights of type `dtype`. A sharded store gathers them over
+  // `data_parallel`, so every rank of that group must call. An update therefore needs no peer.
+  Status UseWeights(DType dtype, Communicator& data_parallel);
 
-  // From here on, the first write to each gradient overwrites it.
+  // Makes the next write to each gradient overwrite it.
   void BeginGradients();
 
-  // Statistics are two floats for each chunk of the whole model. These write the rows of this
-  // shard's primary chunks, and leave the others.
+  // Returns the rows in a table of statistics: one for each chunk of the whole model, holding two
+  // floats, the sum of squares and the largest magnitude.
   int64_t statistics_rows() const { return std::ssize(layout_.row_owners); }
-  // Those of `scale` times a buffer in the gradient's layout.
+  // Writes the statistics of `scale` times `buffer`, which has the gradient's layout, to the table
+  // `out`. Only the rows of this shard's primary chunks are written.
   void Measure(const Tensor& buffer, double scale, const Tensor& out);
-  // Their peaks are of the masters, or of what the last update would have made of one that it held
-  // back.
+  // Writes the masters' peaks to the rows of `out` that Measure would write. For a weight that the
+  // last update held back, the peak is the value that it would have had.
   void MeasureWeights(const Tensor& out);
+  // Reduces a downloaded table of gradient `statistics` to the norm and the peak.
   GradientSummary Summarize(std::span<const float> statistics) const;
+  // Returns the parameter that `row` of a table of statistics describes.
   const Parameter& OwnerOfRow(int64_t row) const { return *layout_.row_owners[row]; }
-  // The first parameter in the order of the forward pass that does not fit in `dtype`. One that is
-  // not finite comes before all others.
+  // Returns the first parameter, in forward order, whose peak in `statistics` does not fit `dtype`.
+  // A parameter that is not finite comes before all others.
   std::optional<LargeWeight> FindLargeWeight(std::span<const float> statistics, DType dtype) const;
 
-  // Waits for the device. An error if the state is not fit to be stored.
+  // Waits for the device, and returns kAborted if a master or a moment is not fit to be saved.
   Status CheckFinite();
-  // Waits for the device. Whether a frozen weight has changed since it was read.
+  // Waits for the device, and returns whether a frozen weight has changed since it was read.
   StatusOr<bool> HasFrozenDrift();
-  // Waits for the device. A hash of the masters and the moments, and of any harm to frozen weights.
+  // Waits for the device, and returns a hash of the masters, the moments and any frozen drift.
   StatusOr<uint64_t> Digest();
   // For a drill: changes one weight in the middle of the stage, as a failing memory cell might.
   void Corrupt();
 
+  // Runs one optimizer step on this shard, from the stored gradient. No peer takes part.
   void Apply(const Update& update);
   // What the updates' own checksums show, if the job has them.
   struct UpdateCheck {
     std::optional<uint64_t> written;  // Of the state that the last update wrote.
     bool damaged = false;  // An update read other values than the one before had written.
   };
-  // It has no checksum while the last update's has yet to be noted.
+  // Returns what the checksums show. `written` is empty until NoteUpdate has seen the last update.
   UpdateCheck update_check() const {
     return {update_unnoted_ ? std::nullopt : update_check_.written, update_check_.damaged};
   }
-  // To bring that up to date between two updates, have MeasureUpdate add to two rows of two floats
-  // that are zero, and give their bytes to NoteUpdate.
+  // Adds the last update's checksums to `out`, which is [2, 2] zeroed floats on the device.
   void MeasureUpdate(const Tensor& out);
+  // Brings update_check() up to date from `measured`, the downloaded output of MeasureUpdate.
   void NoteUpdate(std::span<const std::byte> measured);
 
  private:
-  ParameterStore(Device& device, const v1::JobSpec& spec, const ParallelRank& role,
+  ParameterStore(Device& device, const v1::JobSpec& spec, const ParallelRank& parallel,
                  ParameterLayout layout, WeightSource source)
       : device_(device),
         optimizer_(spec.optimizer()),
         seed_(spec.seed()),
-        role_(role),
+        parallel_(parallel),
         layout_(std::move(layout)),
         source_(std::move(source)),
         frozen_(device, layout_.frozen) {}
@@ -129,12 +143,12 @@ class ParameterStore {
   }
   std::vector<NamedTensor> Named(const Tensor& own, const std::string& prefix) const;
   void MeasureOwn(const Tensor& own, double scale, const Tensor& out);
-  void Gather(const Tensor& whole, Communicator& stage) const;
+  void Gather(const Tensor& whole, Communicator& data_parallel) const;
 
   Device& device_;
   const v1::OptimizerSpec optimizer_;
   const uint64_t seed_;
-  const ParallelRank role_;
+  const ParallelRank parallel_;
   const ParameterLayout layout_;
   const WeightSource source_;
   FrozenWeights frozen_;

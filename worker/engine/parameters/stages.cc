@@ -14,31 +14,31 @@ StatusOr<std::vector<Range>> CutStages(const Model& model, int stages) {
         stages, count);
   // From the back, since it is the early stages that hold many micro-batches at once. What does
   // not fit is left to the first.
-  const auto cut = [&](int64_t most_work) {
+  const auto cut = [&](int64_t max_work) {
     std::vector<Range> runs(stages);
     int64_t end = count;
     for (int stage = stages; stage-- > 0; end = runs[stage].begin) {
       int64_t begin = end - 1;
       for (int64_t work = segments[begin].work;
-           begin > stage && (work += segments[begin - 1].work) <= most_work;)
+           begin > stage && (work += segments[begin - 1].work) <= max_work;)
         --begin;
       runs[stage] = {begin, end};
     }
     return runs;
   };
-  int64_t least = std::ranges::max(segments, {}, &Segment::work).work;
-  for (int64_t most = least * count; least < most;) {
-    const int64_t middle = least + (most - least) / 2;
-    cut(middle).front().begin == 0 ? most = middle : least = middle + 1;
+  int64_t low = std::ranges::max(segments, {}, &Segment::work).work;
+  for (int64_t high = low * count; low < high;) {
+    const int64_t middle = low + (high - low) / 2;
+    cut(middle).front().begin == 0 ? high = middle : low = middle + 1;
   }
-  return cut(least);
+  return cut(low);
 }
 
 std::vector<Move> Schedule(int stages, int stage, int64_t micro_batches, bool training) {
   using enum Move::Kind;
   std::vector<Move> moves;
   const auto exchange = [&](Move::Kind kind, int64_t own, int64_t received) {
-    const bool has_neighbour = kind == kWithEarlier ? stage > 0 : stage + 1 < stages;
+    const bool has_neighbour = kind == kExchangeWithPrevious ? stage > 0 : stage + 1 < stages;
     if (received >= micro_batches) received = Move::kNone;
     if (has_neighbour && (own != Move::kNone || received != Move::kNone))
       moves.push_back({kind, own, received});
@@ -46,17 +46,17 @@ std::vector<Move> Schedule(int stages, int stage, int64_t micro_batches, bool tr
   const int64_t ahead =
       training ? std::min<int64_t>(stages - stage - 1, micro_batches) : micro_batches;
   for (int64_t next = 0; next < ahead; ++next) {
-    exchange(kWithEarlier, Move::kNone, next);
+    exchange(kExchangeWithPrevious, Move::kNone, next);
     moves.push_back({kForward, next});
-    exchange(kWithLater, next, Move::kNone);
+    exchange(kExchangeWithNext, next, Move::kNone);
   }
-  exchange(kWithEarlier, Move::kNone, ahead);
+  exchange(kExchangeWithPrevious, Move::kNone, ahead);
   for (int64_t oldest = 0; training && oldest < micro_batches; ++oldest) {
     const int64_t next = oldest + ahead;
     if (next < micro_batches) moves.push_back({kForward, next});
-    exchange(kWithLater, next < micro_batches ? next : Move::kNone, oldest);
+    exchange(kExchangeWithNext, next < micro_batches ? next : Move::kNone, oldest);
     moves.push_back({kBackward, oldest});
-    exchange(kWithEarlier, oldest, next + 1);
+    exchange(kExchangeWithPrevious, oldest, next + 1);
   }
   return moves;
 }

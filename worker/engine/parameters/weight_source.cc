@@ -239,7 +239,7 @@ Status WeightSource::Read(const Parameter& parameter, int64_t first, std::span<f
 
 Status WeightSource::Upload(Device& device, const Parameter& parameter, int64_t first,
                             const Tensor& to,
-                            const std::function<Status(std::span<const float>)>& see) const {
+                            const std::function<Status(std::span<const float>)>& inspect) const {
   const Tensor row = Tensor::Dense(to.data, to.dtype, 1, to.elements());
   const Array staging = device.Allocate(DType::kF32, 1, kUploadElements);
   std::vector<float> values;
@@ -248,7 +248,7 @@ Status WeightSource::Upload(Device& device, const Parameter& parameter, int64_t 
     const int64_t count = std::min(kUploadElements, row.columns - done);
     values.resize(count);
     HS_RETURN_IF_ERROR(Read(parameter, first + done, values));
-    if (see) HS_RETURN_IF_ERROR(see(values));
+    if (inspect) HS_RETURN_IF_ERROR(inspect(values));
     device.Upload(std::as_bytes(std::span(values)), staging.Columns({0, count}));
     device.Run(
         kernels::Axpby{.x = staging.Columns({0, count}), .out = row.Columns({done, done + count})});

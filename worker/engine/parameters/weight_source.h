@@ -19,8 +19,9 @@ class WeightSource {
     std::vector<float> values;
   };
 
+  // Draws every parameter from `seed`, until UsePretrained or UseCheckpoints gives it values.
   explicit WeightSource(uint64_t seed) : seed_(seed) {}
-  // For a dry run: it uploads nothing.
+  // Makes a source for a dry run, whose Upload writes nothing.
   WeightSource() = default;
 
   // Finds each parameter under the names that files have had for it, and adds to `notes` what is
@@ -28,21 +29,24 @@ class WeightSource {
   // mean of the others' rows, as from `resize_token_embeddings`.
   Status UsePretrained(const Model& model, StoredTensors tensors, bool may_grow,
                        std::vector<std::string>& notes);
-  // The name of a tensor that the model takes for one weight with another, but whose values differ
-  // from that one's. Empty if there is none.
+  // Returns the name of one of `tensors` that `model` ties to another although their values differ,
+  // or an empty string.
   static StatusOr<std::string> FindUntied(const Model& model, const StoredTensors& tensors);
-  // The first token that the pretrained model had no row for, if its vocabulary has grown.
+  // Returns the first token that the pretrained model had no row for, if the vocabulary has grown.
   std::optional<int64_t> first_new_token() const { return first_new_token_; }
-  // The parameters that are not frozen come from the mean of these, which it verifies.
+  // Verifies the checkpoints in `folders`, and takes the trained parameters from their mean. Calls
+  // `progress`, if set, as it goes.
   Status UseCheckpoints(const Model& model, std::span<const Path> folders,
                         const std::function<void()>& progress = nullptr);
 
+  // Fills `out` with the elements of `parameter` from `first` on.
   Status Read(const Parameter& parameter, int64_t first, std::span<float> out) const;
-  // Fills `to`, which is dense, with the elements from `first` on. `see`, if it is given, may
-  // refuse values.
+  // Fills the dense tensor `to` with the elements of `parameter` from `first` on. `inspect`, if
+  // set, sees each block of values first and may refuse it.
   Status Upload(Device& device, const Parameter& parameter, int64_t first, const Tensor& to,
-                const std::function<Status(std::span<const float>)>& see = nullptr) const;
+                const std::function<Status(std::span<const float>)>& inspect = nullptr) const;
 
+  // Returns the pretrained tensors that only the export needs.
   const std::vector<Carried>& carried() const { return *carried_; }
 
  private:

@@ -15,6 +15,7 @@ class PhaseClock {
 
   explicit PhaseClock(Device& device) : device_(device), operations_(device.operations()) {}
 
+  // Counts the device's time from here on towards `phase`. Time in kOther is not reported.
   void Enter(Phase phase) {
     static constexpr std::array<const char*, kOther + 1> kNames = {"forward", "backward", "reduce",
                                                                    "update", nullptr};
@@ -26,7 +27,8 @@ class PhaseClock {
     phases_.push_back(phase);
   }
 
-  // Since the last call. The device must have been waited for.
+  // Returns each phase's time since the last Take, and the operations since BeginAttempt. The
+  // caller must have waited for the device.
   worker::v1::StepTimings Take() {
     std::array<double, kOther> seconds{};
     for (size_t mark = 1; mark < phases_.size(); ++mark) {
@@ -43,6 +45,7 @@ class PhaseClock {
     return timings;
   }
 
+  // Restarts the count of floating-point operations.
   void BeginAttempt() { operations_ = device_.operations(); }
 
  private:

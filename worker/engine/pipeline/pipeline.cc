@@ -13,30 +13,31 @@ void KeepOnlyShapes(Bundle& bundle) {
 
 }  // namespace
 
-Pipeline::Pipeline(Device& device, const Model& model, const ParallelRank& role, Range segments)
-    : device_(device), stages_(role.stages), stage_(role.stage), segments_(segments) {
+Pipeline::Pipeline(Device& device, const Model& model, const ParallelRank& parallel, Range segments)
+    : device_(device), stages_(parallel.stages), stage_(parallel.stage), segments_(segments) {
   for (int flight = stage_; flight < stages_; ++flight)
     flights_.emplace_back(device, model, segments);
-  if (stages_ > 1) relay_.emplace(device, model);
+  if (stages_ > 1) transport_.emplace(device, model);
 }
 
-void Pipeline::BeginGauges(Gauges::Watch watch, kernels::Reading* table, int64_t size) {
-  for (Flight& flight : flights_) flight.passes.gauges().Begin(watch, table, size);
+void Pipeline::BeginMonitors(TensorMonitors::Watch watch, kernels::TensorStats* table,
+                             int64_t size) {
+  for (InFlight& flight : flights_) flight.runner.monitors().Begin(watch, table, size);
 }
 
 void Pipeline::Release() {
   outgoing_.clear();
-  for (Flight& flight : flights_) {
-    flight.passes.Release();
+  for (InFlight& flight : flights_) {
+    flight.runner.Release();
     flight.input = flight.output = {};
   }
 }
 
 Status Pipeline::Begin(const Job& job, int64_t micro_batch) {
-  StageRunner& passes = FlightOf(micro_batch).passes;
-  passes.batch().Clear();
-  HS_RETURN_IF_ERROR(job.load(micro_batch, passes.batch()));
-  passes.Begin(job.options);
+  StageRunner& runner = InFlightOf(micro_batch).runner;
+  runner.batch().Clear();
+  HS_RETURN_IF_ERROR(job.load(micro_batch, runner.batch()));
+  runner.Begin(job.options);
   return OkStatus();
 }
 
@@ -44,12 +45,12 @@ Status Pipeline::Forward(const Job& job, int64_t micro_batch) {
   const bool is_last = stage_ + 1 == stages_;
   if (stage_ == 0) HS_RETURN_IF_ERROR(Begin(job, micro_batch));
   // The head writes its gradients as it goes.
-  if (is_last && job.accumulator != nullptr)
-    job.accumulator->BeginMicroBatch(micro_batch + 1 == job.micro_batches);
+  if (is_last && job.reducer != nullptr)
+    job.reducer->BeginMicroBatch(micro_batch + 1 == job.micro_batches);
   if (job.clock != nullptr) job.clock->Enter(PhaseClock::kForward);
-  Flight& flight = FlightOf(micro_batch);
-  flight.output = flight.passes.Run(flight.input);
-  if (!is_last) outgoing_ = relay_->Pack(flight.output, flight.passes.staged(), segments_.end);
+  InFlight& flight = InFlightOf(micro_batch);
+  flight.output = flight.runner.Run(flight.input);
+  if (!is_last) outgoing_ = transport_->Pack(flight.output, flight.runner.staged(), segments_.end);
   if (is_last && job.sums)
     device_.Run(kernels::ColumnSum{.in = flight.output.scores,
                                    .out = job.sums.Rows({micro_batch, micro_batch + 1})});
@@ -59,38 +60,38 @@ Status Pipeline::Forward(const Job& job, int64_t micro_batch) {
 }
 
 void Pipeline::Backward(const Job& job, int64_t micro_batch) {
-  if (stage_ + 1 < stages_ && job.accumulator != nullptr)
-    job.accumulator->BeginMicroBatch(micro_batch + 1 == job.micro_batches);
+  if (stage_ + 1 < stages_ && job.reducer != nullptr)
+    job.reducer->BeginMicroBatch(micro_batch + 1 == job.micro_batches);
   if (job.clock != nullptr) job.clock->Enter(PhaseClock::kBackward);
-  Flight& flight = FlightOf(micro_batch);
-  flight.passes.Backward(job.accumulator);
+  InFlight& flight = InFlightOf(micro_batch);
+  flight.runner.Backward(job.reducer);
   if (stage_ > 0)
-    outgoing_ = relay_->PackGradients(flight.passes.tape(), flight.input, segments_.begin);
+    outgoing_ = transport_->PackGradients(flight.runner.tape(), flight.input, segments_.begin);
 }
 
-Status Pipeline::WithEarlier(const Job& job, const Move& move, Communicator& lane) {
-  StageTransport::Cargo incoming;
+Status Pipeline::ExchangeWithPrevious(const Job& job, const Move& move, Communicator& pipeline) {
+  StageTransport::Payload incoming;
   if (move.received != Move::kNone) {
     HS_RETURN_IF_ERROR(Begin(job, move.received));
-    Flight& flight = FlightOf(move.received);
+    InFlight& flight = InFlightOf(move.received);
     flight.input =
-        relay_->Expect(flight.passes.tape(), flight.passes.staged(), segments_.begin, incoming);
+        transport_->Expect(flight.runner.tape(), flight.runner.staged(), segments_.begin, incoming);
   }
-  relay_->Exchange(lane, stage_ - 1, std::exchange(outgoing_, {}), incoming);
+  transport_->Exchange(pipeline, stage_ - 1, std::exchange(outgoing_, {}), incoming);
   return OkStatus();
 }
 
-void Pipeline::WithLater(const Move& move, Communicator& lane) {
+void Pipeline::ExchangeWithNext(const Move& move, Communicator& pipeline) {
   if (move.received == Move::kNone)
-    return relay_->Exchange(lane, stage_ + 1, std::exchange(outgoing_, {}), {});
-  Flight& flight = FlightOf(move.received);
-  const StageTransport::Cargo incoming =
-      relay_->ExpectGradients(flight.passes.tape(), flight.output, segments_.end);
-  relay_->Exchange(lane, stage_ + 1, std::exchange(outgoing_, {}), incoming);
-  relay_->AddGradients(flight.passes.tape(), flight.output, segments_.end, incoming);
+    return transport_->Exchange(pipeline, stage_ + 1, std::exchange(outgoing_, {}), {});
+  InFlight& flight = InFlightOf(move.received);
+  const StageTransport::Payload incoming =
+      transport_->ExpectGradients(flight.runner.tape(), flight.output, segments_.end);
+  transport_->Exchange(pipeline, stage_ + 1, std::exchange(outgoing_, {}), incoming);
+  transport_->AddGradients(flight.runner.tape(), flight.output, segments_.end, incoming);
 }
 
-Status Pipeline::Run(const Job& job, Communicator& lane) {
+Status Pipeline::Run(const Job& job, Communicator& pipeline) {
   if (const std::pair wanted(job.micro_batches, job.options.training);
       std::exchange(scheduled_for_, wanted) != wanted)
     moves_ = Schedule(stages_, stage_, job.micro_batches, job.options.training);
@@ -99,10 +100,11 @@ Status Pipeline::Run(const Job& job, Communicator& lane) {
     if (move.kind == Move::Kind::kForward) HS_RETURN_IF_ERROR(Forward(job, move.own));
     if (move.kind == Move::Kind::kBackward) Backward(job, move.own);
     // The wait for a neighbour is not this stage's own time.
-    if (move.kind >= Move::Kind::kWithEarlier && job.clock != nullptr)
+    if (move.kind >= Move::Kind::kExchangeWithPrevious && job.clock != nullptr)
       job.clock->Enter(PhaseClock::kReduce);
-    if (move.kind == Move::Kind::kWithEarlier) HS_RETURN_IF_ERROR(WithEarlier(job, move, lane));
-    if (move.kind == Move::Kind::kWithLater) WithLater(move, lane);
+    if (move.kind == Move::Kind::kExchangeWithPrevious)
+      HS_RETURN_IF_ERROR(ExchangeWithPrevious(job, move, pipeline));
+    if (move.kind == Move::Kind::kExchangeWithNext) ExchangeWithNext(move, pipeline);
   }
   return OkStatus();
 }

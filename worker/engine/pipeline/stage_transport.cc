@@ -5,7 +5,7 @@
 namespace halfstep {
 namespace {
 
-// Cargo moves in pieces of this size, so that a rank needs no more than that to take part.
+// A payload moves in pieces of this size, so that a rank needs no more than that to take part.
 constexpr int64_t kPieceBytes = 4 << 20;
 
 Array DenseArray(Tape& tape, DType dtype, int64_t rows, int64_t columns) {
@@ -18,9 +18,9 @@ bool CarriesMemory(const Batch& batch) {
   return batch.cache == nullptr || batch.cache->is_first_step();
 }
 
-std::vector<Tensor> PiecesOf(const StageTransport::Cargo& cargo, std::byte* spare) {
+std::vector<Tensor> PiecesOf(const StageTransport::Payload& payload, std::byte* spare) {
   std::vector<Tensor> pieces;
-  for (const Array& array : cargo) {
+  for (const Array& array : payload) {
     for (int64_t offset = 0; offset < array.bytes(); offset += kPieceBytes) {
       const int64_t elements = std::min(kPieceBytes, array.bytes() - offset) / SizeOf(array.dtype);
       pieces.push_back(
@@ -60,7 +60,7 @@ Array StageTransport::Dense(const Array& array) const {
 }
 
 Bundle StageTransport::Expect(Tape& tape, const Batch& batch, int64_t boundary,
-                              Cargo& cargo) const {
+                              Payload& payload) const {
   Bundle bundle;
   for (const auto member : Crossing(boundary, CarriesMemory(batch))) {
     const bool is_memory = member == &Bundle::memory;
@@ -68,63 +68,63 @@ Bundle StageTransport::Expect(Tape& tape, const Batch& batch, int64_t boundary,
                                ? batch.source
                                : batch.tokens;
     const size_t maker = is_memory ? model_.encoder_segments() - 1 : boundary - 1;
-    tape.gauges().EnterSegment(maker);
+    tape.monitors().EnterSegment(maker);
     Variable& variable = bundle.*member = tape.NewVariable(
                              model_.segments()[maker].name,
                              is_memory ? tape.recipe().activations : tape.recipe().stream,
                              tokens.ids.columns, model_.width, boundary > first_trained_);
     variable.value.stride = model_.width;
-    cargo.push_back(variable.value);
+    payload.push_back(variable.value);
   }
   return bundle;
 }
 
-StageTransport::Cargo StageTransport::Pack(const Bundle& bundle, const Batch& batch,
-                                           int64_t boundary) const {
-  Cargo cargo;
+StageTransport::Payload StageTransport::Pack(const Bundle& bundle, const Batch& batch,
+                                             int64_t boundary) const {
+  Payload payload;
   for (const auto member : Crossing(boundary, CarriesMemory(batch)))
-    cargo.push_back(Dense((bundle.*member).value));
-  return cargo;
+    payload.push_back(Dense((bundle.*member).value));
+  return payload;
 }
 
-StageTransport::Cargo StageTransport::ExpectGradients(Tape& tape, const Bundle& bundle,
-                                                      int64_t boundary) const {
-  Cargo cargo;
+StageTransport::Payload StageTransport::ExpectGradients(Tape& tape, const Bundle& bundle,
+                                                        int64_t boundary) const {
+  Payload payload;
   for (const auto member : Differentiated(boundary)) {
     const Tensor& shape = (bundle.*member).value;
-    cargo.push_back(DenseArray(tape, shape.dtype, shape.rows, shape.columns));
+    payload.push_back(DenseArray(tape, shape.dtype, shape.rows, shape.columns));
   }
-  return cargo;
+  return payload;
 }
 
 void StageTransport::AddGradients(Tape& tape, const Bundle& bundle, int64_t boundary,
-                                  const Cargo& cargo) const {
-  auto gradient = cargo.begin();
+                                  const Payload& payload) const {
+  auto gradient = payload.begin();
   for (const auto member : Differentiated(boundary))
     tape.AddGradient((bundle.*member).slot, *gradient++);
 }
 
-StageTransport::Cargo StageTransport::PackGradients(Tape& tape, const Bundle& bundle,
-                                                    int64_t boundary) const {
-  Cargo cargo;
+StageTransport::Payload StageTransport::PackGradients(Tape& tape, const Bundle& bundle,
+                                                      int64_t boundary) const {
+  Payload payload;
   for (const auto member : Differentiated(boundary)) {
     const auto& [shape, slot] = bundle.*member;
     const Array& gradient = tape.GradientOf(slot);
-    cargo.push_back(gradient ? Dense(gradient)
-                             : DenseArray(tape, shape.dtype, shape.rows, shape.columns));
-    if (!gradient) device_.Zero(cargo.back());
+    payload.push_back(gradient ? Dense(gradient)
+                               : DenseArray(tape, shape.dtype, shape.rows, shape.columns));
+    if (!gradient) device_.Zero(payload.back());
   }
-  return cargo;
+  return payload;
 }
 
-void StageTransport::Exchange(Communicator& lane, int peer, const Cargo& out,
-                              const Cargo& in) const {
+void StageTransport::Exchange(Communicator& pipeline, int peer, const Payload& out,
+                              const Payload& in) const {
   const std::vector<Tensor> sent = PiecesOf(out, spare_.At(0));
   const std::vector<Tensor> received = PiecesOf(in, spare_.At(1));
   for (size_t i = 0; i < std::max(sent.size(), received.size()); ++i)
-    lane.Exchange(i < sent.size() ? sent[i] : Tensor{},
-                  i < received.size() ? received[i] : Tensor{}, peer);
-  lane.Join();
+    pipeline.Exchange(i < sent.size() ? sent[i] : Tensor{},
+                      i < received.size() ? received[i] : Tensor{}, peer);
+  pipeline.Join();
 }
 
 }  // namespace halfstep

@@ -12,11 +12,13 @@ class StagedBatch {
  public:
   explicit StagedBatch(Device& device) : device_(device) {}
 
-  // The result views memory that lasts until the next call of either.
+  // Copies `host` to the device. The result is valid until the next batch is uploaded, or Release.
   Batch Upload(const HostBatch& host);
+  // Frees all that has been uploaded.
   void Release() { arrays_.clear(); }
 
-  // For sequences of other lengths than the batch's own. It lasts as long as the batch.
+  // Uploads `offsets` that divide rows otherwise than the batch does. They last as long as the
+  // batch.
   kernels::Sequences Upload(const std::vector<int32_t>& offsets);
 
  private:
@@ -28,6 +30,7 @@ class StagedBatch {
   std::vector<Array> arrays_;
 };
 
+// Returns the numbers of tokens, source tokens and scored rows in `batch`, for Tape::Begin.
 inline Tape::RowCounts RowCountsOf(const Batch& batch) {
   return {batch.tokens.ids.columns, batch.source.ids.columns, batch.scored.columns};
 }

@@ -44,7 +44,7 @@ void Findings::DescribeSegments(const Model& model, worker::v1::Trained& result)
     out.set_gradient_headroom(std::numeric_limits<double>::infinity());
   }
   for (int64_t site = 0; site < std::ssize(sites_); ++site) {
-    const Gauges::Site& where = sites_[site];
+    const TensorMonitors::Site& where = sites_[site];
     worker::v1::SegmentStats& out = *result.mutable_segments(static_cast<int>(where.segment));
     out.set_nonzero(out.nonzero() + Gradient(site).nonzero);
     out.set_flushed(out.flushed() + Gradient(site).flushed);

@@ -17,12 +17,12 @@ class ReduceCheck {
         store_(store),
         plain_(device.Allocate(DType::kF32, 1, store.gradients().columns)) {}
 
-  // Sums the gradient that the store has, which is this rank's alone.
+  // Copies the store's gradient, which must be this rank's alone, and sums it over `communicator`.
   void SumPlainly(Communicator& communicator);
 
-  // Waits for the device, and compares with the sum that the store has now, which is `loss_scale`
-  // times the gradient. That was made in `type` from `terms` terms, each `term_scale` times its
-  // part.
+  // Waits for the device, and returns a fault if the store's sum differs from the plain one by more
+  // than rounding. The store holds `loss_scale` times the gradient, summed in `type` from `terms`
+  // terms, each `term_scale` times its part. The plain sum is overwritten.
   StatusOr<std::optional<worker::v1::Fault>> Compare(int64_t terms, DType type, double term_scale,
                                                      double loss_scale);
 

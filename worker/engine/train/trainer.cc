@@ -26,9 +26,10 @@ bool HasDrill(const worker::v1::TrainTask& task, std::string_view fault, int ran
   });
 }
 
-Gauges::Watch WatchFor(const worker::v1::TrainTask& task) {
-  if (task.wants_segments()) return Gauges::Watch::kEverything;
-  return task.wants_peak() ? Gauges::Watch::kFp16Gradients : Gauges::Watch::kNothing;
+TensorMonitors::Watch WatchFor(const worker::v1::TrainTask& task) {
+  if (task.wants_segments()) return TensorMonitors::Watch::kEverything;
+  return task.wants_peak() ? TensorMonitors::Watch::kFp16Gradients
+                           : TensorMonitors::Watch::kNothing;
 }
 
 }  // namespace
@@ -41,36 +42,36 @@ Trainer::Trainer(Device& device, const Model& model, ParameterStore& store, cons
       bucket_bytes_(spec.precision().reduce_bucket_bytes()),
       label_smoothing_(static_cast<float>(spec.label_smoothing())),
       checks_updates_(ChecksEveryUpdate(spec)),
-      pipeline_(device, model, store.role(), store.layout().segments),
+      pipeline_(device, model, store.parallel(), store.layout().segments),
       readout_(device) {
   const DType wire_type = FindRow(kWireFormats, spec.precision().reduce())->dtype;
   if (wire_type != store.gradients().dtype)
     wire_ = device.Allocate(wire_type, 1, store.gradients().columns);
-  if (store.role().parts() > 1)
+  if (store.parallel().parts() > 1)
     overview_ = device.Allocate(DType::kF32, 2 * store.statistics_rows() + 1, 2);
   if (spec.precision().reduce_check()) check_.emplace(device, store);
 }
 
-StatusOr<const Recipe*> Trainer::UseRecipe(const std::string& name, const ProcessGroups& team) {
+StatusOr<const Recipe*> Trainer::UseRecipe(const std::string& name, const ProcessGroups& groups) {
   const Recipe* recipe = FindRecipe(name);
   if (recipe == nullptr || recipe->masters != store_.gradients().dtype)
     return Error(StatusCode::kUnimplemented, "this replica cannot run the recipe {}", name);
-  HS_RETURN_IF_ERROR(store_.UseWeights(recipe->activations, team.stage()));
+  HS_RETURN_IF_ERROR(store_.UseWeights(recipe->activations, groups.data_parallel()));
   return recipe;
 }
 
 StatusOr<Work> Trainer::Prepare(const worker::v1::TrainTask& task, const Dataset& data,
-                                const ProcessGroups& team) {
-  const int rank = team.role().rank();
+                                const ProcessGroups& groups) {
+  const int rank = groups.parallel().rank();
   // With no copy and no checksums, nothing would find it.
-  if ((team.role().dp_size > 1 || checks_updates_) && HasDrill(task, "corrupt_replica", rank))
+  if ((groups.parallel().dp_size > 1 || checks_updates_) && HasDrill(task, "corrupt_replica", rank))
     store_.Corrupt();
-  if (team.role().shards() > 1) clock_.Enter(PhaseClock::kReduce);
-  HS_ASSIGN_OR_RETURN(const Recipe* recipe, UseRecipe(task.recipe(), team));
+  if (groups.parallel().shards() > 1) clock_.Enter(PhaseClock::kReduce);
+  HS_ASSIGN_OR_RETURN(const Recipe* recipe, UseRecipe(task.recipe(), groups));
   const Slices slices{task.samples(), task.micro_size()};
   Work work{task,   data,
-            team,   SampleStream(seed_, data.size()),
-            slices, slices.Of(team.role(), task.rotation())};
+            groups, SampleStream(seed_, data.size()),
+            slices, slices.Of(groups.parallel(), task.rotation())};
   // The loss is the mean over the whole batch, however it is split.
   const auto targets = static_cast<double>(
       work.CountTargets({task.first_sample(), task.first_sample() + task.samples()}));
@@ -80,71 +81,71 @@ StatusOr<Work> Trainer::Prepare(const worker::v1::TrainTask& task, const Dataset
                   .loss_weight = static_cast<float>(gradient_scale_ / targets),
                   .label_smoothing = label_smoothing_,
                   .recomputes = task.recompute(),
-                  .plant_nan = HasDrill(task, "forward_nan", rank),
-                  .plant_overflow = HasDrill(task, "gradient_overflow", rank),
-                  .plant_out_of_memory = HasDrill(task, "out_of_memory", rank)};
+                  .inject_nan = HasDrill(task, "forward_nan", rank),
+                  .inject_overflow = HasDrill(task, "gradient_overflow", rank),
+                  .inject_out_of_memory = HasDrill(task, "out_of_memory", rank)};
   return work;
 }
 
-Range Trainer::BeginReadout(Gauges::Watch watch, int64_t other_rows) {
-  const int64_t readings = Gauges::ReadingsFor(std::ssize(model_.segments()));
-  readout_.Begin(readings * Readout::kRowsPerReading + other_rows);
-  const Range rows = readout_.Take(readings * Readout::kRowsPerReading);
-  pipeline_.BeginGauges(watch, readout_.OnDevice(rows).RowAs<kernels::Reading>(), readings);
+Range Trainer::BeginReadout(TensorMonitors::Watch watch, int64_t other_rows) {
+  const int64_t stats = TensorMonitors::TableSizeFor(std::ssize(model_.segments()));
+  readout_.Begin(stats * Readout::kRowsPerStats + other_rows);
+  const Range rows = readout_.Take(stats * Readout::kRowsPerStats);
+  pipeline_.BeginMonitors(watch, readout_.OnDevice(rows).RowAs<kernels::TensorStats>(), stats);
   return rows;
 }
 
-Findings Trainer::FindingsIn(Range readings) {
+Findings Trainer::FindingsIn(Range stats) {
   const Range segments = store_.layout().segments;
-  return {pipeline_.passes().gauges(), readout_.Readings(readings), segments.begin,
+  return {pipeline_.runner().monitors(), readout_.Stats(stats), segments.begin,
           std::ssize(model_.segments()) - segments.end};
 }
 
-Status Trainer::RunPasses(const Work& work, const Tensor& sums, GradientReducer* accumulator) {
+Status Trainer::RunMicroBatches(const Work& work, const Tensor& sums, GradientReducer* reducer) {
   const auto load = [&](int64_t micro_batch, HostBatch& batch) {
     return work.Load(work.mine.begin + micro_batch, batch);
   };
-  Status status = pipeline_.Run({work.options, work.mine.size(), load, sums, accumulator, &clock_},
-                                work.team.lane());
+  Status status = pipeline_.Run({work.options, work.mine.size(), load, sums, reducer, &clock_},
+                                work.groups.pipeline());
   // Stages that are waiting for this one would never come to the sums. Its error ends their wait.
-  if (!status.ok() && work.team.role().stages > 1) return status;
+  if (!status.ok() && work.groups.parallel().stages > 1) return status;
   clock_.Enter(PhaseClock::kReduce);
-  if (accumulator != nullptr) accumulator->Finish();
+  if (reducer != nullptr) reducer->Finish();
   clock_.Enter(PhaseClock::kOther);
   return status;
 }
 
 Status Trainer::SumPlainly(const Work& work) {
-  pipeline_.BeginGauges();
+  pipeline_.BeginMonitors();
   SoloCommunicator alone;
   const ProcessGroups nobody(alone);
   GradientReducer unreduced(device_, store_, nobody, bucket_bytes_, {});
-  Status status = RunPasses(work, {}, &unreduced);
-  check_->SumPlainly(work.team.all());
+  Status status = RunMicroBatches(work, {}, &unreduced);
+  check_->SumPlainly(work.groups.all());
   return status;
 }
 
 GradientReducer::Wire Trainer::WireFor(const Work& work) {
-  const ParallelRank& role = work.team.role();
-  if (!wire_ || (role.size() == 1 && !exact())) return {};
+  const ParallelRank& parallel = work.groups.parallel();
+  if (!wire_ || (parallel.size() == 1 && !exact())) return {};
   // Each stage may add a term for a parameter that they share.
   return {.buffer = wire_,
           .factor = work.task.wire_scale() / gradient_scale_,
           .limit = 0x1p62F * kernels::kFixedPointUnit /
-                   static_cast<float>(work.slices.count() * role.stages),
-          .gauge = pipeline_.passes().gauges().OnWire()};
+                   static_cast<float>(work.slices.count() * parallel.stages),
+          .monitor = pipeline_.runner().monitors().OnWire()};
 }
 
 // Each row of statistics comes from one rank, and is zero on the others. So their sum is exact,
 // and the norm has the bits that it would have on one worker.
-Trainer::Overview Trainer::TakeOverview(const ProcessGroups& team, const Tensor& sums) {
+Trainer::Overview Trainer::TakeOverview(const ProcessGroups& groups, const Tensor& sums) {
   const int64_t rows = store_.statistics_rows();
   const Overview overview{readout_.Take(rows), readout_.Take(rows), readout_.Take(1)};
   const Tensor own = readout_.OnDevice({overview.gradients.begin, overview.ranks.end});
   const Tensor table = overview_ ? overview_ : own;
   // Through the back end, which a device that has run out of memory no longer calls.
   if (overview_) device_.backend().Zero(table.data, table.bytes());
-  if (!overview_ || team.role().sharded || team.role().dp_rank == 0) {
+  if (!overview_ || groups.parallel().sharded || groups.parallel().dp_rank == 0) {
     store_.Measure(store_.gradients(), 1 / gradient_scale_, table.Rows({0, rows}));
     store_.MeasureWeights(table.Rows({rows, 2 * rows}));
   }
@@ -153,15 +154,15 @@ Trainer::Overview Trainer::TakeOverview(const ProcessGroups& team, const Tensor&
   if (sums.rows > 0) device_.Run(kernels::ColumnSum{.in = sums, .out = ranks});
   constexpr std::array kOne = {1.0F};
   device_.Upload(std::as_bytes(std::span(kOne)), ranks.Columns({1, 2}));
-  team.all().AllReduce(table);
-  team.all().Join();
+  groups.all().AllReduce(table);
+  groups.all().Join();
   device_.Run(kernels::Axpby{.x = table, .out = own});
   return overview;
 }
 
 Status Trainer::Train(const worker::v1::TrainTask& task, const Dataset& data,
-                      const ProcessGroups& team, worker::v1::Trained& result) {
-  HS_ASSIGN_OR_RETURN(const Work work, Prepare(task, data, team));
+                      const ProcessGroups& groups, worker::v1::Trained& result) {
+  HS_ASSIGN_OR_RETURN(const Work work, Prepare(task, data, groups));
   clock_.BeginAttempt();
   Status status = Attempt(work, result);
   *result.mutable_timings() = clock_.Take();
@@ -183,23 +184,23 @@ void Trainer::Release() {
 Status Trainer::Attempt(const Work& work, worker::v1::Trained& result) {
   Status status = check_ ? SumPlainly(work) : OkStatus();
 
-  const Range readings =
+  const Range stats =
       BeginReadout(WatchFor(work.task), work.mine.size() + 2 * store_.statistics_rows() + 3);
   const Range update = readout_.Take(2);
   store_.MeasureUpdate(readout_.OnDevice(update));
   const Range sums = readout_.Take(work.mine.size());
   const GradientReducer::Wire wire = WireFor(work);
-  GradientReducer accumulator(device_, store_, work.team, bucket_bytes_, wire);
-  status.Update(RunPasses(work, readout_.OnDevice(sums), &accumulator));
+  GradientReducer reducer(device_, store_, work.groups, bucket_bytes_, wire);
+  status.Update(RunMicroBatches(work, readout_.OnDevice(sums), &reducer));
   HS_RETURN_IF_ERROR(status);
-  const Overview overview = TakeOverview(work.team, readout_.OnDevice(sums));
+  const Overview overview = TakeOverview(work.groups, readout_.OnDevice(sums));
   HS_RETURN_IF_ERROR(readout_.Fetch());
   store_.NoteUpdate(std::as_bytes(readout_.Floats(update)));
-  HS_RETURN_IF_ERROR(work.team.status());
+  HS_RETURN_IF_ERROR(work.groups.status());
 
   AddSums(readout_.Floats(sums), loss_quantum(), *result.mutable_scores());
   result.set_worked(work.mine.size() > 0);
-  if (result.worked() && work.team.role().is_last_stage())
+  if (result.worked() && work.groups.parallel().is_last_stage())
     result.mutable_scores()->set_weight(
         static_cast<double>(work.CountTargets(work.Positions(work.mine))));
   const ParameterStore::GradientSummary gradient =
@@ -208,11 +209,11 @@ Status Trainer::Attempt(const Work& work, worker::v1::Trained& result) {
   result.set_grad_peak(gradient.peak);
   result.set_peak_parameter(gradient.largest->name);
   if (gradient.first_bad != nullptr) result.set_bad_tensor(gradient.first_bad->name);
-  const Findings findings = FindingsIn(readings);
+  const Findings findings = FindingsIn(stats);
   const double wire_peak = findings.wire_peak();
   if (wire.buffer && !wire.exact()) result.set_wire_peak(wire_peak);
   if (wire.LeftOut(wire_peak)) result.set_grad_norm(NAN);
-  ReportReadings(work, findings, result);
+  ReportStats(work, findings, result);
 
   if (const auto large = store_.FindLargeWeight(readout_.Floats(overview.weights),
                                                 work.options.recipe->activations)) {
@@ -221,11 +222,11 @@ Status Trainer::Attempt(const Work& work, worker::v1::Trained& result) {
         large->parameter->name, large->magnitude);
     return OkStatus();
   }
-  return Examine(work, wire, wire_peak, overview, result);
+  return DiagnoseAttempt(work, wire, wire_peak, overview, result);
 }
 
-void Trainer::ReportReadings(const Work& work, const Findings& findings,
-                             worker::v1::Trained& result) const {
+void Trainer::ReportStats(const Work& work, const Findings& findings,
+                          worker::v1::Trained& result) const {
   if (work.task.wants_segments()) findings.DescribeSegments(model_, result);
   // A bad value that nothing came of, such as a logit of minus infinity, is no fault.
   std::optional<worker::v1::Fault> fault =
@@ -265,34 +266,34 @@ Status Trainer::CheckUpdate() {
 }
 
 Status Trainer::Evaluate(const worker::v1::EvaluateTask& task, const Dataset& data,
-                         const ProcessGroups& team, worker::v1::Scores& result) {
+                         const ProcessGroups& groups, worker::v1::Scores& result) {
   constexpr int64_t kSlicesAtOnce = 256;
-  HS_ASSIGN_OR_RETURN(const Recipe* recipe, UseRecipe(task.recipe(), team));
+  HS_ASSIGN_OR_RETURN(const Recipe* recipe, UseRecipe(task.recipe(), groups));
   const Slices slices{task.training_samples() > 0
                           ? std::min<int64_t>(data.size(), task.training_samples())
                           : data.size(),
                       task.micro_size()};
-  const Range mine = slices.Of(team.role());
-  pipeline_.BeginGauges();
+  const Range mine = slices.Of(groups.parallel());
+  pipeline_.BeginMonitors();
   for (int64_t first = mine.begin; first < mine.end; first += kSlicesAtOnce) {
     const auto load = [&](int64_t micro_batch, HostBatch& batch) {
       const Range samples = slices.Samples(first + micro_batch);
       for (int64_t sample = samples.begin; sample < samples.end; ++sample)
         HS_RETURN_IF_ERROR(data.Append(sample, ChildKey(seed_, sample), batch));
-      if (team.role().is_last_stage())
+      if (groups.parallel().is_last_stage())
         result.set_weight(result.weight() + static_cast<double>(batch.targets.size()));
       return OkStatus();
     };
     const int64_t count = std::min(kSlicesAtOnce, mine.end - first);
     readout_.Begin(count);
     const Range sums = readout_.Take(count);
-    HS_RETURN_IF_ERROR(
-        pipeline_.Run({{.recipe = recipe}, count, load, readout_.OnDevice(sums)}, team.lane()));
+    HS_RETURN_IF_ERROR(pipeline_.Run({{.recipe = recipe}, count, load, readout_.OnDevice(sums)},
+                                     groups.pipeline()));
     HS_RETURN_IF_ERROR(readout_.Fetch());
     AddSums(readout_.Floats(sums), loss_quantum(), result);
   }
   HS_RETURN_IF_ERROR(device_.Synchronize());
-  return team.status();
+  return groups.status();
 }
 
 }  // namespace halfstep

@@ -8,15 +8,17 @@
 
 namespace halfstep {
 
-// Micro-batches are fixed slices of the samples, whichever lanes they are dealt to.
+// Cuts `samples` into micro-batches: fixed slices, whichever data-parallel ranks they are dealt to.
 struct Slices {
   int64_t samples;
   int64_t micro_size;
 
   int64_t count() const { return CeilDiv(samples, micro_size); }
-  Range Of(const ParallelRank& role, int64_t rotation = 0) const {
-    return Share(count(), role.dp_size, (role.dp_rank + rotation) % role.dp_size);
+  // Returns the slices of `parallel`'s dp_rank. `rotation` shifts the deal by that many ranks.
+  Range Of(const ParallelRank& parallel, int64_t rotation = 0) const {
+    return Share(count(), parallel.dp_size, (parallel.dp_rank + rotation) % parallel.dp_size);
   }
+  // Returns the samples in `slice`, counted from the start of the batch.
   Range Samples(int64_t slice) const {
     return {slice * micro_size, std::min(samples, (slice + 1) * micro_size)};
   }
@@ -26,18 +28,19 @@ struct Slices {
 struct Work {
   const worker::v1::TrainTask& task;
   const Dataset& data;
-  const ProcessGroups& team;
+  const ProcessGroups& groups;
   SampleStream stream;
   Slices slices;
   Range mine;  // Of the slices.
   StageRunner::Options options;
 
-  // In the stream.
+  // Returns the positions in the sample stream that the non-empty range of slices `some` covers.
   Range Positions(Range some) const {
     return {task.first_sample() + slices.Samples(some.begin).begin,
             task.first_sample() + slices.Samples(some.end - 1).end};
   }
 
+  // Returns the number of target tokens in the samples at `positions`.
   int64_t CountTargets(Range positions) const {
     int64_t targets = 0;
     for (int64_t at = positions.begin; at < positions.end; ++at)
@@ -45,6 +48,7 @@ struct Work {
     return targets;
   }
 
+  // Appends the samples of `slice` to `batch`.
   Status Load(int64_t slice, HostBatch& batch) const {
     const Range positions = Positions({slice, slice + 1});
     for (int64_t at = positions.begin; at < positions.end; ++at)
@@ -52,6 +56,8 @@ struct Work {
     return OkStatus();
   }
 
+  // Adds the file location of the sample at `position` to `fault`, if it is known and there is
+  // room.
   void Involve(int64_t position, worker::v1::Fault& fault) const {
     if (fault.involved_size() == kMaxSamplesInvolved) return;
     if (const std::optional<SampleLocation> location = data.Locate(stream.SampleAt(position))) {
@@ -61,6 +67,7 @@ struct Work {
       if (location->line > 0) out.set_line(location->line);
     }
   }
+  // Calls Involve for each of this rank's samples.
   void InvolveAll(worker::v1::Fault& fault) const {
     const Range positions = Positions(mine);
     for (int64_t at = positions.begin; at < positions.end; ++at) Involve(at, fault);
