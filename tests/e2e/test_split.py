@@ -70,12 +70,14 @@ def expect_alike(split, plain, tolerance):
 
 
 @pytest.mark.parametrize(
-    "kind", ["gpt2", "gpt_neox", "llama", "qwen2", "bart", "bert", "albert", "electra"]
+    "kind",
+    ["gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "bart", "bert", "albert", "electra"],
 )
 def test_every_architecture_trains_validates_and_samples_through_stages_and_shards(job, kind):
     config = {"gpt2": "n_embd: 32, n_layer: 3, n_head: 2", "bart": BART}.get(kind, SIZES)
     config += ", n_positions: 16" if kind == "gpt2" else ", max_position_embeddings: 16"
     config += ", num_key_value_heads: 1, tie_word_embeddings: true" * (kind == "qwen2")
+    config += ", num_key_value_heads: 1, head_dim: 8" * (kind in ("mistral", "qwen3"))
     data, sample = "train: train.txt, valid: valid.txt", "prompts: half, tokens: 5"
     if kind == "bart":
         (job.parent / "lines").write_text("".join(f"{'ab' * (n % 5)}c{n}\n" for n in range(24)))

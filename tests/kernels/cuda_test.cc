@@ -40,8 +40,8 @@ TEST_P(CudaModels, MatchTransformers) {
 }
 
 INSTANTIATE_TEST_SUITE_P(All, CudaModels,
-                         ::testing::Values("gpt_neox", "llama", "qwen2", "bart", "bert", "albert",
-                                           "electra"),
+                         ::testing::Values("gpt_neox", "llama", "mistral", "qwen2", "qwen3",
+                                           "qwen3_biased", "bart", "bert", "albert", "electra"),
                          [](const auto& entry) { return entry.param; });
 
 TEST_F(Cuda, FindsTheFaultsAndTheStatisticsThatTheCpuDoes) {

@@ -21,13 +21,12 @@ CHAT = [
 ]
 
 
-def make_folder(folder, tokenizer, settings=None, **config):
+def make_folder(folder, tokenizer, settings=None, family="Llama", **config):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = {"vocab_size": 1000, "num_hidden_layers": 1, "initializer_range": 0.5, **config}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **config)).save_pretrained(
-        folder
-    )
+    kind = getattr(transformers, f"{family}ForCausalLM")
+    kind(kind.config_class(**sizes, **config)).save_pretrained(folder)
     shutil.copy(FIXTURES / "text" / tokenizer / "tokenizer.json", folder)
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"} | (
         settings or {}
@@ -144,6 +143,32 @@ def test_the_loss_is_that_of_transformers_before_and_after_the_export(tmp_path, 
         original.resize_token_embeddings(size)
     for model in (original, transformers.AutoModelForCausalLM.from_pretrained(run / "model")):
         expected = model(ids, labels=ids).loss.item()
+        assert history(run, "attempt")[0]["loss"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "tokenizer", "tokenizer_class", "config", "overrides"),
+    [
+        ("Qwen3", "chatml", "Qwen2Tokenizer", {"head_dim": 12}, {}),
+        ("Mistral", "llama_2", "LlamaTokenizer", {"sliding_window": None}, {}),
+        # The default window of 4096, with the way out that its refusal names.
+        ("Mistral", "llama_2", "LlamaTokenizer", {}, {"max_position_embeddings": 4096}),
+    ],
+)
+def test_a_llama_variant_has_the_ids_and_the_loss_of_transformers_before_and_after_the_export(
+    tmp_path, family, tokenizer, tokenizer_class, config, overrides
+):
+    settings = {"tokenizer_class": tokenizer_class, "unk_token": "</s>"}
+    folder = make_folder(
+        tmp_path / "base", tokenizer, settings, family, num_key_value_heads=1, **config
+    )
+    run = train(folder, {"text": TEXT}, overrides)
+    ids = cached_tokens()[0]
+    for place in (folder, run / "model"):
+        text = transformers.AutoTokenizer.from_pretrained(place)(TEXT, add_special_tokens=False)
+        assert ids[-1 - len(text.input_ids) : -1] == text.input_ids
+        model = transformers.AutoModelForCausalLM.from_pretrained(place)
+        expected = model(torch.tensor([ids]), labels=torch.tensor([ids])).loss.item()
         assert history(run, "attempt")[0]["loss"] == pytest.approx(expected, abs=1e-4)
 
 

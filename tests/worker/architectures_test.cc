@@ -1,5 +1,6 @@
 // Each architecture against `transformers`.
 
+#include "common/checksum.h"
 #include "tests/worker/model_fixture.h"
 
 namespace halfstep::testing {
@@ -90,7 +91,24 @@ TEST(Configs, AKeyThatChangesTheMathsIsRefusedByName) {
            {R"({"model_type": "llama", "quantization_config": {"bits": 4}})",
             "quantization_config is not supported"},
            {R"({"model_type": "qwen2", "use_sliding_window": true})",
-            "use_sliding_window is not supported"},
+            "sliding_window is 4096, but the model has 32768 positions"},
+           {R"({"model_type": "qwen3", "use_sliding_window": true, "num_hidden_layers": 29})",
+            "sliding_window is 4096, but the model has 32768 positions"},
+           {R"({"model_type": "qwen3", "use_sliding_window": true, "num_hidden_layers": 2,
+                "layer_types": ["full_attention", "sliding_attention"]})",
+            "sliding_window is 4096"},
+           {R"({"model_type": "qwen3", "use_sliding_window": "true"})", "must be true or false"},
+           {R"({"model_type": "qwen3", "use_sliding_window": true, "max_window_layers": "2"})",
+            "max_window_layers is \"2\", but must be a whole number"},
+           {R"({"model_type": "qwen3", "layer_types": ["linear_attention"]})",
+            "layer_types is not supported"},
+           {R"({"model_type": "qwen3", "head_dim": 7})", "head_dim leaves 7 elements"},
+           {R"({"model_type": "mistral"})", "set model.config.max_position_embeddings to 4096"},
+           {R"({"model_type": "mistral", "sliding_window": 19, "max_position_embeddings": 20})",
+            "or model.config.sliding_window to 20"},
+           {R"({"model_type": "mistral", "sliding_window": 0})", "sliding_window is 0, but must"},
+           {R"({"model_type": "mistral", "layer_types": ["full_attention"]})",
+            "layer_types makes this a Ministral model"},
            {R"({"model_type": "qwen2", "layer_types": ["sliding_attention"]})",
             "layer_types is not supported"},
            {R"({"model_type": "gpt_neox", "rotary_pct": 0.1})", "they turn in pairs"},
@@ -101,6 +119,61 @@ TEST(Configs, AKeyThatChangesTheMathsIsRefusedByName) {
            {R"({"model_type": "albert", "num_hidden_groups": 2})",
             "num_hidden_groups is not supported"}}) {
     EXPECT_THAT(BuildModel(nlohmann::json::parse(config)), IsRefusedWith(fault));
+  }
+}
+
+std::unique_ptr<Model> Build(const std::string& config, const ModelOptions& options = {}) {
+  return Must(BuildModel(nlohmann::json::parse(config), options));
+}
+
+TEST(Configs, AWindowThatHidesNoTokenIsAccepted) {
+  for (const char* config :
+       {R"({"model_type": "mistral", "sliding_window": null})",
+        R"({"model_type": "mistral", "max_position_embeddings": 4096})",
+        R"({"model_type": "mistral", "sliding_window": 131072})",
+        R"({"model_type": "qwen3", "sliding_window": 8, "max_window_layers": 0})",
+        R"({"model_type": "qwen3", "use_sliding_window": true, "sliding_window": null})",
+        R"({"model_type": "qwen3", "use_sliding_window": true, "num_hidden_layers": 28})"}) {
+    const StatusOr<std::unique_ptr<Model>> model = BuildModel(nlohmann::json::parse(config));
+    ASSERT_TRUE(model.ok()) << config << model.status();
+    const StatusOr<std::unique_ptr<Model>> exported =
+        BuildModel(nlohmann::json::parse((*model)->config_json));
+    EXPECT_TRUE(exported.ok()) << config << exported.status();
+  }
+}
+
+TEST(Configs, LayerTypesThatOverruleMaxWindowLayersAreExportedForTheLayersThatAreKept) {
+  const std::unique_ptr<Model> model = Build(
+      R"({"model_type": "qwen3", "use_sliding_window": true, "max_window_layers": 0,
+          "num_hidden_layers": 2, "layer_types": ["full_attention", "full_attention"]})",
+      {.layers = {1}});
+  EXPECT_EQ(nlohmann::json::parse(model->config_json)["layer_types"].dump(),
+            R"(["full_attention"])");
+}
+
+// The counts are those of `transformers`, for the same keys.
+TEST(Configs, MissingAndNullKeysGiveTheSizesThatTransformersDoes) {
+  for (const auto& [config, parameters] : std::vector<std::pair<std::string, int64_t>>{
+           {R"({"model_type": "mistral", "sliding_window": null})", 7'241'732'096},
+           {R"({"model_type": "qwen3"})", 12'049'461'248},
+           {R"({"model_type": "qwen3", "num_attention_heads": 64})", 13'123'203'072},
+           {R"({"model_type": "qwen3", "num_attention_heads": 64, "num_key_value_heads": null})",
+            14'196'944'896}}) {
+    EXPECT_EQ(Build(config)->CountParameters(), parameters) << config;
+  }
+}
+
+// A checkpoint stores the fingerprint, and a job resumes only under the same one.
+TEST(Configs, AFingerprintHoldsOnlyTheValuesThatDifferFromTheDefaults) {
+  for (const auto& [config, chosen] : std::vector<std::pair<std::string, std::string>>{
+           {R"({"model_type": "llama", "head_dim": 128, "mlp_bias": true, "hidden_size": 4096})",
+            R"({"head_dim":128.0,"mlp_bias":true,"model_type":"llama"})"},
+           {R"({"model_type": "qwen2", "num_attention_heads": 8, "num_key_value_heads": null,
+                "use_sliding_window": false, "sliding_window": 9, "max_window_layers": 1})",
+            R"({"model_type":"qwen2","num_attention_heads":8.0})"},
+           {R"({"model_type": "qwen3", "num_attention_heads": 8, "num_key_value_heads": null})",
+            R"({"model_type":"qwen3","num_attention_heads":8.0,"num_key_value_heads":8.0})"}}) {
+    EXPECT_EQ(Build(config)->config_fingerprint, ChecksumOf(chosen)) << config;
   }
 }
 

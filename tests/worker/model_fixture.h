@@ -10,7 +10,8 @@
 namespace halfstep::testing {
 
 inline const std::vector<std::string> kFixtureModels = {
-    "gpt_neox", "gpt_neox_serial", "llama", "qwen2", "bart", "bert", "albert", "electra"};
+    "gpt_neox", "gpt_neox_serial", "llama",  "mistral", "qwen2", "qwen3", "qwen3_biased", "bart",
+    "bert",     "albert",          "electra"};
 
 inline std::vector<double> ValuesOf(const StoredTensors& tensors, const std::string& name) {
   std::vector<float> values(TensorInfo{.shape = Must(tensors.ShapeOf(name))}.bytes() / 4);

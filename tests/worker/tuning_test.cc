@@ -72,7 +72,8 @@ TEST_F(Tuning, AnExportInSixteenBitsIsRoundedToThem) {
 
 TEST_F(Tuning, AdaptersStartAsNothingLearnAndAreExportedMerged) {
   const ModelFixture llama("llama");
-  for (const Path& base : {llama.folder(), Fixtures() / "gpt2"}) {
+  for (const Path& base : {llama.folder(), Fixtures() / "gpt2", ModelFixture("mistral").folder(),
+                           ModelFixture("qwen3").folder()}) {
     Rank plain(PretrainedSpec(base, WithRecipe("fp32")));
     Rank rank(PretrainedSpec(base, "model {lora {rank: 3 alpha: 12}} " + WithRecipe("fp32")));
     EXPECT_EQ(llama.Logits(rank), llama.Logits(plain));

@@ -50,6 +50,9 @@ StatusOr<Codec> Codec::Create(const Companions& files, const nlohmann::json& con
   HS_ASSIGN_OR_RETURN(Json settings, ReadTokenizerSettings(files));
   // `AutoTokenizer` gives this family its own class, whichever the folder names.
   if (config.value("model_type", Json()) == "qwen2") settings["tokenizer_class"] = "Qwen2Tokenizer";
+  // `AutoTokenizer` takes Mistral's tokenizer.json as it is, though the folders name Llama's class.
+  if (config.value("model_type", Json()) == "mistral")
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast";
   HS_ASSIGN_OR_RETURN(const Json generation, ReadCompanion(files, "generation_config.json"));
   const nlohmann::ordered_json names = NamedTokens(settings);
   Codec codec{.tokenizer = Tokenizer::Bytes()};

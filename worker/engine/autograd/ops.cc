@@ -153,6 +153,28 @@ Tape::GradientWrite WriteIfWanted(Tape& tape, Slot slot) {
   return tape.Wants(slot) ? tape.WriteGradient(slot) : Tape::GradientWrite{};
 }
 
+// Views [rows, heads * head_dim] arrays as matrices that have one head in each row. Dense arrays
+// make one such part. Arrays with padding after each row make one part for each head.
+struct HeadParts {
+  int64_t head_dim;
+  int64_t count;
+  int64_t rows;  // In each part.
+
+  HeadParts(const Tensor& x, int64_t size)
+      : head_dim(size),
+        count(x.stride == x.columns ? 1 : x.columns / size),
+        rows(x.elements() / size / count) {}
+
+  Tensor Of(const Tensor& array, int64_t part) const {
+    if (!array) return {};
+    if (count > 1) return array.Columns({part * head_dim, (part + 1) * head_dim});
+    if (array.columns == head_dim) return array;
+    HS_CHECK(array.dense());
+    return Tensor::Dense(array.data, array.dtype, rows, head_dim);
+  }
+  Range RowsOf(int64_t part) const { return {part * rows, (part + 1) * rows}; }
+};
+
 }  // namespace
 
 Variable Embed(Tape& tape, std::string_view name, Parameter& table, const Tensor& indices,
@@ -245,6 +267,39 @@ Variable Normalize(Tape& tape, const Variable& x, const Normalizer& normalizer, 
                                             .bias_gradient = biases.out(),
                                             .accumulate = gains.accumulate() || biases.accumulate(),
                                             .monitor = monitor});
+  });
+  return y;
+}
+
+Variable NormalizeHeads(Tape& tape, const Variable& x, const Normalizer& normalizer) {
+  Parameter* weight = normalizer.gain;
+  const HeadParts parts(x.value, weight->elements());
+  Variable y = tape.NewVariable(normalizer.name, x.value.dtype, x.value.rows, x.value.columns,
+                                tape.Wants(x.slot) || IsTrained(weight));
+  const Array statistics = tape.device().Allocate(DType::kF32, parts.count * parts.rows, 2);
+  for (int64_t part = 0; part < parts.count; ++part) {
+    tape.device().Run(kernels::Norm{.in = parts.Of(x.value, part),
+                                    .gain = weight->In(tape.recipe().stream),
+                                    .epsilon = normalizer.epsilon,
+                                    .centers = false,
+                                    .out = parts.Of(y.value, part),
+                                    .statistics = statistics.Rows(parts.RowsOf(part))});
+  }
+  tape.Record(y, [&tape, x, weight, parts, statistics](const Array& dy) {
+    const WideGradient sums(tape, weight);
+    const auto [addend, dx, monitor] = tape.WriteGradient(x.slot);
+    for (int64_t part = 0; part < parts.count; ++part) {
+      tape.device().Run(kernels::NormBackward{.in = parts.Of(x.value, part),
+                                              .gain = weight->In(tape.recipe().stream),
+                                              .centers = false,
+                                              .statistics = statistics.Rows(parts.RowsOf(part)),
+                                              .out_gradient = parts.Of(dy, part),
+                                              .addend = parts.Of(addend, part),
+                                              .in_gradient = parts.Of(dx, part),
+                                              .gain_gradient = sums.out(),
+                                              .accumulate = sums.accumulate() || part > 0,
+                                              .monitor = monitor});
+    }
   });
   return y;
 }

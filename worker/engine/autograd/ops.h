@@ -48,6 +48,10 @@ struct Normalizer {
 // Returns each row of `x` normalised by `normalizer`, as `dtype`.
 Variable Normalize(Tape& tape, const Variable& x, const Normalizer& normalizer, DType dtype);
 
+// Applies RMS normalisation to each attention head of each row of `x`, and keeps the type of `x`.
+// All heads share the weight of `normalizer`, which is as long as one head and has no bias.
+Variable NormalizeHeads(Tape& tape, const Variable& x, const Normalizer& normalizer);
+
 // Returns function(x), times `factor` element by element if there is one, as in a gated MLP.
 Variable Activate(Tape& tape, std::string_view name, const Variable& x,
                   kernels::Nonlinearity function, const Variable* factor = nullptr);

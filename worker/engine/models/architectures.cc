@@ -14,9 +14,10 @@ namespace {
 StatusOr<std::unique_ptr<Model>> BuildArchitecture(const nlohmann::json& config,
                                                    const LoraOptions& lora) {
   const std::map<std::string, Status (*)(ConfigReader&, Model&)> builders = {
-      {"albert", &BuildAlbert},   {"bart", &BuildBart},  {"bert", &BuildBert},
-      {"electra", &BuildElectra}, {"gpt2", &BuildGpt2},  {"gpt_neox", &BuildGptNeox},
-      {"llama", &BuildLlama},     {"qwen2", &BuildQwen2}};
+      {"albert", &BuildAlbert},   {"bart", &BuildBart},       {"bert", &BuildBert},
+      {"electra", &BuildElectra}, {"gpt2", &BuildGpt2},       {"gpt_neox", &BuildGptNeox},
+      {"llama", &BuildLlama},     {"mistral", &BuildMistral}, {"qwen2", &BuildQwen2},
+      {"qwen3", &BuildQwen3}};
   std::vector<std::string> types;
   types.reserve(builders.size());
   for (const auto& [type, build] : builders) types.push_back(type);
@@ -82,7 +83,7 @@ Status Freeze(const std::vector<std::string>& trainable, Model& model) {
   for (Parameter* parameter : parameters)
     parameter->frozen |= !MatchesAny(trainable, parameter->name);
   for (const auto& [weight, adapter] : model.adapters)
-    adapter.down->frozen = adapter.up->frozen = false;
+    adapter.lora_a->frozen = adapter.lora_b->frozen = false;
   return OkStatus();
 }
 

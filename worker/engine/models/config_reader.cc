@@ -95,6 +95,11 @@ void ConfigReader::Flatten(const std::string& key) {
     config_[fmt::format("{}.{}", key, name)] = value;
 }
 
+Json ConfigReader::Peek(const std::string& key, const Json& fallback) {
+  known_.push_back(key);
+  return config_.contains(key) ? config_[key] : fallback;
+}
+
 Json ConfigReader::Remove(const std::string& key) {
   known_.push_back(key);
   Json value = config_.value(key, Json());
@@ -114,13 +119,13 @@ void ConfigReader::Require(const std::string& key, const Json& value) {
                                 : fmt::format("is not supported, other than as {}", value.dump()));
 }
 
-int64_t ConfigReader::DivideAmong(const std::string& heads_key, const std::string& width_key) {
+int64_t ConfigReader::DivideAmong(const std::string& heads_key, const std::string& total_key) {
   if (!status_.ok()) return 1;
   const int64_t heads = config_[heads_key];
-  const int64_t width = config_[width_key];
-  if (width % heads == 0) return width / heads;
+  const int64_t total = config_[total_key];
+  if (total % heads == 0) return total / heads;
   Refuse(heads_key, fmt::format("is {}, which does not divide {}, {}; change one of them", heads,
-                                width_key, width));
+                                total_key, total));
   return 1;
 }
 
@@ -133,17 +138,17 @@ const Json& ConfigReader::Take(const std::string& key, Json fallback) {
   return value;
 }
 
-int64_t ConfigReader::Size(const std::string& key, int64_t fallback, int64_t most) {
+int64_t ConfigReader::Size(const std::string& key, int64_t fallback, int64_t max) {
   const Json& value = Take(key, fallback);
-  if (value.is_number_integer() && value >= 1 && value <= most) return value.get<int64_t>();
-  RefuseValue(key, fmt::format("a whole number from 1 to {}", most));
+  if (value.is_number_integer() && value >= 1 && value <= max) return value.get<int64_t>();
+  RefuseValue(key, fmt::format("a whole number from 1 to {}", max));
   return fallback;
 }
 
-double ConfigReader::Number(const std::string& key, double fallback, double least, double most) {
+double ConfigReader::Number(const std::string& key, double fallback, double min, double max) {
   const Json& value = Take(key, fallback);
-  if (!value.is_number() || value < least || value > most) {
-    RefuseValue(key, fmt::format("a number from {} to {}", least, most));
+  if (!value.is_number() || value < min || value > max) {
+    RefuseValue(key, fmt::format("a number from {} to {}", min, max));
     return fallback;
   }
   // `transformers` checks that a float's key does not hold an integer.
@@ -188,9 +193,9 @@ kernels::Nonlinearity ConfigReader::Activation(const std::string& key,
   return functions.at(Choice(key, fallback, names));
 }
 
-void ConfigReader::TokenId(const std::string& key, int64_t fallback, int64_t vocabulary) {
+void ConfigReader::TokenId(const std::string& key, int64_t fallback, int64_t vocab_size) {
   known_.push_back(key);
-  if (!config_.contains(key)) config_[key] = fallback < vocabulary ? Json(fallback) : Json();
+  if (!config_.contains(key)) config_[key] = fallback < vocab_size ? Json(fallback) : Json();
 }
 
 void ConfigReader::PassThrough(std::initializer_list<const char*> keys) {

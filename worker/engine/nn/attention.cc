@@ -4,8 +4,16 @@
 #include <cmath>
 
 namespace halfstep::nn {
+namespace {
 
-Array RotaryAngles::For(Device& device, int64_t positions) const {
+Variable Project(Tape& tape, const Variable& x, const Linear& projection,
+                 const std::optional<Norm>& head_norm) {
+  return head_norm ? head_norm->PerHead(tape, projection(tape, x)) : projection(tape, x);
+}
+
+}  // namespace
+
+Array RotaryEmbedding::Table(Device& device, int64_t positions) const {
   if (state_ == nullptr || state_->frequencies.empty()) return {};
   auto& [frequencies, table] = *state_;
   if (table && table.rows >= positions) return table;
@@ -28,73 +36,86 @@ Array RotaryAngles::For(Device& device, int64_t positions) const {
 AttentionCore::AttentionCore(Model& model, const std::string& name, const std::string& dropout_name,
                              const Options& options)
     : name_(model.Name(name)), dropout_(model, dropout_name, options.dropout), options_(options) {
-  if (options.scale == 0) options_.scale = 1 / std::sqrt(options.head_size);
+  if (options.scale == 0) options_.scale = 1 / std::sqrt(options.head_dim);
 }
 
-Variable AttentionCore::Within(Tape& tape, const Batch& batch, const Tokens& tokens,
-                               const ops::Heads& query, const ops::Heads& key,
-                               const ops::Heads& value) const {
+Variable AttentionCore::SelfAttend(Tape& tape, const Batch& batch, const Tokens& tokens,
+                                   const ops::Heads& query, const ops::Heads& key,
+                                   const ops::Heads& value) const {
   return ops::Attend(tape, name_, query, key, value,
                      {.query_sequences = tokens.sequences,
                       .key_sequences = tokens.sequences,
-                      .head_size = options_.head_size,
+                      .head_size = options_.head_dim,
                       .scale = static_cast<float>(options_.scale),
                       .causal = options_.causal,
                       .dropout = dropout_.Mask(tape, tokens),
-                      .angles = options_.angles.For(tape.device(), tokens.extent),
+                      .angles = options_.rope.Table(tape.device(), tokens.extent),
                       .positions = tokens.positions,
                       .cache = options_.causal ? batch.cache : nullptr});
 }
 
-Variable AttentionCore::Across(Tape& tape, const Batch& batch, const ops::Heads& query,
-                               const ops::Heads& key, const ops::Heads& value) const {
+Variable AttentionCore::CrossAttend(Tape& tape, const Batch& batch, const ops::Heads& query,
+                                    const ops::Heads& key, const ops::Heads& value) const {
   return ops::Attend(tape, name_, query, key, value,
                      {.query_sequences = batch.readers,
                       .key_sequences = batch.source.sequences,
-                      .head_size = options_.head_size,
+                      .head_size = options_.head_dim,
                       .scale = static_cast<float>(options_.scale),
                       .dropout = dropout_.Mask(tape, batch.tokens)});
 }
 
 Attention::Attention(Model& model, const std::string& name, const Shape& shape,
-                     const AttentionCore::Options& options, double deviation)
+                     const AttentionCore::Options& options, double init_std)
     : shape_(shape),
       options_(options),
-      query_(model, name + shape.parts[0],
-             {.in = shape.width, .out = shape.heads * options.head_size, .bias = shape.bias},
-             deviation),
-      key_(model, name + shape.parts[1],
-           {.in = shape.width, .out = shape.key_heads * options.head_size, .bias = shape.bias},
-           deviation),
-      value_(model, name + shape.parts[2],
-             {.in = shape.width, .out = shape.key_heads * options.head_size, .bias = shape.bias},
-             deviation),
-      core_(model, name, name + ".dropout", options) {}
-
-Attention Attention::Again(Model& model, const std::string& name) const {
-  Attention again = *this;
-  again.core_ = AttentionCore(model, name, name + ".dropout", options_);
-  return again;
+      q_proj_(model, name + shape.projection_names[0],
+              {.in = shape.hidden_size,
+               .out = shape.num_heads * options.head_dim,
+               .bias = shape.qkv_bias},
+              init_std),
+      k_proj_(model, name + shape.projection_names[1],
+              {.in = shape.hidden_size,
+               .out = shape.num_key_value_heads * options.head_dim,
+               .bias = shape.qkv_bias},
+              init_std),
+      v_proj_(model, name + shape.projection_names[2],
+              {.in = shape.hidden_size,
+               .out = shape.num_key_value_heads * options.head_dim,
+               .bias = shape.qkv_bias},
+              init_std),
+      core_(model, name, name + ".dropout", options) {
+  if (!shape.qk_norm_epsilon) return;
+  q_norm_.emplace(model, name + ".q_norm", options.head_dim, *shape.qk_norm_epsilon,
+                  Norm::Kind::kRms);
+  k_norm_.emplace(model, name + ".k_norm", options.head_dim, *shape.qk_norm_epsilon,
+                  Norm::Kind::kRms);
 }
 
-Variable Attention::Within(Tape& tape, const Batch& batch, const Tokens& tokens,
-                           const Variable& x) const {
-  const ops::Heads query{query_(tape, x), shape_.heads};
-  const ops::Heads key{key_(tape, x), shape_.key_heads};
-  const ops::Heads value{value_(tape, x), shape_.key_heads};
-  return core_.Within(tape, batch, tokens, query, key, value);
+Attention Attention::SharingWeights(Model& model, const std::string& name) const {
+  Attention shared = *this;
+  shared.core_ = AttentionCore(model, name, name + ".dropout", options_);
+  return shared;
 }
 
-Variable Attention::Across(Tape& tape, const Batch& batch, const Variable& x,
-                           const Variable& memory) const {
-  const auto project = [&](const Linear& linear) -> ops::Heads {
-    const auto compute = [&] { return linear(tape, memory); };
-    return {batch.cache == nullptr ? compute() : batch.cache->Once(compute), shape_.key_heads};
+Variable Attention::SelfAttend(Tape& tape, const Batch& batch, const Tokens& tokens,
+                               const Variable& x) const {
+  const ops::Heads query{Project(tape, x, q_proj_, q_norm_), shape_.num_heads};
+  const ops::Heads key{Project(tape, x, k_proj_, k_norm_), shape_.num_key_value_heads};
+  const ops::Heads value{v_proj_(tape, x), shape_.num_key_value_heads};
+  return core_.SelfAttend(tape, batch, tokens, query, key, value);
+}
+
+Variable Attention::CrossAttend(Tape& tape, const Batch& batch, const Variable& x,
+                                const Variable& memory) const {
+  const auto project = [&](const Linear& linear, const std::optional<Norm>& norm) -> ops::Heads {
+    const auto compute = [&] { return Project(tape, memory, linear, norm); };
+    return {batch.cache == nullptr ? compute() : batch.cache->Once(compute),
+            shape_.num_key_value_heads};
   };
-  const ops::Heads query{query_(tape, x), shape_.heads};
-  const ops::Heads key = project(key_);
-  const ops::Heads value = project(value_);
-  return core_.Across(tape, batch, query, key, value);
+  const ops::Heads query{Project(tape, x, q_proj_, q_norm_), shape_.num_heads};
+  const ops::Heads key = project(k_proj_, k_norm_);
+  const ops::Heads value = project(v_proj_, std::nullopt);
+  return core_.CrossAttend(tape, batch, query, key, value);
 }
 
 }  // namespace halfstep::nn

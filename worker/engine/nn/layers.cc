@@ -21,13 +21,13 @@ bool IsLoraTarget(const std::string& target, const std::string& layer) {
   return MatchesGlob(target, layer) || MatchesGlob("*." + target, layer);
 }
 
-Linear::Linear(Model& model, const std::string& name, const Shape& shape, double deviation) {
+Linear::Linear(Model& model, const std::string& name, const Shape& shape, double init_std) {
   const bool input_major = shape.layout == ops::WeightLayout::kInputMajor;
   affine_.name = model.Name(name);
   affine_.weight = &model.Declare(
       name + ".weight",
       input_major ? std::vector{shape.in, shape.out} : std::vector{shape.out, shape.in},
-      {.deviation = deviation});
+      {.deviation = init_std});
   if (shape.bias) affine_.bias = &model.Declare(name + ".bias", {shape.out}, {});
   affine_.layout = shape.layout;
   model.CountWork(shape.in * shape.out);
@@ -37,21 +37,21 @@ Linear::Linear(Model& model, const std::string& name, const Shape& shape, double
   if (lora.rank == 0 || !(lora.targets.empty() || std::ranges::any_of(lora.targets, names_this)))
     return;
   // PEFT's names, and the variance that it starts from. The sum starts at zero.
-  down_.name = model.Name(name + ".lora_A");
-  down_.weight = &model.Declare(name + ".lora_A.weight", {lora.rank, shape.in},
-                                {.deviation = 1 / std::sqrt(3 * shape.in)});
-  up_.name = model.Name(name + ".lora_B");
-  up_.weight = &model.Declare(name + ".lora_B.weight", {shape.out, lora.rank}, {});
-  scale_ = static_cast<float>(lora.alpha / static_cast<double>(lora.rank));
-  model.adapters[affine_.weight] = {down_.weight, up_.weight, scale_, input_major};
+  lora_a_.name = model.Name(name + ".lora_A");
+  lora_a_.weight = &model.Declare(name + ".lora_A.weight", {lora.rank, shape.in},
+                                  {.deviation = 1 / std::sqrt(3 * shape.in)});
+  lora_b_.name = model.Name(name + ".lora_B");
+  lora_b_.weight = &model.Declare(name + ".lora_B.weight", {shape.out, lora.rank}, {});
+  lora_scale_ = static_cast<float>(lora.alpha / static_cast<double>(lora.rank));
+  model.adapters[affine_.weight] = {lora_a_.weight, lora_b_.weight, lora_scale_, input_major};
 }
 
 Variable Linear::operator()(Tape& tape, const Variable& x, const Variable* residual) const {
   Variable y = ops::Linear(tape, x, affine_, residual);
-  if (down_.weight == nullptr) return y;
-  const Variable low =
-      ops::Convert(tape, down_.name, ops::Linear(tape, x, down_), x.value.dtype, scale_);
-  return ops::Linear(tape, low, up_, &y);
+  if (lora_a_.weight == nullptr) return y;
+  const Variable low_rank =
+      ops::Convert(tape, lora_a_.name, ops::Linear(tape, x, lora_a_), x.value.dtype, lora_scale_);
+  return ops::Linear(tape, low_rank, lora_b_, &y);
 }
 
 Variable Linear::AddTo(Tape& tape, const Variable& residual, const Variable& x,
@@ -60,37 +60,36 @@ Variable Linear::AddTo(Tape& tape, const Variable& residual, const Variable& x,
   return ops::DropoutAdd(tape, affine_.name, (*this)(tape, x), mask, &residual);
 }
 
-Norm::Norm(Model& model, const std::string& name, int64_t width, double epsilon, Kind kind)
-    : normalizer_{
-          .name = model.Name(name),
-          .gain = &model.Declare(name + ".weight", {width}, {.mean = 1}),
-          .bias = kind == Kind::kRms ? nullptr : &model.Declare(name + ".bias", {width}, {}),
-          .epsilon = static_cast<float>(epsilon)} {}
+Norm::Norm(Model& model, const std::string& name, int64_t size, double epsilon, Kind kind)
+    : normalizer_{.name = model.Name(name),
+                  .gain = &model.Declare(name + ".weight", {size}, {.mean = 1}),
+                  .bias = kind == Kind::kRms ? nullptr : &model.Declare(name + ".bias", {size}, {}),
+                  .epsilon = static_cast<float>(epsilon)} {}
 
-Head::Head(Model& model, const std::string& name, const Embedding& words, bool tied,
-           double deviation, Parameter* bias)
+LmHead::LmHead(Model& model, const std::string& name, const Embedding& embed_tokens, bool tied,
+               double init_std, Parameter* bias)
     : affine_{.name = model.Name(name),
-              .weight = tied ? words.table()
-                             : &model.Declare(name + ".weight", words.table()->shape,
-                                              {.deviation = deviation}),
+              .weight = tied ? embed_tokens.weight()
+                             : &model.Declare(name + ".weight", embed_tokens.weight()->shape,
+                                              {.deviation = init_std}),
               .bias = bias} {
-  model.CountWork(words.table()->elements());
-  model.by_token = {words.table()};
+  model.CountWork(embed_tokens.weight()->elements());
+  model.by_token = {embed_tokens.weight()};
   if (!tied) model.by_token.push_back(affine_.weight);
   if (bias != nullptr) model.by_token.push_back(bias);
   if (!tied) return;
-  model.Reuse(words.table());
-  model.layout.aliases[words.table()->name].push_back(name + ".weight");
+  model.Reuse(embed_tokens.weight());
+  model.layout.aliases[embed_tokens.weight()->name].push_back(name + ".weight");
 }
 
-Bundle Head::operator()(Tape& tape, const Batch& batch, const Variable& x) const {
+Bundle LmHead::operator()(Tape& tape, const Batch& batch, const Variable& x) const {
   if (!batch.targets) return {.hidden = x, .scores = ops::Logits(tape, x, affine_)};
   return {.hidden = x,
           .scores = ops::LinearCrossEntropy(tape, x, affine_, batch.targets, batch.loss_weight,
                                             batch.label_smoothing)};
 }
 
-void AddHeadSegment(Model& model, const std::string& name, const Norm& norm, const Head& head) {
+void AddHeadSegment(Model& model, const std::string& name, const Norm& norm, const LmHead& head) {
   model.AddSegment(name, [=](Tape& tape, const Batch& batch, const Bundle& in) {
     return head(tape, batch, norm(tape, head.Pick(tape, batch, in.hidden)));
   });

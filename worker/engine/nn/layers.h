@@ -1,5 +1,6 @@
-// The parts that architectures are made of. Each declares its parameters under PyTorch's names, and
-// is cheap to copy into a segment's closure.
+// The modules that architectures are made of. A constructor declares the module's parameters in the
+// Model under PyTorch's names, and the Model must outlive the module. Modules are cheap to copy
+// into a segment's closure, and copies share their parameters.
 #pragma once
 
 #include <string>
@@ -9,16 +10,19 @@
 
 namespace halfstep::nn {
 
+// Dropout zeroes random elements in training. A mask depends only on the module's name and the
+// tokens' keys, so recomputation draws the same mask.
 class Dropout {
  public:
-  // The name keys the mask, so each place in a model needs its own.
+  // Makes a dropout of `probability`. `name` seeds the mask, so each use needs a name of its own.
   Dropout(Model& model, const std::string& name, double probability)
       : name_(model.Name(name)),
         probability_(static_cast<float>(probability)),
         site_(ChildKey(0, name)) {}
 
-  // Inactive outside training.
+  // Returns the mask for `tokens`, for a fused kernel. The mask is inactive unless `tape` trains.
   kernels::Dropout Mask(const Tape& tape, const Tokens& tokens) const;
+  // Returns dropout(x), where `x` has one row for each of `tokens`.
   Variable operator()(Tape& tape, const Tokens& tokens, const Variable& x) const;
 
  private:
@@ -27,8 +31,10 @@ class Dropout {
   uint64_t site_;
 };
 
+// Linear is torch.nn.Linear or GPT-2's Conv1D, with an optional LoRA adapter.
 class Linear {
  public:
+  // A Shape gives a linear layer's features, its weight's layout, and whether there is a bias.
   struct Shape {
     int64_t in = 0;
     int64_t out = 0;
@@ -36,89 +42,104 @@ class Linear {
     bool bias = true;
   };
 
-  // With an adapter, if the model's LoRA options name it.
-  Linear(Model& model, const std::string& name, const Shape& shape, double deviation);
+  // Declares the layer `name`, whose weight starts normal with a standard deviation of `init_std`.
+  // The layer gets an adapter if `model.lora` targets `name`.
+  Linear(Model& model, const std::string& name, const Shape& shape, double init_std);
 
+  // Returns linear(x), plus `residual` if that is not null.
   Variable operator()(Tape& tape, const Variable& x, const Variable* residual = nullptr) const;
-  // residual + dropout(this(x)), in one kernel if the mask is inactive.
+  // Returns residual + dropout(linear(x)), from one kernel if `mask` is inactive.
   Variable AddTo(Tape& tape, const Variable& residual, const Variable& x,
                  const kernels::Dropout& mask) const;
 
  private:
   ops::Affine affine_;
-  ops::Affine down_;  // These two have no weights unless there is an adapter.
-  ops::Affine up_;
-  float scale_ = 1;
+  ops::Affine lora_a_;  // Without an adapter, lora_a_ and lora_b_ have no weights.
+  ops::Affine lora_b_;
+  float lora_scale_ = 1;
 };
 
-// Whether one of LoraOptions' targets names a layer.
+// Returns whether `target`, an entry of LoraOptions::targets, matches the name `layer` or its end.
 bool IsLoraTarget(const std::string& target, const std::string& layer);
 
+// Embedding is torch.nn.Embedding.
 class Embedding {
  public:
-  // Index 0 is at `first_row` of the table.
-  Embedding(Model& model, const std::string& name, int64_t entries, int64_t width, double deviation,
-            int64_t first_row = 0)
+  // Declares the table `name`, of [first_row + num_embeddings, embedding_dim]. Index 0 reads row
+  // `first_row`, for tables such as BART's positions whose first rows are unused.
+  Embedding(Model& model, const std::string& name, int64_t num_embeddings, int64_t embedding_dim,
+            double init_std, int64_t first_row = 0)
       : name_(model.Name(name)),
-        table_(&model.Declare(name + ".weight", {first_row + entries, width},
-                              {.deviation = deviation})),
+        weight_(&model.Declare(name + ".weight", {first_row + num_embeddings, embedding_dim},
+                               {.deviation = init_std})),
         first_row_(first_row) {}
 
-  Parameter* table() const { return table_; }
+  // Returns the table, for a head that is tied to this embedding.
+  Parameter* weight() const { return weight_; }
+  // Returns the table's rows at `indices`, plus `addend` if that is not null.
   Variable operator()(Tape& tape, const Tensor& indices, const Variable* addend = nullptr) const {
-    return ops::Embed(tape, name_, *table_, indices, addend, first_row_);
+    return ops::Embed(tape, name_, *weight_, indices, addend, first_row_);
   }
 
  private:
   std::string_view name_;
-  Parameter* table_;
+  Parameter* weight_;
   int64_t first_row_;
 };
 
+// Norm is LayerNorm or RMSNorm.
 class Norm {
  public:
+  // kLayer subtracts the mean and has a bias; kRms does neither.
   enum class Kind : uint8_t { kLayer, kRms };
 
-  Norm(Model& model, const std::string& name, int64_t width, double epsilon,
+  // Declares the norm `name` over `size` features. `epsilon` is added to the variance.
+  Norm(Model& model, const std::string& name, int64_t size, double epsilon,
        Kind kind = Kind::kLayer);
 
-  // In the type that matrix products read.
+  // Normalises each row of `x`, into the recipe's activation type, which matrix products read.
   Variable operator()(Tape& tape, const Variable& x) const {
     return ops::Normalize(tape, x, normalizer_, tape.recipe().activations);
   }
-  // For a result that is the residual stream.
-  Variable Stream(Tape& tape, const Variable& x) const {
+  // Normalises each row of `x`, into the type of the recipe's residual stream.
+  Variable ToResidual(Tape& tape, const Variable& x) const {
     return ops::Normalize(tape, x, normalizer_, tape.recipe().stream);
+  }
+  // Normalises each attention head of `x` separately. The norm must be a kRms of one head's size.
+  Variable PerHead(Tape& tape, const Variable& x) const {
+    return ops::NormalizeHeads(tape, x, normalizer_);
   }
 
  private:
   ops::Normalizer normalizer_;
 };
 
-// `x` in the type that matrix products read.
-inline Variable Narrow(Tape& tape, std::string_view name, const Variable& x) {
+// Casts `x` to the recipe's activation type, which matrix products read. An overflow in the cast is
+// reported under `name`.
+inline Variable ToActivationType(Tape& tape, std::string_view name, const Variable& x) {
   return ops::Convert(tape, name, x, tape.recipe().activations);
 }
 
-// The layer that gives logits.
-class Head {
+// LmHead is the linear layer that gives logits over the vocabulary, fused with the loss.
+class LmHead {
  public:
-  // With the embedding's table if it is `tied`, and otherwise one of that shape.
-  Head(Model& model, const std::string& name, const Embedding& words, bool tied, double deviation,
-       Parameter* bias = nullptr);
+  // Declares the head `name`. If `tied`, the head shares the weight of `embed_tokens`; otherwise
+  // the head has a weight of the same shape. `bias` may be null.
+  LmHead(Model& model, const std::string& name, const Embedding& embed_tokens, bool tied,
+         double init_std, Parameter* bias = nullptr);
 
-  // The rows of the last hidden state that have targets.
+  // Returns the rows of `hidden` that `batch.scored` lists, or all rows if there is no such list.
   Variable Pick(Tape& tape, const Batch& batch, const Variable& hidden) const {
     return ops::Pick(tape, affine_.name, hidden, batch.scored);
   }
-  // The model's output, from those rows.
+  // Scores the picked rows `x` against `batch.targets`, or gives their logits if there are none.
   Bundle operator()(Tape& tape, const Batch& batch, const Variable& x) const;
 
  private:
   ops::Affine affine_;
 };
 
-// Adds the last segment of a model that ends in a norm and a head.
-void AddHeadSegment(Model& model, const std::string& name, const Norm& norm, const Head& head);
+// Adds the last segment of `model` under `name`. The segment runs `norm` and then `head`.
+void AddHeadSegment(Model& model, const std::string& name, const Norm& norm, const LmHead& head);
 
 }  // namespace halfstep::nn

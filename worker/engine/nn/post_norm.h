@@ -7,40 +7,50 @@
 
 namespace halfstep::nn {
 
-// x -> norm(x + dropout(out(attention(x))))
+// PostNormAttention computes norm(x + dropout(o_proj(attention(x)))).
 struct PostNormAttention {
-  std::string_view name;
+  std::string_view name;  // An overflow in the cast of the input is reported under `name`.
   Attention attention;
-  Linear out;
+  Linear o_proj;
   Dropout dropout;
   Norm norm;
 
-  Variable Within(Tape& tape, const Batch& batch, const Tokens& tokens, const Variable& x) const {
-    return Finish(tape, tokens, x, attention.Within(tape, batch, tokens, Narrow(tape, name, x)));
+  // Runs the half block with self-attention on `x`, which has one row for each of `tokens`.
+  Variable SelfAttend(Tape& tape, const Batch& batch, const Tokens& tokens,
+                      const Variable& x) const {
+    return AddAndNorm(tape, tokens, x,
+                      attention.SelfAttend(tape, batch, tokens, ToActivationType(tape, name, x)));
   }
-  Variable Across(Tape& tape, const Batch& batch, const Variable& x, const Variable& memory) const {
-    return Finish(tape, batch.tokens, x,
-                  attention.Across(tape, batch, Narrow(tape, name, x), memory));
+  // Runs the half block with cross-attention from `x` to the encoder's output `memory`.
+  Variable CrossAttend(Tape& tape, const Batch& batch, const Variable& x,
+                       const Variable& memory) const {
+    return AddAndNorm(tape, batch.tokens, x,
+                      attention.CrossAttend(tape, batch, ToActivationType(tape, name, x), memory));
   }
-  Variable Finish(Tape& tape, const Tokens& tokens, const Variable& x, const Variable& seen) const {
-    return norm.Stream(tape, out.AddTo(tape, x, seen, dropout.Mask(tape, tokens)));
+  // Returns norm(x + dropout(o_proj(attended))).
+  Variable AddAndNorm(Tape& tape, const Tokens& tokens, const Variable& x,
+                      const Variable& attended) const {
+    return norm.ToResidual(tape, o_proj.AddTo(tape, x, attended, dropout.Mask(tape, tokens)));
   }
 };
 
-// x -> norm(x + dropout(down(inner_dropout(function(up(x))))))
-struct PostNormFeedForward {
-  std::string_view name;  // Of the function.
-  Linear up;
-  kernels::Nonlinearity function;
-  Dropout inner_dropout;
-  Linear down;
+// PostNormMlp computes norm(x + dropout(down_proj(activation_dropout(activation(up_proj(x)))))).
+struct PostNormMlp {
+  std::string_view name;  // The name of the activation function's module.
+  Linear up_proj;
+  kernels::Nonlinearity activation;
+  Dropout activation_dropout;
+  Linear down_proj;
   Dropout dropout;
   Norm norm;
 
+  // Runs the half block on `x`, which has one row for each of `tokens`.
   Variable operator()(Tape& tape, const Tokens& tokens, const Variable& x) const {
-    const Variable inner = ops::Activate(tape, name, up(tape, Narrow(tape, name, x)), function);
-    return norm.Stream(
-        tape, down.AddTo(tape, x, inner_dropout(tape, tokens, inner), dropout.Mask(tape, tokens)));
+    const Variable intermediate =
+        ops::Activate(tape, name, up_proj(tape, ToActivationType(tape, name, x)), activation);
+    return norm.ToResidual(tape,
+                           down_proj.AddTo(tape, x, activation_dropout(tape, tokens, intermediate),
+                                           dropout.Mask(tape, tokens)));
   }
 };
 

@@ -55,8 +55,8 @@ class WeightReader {
   // It computes only the rows that these elements are in.
   Status AddAdapter(int64_t width, const Adapter& adapter, int64_t first, std::span<float> values) {
     if (first == 0) {
-      HS_ASSIGN_OR_RETURN(down_, InFloats(*adapter.down));
-      HS_ASSIGN_OR_RETURN(up_, InFloats(*adapter.up));
+      HS_ASSIGN_OR_RETURN(down_, InFloats(*adapter.lora_a));
+      HS_ASSIGN_OR_RETURN(up_, InFloats(*adapter.lora_b));
     }
     const Range rows{first / width, CeilDiv(first + std::ssize(values), width)};
     const Array product = device_.Allocate(DType::kF32, rows.size(), width);
@@ -89,7 +89,8 @@ StatusOr<std::vector<v1::ExportedFile>> ExportModel(Device& device, const Model&
                                                     uint64_t frozen_fingerprint, DType dtype,
                                                     SmallFiles files, const Path& folder) {
   std::set<const Parameter*> merged;
-  for (const auto& [weight, adapter] : model.adapters) merged.insert({adapter.down, adapter.up});
+  for (const auto& [weight, adapter] : model.adapters)
+    merged.insert({adapter.lora_a, adapter.lora_b});
   std::vector<Parameter*> parameters = model.parameters();
   std::erase_if(parameters, [&](const Parameter* parameter) { return merged.contains(parameter); });
   std::vector<TensorInfo> infos;

@@ -125,7 +125,8 @@ Status WeightSource::UsePretrained(const Model& model, StoredTensors tensors, bo
                                    std::vector<std::string>& notes) {
   pretrained_ = std::make_shared<const StoredTensors>(std::move(tensors));
   std::set<const Parameter*> adapters;
-  for (const auto& [weight, adapter] : model.adapters) adapters.insert({adapter.down, adapter.up});
+  for (const auto& [weight, adapter] : model.adapters)
+    adapters.insert({adapter.lora_a, adapter.lora_b});
   std::vector<std::string> fresh;
   for (const Parameter* parameter : model.parameters()) {
     if (adapters.contains(parameter)) continue;

@@ -72,8 +72,8 @@ Bundle StageTransport::Expect(Tape& tape, const Batch& batch, int64_t boundary,
     Variable& variable = bundle.*member = tape.NewVariable(
                              model_.segments()[maker].name,
                              is_memory ? tape.recipe().activations : tape.recipe().stream,
-                             tokens.ids.columns, model_.width, boundary > first_trained_);
-    variable.value.stride = model_.width;
+                             tokens.ids.columns, model_.hidden_size, boundary > first_trained_);
+    variable.value.stride = model_.hidden_size;
     payload.push_back(variable.value);
   }
   return bundle;
