@@ -1,8 +1,19 @@
 halfstep_library(halfstep_cli
-  SOURCES commands.cc connection.cc control.cc display.cc file_commands.cc follower.cc generate.cc
-          history_reader.cc local_cluster.cc plan.cc prober.cc probes.cc remote_volume.cc run.cc
-          run_report.cc scale_plot.cc
+  SOURCES local/history_reader.cc local/local_cluster.cc local/prober.cc render/display.cc
+          render/follower.cc render/run_report.cc render/scale_plot.cc rpc/connection.cc
+          rpc/file_transfer.cc rpc/job_control.cc rpc/job_watch.cc rpc/remote_volume.cc
+          rpc/upload_advice.cc
   PUBLIC halfstep_common_process
   PRIVATE halfstep_proto_grpc)
 
-halfstep_program(halfstep SOURCES main.cc LIBRARIES halfstep_cli)
+halfstep_program(halfstep
+  SOURCES commands/bench.cc commands/cancel.cc commands/checkpoint.cc commands/cp.cc
+          commands/delete.cc commands/doctor.cc commands/explain.cc commands/export.cc
+          commands/flags.cc commands/generate.cc commands/history.cc commands/list.cc commands/ls.cc
+          commands/pause.cc commands/registry.cc commands/resume.cc commands/rm.cc commands/run.cc
+          commands/set.cc commands/status.cc commands/submit.cc commands/verify.cc commands/watch.cc
+          commands/workers.cc main.cc
+  LIBRARIES halfstep_cli)
+
+# The files are small, and each batch would parse the headers of CLI11 or gRPC again.
+set_target_properties(halfstep_cli halfstep PROPERTIES UNITY_BUILD_BATCH_SIZE 0)

@@ -17,18 +17,19 @@ namespace halfstep {
 // before relying on it. Copies share the checksums, and any thread may read.
 class CheckedFile {
  public:
-  // It keeps the file open, so that to replace or delete it does no harm. A process that has used
-  // half of its descriptors opens the path again for each read instead.
+  // Takes `file` and keeps it open, so that replacing or deleting its path does no harm. A process
+  // that has used half of its descriptors opens the path again for each read instead.
   static StatusOr<CheckedFile> Open(File file);
 
   const Path& path() const { return shared_->path; }
   int64_t size() const { return shared_->size; }
 
-  // Fills `out`, which must not reach past size(). kInvalidArgument if the bytes have changed.
+  // Fills `out` from `offset` on, which must not reach past size(). Returns kInvalidArgument if the
+  // bytes have changed since they were first read.
   Status Read(int64_t offset, std::span<std::byte> out) const;
-  // Reads `count` bytes, or as many as there are.
+  // Reads `count` bytes from `offset` on, or as many as the file has.
   StatusOr<std::string> ReadUpTo(int64_t offset, int64_t count) const;
-  // The error for a file that no longer holds what it did.
+  // Returns the error for a file that no longer holds what it did.
   Status Changed() const {
     return Invalid("{} was changed while the job was reading it", path().string());
   }

@@ -13,21 +13,23 @@ struct XXH3_state_s;
 
 namespace halfstep {
 
-// XXH3's 64-bit hash of a stream of bytes. It finds damage, not tampering.
+// Computes XXH3's 64-bit hash of a stream of bytes. The hash detects damage, not tampering.
 class Checksum {
  public:
   Checksum();
 
+  // Appends `bytes` to the stream.
   void Add(std::span<const std::byte> bytes);
-  // Sixteen hex digits, as `xxhsum -H3` prints them.
+  // Returns the hash of the stream so far in sixteen hex digits, as `xxhsum -H3` prints it.
   std::string Hex() const;
 
  private:
   std::unique_ptr<XXH3_state_s, void (*)(XXH3_state_s*)> state_;
 };
 
+// Returns the hash of `bytes`, in the form of Checksum::Hex.
 std::string ChecksumOf(std::string_view bytes);
-// It calls `on_block`, if that is given, as it goes.
+// Returns the hash of all of `file`. Calls `on_block`, if given, for each block that is read.
 StatusOr<std::string> ChecksumOf(const File& file, const std::function<void()>& on_block = nullptr);
 
 }  // namespace halfstep

@@ -8,6 +8,7 @@ namespace halfstep {
 
 enum class DType : uint8_t { kF32, kF16, kBF16, kI32, kI64 };
 
+// Returns the bytes in one element of `dtype`.
 constexpr int64_t SizeOf(DType dtype) {
   switch (dtype) {
     case DType::kF16:
@@ -22,15 +23,16 @@ constexpr int64_t SizeOf(DType dtype) {
   return 0;
 }
 
+// Returns whether `dtype` is a floating-point type.
 constexpr bool IsFloat(DType dtype) { return dtype != DType::kI32 && dtype != DType::kI64; }
 
-// The largest finite value of a float type.
+// Returns the largest finite value of the floating-point type `dtype`.
 constexpr float LargestOf(DType dtype) {
   if (dtype == DType::kF16) return 65504;
   return dtype == DType::kBF16 ? 0x1.fep127F : std::numeric_limits<float>::max();
 }
 
-// Whether a magnitude is still finite when it is rounded to a float type.
+// Returns whether `magnitude` is still finite when rounded to the floating-point type `dtype`.
 constexpr bool FitsIn(DType dtype, double magnitude) {
   if (dtype == DType::kF16) return magnitude < 65520;
   return magnitude < (dtype == DType::kBF16 ? 0x1.ffp127 : 0x1.ffffffp127);
@@ -39,7 +41,7 @@ constexpr bool FitsIn(DType dtype, double magnitude) {
 // FP16 rounds magnitudes up to this one to zero.
 inline constexpr float kLargestFlushed = 0x1p-25F;
 
-// The name that safetensors uses.
+// Returns the name that safetensors uses for `dtype`.
 constexpr const char* NameOf(DType dtype) {
   switch (dtype) {
     case DType::kF32:

@@ -13,12 +13,13 @@ namespace halfstep {
 class Executor {
  public:
   Executor();
-  // Runs what is still queued first.
+  // Runs the closures that are still queued, and then joins the thread.
   ~Executor();
 
+  // Queues `work` and returns at once.
   void Post(std::function<void()> work);
 
-  // Posts `work` and waits for its result. Not from the executor's own thread.
+  // Queues `work` and waits for its result. Calling this on the executor's own thread deadlocks.
   template <typename Work>
   auto Call(Work work) {
     auto task = std::make_shared<std::packaged_task<decltype(work())()>>(std::move(work));

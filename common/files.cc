@@ -45,6 +45,8 @@ StatusOr<File> File::OpenToRead(const Path& path) {
   return file;
 }
 
+StatusOr<File> File::OpenFileOrPipe(const Path& path) { return Open(path, O_RDONLY); }
+
 StatusOr<File> File::Create(const Path& path) { return Open(path, O_WRONLY | O_CREAT | O_TRUNC); }
 
 StatusOr<File> File::OpenToAppend(const Path& path) {
@@ -116,11 +118,11 @@ Status File::Truncate(int64_t size) {
 Status File::Sync() { return FromResult(fsync(descriptor_), "sync", path_); }
 
 StatusOr<std::string> ReadFile(const Path& path, int64_t limit_bytes) {
-  HS_ASSIGN_OR_RETURN(const File file, File::Open(path, O_RDONLY));
+  HS_ASSIGN_OR_RETURN(const File file, File::OpenFileOrPipe(path));
   std::string content;
   std::array<char, 1 << 16> block{};
   while (std::ssize(content) <= limit_bytes) {
-    const ssize_t count = TEMP_FAILURE_RETRY(read(file.descriptor_, block.data(), block.size()));
+    const ssize_t count = TEMP_FAILURE_RETRY(read(file.descriptor(), block.data(), block.size()));
     HS_RETURN_IF_ERROR(FromResult(count, "read", path));
     if (count == 0) return content;
     content.append(block.data(), count);

@@ -7,6 +7,7 @@
 
 namespace halfstep {
 
+// Returns the exact value of the FP16 number `bits`.
 constexpr float FloatFromF16(uint16_t bits) {
   const uint32_t sign = (bits & 0x8000U) << 16;
   const uint32_t magnitude = bits & 0x7fffU;
@@ -16,6 +17,7 @@ constexpr float FloatFromF16(uint16_t bits) {
   return sign != 0 ? -subnormal : subnormal;
 }
 
+// Returns the bits of the FP16 number nearest to `value`.
 constexpr uint16_t F16FromFloat(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
   const uint32_t sign = (bits >> 16) & 0x8000U;
@@ -31,8 +33,10 @@ constexpr uint16_t F16FromFloat(float value) {
   return sign | ((rounded - (112U << 23)) >> 13);
 }
 
+// Returns the exact value of the BF16 number `bits`.
 constexpr float FloatFromBF16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
+// Returns the bits of the BF16 number nearest to `value`.
 constexpr uint16_t BF16FromFloat(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
   if ((bits & 0x7fffffffU) > 0x7f800000U) return 0x7fc0U;

@@ -9,23 +9,24 @@
 
 namespace halfstep {
 
-// The cores that the process may use, within its affinity mask and its cgroup's quota.
+// Returns how many cores the process may use, within its affinity mask and its cgroup's quota.
 int UsableCores();
 
-// The memory that the process could still take without being killed for it.
+// Returns how much more memory the process could take without being killed for it.
 int64_t AvailableMemoryBytes();
 
-// The size of one core's second-level cache.
+// Returns the size of one core's second-level cache.
 int64_t SecondLevelCacheBytes();
 
-// Lets the process open as many files as it may. The usual 1,024 are too few for a socket to each
-// worker.
+// Raises the limit on open files to the hard limit. The usual 1,024 are too few for a socket to
+// each worker.
 void RaiseFileLimit();
 
-// Memory that goes back to the system with the last copy of this. It asks for huge pages, which are
-// far quicker to touch for the first time.
+// Host memory that copies of a HostBuffer share, and that goes back to the system with the last
+// copy. The buffer asks for huge pages, which are far quicker to touch for the first time.
 class HostBuffer {
  public:
+  // Maps `bytes` of memory, or returns an error if the system refuses.
   static StatusOr<HostBuffer> Allocate(int64_t bytes);
 
   std::span<std::byte> bytes() const { return {memory_.get(), memory_ ? size_ : 0}; }

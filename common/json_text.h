@@ -9,12 +9,13 @@
 
 namespace halfstep {
 
-// To copy or to print a value recurses.
+// The deepest nesting that is accepted, since copying or printing a value recurses.
 inline constexpr int kMaxJsonDepth = 64;
 
-// The errors read on from "it", as in "is not JSON: ...".
+// Parses `text`, which must be one JSON object. An error lacks its subject, as in "is not JSON:
+// ...", so that the caller can put a file's name before it.
 StatusOr<nlohmann::json> ParseJsonObject(std::string_view text);
-// Likewise, with the keys left in their order.
+// Parses `text` as ParseJsonObject does, and keeps the keys in their order.
 StatusOr<nlohmann::ordered_json> ParseOrderedJsonObject(std::string_view text);
 
 }  // namespace halfstep

@@ -14,14 +14,17 @@
 
 namespace halfstep {
 
+// The name, type and shape of one tensor in a file.
 struct TensorInfo {
   std::string name;
   DType dtype = DType::kF32;
   std::vector<int64_t> shape;
 
+  // Returns the size of the tensor's data.
   int64_t bytes() const;
 };
 
+// The size and XXH3 checksum of a file that WriteSafetensors wrote.
 struct WrittenFile {
   int64_t size_bytes = 0;
   std::string checksum;
@@ -30,31 +33,36 @@ struct WrittenFile {
 // Fills `out` with the bytes of tensor number `index` from `offset` on. Calls come in order.
 using TensorSource = std::function<Status(size_t index, int64_t offset, std::span<std::byte> out)>;
 
-// Writes and syncs the file.
+// Writes `tensors` to `path` with the bytes that `source` gives, and syncs the file.
 StatusOr<WrittenFile> WriteSafetensors(const Path& path, std::span<const TensorInfo> tensors,
                                        const TensorSource& source);
 
+// Holds one safetensors file open, and reads its tensors on demand.
 class SafetensorsReader {
  public:
+  // A tensor, and where in the file its data starts.
   struct Entry {
     TensorInfo info;
     int64_t file_offset = 0;
   };
+  // Receives the `bytes` of a tensor that start at `offset` within the tensor.
   using Sink = std::function<Status(int64_t offset, std::span<const std::byte> bytes)>;
 
   // What to do about a tensor of a type that is no DType.
   enum class OtherTypes : uint8_t { kRefuse, kList };
 
-  // kDataLoss if the header is malformed or does not fit the file.
+  // Opens `path` and reads its header. Returns kDataLoss if the header is malformed or does not fit
+  // the file.
   static StatusOr<SafetensorsReader> Open(const Path& path,
                                           OtherTypes others = OtherTypes::kRefuse);
 
   const File& file() const { return file_; }
+  // Returns the file's tensors by name.
   const std::map<std::string, Entry>& entries() const { return entries_; }
-  // The names of those tensors, with their types.
+  // Returns the names and types of the tensors that OtherTypes::kList passed over.
   const std::map<std::string, std::string>& others() const { return others_; }
 
-  // Hands the tensor's bytes to `sink` in order, a whole number of elements at a time.
+  // Hands the bytes of `entry` to `sink` in order, a whole number of elements at a time.
   Status Read(const Entry& entry, const Sink& sink) const;
 
  private:

@@ -7,8 +7,9 @@
 
 namespace halfstep {
 
-// Where a job's paths start, and where they may lead. It follows links as they are at the call, so
-// it holds against whoever has only the API, which cannot make one. Refusals are kInvalidArgument.
+// Says where a job's paths start, and where they may lead. Links are followed as they are at each
+// call, so the sandbox holds against whoever has only the API, which cannot make a link. Refusals
+// are kInvalidArgument.
 struct Sandbox {
   Path volume;
   // Real paths, the volume's among them. With none, a job reads whatever its workers can.
@@ -16,11 +17,12 @@ struct Sandbox {
   // The coordinator's state, which is closed to jobs even if a root holds it.
   Path state_folder;
 
-  // From a FormTask or a ProbeTask.
+  // Returns the sandbox that `task`, a FormTask or a ProbeTask, describes.
   template <typename Task>
   static Sandbox Of(const Task& task) {
     return {task.volume(), {task.roots().begin(), task.roots().end()}, task.state_folder()};
   }
+  // Writes the sandbox into `task`, a FormTask or a ProbeTask.
   template <typename Task>
   void CopyTo(Task& task) const {
     task.set_volume(volume);
@@ -28,23 +30,27 @@ struct Sandbox {
     task.set_state_folder(state_folder);
   }
 
+  // Returns whether paths must stay under `roots`.
   bool confines() const { return !roots.empty(); }
 
-  // The path to use. It need not exist.
+  // Resolves `path` against the volume, and refuses a result outside the sandbox. The path need not
+  // exist.
   StatusOr<Path> Locate(const Path& path) const;
-  // Likewise, for what a job asks to read. Under a root, hidden names are refused too: they are the
-  // daemons' own, or else someone's keys and settings.
+  // Resolves `path`, which a job asks to read, as Locate does. Under a root, hidden names are
+  // refused too: they are the daemons' own, or else someone's keys and settings.
   StatusOr<Path> LocateInput(const Path& path) const;
-  // Likewise, for a folder and each thing in it that is not hidden.
+  // Resolves the folder `path` as LocateInput does, and checks each entry in it that is not hidden.
   StatusOr<Path> LocateFolder(const Path& path) const;
-  // A glob's matches, sorted. A name that exists, or has no wildcard, is taken as it is.
+  // Returns the sorted matches of the glob `pattern`. A name that exists, or has no wildcard, is
+  // taken as it is.
   StatusOr<std::vector<Path>> Expand(const std::string& pattern) const;
 };
 
+// Returns whether any name in `path` is hidden, that is, starts with a dot.
 bool HasHiddenName(const Path& path);
-// By their names alone. A path is within itself.
+// Returns whether `path` is `folder` or lies under it, judging by their names alone.
 bool IsWithin(const Path& path, const Path& folder);
-// Absolute and free of links, as far as it exists. A link that leads nowhere is refused, since a
+// Makes `path` absolute and free of links, as far as it exists. Refuses a dangling link, since a
 // write would follow it.
 StatusOr<Path> FollowLinks(const Path& path);
 

@@ -16,25 +16,29 @@ using absl::Status;
 using absl::StatusCode;
 using absl::StatusOr;
 
+// Returns a status with `code`, whose message is `format` filled with `args`.
 template <typename... Args>
 Status Error(StatusCode code, fmt::format_string<Args...> format, Args&&... args) {
   return {code, fmt::format(format, std::forward<Args>(args)...)};
 }
 
-// The user's job or command is wrong. The client exits with status 2 on these.
+// Returns kInvalidArgument, which says that the user's job or command is wrong. The programs exit
+// with status 2 on this code.
 template <typename... Args>
 Status Invalid(fmt::format_string<Args...> format, Args&&... args) {
   return Error(StatusCode::kInvalidArgument, format, std::forward<Args>(args)...);
 }
 
+// Returns the message of `status`, without its code.
 std::string Message(const Status& status);
 
-// `status` with "context: " in front of its message.
+// Returns `status` with "`context`: " in front of its message. An OK status stays OK.
 Status Annotate(const Status& status, std::string_view context);
 
-// "what: " and the text of errno, under the status code that errno maps to.
+// Returns "`what`: " and the text of errno, under the status code that errno maps to.
 Status ErrnoError(std::string_view what);
 
+// Reports that `condition` was false at `file` and `line`, and aborts. Use HS_CHECK instead.
 [[noreturn]] void FailCheck(const char* file, int line, const char* condition);
 
 }  // namespace halfstep

@@ -4,9 +4,9 @@
 #include <absl/strings/str_replace.h>
 #include <fmt/format.h>
 #include <fnmatch.h>
+#include <utf8proc.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <numeric>
 #include <vector>
@@ -28,46 +28,26 @@ size_t EditDistance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
-// The length of the UTF-8 character that `text` starts with, or 0.
-size_t CharacterLength(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return 1;
-  if (lead < 0xc0 || lead >= 0xf8) return 0;
-  const size_t length = 2 + (lead >= 0xe0 ? 1 : 0) + (lead >= 0xf0 ? 1 : 0);
-  if (text.size() < length) return 0;
-  uint32_t code = lead & (0x7fU >> length);
-  for (const char next : text.substr(1, length - 1)) {
-    if ((next & 0xc0) != 0x80) return 0;
-    code = (code << 6) | (next & 0x3f);
-  }
-  // Below these lie overlong forms.
-  constexpr std::array<uint32_t, 3> kLowest = {0x80, 0x800, 0x10000};
-  const bool surrogate = code >= 0xd800 && code < 0xe000;
-  return code >= kLowest[length - 2] && code <= 0x10ffff && !surrogate ? length : 0;
+struct Utf8Character {
+  int32_t code = -1;  // Negative if the bytes are not UTF-8.
+  size_t bytes = 1;
+};
+
+Utf8Character DecodeFirst(std::string_view text) {
+  int32_t code = -1;
+  const utf8proc_ssize_t bytes =
+      utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &code);
+  return bytes > 0 ? Utf8Character{code, static_cast<size_t>(bytes)} : Utf8Character{};
 }
 
-// The length of the UTF-8 character that `text` starts with, or 0 if that is a control character.
-size_t PlainLength(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  const size_t length = CharacterLength(text);
-  const bool is_control =
-      lead < 0x20 || lead == 0x7f ||
-      (length == 2 && lead == 0xc2 && static_cast<unsigned char>(text[1]) < 0xa0);
-  return is_control ? 0 : length;
+bool IsControlOrBroken(int32_t code) {
+  return code < 0 || utf8proc_category(code) == UTF8PROC_CATEGORY_CC;
 }
 
-// Whether a character breaks the line, or makes the text after it appear in another order. UTF-8
-// sorts as its code points do.
-bool ChangesLayout(std::string_view character) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kRanges = {
-      {{"\xd8\x9c", "\xd8\x9c"},          // U+061C
-       {"\xe2\x80\x8e", "\xe2\x80\x8f"},  // U+200E and U+200F
-       {"\xe2\x80\xa8", "\xe2\x80\xae"},  // U+2028 to U+202E  NOLINT(misc-misleading-bidirectional)
-       {"\xe2\x81\xa6",
-        "\xe2\x81\xa9"}}};  // U+2066 to U+2069  NOLINT(misc-misleading-bidirectional)
-  return std::ranges::any_of(kRanges, [&](const auto& range) {
-    return character >= range.first && character <= range.second;
-  });
+// Whether a character breaks the line, or makes the text after it appear in another order.
+bool ChangesLayout(int32_t code) {
+  return code == 0x061c || code == 0x200e || code == 0x200f || (code >= 0x2028 && code <= 0x202e) ||
+         (code >= 0x2066 && code <= 0x2069);
 }
 
 }  // namespace
@@ -101,10 +81,18 @@ bool MatchesAny(std::span<const std::string> globs, const std::string& name) {
                              [&](const std::string& glob) { return MatchesGlob(glob, name); });
 }
 
+std::string_view WithoutByteOrderMark(std::string_view text) {
+  constexpr std::string_view kMark = "\ufeff";
+  return text.substr(text.starts_with(kMark) ? kMark.size() : 0);
+}
+
 size_t Utf8Prefix(std::string_view text) {
   size_t at = 0;
-  for (size_t length = 1; at < text.size() && length > 0; at += length)
-    length = CharacterLength(text.substr(at));
+  while (at < text.size()) {
+    const Utf8Character next = DecodeFirst(text.substr(at));
+    if (next.code < 0) break;
+    at += next.bytes;
+  }
   return at;
 }
 
@@ -116,7 +104,7 @@ std::string RepairUtf8(std::string_view text) {
     if (good == text.size()) break;
     out += "\ufffd";
     text.remove_prefix(good + 1);
-    while (!text.empty() && (text[0] & 0xc0) == 0x80) text.remove_prefix(1);
+    while (!text.empty() && IsContinuationByte(text[0])) text.remove_prefix(1);
   }
   return out;
 }
@@ -133,29 +121,35 @@ std::string PrintableLines(std::string_view text) {
 }
 
 bool HasControlCharacter(std::string_view text) {
-  while (!text.empty() && PlainLength(text) > 0) text.remove_prefix(PlainLength(text));
-  return !text.empty();
+  while (!text.empty()) {
+    const Utf8Character next = DecodeFirst(text);
+    if (IsControlOrBroken(next.code)) return true;
+    text.remove_prefix(next.bytes);
+  }
+  return false;
 }
 
 std::string Printable(std::string_view text) {
   std::string out;
   while (!text.empty()) {
-    const size_t plain = PlainLength(text);
-    const size_t length = ChangesLayout(text.substr(0, plain)) ? 0 : plain;
-    if (length == 0) out += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
-    out += text.substr(0, length);
-    text.remove_prefix(std::max<size_t>(length, 1));
+    const Utf8Character next = DecodeFirst(text);
+    const std::string_view bytes = text.substr(0, next.bytes);
+    if (IsControlOrBroken(next.code) || ChangesLayout(next.code)) {
+      for (const unsigned char byte : bytes) out += fmt::format("\\x{:02x}", byte);
+    } else {
+      out += bytes;
+    }
+    text.remove_prefix(next.bytes);
   }
   return out;
 }
 
-std::string Abridge(std::string_view text, size_t most_bytes) {
-  if (text.size() <= most_bytes) return std::string(text);
-  const auto inside_character = [&](size_t at) { return (text[at] & 0xc0) == 0x80; };
-  size_t head = (most_bytes - 3) / 2;
+std::string Abridge(std::string_view text, size_t max_bytes) {
+  if (text.size() <= max_bytes) return std::string(text);
+  size_t head = (max_bytes - 3) / 2;
   size_t tail = text.size() - head;
-  while (head > 0 && inside_character(head)) --head;
-  while (tail < text.size() && inside_character(tail)) ++tail;
+  while (head > 0 && IsContinuationByte(text[head])) --head;
+  while (tail < text.size() && IsContinuationByte(text[tail])) ++tail;
   return fmt::format("{}...{}", text.substr(0, head), text.substr(tail));
 }
 

@@ -1,11 +1,13 @@
 #include "common/text_reader.h"
 
 #include <fcntl.h>
+#include <iconv.h>
 #include <unistd.h>
 #include <zlib.h>
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <utility>
 
 #include "common/text.h"
@@ -17,18 +19,24 @@ using std::string_view_literals::operator""sv;
 
 constexpr unsigned kReadBytes = 128 << 10;
 
-void AppendCharacter(uint32_t code, std::string& text) {
-  const int more = (code >= 0x80 ? 1 : 0) + (code >= 0x800 ? 1 : 0) + (code >= 0x10000 ? 1 : 0);
-  text += static_cast<char>(more == 0 ? code : (0xff80U >> more) | code >> (6 * more));
-  for (int i = more - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3f));
+StatusOr<std::string> ReadToEnd(TextReader reader, int64_t limit_bytes) {
+  std::string text;
+  for (bool more = true; more;) {
+    HS_ASSIGN_OR_RETURN(more, reader.Read(text));
+    if (std::ssize(text) > limit_bytes)
+      return Invalid("{} is larger than the limit of {}", reader.path().string(),
+                     FormatBytes(static_cast<double>(limit_bytes)));
+  }
+  return text;
 }
 
 }  // namespace
 
-bool NeedsDecoding(std::string_view head) {
-  return head.starts_with("\x1f\x8b") || head.starts_with("\xff\xfe") ||
-         head.starts_with("\xfe\xff");
+bool IsUtf16(std::string_view head) {
+  return head.starts_with("\xff\xfe") || head.starts_with("\xfe\xff");
 }
+
+bool NeedsDecoding(std::string_view head) { return head.starts_with("\x1f\x8b") || IsUtf16(head); }
 
 bool IsLfsPointer(std::string_view head) {
   return head.starts_with("version https://git-lfs.github.com/");
@@ -50,58 +58,57 @@ Status CheckIsText(const Path& path, std::string_view head) {
   return OkStatus();
 }
 
-TextReader::TextReader(Path path, gzFile_s* file) : path_(std::move(path)), file_(file, &gzclose) {}
+TextReader::TextReader(Path path, gzFile_s* file)
+    : path_(std::move(path)), file_(file, &gzclose), from_utf16_(nullptr, &iconv_close) {}
 
 StatusOr<TextReader> TextReader::Open(const Path& path) {
   const StatusOr<File> file = File::OpenToRead(path);
   if (!file.ok()) return Invalid("{}", Message(file.status()));
-  const int descriptor = fcntl(file->descriptor(), F_DUPFD_CLOEXEC, 0);
+  return Open(*file);
+}
+
+StatusOr<TextReader> TextReader::Open(const File& file) {
+  const int descriptor = fcntl(file.descriptor(), F_DUPFD_CLOEXEC, 0);
   gzFile opened = gzdopen(descriptor, "rb");  // It passes other files through.
   if (opened == nullptr) {
     close(descriptor);
-    return Invalid("cannot open {}", path.string());
+    return Invalid("cannot open {}", file.path().string());
   }
   gzbuffer(opened, kReadBytes / 2);
-  return TextReader(path, opened);
+  return TextReader(file.path(), opened);
 }
 
 int64_t TextReader::bytes_read() const { return gzoffset(file_.get()); }
 
 Status TextReader::ChooseEncoding() {
   HS_RETURN_IF_ERROR(CheckIsText(path_, raw_));
-  encoding_ = raw_.starts_with("\xff\xfe")   ? Encoding::kLittleEndian
-              : raw_.starts_with("\xfe\xff") ? Encoding::kBigEndian
-                                             : Encoding::kUtf8;
-  raw_.erase(0, encoding_ != Encoding::kUtf8       ? 2
-                : raw_.starts_with(kByteOrderMark) ? kByteOrderMark.size()
-                                                   : 0);
+  encoding_chosen_ = true;
+  if (!IsUtf16(raw_)) {
+    raw_ = std::string(WithoutByteOrderMark(raw_));
+    return OkStatus();
+  }
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");  // The mark gives it the byte order.
+  if (reinterpret_cast<intptr_t>(converter) == -1)
+    return Invalid("{}", Message(ErrnoError("cannot convert the UTF-16 of " + path_.string())));
+  from_utf16_.reset(converter);
   return OkStatus();
 }
 
 Status TextReader::Decode(bool ended, std::string& text) {
-  if (encoding_ == Encoding::kUtf8) {
+  if (from_utf16_ == nullptr) {
     text += raw_;
     raw_.clear();
     return OkStatus();
   }
-  const auto unit = [&](size_t at) -> uint32_t {
-    const size_t low = encoding_ == Encoding::kLittleEndian ? 0 : 1;
-    return static_cast<unsigned char>(raw_[at + low]) |
-           static_cast<unsigned char>(raw_[at + 1 - low]) << 8;
-  };
-  size_t at = 0;
-  for (; at + 2 <= raw_.size(); at += 2) {
-    uint32_t code = unit(at);
-    if (code >= 0xd800 && code < 0xe000) {
-      if (at + 4 > raw_.size()) break;
-      if (code >= 0xdc00 || (unit(at + 2) & 0xfc00) != 0xdc00)
-        return Invalid("{} is UTF-16 with half of a character in it", path_.string());
-      at += 2;
-      code = 0x10000 + ((code & 0x3ff) << 10 | (unit(at) & 0x3ff));
-    }
-    AppendCharacter(code, text);
-  }
-  raw_.erase(0, at);
+  char* in = raw_.data();
+  size_t in_left = raw_.size();
+  size_t out_left = in_left / 2 * 3;  // Two bytes of UTF-16 give at most three of UTF-8.
+  text.resize(text.size() + out_left);
+  char* out = text.data() + text.size() - out_left;
+  if (iconv(from_utf16_.get(), &in, &in_left, &out, &out_left) == SIZE_MAX && errno == EILSEQ)
+    return Invalid("{} is UTF-16 with half of a character in it", path_.string());
+  text.resize(text.size() - out_left);
+  raw_.erase(0, raw_.size() - in_left);
   return ended && !raw_.empty()
              ? Invalid("{} is UTF-16 that ends within a character", path_.string())
              : OkStatus();
@@ -118,7 +125,7 @@ StatusOr<bool> TextReader::Read(std::string& text) {
     return Invalid("{} is gzip that is {}", path_.string(),
                    error == Z_BUF_ERROR ? "cut short" : "damaged");
   raw_.resize(held + count);
-  if (encoding_ == Encoding::kUnknown) HS_RETURN_IF_ERROR(ChooseEncoding());
+  if (!encoding_chosen_) HS_RETURN_IF_ERROR(ChooseEncoding());
 
   const size_t start = text.size();
   if (std::exchange(held_return_, false)) text += '\r';
@@ -152,14 +159,13 @@ StatusOr<std::optional<std::string_view>> TextReader::ReadLine() {
 
 StatusOr<std::string> ReadText(const Path& path, int64_t limit_bytes) {
   HS_ASSIGN_OR_RETURN(TextReader reader, TextReader::Open(path));
-  std::string text;
-  for (bool more = true; more;) {
-    HS_ASSIGN_OR_RETURN(more, reader.Read(text));
-    if (std::ssize(text) > limit_bytes)
-      return Invalid("{} is larger than the limit of {}", path.string(),
-                     FormatBytes(static_cast<double>(limit_bytes)));
-  }
-  return text;
+  return ReadToEnd(std::move(reader), limit_bytes);
+}
+
+StatusOr<std::string> ReadTextOrPipe(const Path& path, int64_t limit_bytes) {
+  HS_ASSIGN_OR_RETURN(const File file, File::OpenFileOrPipe(path));
+  HS_ASSIGN_OR_RETURN(TextReader reader, TextReader::Open(file));
+  return ReadToEnd(std::move(reader), limit_bytes);
 }
 
 }  // namespace halfstep

@@ -11,7 +11,7 @@ BUILD_PACKAGES=(
   libgrpc++-dev protobuf-compiler-grpc grpc-proto libprotobuf-dev protobuf-compiler libabsl-dev
   prometheus-cpp-dev libcivetweb-dev libcurl4-openssl-dev zlib1g-dev
   libgloo-dev libhwy-dev libsqlite3-dev libssl-dev libxxhash-dev libpcre2-dev libutf8proc-dev
-  libyaml-cpp-dev nlohmann-json3-dev libcli11-dev libfmt-dev libspdlog-dev
+  libyaml-cpp-dev nlohmann-json3-dev libcli11-dev libfmt-dev
 )
 
 # shellcheck disable=SC2034

@@ -24,6 +24,7 @@ endfunction()
 
 halfstep_test(common_test
   SOURCES common/files_test.cc common/job_file_test.cc common/job_test.cc common/numbers_test.cc
+          common/supervisor_test.cc common/text_test.cc
   LIBRARIES halfstep_common_process)
 
 halfstep_library(halfstep_kernel_cases

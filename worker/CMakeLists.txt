@@ -5,4 +5,4 @@ add_subdirectory(agent)
 add_subdirectory(engine)
 add_subdirectory(tools)
 
-halfstep_program(halfstep-worker SOURCES main.cc supervisor.cc LIBRARIES halfstep_worker_tools)
+halfstep_program(halfstep-worker SOURCES main.cc LIBRARIES halfstep_worker_tools)

@@ -9,6 +9,7 @@
 #include "common/process/command_line.h"
 #include "common/process/log.h"
 #include "common/process/signals.h"
+#include "common/process/supervisor.h"
 #include "common/spec/json.h"
 #include "common/spec/protocol.h"
 #include "common/text.h"
@@ -16,7 +17,6 @@
 #include "worker/agent/coordinator_client.h"
 #include "worker/engine/back_ends.h"
 #include "worker/engine/native_engine.h"
-#include "worker/supervisor.h"
 #include "worker/tools/doctor.h"
 #include "worker/tools/probe.h"
 
@@ -124,7 +124,8 @@ Status RunAnyProbe(Device& device, const Engine::Task& task, v1::ProbeResult& re
   }
 }
 
-// Each gets this process's arguments, and then those that differ.
+// NCCL uses NVLink only between GPUs that one container sees, so a pod's workers share one. Each
+// gets this process's arguments, and then those that differ.
 Status StartProcesses(const Options& options, std::span<char*> arguments) {
   CatchStopSignals();
   HS_ASSIGN_OR_RETURN(Address metrics, Address::Parse(options.metrics));
@@ -141,7 +142,7 @@ Status StartProcesses(const Options& options, std::span<char*> arguments) {
     if (!options.ready_file.empty())
       workers[i].push_back(fmt::format("--ready-file={}.{}", options.ready_file, i));
   }
-  return Supervise(workers);
+  return SuperviseCopies(workers);
 }
 
 Status Serve(const Options& options) {

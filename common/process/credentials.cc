@@ -5,18 +5,14 @@
 
 #include <algorithm>
 
-#include "common/text.h"
+#include "common/text_reader.h"
 
 namespace halfstep {
 
 StatusOr<std::vector<std::string>> ReadTokens(const Path& path) {
   constexpr size_t kMinBytes = 16;
   constexpr size_t kMaxBytes = 1024;
-  HS_ASSIGN_OR_RETURN(std::string text, ReadFile(path, 1 << 20));
-  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
-  // Windows PowerShell's `>` writes UTF-16, and a token is ASCII.
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
-    std::erase(text.erase(0, 2), '\0');
+  HS_ASSIGN_OR_RETURN(const std::string text, ReadTextOrPipe(path, 1 << 20));
   std::vector<std::string> tokens;
   int number = 0;
   for (const absl::string_view line : absl::StrSplit(text, '\n')) {

@@ -7,13 +7,15 @@
 
 namespace halfstep {
 
-// How a client or a worker proves itself, and knows its coordinator. Either may be empty.
+// The files with which a client or a worker proves itself, and verifies its coordinator. Either
+// name may be empty.
 struct Credentials {
   std::string token_file;
   std::string ca_file;
 };
 
-// One to a line. No error quotes the file.
+// Returns the tokens in the file `path`, one to a line, without blank lines and # comments. No
+// error quotes the file's content.
 StatusOr<std::vector<std::string>> ReadTokens(const Path& path);
 
 }  // namespace halfstep

@@ -1,11 +1,10 @@
 #include "common/process/log.h"
 
 #include <absl/time/clock.h>
-#include <spdlog/logger.h>
-#include <spdlog/sinks/stdout_sinks.h>
 
 #include <array>
 #include <atomic>
+#include <cstdio>
 #include <mutex>
 
 #include "common/spec/json.h"
@@ -15,9 +14,6 @@ namespace halfstep {
 namespace {
 
 struct LogState {
-  LogState() { logger.set_pattern("%v"); }
-
-  spdlog::logger logger{"", std::make_shared<spdlog::sinks::stderr_sink_mt>()};
   std::atomic<bool> json = false;
   std::mutex mutex;
   LogSubject subject;
@@ -65,7 +61,8 @@ void LogLine(Severity severity, std::string_view line, const LogSubject& subject
           fmt::format("{}={} ", key, value.is_string() ? value.get<std::string>() : Dump(value));
     text += Printable(line);
   }
-  State().logger.info(text);
+  // One call, so that the lines of different threads do not mix.
+  std::fputs((text + "\n").c_str(), stderr);
 }
 
 }  // namespace halfstep

@@ -14,7 +14,7 @@ namespace halfstep {
 
 enum class Severity : uint8_t { kInfo, kWarning, kError };
 
-// What a line is about.
+// The job, rank, step and worker that a log line is about. Empty fields are left out.
 struct LogSubject {
   std::string job;
   std::optional<int> rank;
@@ -22,15 +22,19 @@ struct LogSubject {
   std::string worker;
 };
 
-// One object to a line, from here on.
+// Makes every later log line a JSON object.
 void UseJsonLog();
+// Returns whether UseJsonLog has been called.
 bool LogsJson();
-// For the lines that name none. It suits a worker, which has one job at a time.
+// Sets `subject` for the lines that name none. This suits a worker, which has one job at a time.
 void SetLogSubject(LogSubject subject);
 
+// Logs `line` under the subject from SetLogSubject. Any thread may log.
 void LogLine(Severity severity, std::string_view line);
+// Logs `line` under `subject`.
 void LogLine(Severity severity, std::string_view line, const LogSubject& subject);
 
+// Logs `format` filled with `args`, under the subject from SetLogSubject.
 template <typename... Args>
 void Log(Severity severity, fmt::format_string<Args...> format, Args&&... args) {
   LogLine(severity, fmt::format(format, std::forward<Args>(args)...));

@@ -17,17 +17,18 @@
 
 namespace halfstep {
 
-// Serves a registry at /metrics, and the probes /healthz and /readyz. One to a process. Its port
-// stays bound until the process ends.
+// Serves a registry at /metrics, and the probes /healthz and /readyz. A process has one server,
+// whose port stays bound until the process ends.
 class MetricsServer {
  public:
+  // Starts serving at `address`. Port 0 asks for a free port.
   static StatusOr<std::unique_ptr<MetricsServer>> Start(Address address);
 
-  // For the main loop, from any thread. The process is healthy for a minute after each call, and
-  // before the first.
+  // Records that the main loop is alive, and whether the process is `ready`. The process counts as
+  // healthy for a minute after each call, and before the first. Any thread may call.
   static void Pulse(bool ready);
 
-  // With the port that was bound.
+  // Returns the server's address, with the port that was bound.
   const Address& address() const { return address_; }
   prometheus::Registry& registry() { return *registry_; }
 
@@ -38,7 +39,8 @@ class MetricsServer {
   std::shared_ptr<prometheus::Registry> registry_ = std::make_shared<prometheus::Registry>();
 };
 
-// Series that share labels, and leave the registry when this is destroyed. For one thread.
+// Prometheus series that share labels, and leave the registry when the set is destroyed. Use a set
+// from one thread.
 class SeriesSet {
  public:
   using Labels = std::map<std::string, std::string>;
@@ -49,11 +51,13 @@ class SeriesSet {
   SeriesSet& operator=(const SeriesSet&) = delete;
   ~SeriesSet();
 
-  // A gauge is NaN until it is set.
+  // Adds the gauge `name`, with the labels `more` beside the set's own. A gauge is NaN until it is
+  // set.
   prometheus::Gauge& AddGauge(const std::string& name, const std::string& help, Labels more = {});
+  // Adds the counter `name`, with the labels `more` beside the set's own.
   prometheus::Counter& AddCounter(const std::string& name, const std::string& help,
                                   Labels more = {});
-  // With buckets from 0.1 ms to 100 s.
+  // Adds the histogram `name`, with buckets from 0.1 ms to 100 s.
   prometheus::Histogram& AddSeconds(const std::string& name, const std::string& help);
 
  private:
@@ -72,6 +76,7 @@ class AttemptMetrics {
  public:
   AttemptMetrics(SeriesSet& series, const std::string& prefix);
 
+  // Updates the series with `attempt`.
   void Observe(const v1::AttemptEvent& attempt);
 
  private:

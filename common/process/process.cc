@@ -52,7 +52,7 @@ Process& Process::operator=(Process&& other) noexcept {
   return *this;
 }
 
-Process::~Process() {
+void Process::Stop() {
   if (pid_ == 0 || Poll()) return;
   kill(pid_, SIGTERM);
   kill(pid_, SIGCONT);

@@ -10,29 +10,33 @@
 
 namespace halfstep {
 
-// The program of this name that was built or installed beside this one.
+// Returns the path of the program `name` that was built or installed beside this program.
 StatusOr<Path> SiblingProgram(const std::string& name);
 
-// "exited with status 1"
+// Describes `wait_status`, as in "exited with status 1" or "was killed by signal 9".
 std::string EndingText(int wait_status);
 
-// A child process that cannot outlive this object, nor this process, however that ends. It has a
-// process group of its own, so a Ctrl-C at the terminal reaches only us. For the main thread.
+// A child process that cannot outlive this object, nor this process, however that ends. The child
+// has a process group of its own, so a Ctrl-C at the terminal reaches only the parent. Use it only
+// from the main thread.
 class Process {
  public:
-  // Appends the child's output to `log`, or with none leaves it with ours.
+  // Runs `program` with `arguments`. The child appends its output to the file `log`, or shares the
+  // parent's output if `log` is empty.
   static StatusOr<Process> Start(const Path& program, const std::vector<std::string>& arguments,
                                  const Path& log);
 
   Process(Process&& other) noexcept;
   Process& operator=(Process&& other) noexcept;
-  // Asks the child to stop, and kills it if it has not within a few seconds.
-  ~Process();
+  ~Process() { Stop(); }
 
   pid_t pid() const { return pid_; }
-  // Its wait status, once it has ended.
+  // Returns the child's wait status once the child has exited, without blocking.
   std::optional<int> Poll();
+  // Sends the signal `number` to the child, unless the child has exited.
   void Signal(int number);
+  // Asks the child to stop, kills the child if it has not within five seconds, and waits for it.
+  void Stop();
 
  private:
   explicit Process(pid_t pid) : pid_(pid) {}

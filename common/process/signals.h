@@ -7,13 +7,14 @@
 
 namespace halfstep {
 
-// Holds the signals that ask a process to stop, for AwaitStopSignal: SIGINT, SIGTERM, SIGHUP,
-// SIGQUIT, and those that are sent as notice: SIGUSR1, SIGUSR2, SIGXCPU, SIGALRM and SIGPWR. It
-// also ignores SIGPIPE, which Gloo would otherwise die of when a peer does. Call it before any
-// thread starts.
+// Blocks the signals that ask a process to stop, so that AwaitStopSignal gets them: SIGINT,
+// SIGTERM, SIGHUP, SIGQUIT, and those that are sent as notice: SIGUSR1, SIGUSR2, SIGXCPU, SIGALRM
+// and SIGPWR. Also ignores SIGPIPE, which Gloo would otherwise die of when a peer does. Call this
+// before any thread starts.
 void CatchStopSignals();
 
-// The number of a stop signal that came before or within `timeout`, or 0. Each is returned once.
+// Returns the number of a stop signal that came before or within `timeout`, or 0. Each signal is
+// returned once.
 int AwaitStopSignal(absl::Duration timeout);
 
 // Tells a request to stop from a demand to stop at once. One request often arrives as several
@@ -23,12 +24,14 @@ class StopRequest {
  public:
   // Waits for a signal for up to `timeout`.
   void Await(absl::Duration timeout);
-  // As if a signal had come.
+  // Requests a stop, as a signal would.
   void Make() { time_ = std::min(time_, absl::Now()); }
 
+  // Returns whether a stop has been requested.
   bool made() const { return time_ != absl::InfiniteFuture(); }
-  // Whether a Ctrl-C would now count as a demand.
+  // Returns whether a Ctrl-C would now count as a demand to stop at once.
   bool settled() const { return settled_; }
+  // Returns whether a stop at once has been demanded.
   bool demands() const { return demands_; }
 
  private:

@@ -5,8 +5,8 @@
 
 namespace halfstep {
 
-// A resolved job with some of its keys changed, resolved again. A resolved job cannot tell a
-// default from a choice, so the keys whose defaults depend on one that changes start afresh.
+// Applies `amendment` to the resolved job `spec`, and resolves the result. A resolved job cannot
+// tell a default from a choice, so the keys whose defaults depend on a changed key start afresh.
 StatusOr<v1::JobSpec> Amend(v1::JobSpec spec, const v1::Amendment& amendment);
 
 }  // namespace halfstep

@@ -17,7 +17,7 @@ struct IdleKey {
   std::string choice;    // "sgd"
 };
 
-// `spec` need not be resolved.
+// Returns the keys of `spec` that have no effect. `spec` need not be resolved.
 std::vector<IdleKey> FindIdleKeys(const v1::JobSpec& spec);
 
 // Refuses settings that contradict each other, and idle keys, so that every setting that is

@@ -57,11 +57,11 @@ std::string FaultText(const v1::AttemptEvent& attempt) {
          (attempt.has_worker() ? fmt::format(" ({})", attempt.worker()) : "");
 }
 
-std::string SamplesText(const v1::Samples& samples, int most) {
+std::string SamplesText(const v1::Samples& samples, int max_places) {
   std::string text = fmt::format("samples {} to {} of the stream", samples.first(),
                                  samples.first() + samples.count() - 1);
   const auto& involved = samples.involved();
-  for (int i = 0; i < std::min(most, involved.size()); ++i) {
+  for (int i = 0; i < std::min(max_places, involved.size()); ++i) {
     text += i == 0 ? ", among them " : ", ";
     if (i == 0 || involved[i].file() != involved[i - 1].file())
       text += involved[i].file() + (involved[i].has_line() ? " at line " : " at byte ");

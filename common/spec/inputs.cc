@@ -61,11 +61,11 @@ void ResolveData(v1::JobSpec& spec, Status& status) {
     section.Choice("format", {"text", "jsonl", "tokens", "uint16", "uint32", "uint64"});
 }
 
-void ResolveSample(v1::SampleSpec& sample, const std::string& prefix, int most_prompts,
+void ResolveSample(v1::SampleSpec& sample, const std::string& prefix, int max_prompts,
                    Status& status) {
   Section section(&sample, prefix, status);
-  if (sample.prompts().empty() || sample.prompts_size() > most_prompts)
-    section.Refuse("prompts", "must list from 1 to {} texts", most_prompts);
+  if (sample.prompts().empty() || sample.prompts_size() > max_prompts)
+    section.Refuse("prompts", "must list from 1 to {} texts", max_prompts);
   if (!std::ranges::all_of(sample.prompts(),
                            [](const std::string& prompt) { return IsUtf8(prompt); }))
     section.Refuse("prompts", "has one that is not UTF-8");

@@ -11,24 +11,30 @@
 
 namespace halfstep {
 
+// The value of data.tokenizer under which each byte is a token.
 inline constexpr std::string_view kByteTokenizer = "bytes";
 // What clients put before a path on the cluster's volume.
 inline constexpr std::string_view kVolumePrefix = "volume:";
 inline constexpr int kDefaultBeamSize = 5;
 
-// Parts of ResolveSpec. They keep the first fault in `status`.
+// Checks the `model` keys of `spec` and fills in their defaults. Keeps the first error in `status`.
 void ResolveModel(v1::JobSpec& spec, Status& status);
+// Checks the `data` keys of `spec` and fills in their defaults. Keeps the first error in `status`.
 void ResolveData(v1::JobSpec& spec, Status& status);
-// Of the keys that are not about when. `prefix` comes before them in errors.
-void ResolveSample(v1::SampleSpec& sample, const std::string& prefix, int most_prompts,
+// Checks the keys of `sample` other than its interval, and fills in their defaults. Keeps the first
+// error in `status`, with `prefix` before the key.
+void ResolveSample(v1::SampleSpec& sample, const std::string& prefix, int max_prompts,
                    Status& status);
 
-// Visits each file, folder or glob that a job reads, with its key.
+// Calls `visit` with each file, folder or glob that `spec` reads, and its key. `visit` may change
+// the path.
 void ForEachPath(v1::JobSpec& spec,
                  absl::FunctionRef<void(const std::string& key, std::string& path)> visit);
+// Returns the paths and globs of the data in `spec`.
 std::vector<std::string> DataPaths(v1::JobSpec spec);
 
-// Whether model.pretrained could be a name on the Hugging Face hub, as "gpt2" or "owner/model".
+// Returns whether `name` could be a model on the Hugging Face hub, as "gpt2" or "owner/model"
+// could.
 bool IsHubName(std::string_view name);
 
 }  // namespace halfstep

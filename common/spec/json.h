@@ -11,15 +11,16 @@
 
 namespace halfstep {
 
+// A JSON value whose objects keep their keys in order.
 using Json = nlohmann::ordered_json;
 
-// Leaves out the optional fields that are not set.
+// Converts `message` to JSON, without the optional fields that are not set.
 Json ToJson(const google::protobuf::Message& message);
 
-// One line, without its newline. Broken UTF-8 is replaced.
+// Serializes `json` on one line, without a newline. Broken UTF-8 is replaced.
 std::string Dump(const Json& json);
 
-// A line of history.jsonl, without its newline.
+// Returns the line of history.jsonl for `event`, without its newline.
 std::string HistoryLine(const v1::Event& event);
 
 }  // namespace halfstep

@@ -10,7 +10,7 @@
 
 namespace halfstep {
 
-// kResourceExhausted, with the remedies, unless it fits.
+// Returns kResourceExhausted, with the remedies, unless `plan` fits in the workers' memory.
 inline Status CheckFits(const v1::MemoryPlan& plan) {
   if (plan.fits()) return OkStatus();
   int64_t needed = 0;

@@ -16,6 +16,7 @@ namespace halfstep {
 inline constexpr double kMinScale = 0x1p-126;
 inline constexpr double kMaxScale = 0x1p127;
 
+// The rules and defaults of one value of loss_scale.policy.
 struct Policy {
   // What moves the scale.
   enum class Signal : uint8_t { kNothing, kOverflows, kPeak };
@@ -39,7 +40,7 @@ struct Policy {
   bool scales_sum = false;
 };
 
-// The first is the default.
+// The values of loss_scale.policy. The first is the default.
 inline constexpr std::array kPolicies = {
     Policy{.name = "adaptive", .signal = Policy::Signal::kPeak, .window = 100},
     Policy{.name = "static", .signal = Policy::Signal::kNothing},
@@ -68,12 +69,13 @@ inline constexpr std::array kPolicies = {
            .window = 1000},
 };
 
-// The largest power of two that leaves `margin` more of them between a scaled `peak` and overflow.
+// Returns the largest power-of-two scale that leaves `margin` powers of two between the scaled
+// `peak` and FP16 overflow.
 inline double ScaleBelowOverflow(double peak, double margin) {
   return std::exp2(std::floor(std::log2(LargestOf(DType::kF16) / peak) - margin));
 }
 
-// The policy that a spec names, or else implies. Null if it names one that is not known.
+// Returns the policy that `spec` names, or else implies. Returns null for a name that is not known.
 const Policy* PolicyOf(const v1::LossScaleSpec& spec);
 
 }  // namespace halfstep

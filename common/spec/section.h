@@ -18,6 +18,7 @@ namespace halfstep {
 inline constexpr double kMaxSteps = 1e12;
 inline constexpr size_t kMaxNameBytes = 128;
 
+// The interval in which a key's value must lie. Each end is included unless it is open.
 struct Bounds {
   double least;
   double most;
@@ -43,6 +44,7 @@ class Section {
   Section(google::protobuf::Message* message, std::string prefix, Status& status)
       : message_(*message), prefix_(std::move(prefix)), status_(status) {}
 
+  // Checks that the number `key` is within `bounds`, or sets it to `fallback` if it is unset.
   void Number(const std::string& key, std::optional<double> fallback, Bounds bounds) {
     const google::protobuf::FieldDescriptor* field = Field(key);
     if (!message_.GetReflection()->HasField(message_, field)) {
@@ -52,7 +54,8 @@ class Section {
     }
   }
 
-  // The first of `choices` is the default.
+  // Checks that `key` is one of `choices`, and puts it in lower case. The first choice is the
+  // default.
   void Choice(const std::string& key, const std::vector<std::string>& choices) {
     const std::string given = message_.GetReflection()->GetString(message_, Field(key));
     const std::string choice = given.empty() ? choices.front() : Lowercase(given);
@@ -62,7 +65,8 @@ class Section {
     message_.GetReflection()->SetString(&message_, Field(key), choice);
   }
 
-  // Likewise, among the names in a table.
+  // Checks that `key` names a row of `table`, and puts it in lower case. The first row is the
+  // default.
   template <typename Row, size_t kSize>
   void Choice(const std::string& key, const std::array<Row, kSize>& table) {
     std::vector<std::string> names(kSize);
@@ -71,7 +75,7 @@ class Section {
     Choice(key, names);
   }
 
-  // A list of globs over names.
+  // Checks that `key` is a list of printable globs, within the limits on number and length.
   void Globs(const std::string& key) {
     constexpr int kMaxGlobs = 1000;
     const auto globs =
@@ -83,7 +87,7 @@ class Section {
     }
   }
 
-  // `every_steps` and `per_epoch`.
+  // Resolves the section's `every_steps` and `per_epoch`.
   void Interval() {
     Number("per_epoch", std::nullopt, {0, 1e6, true});
     Number("every_steps",
@@ -91,6 +95,8 @@ class Section {
            {0, kMaxSteps});
   }
 
+  // Records an error about `key`, unless an earlier error is recorded. `format` continues the
+  // sentence.
   template <typename... Args>
   void Refuse(std::string_view key, fmt::format_string<Args...> format, Args&&... args) {
     status_.Update(

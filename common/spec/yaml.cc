@@ -141,17 +141,21 @@ class Builder final : public YAML::EventHandler {
   int64_t budget_ = kBudgetBytes;
 };
 
-// JSON spells a character beyond 16 bits as two escapes, and YAML as one.
-std::string JoinSurrogates(std::string_view json) {
+// JSON spells a character beyond 16 bits as two escapes, which is the one part of JSON that
+// yaml-cpp refuses.
+std::string JoinSurrogates(std::string_view text) {
+  constexpr size_t kPairBytes = 12;
   std::string joined;
-  for (size_t at = 0; at < json.size();) {
-    const std::string_view rest = json.substr(at);
-    const bool pair = rest.size() >= 12 && Lowercase(rest.substr(0, 3)) == "\\ud" && rest[3] >= '8';
-    const size_t length = pair ? 12 : (rest[0] == '\\' ? 2 : 1);
-    joined +=
-        pair ? nlohmann::json::parse(fmt::format("\"{}\"", rest.substr(0, 12))).get<std::string>()
-             : rest.substr(0, length);
-    at += length;
+  while (!text.empty()) {
+    const std::string_view pair = text.substr(0, kPairBytes);
+    nlohmann::json character;
+    if (pair.size() == kPairBytes && Lowercase(pair.substr(0, 3)) == "\\ud" && pair[3] >= '8')
+      character =
+          nlohmann::json::parse(fmt::format("\"{}\"", pair), nullptr, /*allow_exceptions=*/false);
+    const std::string_view taken =
+        character.is_string() ? pair : text.substr(0, text[0] == '\\' ? 2 : 1);
+    joined += character.is_string() ? character.get<std::string>() : std::string(taken);
+    text.remove_prefix(taken.size());
   }
   return joined;
 }
@@ -159,7 +163,7 @@ std::string JoinSurrogates(std::string_view json) {
 }  // namespace
 
 StatusOr<YamlNode> ParseYaml(std::string_view text) {
-  std::string lines = nlohmann::json::accept(text) ? JoinSurrogates(text) : std::string(text);
+  std::string lines = JoinSurrogates(text);
   // yaml-cpp takes LF and CRLF, but not a file with CR alone.
   if (lines.find('\n') == std::string::npos) std::ranges::replace(lines, '\r', '\n');
   std::istringstream stream(lines);

@@ -12,6 +12,7 @@ namespace halfstep {
 
 inline constexpr size_t kMaxYamlDepth = 16;
 
+// One value of a YAML document, with the values inside it.
 struct YamlNode {
   enum class Kind : uint8_t { kNull, kScalar, kList, kMap };
 
@@ -23,8 +24,9 @@ struct YamlNode {
   std::vector<YamlNode> children;
 };
 
-// Expands aliases and `<<` merges. Refuses repeated keys, a second document, nesting deeper than
-// kMaxYamlDepth, and aliases that expand to more than a few MiB. No text at all is a null.
+// Parses `text`, and expands aliases and `<<` merges. Refuses repeated keys, a second document,
+// nesting deeper than kMaxYamlDepth, and aliases that expand to more than a few MiB. Empty text
+// gives a null.
 StatusOr<YamlNode> ParseYaml(std::string_view text);
 
 }  // namespace halfstep

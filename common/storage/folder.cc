@@ -90,7 +90,7 @@ StatusOr<store::v1::Manifest> ReadManifest(const Path& checkpoint) {
     return Error(StatusCode::kDataLoss, "{}", Message(text.status()));
   }
   HS_RETURN_IF_ERROR(text.status());
-  if (text->starts_with(kByteOrderMark)) text->erase(0, kByteOrderMark.size());
+  *text = std::string(WithoutByteOrderMark(*text));
 
   store::v1::Manifest manifest;
   pb::util::JsonParseOptions options;

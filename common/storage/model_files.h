@@ -31,14 +31,15 @@ inline constexpr std::array kTokenizerFiles = {"tokenizer.json",
 Status InstallModel(const Path& staging, const Path& model,
                     std::span<const v1::ExportedFile> written);
 
-// For a folder with no list of what exports wrote, when it gets the files `names` of another model:
-// renames the tokenizer's and generation's files that are not among those.
+// Renames the tokenizer and generation files in the folder `model` that are not among `names`, the
+// files of the model that has just replaced another there. Use this for a folder with no list of
+// what exports wrote.
 Status SetAsideOtherModelsFiles(const Path& model, std::span<const std::string> names);
 
-// Whether a file begins as the safetensors that Halfstep writes do.
+// Returns whether the file `path` begins as the safetensors that Halfstep writes do.
 bool IsHalfstepsWeights(const Path& path);
 
-// Deletes what exports wrote, and the folder if that leaves it empty.
+// Deletes the files `written` from the folder `model`, and the folder too if that leaves it empty.
 Status RemoveModel(const Path& model, std::span<const v1::ExportedFile> written);
 
 }  // namespace halfstep

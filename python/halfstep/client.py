@@ -8,8 +8,8 @@ from typing import Any
 from . import volume
 from .errors import Invalid
 from .job import Job, Settings, Status, assignments, to_json
-from .line import Line, PathLike
 from .rows import Row, row
+from .rpc_channel import PathLike, RpcChannel
 from .volume import Transfer, on_volume
 
 
@@ -24,7 +24,7 @@ class Client:
         token_file: PathLike | None = None,
         ca_file: PathLike | None = None,
     ) -> None:
-        self._line = Line(
+        self._channel = RpcChannel(
             address or os.environ.get("HALFSTEP_COORDINATOR") or "127.0.0.1:7420",
             token,
             token_file or os.environ.get("HALFSTEP_TOKEN_FILE"),
@@ -38,7 +38,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._line.close()
+        self._channel.close()
 
     def submit(
         self,
@@ -53,7 +53,7 @@ class Client:
             path = Path(job).expanduser()
             with path.open("rb") as file:
                 text, name, start = file.read(2 << 20), path.stem, path.parent
-        parsed = self._line.call(
+        parsed = self._channel.call(
             "JobService/ParseJob", text=text, overrides=assignments(set), default_name=name
         )
         for note in parsed.notes:
@@ -64,43 +64,45 @@ class Client:
                 for root in (start, Path())
                 for found in glob.glob(os.path.join(glob.escape(str(root)), pattern))
             ]
-            if here and not self._line.call("VolumeService/FindData", pattern=pattern).found:
+            if here and not self._channel.call("VolumeService/FindData", pattern=pattern).found:
                 raise Invalid(
                     f"{pattern} is on this machine, but not on the cluster's volume; "
                     f"put it there with client.upload({here[0]!r}, PATH), and give the job PATH"
                 )
-        submitted = self._line.call(
+        submitted = self._channel.call(
             "JobService/SubmitJob", spec=parsed.spec, idempotency_key=idempotency_key
         )
-        return Job(self._line, submitted.job.id)
+        return Job(self._channel, submitted.job.id)
 
     def job(self, id_or_name: str) -> Job:
-        found = self._line.call("JobService/GetJob", job=id_or_name).job
-        return Job(self._line, found.id, id_or_name)
+        found = self._channel.call("JobService/GetJob", job=id_or_name).job
+        return Job(self._channel, found.id, id_or_name)
 
     def jobs(self) -> list[Status]:
         """Newest first."""
         found: list[Status] = []
         token = ""
         while True:
-            page = self._line.call("JobService/ListJobs", page_token=token)
+            page = self._channel.call("JobService/ListJobs", page_token=token)
             found += map(Status.of, page.jobs)
             if not (token := page.next_page_token):
                 return found
 
     def workers(self) -> list[Row]:
-        return [row(worker) for worker in self._line.call("JobService/ListWorkers").workers]
+        return [row(worker) for worker in self._channel.call("JobService/ListWorkers").workers]
 
     def upload(self, source: PathLike, destination: str = "", progress: bool = True) -> Transfer:
         """Copies a file or a folder to that path on the volume, or into it if it ends in "/"."""
-        return volume.upload(self._line, source, on_volume(destination), progress)
+        return volume.upload(self._channel, source, on_volume(destination), progress)
 
     def download(self, source: str, destination: PathLike = ".", progress: bool = True) -> Transfer:
         """Likewise, from the volume."""
-        return volume.download(self._line, on_volume(source), destination, progress)
+        return volume.download(self._channel, on_volume(source), destination, progress)
 
     def files(self, path: str = "", recursive: bool = False) -> list[Row]:
-        return [row(file) for file in volume.listing(self._line, on_volume(path), recursive)]
+        return [row(file) for file in volume.listing(self._channel, on_volume(path), recursive)]
 
     def remove(self, path: str, recursive: bool = False) -> None:
-        self._line.call("VolumeService/RemoveFile", None, path=on_volume(path), recursive=recursive)
+        self._channel.call(
+            "VolumeService/RemoveFile", None, path=on_volume(path), recursive=recursive
+        )

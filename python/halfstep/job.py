@@ -10,8 +10,8 @@ from tqdm.auto import tqdm
 
 from . import volume
 from .errors import Error, Invalid, JobFailed, NotAllowed, Unreachable
-from .line import Line, PathLike, Patience
 from .rows import Row, event_row, row
+from .rpc_channel import PathLike, RetryDeadline, RpcChannel
 
 Settings = Mapping[str, Any]
 
@@ -71,15 +71,15 @@ class Status:
 class Job:
     """A job on a cluster. Methods that change it return once it has changed."""
 
-    def __init__(self, line: Line, job_id: str, found_as: str | None = None) -> None:
-        self._line, self.id, self._found_as = line, job_id, found_as
+    def __init__(self, channel: RpcChannel, job_id: str, found_as: str | None = None) -> None:
+        self._channel, self.id, self._found_as = channel, job_id, found_as
 
     def __repr__(self) -> str:
-        return f"<halfstep.Job {self.id} at {self._line.address}>"
+        return f"<halfstep.Job {self.id} at {self._channel.address}>"
 
     def _call(self, name: str, **fields: Any) -> Any:
         fields.setdefault("job", self.id)
-        return self._line.call(f"JobService/{name}", **fields)
+        return self._channel.call(f"JobService/{name}", **fields)
 
     def _reference(self) -> str:
         """What to end or remove it by. A name goes as it was given, since it may mean two jobs."""
@@ -100,7 +100,7 @@ class Job:
     def history(self, event: str | None = None) -> list[Row]:
         """The lines of history.jsonl, or those of one kind, as `pandas.DataFrame` takes them."""
         if event is not None:
-            events = self._line.answer_type("JobService/GetHistory").fields_by_name["events"]
+            events = self._channel.answer_type("JobService/GetHistory").fields_by_name["events"]
             kinds = [kind.name for kind in events.message_type.oneofs_by_name["kind"].fields]
             if event not in kinds:
                 raise Invalid(f"{event!r} is no kind of event; choose from {', '.join(kinds)}")
@@ -108,14 +108,14 @@ class Job:
 
     def _updates(self, after: int, timeout: float | None) -> Iterator[Any]:
         deadline = None if timeout is None else time.monotonic() + timeout
-        patience = Patience()
+        retry = RetryDeadline()
         while True:
             left, heard = deadline and deadline - time.monotonic(), False
             try:
-                for update in self._line.read(
+                for update in self._channel.read(
                     "JobService/WatchJob", left, job=self.id, after_index=after
                 ):
-                    patience.renew()
+                    retry.renew()
                     after, heard = update.events[-1].index if update.events else after, True
                     yield update
                 return
@@ -125,7 +125,7 @@ class Job:
             except Unreachable as error:
                 if deadline and (error.code == "DEADLINE_EXCEEDED" or time.monotonic() > deadline):
                     raise TimeoutError(f"{self.id} has not ended in {timeout} seconds") from None
-                patience.wait(error)
+                retry.wait(error)
 
     def watch(self, timeout: float | None = None) -> Iterator[Row]:
         """Its history from the start, and then as it happens, until the job ends."""
@@ -159,7 +159,7 @@ class Job:
 
     def _order(self, name: str, failure: str = "", **fields: Any) -> Status:
         before = self.status().details["history_size"]
-        status, patience = Status.of(self._call(name, **fields).job), Patience()
+        status, retry = Status.of(self._call(name, **fields).job), RetryDeadline()
         is_pending: dict[str, Callable[[Row], Any]] = {
             "CancelJob": lambda job: job["cancelling"],
             "PauseJob": lambda job: job.get("pending", {}).get("pause"),
@@ -167,14 +167,14 @@ class Job:
             "ExportJob": lambda job: job.get("pending", {}).get("export"),
             "UpdateJob": lambda job: "spec" in job.get("pending", {}) or job["state"] == "starting",
         }
-        patience.renew()
+        retry.renew()
         while is_pending[name](status.details):
             time.sleep(0.05)
             try:
                 status = self.status()
-                patience.renew()
+                retry.renew()
             except Unreachable as error:
-                patience.wait(error)
+                retry.wait(error)
         for line in self._events(before):
             if line.get("kind") == failure or (
                 line.get("state") == "failed" and name != "ExportJob"
@@ -194,7 +194,7 @@ class Job:
         return self._order("CancelJob", job=self._reference(), skip_checkpoint=now)
 
     def _amendment(self, settings: Settings | None) -> Any:
-        return self._line.call("JobService/ParseJob", overrides=assignments(settings)).amendment
+        return self._channel.call("JobService/ParseJob", overrides=assignments(settings)).amendment
 
     def set(self, settings: Settings) -> Status:
         """Changes dotted keys, as in {"optimizer.lr": 1e-4}."""
@@ -210,14 +210,14 @@ class Job:
         """Fetches the model as it is now, for `transformers`, and returns the folder."""
         status = self.status()
         model = PurePosixPath(status.folder) / "model"
-        weights = self._line.call("VolumeService/StatFile", path=f"{model}/model.safetensors")
+        weights = self._channel.call("VolumeService/StatFile", path=f"{model}/model.safetensors")
         if status.state != "succeeded" or not weights.HasField("file"):
             before = status.details["history_size"]
             self._order("ExportJob", "export_failed")
             if all(line["event"] != "export" for line in self._events(before)):
                 raise Error(f"{self.id} could not export: {self.status().reason}")
         target = Path(folder).expanduser().absolute()
-        volume.download_model(self._line, str(model), target, progress)
+        volume.download_model(self._channel, str(model), target, progress)
         return target
 
     def delete(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from .errors import Error, Invalid, Unreachable
-from .line import Line, PathLike, Patience
+from .rpc_channel import PathLike, RetryDeadline, RpcChannel
 
 BLOCK_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -84,19 +84,19 @@ def _walk(local: Path, remote: PurePosixPath, depth: int = 0) -> Iterator[_Item]
 
 
 class _Mover:
-    def __init__(self, line: Line, items: list[_Item], progress: bool) -> None:
-        self.line, self.items = line, items
+    def __init__(self, channel: RpcChannel, items: list[_Item], progress: bool) -> None:
+        self.channel, self.items = channel, items
         self.total = sum(item.size for item in items)
         self.bar = tqdm(
             total=self.total, unit="B", unit_scale=True, delay=0.5, disable=not progress
         )
-        self.patience = Patience(60)
+        self.retry = RetryDeadline(60)
         self.done = self.moved = 0
 
     def run(self, move: Callable[["_Mover", _Item], None]) -> Transfer:
         with self.bar:
             for item in self.items:
-                self.patience.renew()
+                self.retry.renew()
                 while not self.attempt(move, item):
                     pass
                 self.advance(item.size, 0)
@@ -112,8 +112,8 @@ class _Mover:
             if not isinstance(error, Unreachable) and error.code not in ("ABORTED", "CANCELLED"):
                 raise
             if self.moved > before and isinstance(error, Unreachable):
-                self.patience.renew()
-            self.patience.wait(error)
+                self.retry.renew()
+            self.retry.wait(error)
             return False
         return True
 
@@ -122,7 +122,7 @@ class _Mover:
         self.bar.update(self.done + offset - self.bar.n)
 
     def upload(self, item: _Item) -> None:
-        there = self.line.call(
+        there = self.channel.call(
             "VolumeService/StatFile", None, path=item.remote, upload_bytes=item.size
         )
         if there.sha256 and there.sha256 == _hash(item.local, item.size).hexdigest():
@@ -141,7 +141,7 @@ class _Mover:
                     self.advance(file.tell(), len(block))
             yield {"sha256": digest.hexdigest()}
 
-        self.line.write("VolumeService/UploadFile", messages)
+        self.channel.write("VolumeService/UploadFile", messages)
 
     def download(self, item: _Item) -> None:
         # The name that the `halfstep` command uses, so that either resumes what the other began.
@@ -152,7 +152,7 @@ class _Mover:
         size = source.stat().st_size if source.exists() else 0
         digest = _hash(source, size) if size else hashlib.sha256()
         held = {"size_bytes": size, "sha256": digest.hexdigest()}
-        messages = self.line.read("VolumeService/DownloadFile", path=item.remote, held=held)
+        messages = self.channel.read("VolumeService/DownloadFile", path=item.remote, held=held)
         message = next(messages)
         if source == item.local and message.sha256 == held["sha256"]:
             return
@@ -180,22 +180,22 @@ class _Mover:
         partial.replace(item.local)
 
 
-def listing(line: Line, path: str, recursive: bool) -> list[Any]:
-    pages = line.read("VolumeService/ListFiles", path=path, recursive=recursive)
+def listing(channel: RpcChannel, path: str, recursive: bool) -> list[Any]:
+    pages = channel.read("VolumeService/ListFiles", path=path, recursive=recursive)
     return [file for page in pages for file in page.files]
 
 
-def upload(line: Line, source: PathLike, destination: str, progress: bool) -> Transfer:
+def upload(channel: RpcChannel, source: PathLike, destination: str, progress: bool) -> Transfer:
     local, remote = Path(source).expanduser(), PurePosixPath(destination)
-    is_folder = line.call("VolumeService/StatFile", path=destination).file.is_folder
+    is_folder = channel.call("VolumeService/StatFile", path=destination).file.is_folder
     if destination.endswith("/") or not destination or (is_folder and local.is_file()):
         remote /= Path(os.path.abspath(local)).name
-    return _Mover(line, list(_walk(local, remote)), progress).run(_Mover.upload)
+    return _Mover(channel, list(_walk(local, remote)), progress).run(_Mover.upload)
 
 
-def download(line: Line, source: str, destination: PathLike, progress: bool) -> Transfer:
+def download(channel: RpcChannel, source: str, destination: PathLike, progress: bool) -> Transfer:
     local, remote = Path(destination).expanduser(), PurePosixPath(source)
-    files = listing(line, source, recursive=True)
+    files = listing(channel, source, recursive=True)
     is_file = [file.path for file in files] == [source]
     is_named = os.path.basename(destination) not in ("", ".", "..")
     if not is_named or (is_file and local.is_dir()):
@@ -207,19 +207,19 @@ def download(line: Line, source: str, destination: PathLike, progress: bool) -> 
             raise Error(f"the coordinator listed {file.path}, which is not in {source}")
         if not file.is_folder:
             items.append(_Item(local / below, file.path, file.size_bytes))
-    return _Mover(line, items, progress).run(_Mover.download)
+    return _Mover(channel, items, progress).run(_Mover.download)
 
 
-def download_model(line: Line, source: str, folder: Path, progress: bool) -> None:
+def download_model(channel: RpcChannel, source: str, folder: Path, progress: bool) -> None:
     """Replaces weights that Halfstep wrote, and renames any other file that is in the way."""
     items = []
-    for file in listing(line, source, recursive=False):
+    for file in listing(channel, source, recursive=False):
         local = folder / PurePosixPath(file.path).name
         if not file.is_folder:
             items.append(_Item(local, file.path, file.size_bytes, not _is_halfsteps_weights(local)))
     config = folder / "config.json"
     earlier_config = config.read_bytes() if config.is_file() else None
-    _Mover(line, items, progress).run(_Mover.download)
+    _Mover(channel, items, progress).run(_Mover.download)
     if earlier_config is not None and earlier_config != config.read_bytes():
         for name in set(COMPANIONS) - {item.local.name for item in items}:
             if (folder / name).exists():

@@ -1,7 +1,6 @@
-#include "cli/history_reader.h"
+#include "cli/local/history_reader.h"
 
 #include "common/spec/json.h"
-#include "common/text.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 
@@ -36,7 +35,7 @@ void Set(const pb::FieldDescriptor* field, pb::Message& message) {
 }
 
 TEST(HistoryReader, ReadsEveryFieldOfEveryEventHoweverTheFileWasSaved) {
-  std::string text(kByteOrderMark);
+  std::string text = "\xef\xbb\xbf";
   std::vector<std::string> expected;
   const pb::OneofDescriptor& kinds = *v1::Event::descriptor()->FindOneofByName("kind");
   for (int i = 0; i < kinds.field_count(); ++i) {

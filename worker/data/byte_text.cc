@@ -29,7 +29,7 @@ StatusOr<std::unique_ptr<TokenStream>> ByteText::Open(File file, int64_t vocabul
                                                       Checksum& checksum, LoadProgress& progress) {
   HS_ASSIGN_OR_RETURN(const std::string head, file.Head(4));
   auto text = std::make_unique<ByteText>();
-  text->start_ = head.starts_with(kByteOrderMark) ? std::ssize(kByteOrderMark) : 0;
+  text->start_ = std::ssize(head) - std::ssize(WithoutByteOrderMark(head));
   text->vocabulary_ = vocabulary;
   HS_ASSIGN_OR_RETURN(text->file_, CheckedFile::Open(std::move(file)));
   HS_RETURN_IF_ERROR(text->Index(checksum, progress));

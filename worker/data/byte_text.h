@@ -13,7 +13,7 @@ namespace halfstep {
 // are left out, so the text is the same whichever system saved it.
 class ByteText final : public TokenStream {
  public:
-  // Reads the file once, to index it and to add its tokens to `checksum`. Refuses one that has a
+  // Reads `file` once, to index it and to add its tokens to `checksum`. Refuses a file that has a
   // byte which is not below `vocabulary`.
   static StatusOr<std::unique_ptr<TokenStream>> Open(File file, int64_t vocabulary,
                                                      Checksum& checksum, LoadProgress& progress);

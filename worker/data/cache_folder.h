@@ -7,16 +7,16 @@
 
 namespace halfstep {
 
-// A cluster's workers share one on the volume. Elsewhere it is the user's own, for all of their
-// jobs, and closed to other accounts.
+// Returns the folder of token caches. Workers that `sandbox` confines share one on the volume.
+// Otherwise the folder is the user's own, for all of their jobs, and closed to other accounts.
 Path TokenCacheFolder(const Sandbox& sandbox);
 
-// Keeps a cache from being pruned while this descriptor is open, and makes it the latest to be
+// Keeps the cache `file` from being pruned while `file` is open, and marks it as the most recently
 // used.
 void MarkTokenCacheInUse(const File& file);
 
-// Deletes caches that no process is using, the least recently used first, until the folder is
-// within $HALFSTEP_CACHE_LIMIT_MIB. It touches no other file.
+// Deletes caches that no process is using, the least recently used first, until `folder` is within
+// $HALFSTEP_CACHE_LIMIT_MIB. Touches no other file.
 Status PruneTokenCaches(const Path& folder);
 
 }  // namespace halfstep

@@ -13,7 +13,7 @@ namespace halfstep {
 // How a job's files become samples for its model.
 struct DataOptions {
   Sandbox sandbox;
-  // Only token files can do without one.
+  // The model's tokenizer, or why there is none. Only token files can do without one.
   StatusOr<std::shared_ptr<const text::Codec>> codec = Invalid("there is no tokenizer");
   Objective objective = Objective::kNextToken;
   int64_t sequence_length = 0;

@@ -18,6 +18,8 @@ struct HostTokens {
   std::vector<uint64_t> keys;
   std::vector<int32_t> offsets = {0};  // Where each sequence starts, then the end.
 
+  // Appends `sequence` with positions from `first_position` on, and a random key for each token
+  // that derives from `key`.
   void Append(std::span<const int32_t> sequence, uint64_t key, int32_t first_position = 0) {
     ids.insert(ids.end(), sequence.begin(), sequence.end());
     for (int32_t position = 0; position < std::ssize(sequence); ++position) {
@@ -27,7 +29,7 @@ struct HostTokens {
     offsets.push_back(static_cast<int32_t>(ids.size()));
   }
 
-  // Keeps the memory.
+  // Removes all sequences, and keeps the memory for reuse.
   void Clear() {
     ids.clear();
     positions.clear();
@@ -52,7 +54,7 @@ struct HostBatch {
     targets.insert(targets.end(), window.begin() + 1, window.end());
   }
 
-  // Keeps the memory.
+  // Removes all samples, and keeps the memory for reuse.
   void Clear() {
     tokens.Clear();
     types.clear();
@@ -74,16 +76,16 @@ class Dataset {
  public:
   virtual ~Dataset() = default;
 
-  // At least 1.
+  // Returns the number of samples, which is at least 1.
   virtual int64_t size() const = 0;
-  // Equal for equal samples, wherever their files are.
+  // Returns a hash that is equal for equal samples, wherever their files are.
   virtual std::string fingerprint() const = 0;
 
-  // The targets of a sample that count towards the loss. At least 1.
+  // Returns how many targets of `sample` count towards the loss, which is at least 1.
   virtual int64_t CountTargets(int64_t sample) const = 0;
-  // Adds a sample to `batch`. All that is random about it comes from `key`.
+  // Adds `sample` to `batch`. All that is random about the sample comes from `key`.
   virtual Status Append(int64_t sample, uint64_t key, HostBatch& batch) const = 0;
-  // Empty if the samples come from no file.
+  // Returns where a sample starts, or nullopt if the samples come from no file.
   virtual std::optional<SampleLocation> Locate(int64_t /*sample*/) const { return std::nullopt; }
 };
 
@@ -96,9 +98,11 @@ class SampleStream {
         sample_key_(ChildKey(seed, "sample")),
         samples_(samples) {}
 
+  // Returns the index of the sample at `position` in the stream.
   int64_t SampleAt(int64_t position) const {
     return Permute(ChildKey(order_key_, position / samples_), samples_, position % samples_);
   }
+  // Returns the random key, for dropout and masking, of the sample at `position` in the stream.
   uint64_t KeyAt(int64_t position) const { return ChildKey(sample_key_, position); }
 
  private:

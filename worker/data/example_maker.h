@@ -7,21 +7,22 @@
 
 namespace halfstep {
 
+// How a text file is divided into examples.
 enum class TextForm : uint8_t {
   kStream,     // Plain text, whose pieces are joined again.
   kJsonLines,  // An example to a line.
-  kParallel,   // Likewise, in two files.
+  kParallel,   // An example to a line, with sources and targets in two files.
 };
 
-// Turns pieces of a file into marked tokens. For one thread.
+// Turns pieces of a file into marked tokens. Use each ExampleMaker from one thread.
 class ExampleMaker {
  public:
-  // `options` has a codec, and must outlive this.
+  // `options` must have a codec, and must outlive the ExampleMaker.
   ExampleMaker(const DataOptions& options, TextForm form)
       : options_(options), codec_(**options.codec), form_(form), encoder_(codec_.tokenizer) {}
 
-  // Adds the piece's record to `block`, or else counts why not. An error reads on from the file's
-  // name, as in "line 3 is not JSON".
+  // Adds the record of `piece` to `block`, or else counts why the piece is left out. An error is
+  // worded to follow the file's name, as in "line 3 is not JSON".
   Status Add(const Piece& piece, TokenBlock& block);
 
  private:

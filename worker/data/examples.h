@@ -7,9 +7,11 @@
 namespace halfstep {
 
 // A token of an example is its id, and may have these marks.
-inline constexpr int32_t kContextMark = 1 << 30;  // It is read, but never predicted.
+inline constexpr int32_t kContextMark = 1 << 30;  // The token is read, but never predicted.
 inline constexpr int32_t kSecondTypeMark = 1 << 29;
+// Returns the id of `token`, without its marks.
 constexpr int32_t IdIn(int32_t token) { return token & (kSecondTypeMark - 1); }
+// Returns whether `token` is only read, and never predicted.
 constexpr bool IsContext(int32_t token) { return (token & kContextMark) != 0; }
 
 // Runs of tokens, before an objective has made inputs and targets of them: windows, documents, or
@@ -23,17 +25,20 @@ class Examples {
 
   virtual ~Examples() = default;
 
+  // Returns the number of examples.
   virtual int64_t size() const = 0;
-  // Equal for equal examples, wherever their files are.
+  // Returns a hash that is equal for equal examples, wherever their files are.
   virtual std::string fingerprint() const = 0;
-  // Whether all have one size, and no context but at their ends.
+  // Returns whether all examples have one size, and no context but at their ends.
   virtual bool uniform() const = 0;
 
+  // Returns the token counts of `example`.
   virtual Size SizeOf(int64_t example) const = 0;
+  // Reads the marked tokens of `example` into `tokens`.
   virtual Status Read(int64_t example, std::vector<int32_t>& tokens) const = 0;
-  // A translation as it was written, if it was kept.
+  // Returns an example's translation as it was written, or an empty string if that was not kept.
   virtual StatusOr<std::string> Reference(int64_t /*example*/) const { return ""; }
-  // Empty if they come from no file.
+  // Returns where an example starts, or nullopt if the examples come from no file.
   virtual std::optional<SampleLocation> Locate(int64_t /*example*/) const { return std::nullopt; }
 };
 
@@ -45,6 +50,7 @@ class TokenStream {
   virtual int64_t size() const = 0;
   // Fills `out` with the tokens from `first` on, which must exist.
   virtual Status Read(int64_t first, std::span<int32_t> out) const = 0;
+  // Returns where token number `token` is in the file.
   virtual SampleLocation Locate(int64_t token) const = 0;
 };
 

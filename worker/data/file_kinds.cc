@@ -90,8 +90,7 @@ Status RefuseTable(const Path& path, std::string_view head, bool has_tabs) {
       "file=out) for row in rows]; out.close()\" {}`, or set data.format to text to learn it as it "
       "stands",
       path.string(), has_tabs ? "TSV" : "CSV", path.filename().string(),
-      start == "\x1f\x8b" ? "gzip.open" : "open",
-      start == "\xff\xfe" || start == "\xfe\xff" ? "utf-16" : "utf-8-sig",
+      start == "\x1f\x8b" ? "gzip.open" : "open", IsUtf16(start) ? "utf-16" : "utf-8-sig",
       DialectOf(head, has_tabs ? '\t' : ','), ShellWord(path));
 }
 

@@ -165,11 +165,11 @@ StatusOr<std::unique_ptr<Dataset>> ApplyObjective(const DataOptions& options,
 }
 
 std::unique_ptr<Dataset> PackSamples(std::unique_ptr<Dataset> dataset, const Examples& examples,
-                                     int64_t most_tokens) {
+                                     int64_t max_tokens) {
   std::vector<int64_t> starts = {0};
   for (int64_t at = 0, held = 0; at < examples.size(); ++at) {
     const int64_t tokens = examples.SizeOf(at).tokens;
-    if (held > 0 && held + tokens > most_tokens) starts.push_back(at);
+    if (held > 0 && held + tokens > max_tokens) starts.push_back(at);
     held = (starts.back() == at ? 0 : held) + tokens;
   }
   starts.push_back(examples.size());

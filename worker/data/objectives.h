@@ -5,16 +5,16 @@
 
 namespace halfstep {
 
-// One sample for each example.
+// Returns a dataset with one sample for each of `examples`, under the objective in `options`.
 StatusOr<std::unique_ptr<Dataset>> ApplyObjective(const DataOptions& options,
                                                   SharedExamples examples);
 
-// One sample for each run of examples that has up to `most_tokens`, which must hold any one of
-// them. `dataset` has a sample for each.
+// Groups consecutive samples of `dataset`, which has one for each of `examples`, into samples of up
+// to `max_tokens`. No example may be longer than `max_tokens`.
 std::unique_ptr<Dataset> PackSamples(std::unique_ptr<Dataset> dataset, const Examples& examples,
-                                     int64_t most_tokens);
+                                     int64_t max_tokens);
 
-// An estimate from some of them, which is the same on every worker.
+// Estimates the mean length of `examples` from a subset, which is the same on every worker.
 int64_t MeanTokens(const Examples& examples);
 
 }  // namespace halfstep

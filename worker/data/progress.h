@@ -11,12 +11,15 @@ class LoadProgress {
  public:
   // Shows that the work is not stuck.
   void Tick() { ++activity_; }
+  // Returns how often Tick has been called.
   int64_t activity() const { return activity_; }
 
+  // Sets the `note` that tells people what is being loaded.
   void Say(std::string note) {
     const std::lock_guard lock(mutex_);
     note_ = std::move(note);
   }
+  // Returns the latest note given to Say.
   std::string note() const {
     const std::lock_guard lock(mutex_);
     return note_;

@@ -7,7 +7,7 @@
 
 namespace halfstep {
 
-// What was met while text was tokenised.
+// Counts of what was cut, left out or otherwise noticed while text was tokenised.
 struct Tally {
   static constexpr size_t kMaxUnusedFields = 8;
 
@@ -21,6 +21,7 @@ struct Tally {
   std::set<std::string> unused_fields;  // Those that look like content or a label.
   std::set<int32_t> added_tokens;       // Those of the tokenizer's that the examples hold.
 
+  // Merges `more` into this tally.
   void Add(const Tally& more) {
     cut += more.cut;
     cut_tokens += more.cut_tokens;

@@ -25,7 +25,7 @@ bool IsSeam(std::string_view text, size_t at) {
 
 bool CutChangesNothing(text::Encoder& encoder, std::string_view text, size_t at) {
   const auto character_at = [&](size_t place) {
-    for (int back = 0; back < 3 && (text[place] & 0xc0) == 0x80; ++back) --place;
+    for (int back = 0; back < 3 && IsContinuationByte(text[place]); ++back) --place;
     return place;
   };
   const size_t begin = character_at(at - kMarginBytes);

@@ -9,23 +9,28 @@
 
 namespace halfstep {
 
+// A line or a run of text, and where in its file it starts.
 struct Piece {
   std::string text;
   std::string translation;  // The line that goes with it, in parallel text.
   int64_t offset_bytes = 0;
-  int64_t line = 1;  // That it starts on.
+  int64_t line = 1;  // The line that the piece starts on.
 };
 
+// Reads one file, or two parallel files, as pieces. Call either NextLine or NextRun, never both.
 class TextPieces {
  public:
-  // `translations` is empty unless the text is parallel.
+  // Opens the text file `path`. `translations` names the target file of parallel text, and is
+  // otherwise empty.
   static StatusOr<TextPieces> Open(const Path& path, const Path& translations = {});
 
+  // Returns how many bytes of the stored file at `path` have been read.
   int64_t bytes_read() const { return reader_.bytes_read(); }
 
-  // Use one of these two. Each gives nothing at the end.
+  // Returns the next line, or nullopt at the end of the file.
   StatusOr<std::optional<Piece>> NextLine();
-  // The text is cut where that changes none of its tokens.
+  // Returns the next run of text, cut where that changes none of the tokens that `encoder` gives,
+  // or nullopt at the end of the file.
   StatusOr<std::optional<Piece>> NextRun(text::Encoder& encoder);
 
  private:

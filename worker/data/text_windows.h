@@ -6,9 +6,10 @@
 
 namespace halfstep {
 
-// Joins plain text and token files into one stream of tokens, and cuts it into windows. For next
-// tokens, window i predicts tokens iT+1 to iT+T from tokens iT to iT+T-1. For masked ones, windows
-// lie end to end, each within the tokenizer's frame.
+// Joins the plain text and token files `paths` into one stream of tokens, and cuts the stream into
+// windows. For next-token prediction, window i predicts tokens iT+1 to iT+T from tokens iT to
+// iT+T-1. For masked prediction, windows lie end to end, each within the tokenizer's special
+// tokens. Adds what it notices to `tally`.
 StatusOr<std::unique_ptr<Examples>> OpenTextWindows(const DataOptions& options,
                                                     std::span<const Path> paths, Tally& tally);
 

@@ -31,27 +31,35 @@ struct TokenBlock {
   Tally tally;
 };
 
+// One cache file, open for reading. RecordAt, Read and ReferenceOf refuse a file that has changed
+// since it was opened.
 class TokenCache {
  public:
+  // Appends `block` to the cache that is being made.
   using Sink = absl::FunctionRef<Status(const TokenBlock& block)>;
 
-  // Opens the cache that `key` names, after it has had `make` fill it if there is none or it is
-  // damaged. Of the processes that want one at once, one makes it and the others wait.
+  // Opens the cache `key` in `folder`. If the cache is missing or damaged, `make` fills it first.
+  // Of the processes that want one cache at once, one makes it and the others wait.
   static StatusOr<TokenCache> Open(const Path& folder, const std::string& key, int64_t vocabulary,
                                    LoadProgress& progress, absl::FunctionRef<Status(Sink)> make);
 
+  // Returns the number of 32-bit words that hold tokens and references.
   int64_t words() const { return footer_.words; }
+  // Returns the number of records.
   int64_t records() const { return footer_.records; }
   const Tally& tally() const { return tally_; }
-  // Of the words.
+  // Returns a hash of the cache's words.
   std::string fingerprint() const {
     return {footer_.fingerprint.begin(), footer_.fingerprint.end()};
   }
 
-  // These refuse a cache that has changed since it was opened.
+  // Returns record number `index`.
   StatusOr<Record> RecordAt(int64_t index) const;
+  // Fills `out` with the words from `first_word` on.
   Status Read(int64_t first_word, std::span<int32_t> out) const;
+  // Returns the reference translation that is stored after the tokens of `record`.
   StatusOr<std::string> ReferenceOf(const Record& record) const;
+  // Returns the error for a cache whose content is wrong.
   Status Damaged() const;
 
  private:

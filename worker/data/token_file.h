@@ -8,18 +8,19 @@
 
 namespace halfstep {
 
-// Whether a data.format is one of token files.
+// Returns whether `format`, a value of data.format, means token files.
 inline bool NamesTokenFiles(const std::string& format) {
   return format == "tokens" || format.starts_with("uint");
 }
 
-// Opens bare ids, as nanoGPT writes them, or llm.c's ids behind their header. Bare ones have the
-// width that data.format names, or else the one that their bytes show. It reads them once, to check
-// them against the vocabulary and to add them to `checksum`.
+// Opens `file` as bare ids, as nanoGPT writes them, or as llm.c's ids behind their header. Bare ids
+// have the width that data.format names, or else the one that their bytes show. Reads the ids once,
+// to check them against the vocabulary and to add them to `checksum`.
 StatusOr<std::unique_ptr<TokenStream>> OpenTokenFile(const DataOptions& options, File file,
                                                      Checksum& checksum, Tally& tally);
 
-// For a .bin in a job whose tokens are bytes, which may be either.
+// Returns whether a file that starts with `head` holds ids rather than text. In a job whose tokens
+// are bytes, a .bin file may hold either.
 bool LooksLikeTokenFile(std::string_view head, int64_t vocabulary);
 
 }  // namespace halfstep

@@ -4,8 +4,9 @@
 
 namespace halfstep {
 
-// A file's tokens, from the cache if it has them for this content and these options, and otherwise
-// made on all cores. `translations` is for TextForm::kParallel.
+// Returns the tokens of the file `path`: from the cache if it has them for this content and these
+// `options`, and otherwise made on all cores. `translations` is the target file for
+// TextForm::kParallel.
 StatusOr<TokenCache> Tokenize(const DataOptions& options, TextForm form, const Path& path,
                               const Path& translations = {});
 

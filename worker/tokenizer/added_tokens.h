@@ -10,20 +10,23 @@ namespace halfstep::text {
 // Tokens that are found in the text as they stand, before it is cut into words.
 class AddedTokens {
  public:
+  // An added token's id, and tokenizer.json's single_word, lstrip and rstrip.
   struct Token {
     int32_t id = 0;
     bool whole_word = false;
     bool takes_space_before = false;
     bool takes_space_after = false;
   };
+  // A token that was found, with the text on each side.
   struct Match {
     std::string_view before;
     int32_t id = 0;
     std::string_view after;
   };
 
+  // Makes Find match `content` as `token`.
   void Add(std::string_view content, Token token);
-  // The first in `text`, and the longest of those that start there.
+  // Returns the first added token in `text`, and the longest of those that start there.
   std::optional<Match> Find(std::string_view text) const;
 
  private:

@@ -11,30 +11,33 @@
 
 namespace halfstep::text {
 
-// A chat template, and what it shows of who says what. It knows no template's marks: it finds a
-// turn by rendering the chat with and without that turn's words. Any thread may use it.
+// Applies a chat template, and finds the assistant's turns in the result. The class knows no
+// template's markers: it finds a turn by rendering the chat with and without that turn's words. Any
+// thread may call. An argument `chat` has `messages`, and perhaps `tools`, `documents` and
+// `chat_template_kwargs`. Errors about a chat are worded to follow a subject such as "line 3".
 class ChatFormat {
  public:
+  // The tokens of one chat.
   struct Encoded {
     std::vector<int32_t> ids;   // As apply_chat_template gives.
     std::vector<Range> learnt;  // The runs of them that the model is to predict.
   };
 
-  // `names` holds what the template may call special tokens, such as bos_token.
+  // Parses the Jinja template `source`. `names` holds the variables for special tokens, such as
+  // bos_token.
   static StatusOr<ChatFormat> Create(const std::string& source, const Tokenizer& tokenizer,
                                      ChatJson names);
 
-  // These take a `chat` with `messages` and perhaps `tools`, `documents` and
-  // `chat_template_kwargs`. Their errors read on from "line 3".
-  // What is learnt is the template's {% generation %} blocks if it has any, and otherwise each of
-  // the assistant's turns with the token that ends it.
+  // Tokenises `chat` with `encoder`. The tokens to predict are the template's {% generation %}
+  // blocks if it has any, and otherwise each of the assistant's turns with the token that ends it.
   StatusOr<Encoded> Encode(const ChatJson& chat, Encoder& encoder) const;
-  // The chat's text, with the assistant's next turn begun.
+  // Returns the text of `chat` with the assistant's next turn begun, as add_generation_prompt does.
   StatusOr<std::string> Prompt(const ChatJson& chat) const;
 
-  // The tokens that end the assistant's turns. None if the template ends them with plain text.
+  // Returns the tokens that end the assistant's turns, or none if the template ends turns with
+  // plain text.
   std::span<const int32_t> turn_ends() const { return turn_ends_; }
-  // Whether the template has a use for this key of a chat.
+  // Returns whether the template mentions `key`, a key of a chat.
   bool Reads(const std::string& key) const { return source_.find(key) != std::string::npos; }
 
  private:

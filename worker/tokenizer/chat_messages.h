@@ -6,25 +6,27 @@
 
 namespace halfstep::text {
 
-// Its keys keep their order, which shows where a template writes an object out.
+// JSON whose keys keep their order, which shows where a template writes an object out.
 using ChatJson = nlohmann::ordered_json;
 
-// Each of the assistant's turns takes a rendering of the whole chat to find.
+// The most messages in a chat. Finding each of the assistant's turns takes a rendering of the whole
+// chat.
 inline constexpr size_t kMaxChatMessages = 1000;
 
-// Checks the `messages` of a line of data, and gives them the form that templates expect: the usual
-// roles in lower case. An error reads on from "line 3".
+// Checks the `messages` of a line of data, and returns them in the form that templates expect: the
+// usual roles in lower case. An error is worded to follow a subject such as "line 3".
 StatusOr<ChatJson> ReadMessages(const ChatJson& messages);
 
-// Whether a message that ReadMessages gave is the assistant's, and is not marked as one to leave
-// out.
+// Returns whether `message`, from ReadMessages, is the assistant's and is not masked out of the
+// loss.
 bool IsLearnt(const ChatJson& message);
-// Whether a message's key is one that says if the turn is learnt.
+// Returns whether `key` is one of a message's keys that say if the turn counts towards the loss.
 bool IsMark(std::string_view key);
+// Returns whether `message` has any tool calls.
 bool HasToolCalls(const ChatJson& message);
 
-// Replaces each tool call's arguments that are JSON in a string by that JSON. Returns whether there
-// were any.
+// Parses, in place, the tool calls' arguments in `messages` that are JSON in a string. Returns
+// whether there were any.
 bool ParseToolArguments(ChatJson& messages);
 
 }  // namespace halfstep::text

@@ -8,20 +8,20 @@
 
 namespace halfstep::text {
 
-// All that stands between text and one model: its tokenizer, and the tokens that have a part to
-// play.
+// One model's tokenizer, special tokens and chat templates.
 struct Codec {
-  // Without a tokenizer.json among `files`, bytes are the tokens. `config` is the model's.
+  // Reads the tokenizer in `files` for the model whose config.json is `config`. Without a
+  // tokenizer.json among `files`, bytes are the tokens.
   static StatusOr<Codec> Create(const Companions& files, const nlohmann::json& config);
 
-  // The ids before and after a text on its own.
+  // Returns the special tokens that go before a single text.
   std::vector<int32_t> Prefix() const;
+  // Returns the special tokens that go after a single text.
   std::vector<int32_t> Suffix() const;
-  // Those of a sentence that is translated, or of its translation, which must end in something.
+  // Returns the special tokens that go after a source or target sentence, which needs an end token.
   std::vector<int32_t> SentenceSuffix() const;
 
-  // Takes a `prefix` and a `suffix` off a text's ids if it has them, so that they can be added
-  // once.
+  // Takes `prefix` and `suffix` off `ids` if `ids` has them, so that they can be added once.
   void StripFrame(std::span<const int32_t> prefix, std::span<const int32_t> suffix,
                   std::vector<int32_t>& ids) const;
 

@@ -17,14 +17,18 @@ namespace halfstep::text {
 // takes its own default. Any thread may use it.
 class Template {
  public:
+  // Parses the template `source`.
   static StatusOr<Template> Parse(std::string_view source);
 
+  // What a template wrote.
   struct Output {
     std::string text;
     std::vector<Range> generated;  // The bytes of each {% generation %} block, in order.
   };
-  // A filter or a method that is not supported is an error only if it is reached.
+  // Runs the template on `variables`. A filter or a method that is not supported is an error only
+  // if it is reached.
   StatusOr<Output> Render(nlohmann::ordered_json variables) const;
+  // Returns whether the template has {% generation %} blocks.
   bool marks_generation() const;
 
  private:

@@ -20,18 +20,21 @@ struct Scope {
   std::vector<Range> generated;  // The parts of `out` that {% generation %} blocks wrote.
   int64_t turns = 0;
 
+  // Returns the innermost variable called `name`, or null.
   Value* Find(const std::string& name) {
     for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame) {
       if (frame->contains(name)) return &(*frame)[name];
     }
     return nullptr;
   }
+  // Appends `text` to the output. Throws Failure beyond kMaxTextBytes.
   void Write(const std::string& text) {
     if (out.size() + text.size() > kMaxTextBytes) throw Failure("it makes too long a text");
     out += text;
   }
 };
 
+// A parsed expression, which evaluates itself in a scope.
 using Expression = std::function<Value(Scope&)>;
 
 // A place among the lexemes, and the grammar of expressions.
@@ -59,19 +62,24 @@ class ExpressionParser {
 
   explicit ExpressionParser(std::vector<Lexeme> lexemes);
 
+  // Returns the next lexeme, or the one `ahead` places after the next, without consuming it.
   const Lexeme& Next(size_t ahead = 0) const;
-  // Whether a sign or a name comes next. Accept then passes it, and Expect insists on it.
+  // Returns whether Next(`ahead`) is the sign or name `word`.
   bool Sees(std::string_view word, size_t ahead = 0) const;
+  // Consumes `word` if it comes next, and returns whether it did.
   bool Accept(std::string_view word);
+  // Consumes `word`, or throws Failure if something else comes next.
   void Expect(std::string_view word);
+  // Throws a Failure that names the next lexeme.
   [[noreturn]] void Unexpected() const;
-  // Both pass the next lexeme, and return its text.
+  // Consumes the next lexeme, and returns its text.
   std::string Take() { return lexemes_[at_++].text; }
+  // Consumes the next lexeme, which must be a name, and returns its text.
   std::string Name();
 
-  // Any expression.
+  // Parses any expression.
   Expression Conditional();
-  // One without `if`. The signs of each level bind more tightly than those before.
+  // Parses an expression without `if`, whose operators have precedence `level` or higher.
   Expression Operation(size_t level = 0);
 
  private:

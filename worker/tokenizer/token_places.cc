@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "common/text.h"
+
 namespace halfstep::text {
 
 TokenPlaces::TokenPlaces(Encoder& encoder, std::string_view text, std::span<const int32_t> ids)
@@ -23,7 +25,7 @@ Status TokenPlaces::AdvanceTo(int64_t byte) {
   // What a tokenizer makes of a text depends on what stands just before it, such as an added token.
   constexpr int64_t kContextBytes = 96;
   const auto character_at = [&](int64_t at) {
-    while (at > 0 && at < std::ssize(text_) && (text_[at] & 0xc0) == 0x80) --at;
+    while (at > 0 && at < std::ssize(text_) && IsContinuationByte(text_[at])) --at;
     return at;
   };
   const int64_t context = character_at(std::max<int64_t>(0, byte_ - kContextBytes));

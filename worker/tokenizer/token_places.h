@@ -15,14 +15,15 @@ namespace halfstep::text {
 // length of that does not depend on how the text was cut into tokens.
 class TokenPlaces {
  public:
-  // `ids` are those of `text`. The encoder and the text must outlive this.
+  // `ids` are the tokens of `text`. `encoder` and `text` must outlive the TokenPlaces.
   TokenPlaces(Encoder& encoder, std::string_view text, std::span<const int32_t> ids);
 
   struct Cover {
     Range tokens;           // Those that overlap the bytes.
     bool overruns = false;  // The last of them goes on past the bytes' end.
   };
-  // Runs of bytes must come in order, and not overlap.
+  // Returns the tokens that cover `bytes` of the text. The ranges of successive calls must be in
+  // order, and not overlap.
   StatusOr<Cover> Find(Range bytes);
 
  private:

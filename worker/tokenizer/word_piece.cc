@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "common/text.h"
 #include "worker/tokenizer/stages.h"
 #include "worker/tokenizer/unicode.h"
 
@@ -17,7 +18,7 @@ StatusOr<WordModel> ReadWordPiece(const nlohmann::json& model,
           prefix = model.value("continuing_subword_prefix", "##"),
           longest = std::min<int64_t>(1000, model.value("max_input_chars_per_word", 100))](
              std::string_view word, std::vector<int32_t>& ids) {
-    if (std::ranges::count_if(word, [](char byte) { return (byte & 0xc0) != 0x80; }) > longest)
+    if (std::ranges::count_if(word, [](char byte) { return !IsContinuationByte(byte); }) > longest)
       return ids.push_back(unknown);
     const size_t first = ids.size();
     for (size_t lead = 0; !word.empty(); lead = prefix.size()) {

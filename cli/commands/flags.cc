@@ -1,0 +1,63 @@
+#include "cli/commands/flags.h"
+
+namespace halfstep::cli {
+
+CLI::Option* AddJobName(CLI::App& command, std::string& job) {
+  return command.add_option("JOB", job, "Its id, or its name; id:ID is an id alone")->required();
+}
+
+void AddOverrides(CLI::App& command, std::vector<std::string>& overrides) {
+  command
+      .add_option("--set", overrides, "Override a key, as in optimizer.lr=1e-3; may be repeated")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+}
+
+void AddJobFile(CLI::App& command, std::string& path, std::vector<std::string>& overrides) {
+  command.add_option("JOB", path, "The job file, in YAML or JSON")->required()->type_name("FILE");
+  AddOverrides(command, overrides);
+}
+
+void AddFromStep(CLI::App& command, std::optional<int64_t>& step) {
+  command
+      .add_option("--from-step", step,
+                  "Go back to this checkpoint, or to 0 for the start, and set the later ones aside")
+      ->type_name("N")
+      ->check(CLI::Range(int64_t{0}, int64_t{1'000'000'000'000}).description(""));
+}
+
+void AddControlFlags(CLI::App& command, ControlOptions& options) {
+  AddJobName(command, options.job);
+  command.add_flag("--no-wait", options.no_wait, "Return as soon as the job has accepted it");
+}
+
+void AddProbeFlags(CommandRegistry& registry, CLI::App& command, ProbeOptions& options) {
+  command.footer("It runs on a cluster if one is named, and otherwise on this machine.");
+  AddJobFile(command, options.job, options.overrides);
+  command.get_option("JOB")->description(
+      "A job file; or a model alone, as a config.json or its folder");
+  command
+      .add_option("--checkpoint", options.checkpoint,
+                  "Take the weights from here, not the initial ones")
+      ->type_name("DIR");
+  command.add_option("--device", options.device, "On this machine: auto, cpu, cuda or cuda:N")
+      ->capture_default_str();
+  command.add_option("--threads", options.threads, "On this machine; default all cores")
+      ->check(CLI::Range(1, 1024));
+  registry.AddGlobalFlags(command);
+  command.get_option("--coordinator")->description("Default $HALFSTEP_COORDINATOR");
+}
+
+Status CheckNoLocalFlags(const std::string& device, int threads) {
+  if (device == "auto" && threads == 0) return OkStatus();
+  return Invalid("--device and --threads are for this machine, but a cluster is named");
+}
+
+StatusOr<Prober> OpenProber(const GlobalOptions& global, const ProbeOptions& options) {
+  if (!NamesCluster(global)) return Prober(std::nullopt, options);
+  HS_RETURN_IF_ERROR(CheckNoLocalFlags(options.device, options.threads));
+  HS_ASSIGN_OR_RETURN(Connection connection, Connect(global));
+  return Prober(std::move(connection), options);
+}
+
+}  // namespace halfstep::cli

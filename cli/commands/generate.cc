@@ -1,0 +1,121 @@
+// `halfstep generate`.
+
+#include <absl/strings/str_split.h>
+#include <unistd.h>
+
+#include "cli/commands/commands.h"
+#include "cli/commands/flags.h"
+#include "cli/local/prober.h"
+#include "cli/render/display.h"
+#include "common/text.h"
+#include "common/text_reader.h"
+
+namespace halfstep::cli {
+namespace {
+
+struct GenerateOptions {
+  ProbeOptions probe;
+  std::vector<std::string> prompts;
+  std::string input;  // A file of prompts, or "-".
+  std::optional<int> tokens;
+  std::optional<double> temperature;
+  std::optional<int> top_k;
+  bool chat = false;
+};
+
+constexpr int64_t kMaxInputBytes = 256 << 20;
+// In one probe, for which the model is loaded anew.
+constexpr int kMaxPromptsAtOnce = 2000;
+constexpr size_t kMaxBytesAtOnce = 512 << 10;
+
+StatusOr<std::vector<std::string>> ReadPrompts(const GenerateOptions& options) {
+  if (options.input.empty())
+    return options.prompts.empty() ? std::vector<std::string>{""} : options.prompts;
+  const Path path = options.input == "-" ? "/dev/stdin" : options.input;
+  const StatusOr<std::string> text = ReadTextOrPipe(path, kMaxInputBytes);
+  if (!text.ok()) return Invalid("--input: {}", Message(text.status()));
+  std::vector<std::string> lines = absl::StrSplit(*text, '\n');
+  if (lines.back().empty()) lines.pop_back();
+  for (size_t i = 0; i < lines.size(); ++i) {
+    if (!IsUtf8(lines[i]) || lines[i].size() > kMaxBytesAtOnce)
+      return Invalid("--input: line {} is not UTF-8, or has over 512 KiB", i + 1);
+  }
+  return lines;
+}
+
+void ShowAnswers(const v1::SampleSpec& sample, const v1::Generated& generated, bool json) {
+  for (int i = 0; i < std::min(sample.prompts_size(), generated.texts_size()); ++i) {
+    const std::string whole = (generated.continues() ? sample.prompts(i) : "") + generated.texts(i);
+    Print((json ? Dump({{"prompt", sample.prompts(i)}, {"text", generated.texts(i)}})
+           : isatty(STDOUT_FILENO) != 0 ? PrintableLines(whole)
+                                        : whole) +
+          "\n");
+  }
+}
+
+Status RunGenerate(const GlobalOptions& global, const GenerateOptions& options) {
+  HS_ASSIGN_OR_RETURN(Prober prober, OpenProber(global, options.probe));
+  HS_ASSIGN_OR_RETURN(const std::vector<std::string> prompts, ReadPrompts(options));
+  std::error_code error;
+  const bool is_job = std::filesystem::exists(options.probe.job, error) &&
+                      !std::filesystem::is_directory(options.probe.job, error);
+  HS_ASSIGN_OR_RETURN(v1::Probe probe, is_job ? prober.Prepare() : prober.PrepareForModel());
+  if (!probe.spec().model().has_pretrained() && probe.checkpoint().empty())
+    return Invalid("{} has no trained weights; name a model's folder, or add --checkpoint",
+                   options.probe.job);
+  v1::SampleSpec& sample = *probe.mutable_generate();
+  if (options.tokens) sample.set_tokens(*options.tokens);
+  if (options.temperature) sample.set_temperature(*options.temperature);
+  if (options.top_k) sample.set_top_k(*options.top_k);
+  sample.set_chat(options.chat);
+
+  const int max_prompts =
+      std::clamp((1 << 18) / std::max(1, options.tokens.value_or(100)), 1, kMaxPromptsAtOnce);
+  for (size_t next = 0; next < prompts.size();) {
+    sample.clear_prompts();
+    for (size_t bytes = 0;
+         next < prompts.size() && sample.prompts_size() < max_prompts && bytes < kMaxBytesAtOnce;
+         bytes += prompts[next++].size())
+      sample.add_prompts(prompts[next]);
+    HS_ASSIGN_OR_RETURN(const v1::ProbeResult result, prober.Run(probe));
+    ShowAnswers(sample, result.generated(), global.json);
+  }
+  return OkStatus();
+}
+
+void AddPrompts(CLI::App& generate, GenerateOptions& options) {
+  generate.add_option("PROMPT,--prompt", options.prompts, "Each gets an answer of its own");
+  generate.add_option("--input", options.input, "A prompt on each line; - for standard input")
+      ->type_name("FILE")
+      ->excludes("--prompt");
+  generate.add_option("--tokens", options.tokens, "The most new tokens; default 100")
+      ->type_name("N");
+  generate
+      .add_option("--temperature", options.temperature,
+                  "Default 0, the likeliest token; or 1 with --top-k")
+      ->type_name("T");
+  generate.add_option("--top-k", options.top_k, "Draw among this many likeliest tokens")
+      ->type_name("K");
+  generate.add_flag("--chat", options.chat, "Each prompt is a user's turn in the chat template");
+  for (const auto& [flag, key] : {std::pair("--seed", "seed"),
+                                  {"--beam-size", "validate.beam_size"},
+                                  {"--length-penalty", "validate.length_penalty"}}) {
+    const auto set = [&options, name = key](const std::string& value) {
+      options.probe.overrides.push_back(fmt::format("{}={}", name, value));
+    };
+    generate.add_option_function<std::string>(flag, set, fmt::format("As --set {}", key))
+        ->type_name("N");
+  }
+}
+
+}  // namespace
+
+void AddGenerateCommand(CommandRegistry& registry) {
+  const auto [command, options] = registry.Add(
+      "generate", "Continue prompts, translate them, or fill their masks", &RunGenerate);
+  AddProbeFlags(registry, command, options.probe);
+  command.get_option("JOB")->description("A model's folder or its name on the hub; or a job file");
+  AddPrompts(command, options);
+}
+
+}  // namespace halfstep::cli

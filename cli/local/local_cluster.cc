@@ -1,0 +1,162 @@
+#include "cli/local/local_cluster.h"
+
+#include <absl/time/clock.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <fstream>
+
+#include "common/json_text.h"
+#include "common/spec/json.h"
+#include "common/storage/folder.h"
+
+namespace halfstep::cli {
+namespace {
+
+constexpr int kRunFormatVersion = 1;
+constexpr absl::Duration kStartTimeout = absl::Seconds(60);
+
+// A daemon that cannot start says why in its last line.
+Status StartFailure(const std::string& name, int wait_status, const Path& log) {
+  std::string last;
+  std::ifstream lines(log);
+  for (std::string line; std::getline(lines, line);) last = line;
+  if (WIFSIGNALED(wait_status))
+    return Error(StatusCode::kAborted, "{} {}; see {}", name, EndingText(wait_status),
+                 log.string());
+  return Error(WEXITSTATUS(wait_status) == 2 ? StatusCode::kInvalidArgument : StatusCode::kAborted,
+               "{} could not start: {}", name, last);
+}
+
+Status CheckRunFolderIsFree(const Path& folder) {
+  std::error_code error;
+  if (std::filesystem::exists(folder / "state/coordinator.db", error)) return OkStatus();
+  HS_RETURN_IF_ERROR(CheckFolderIsFree({folder}));
+  const Path path = folder / "run.json";
+  const StatusOr<nlohmann::json> run = ParseJsonObject(ReadFile(path, 1 << 20).value_or(""));
+  if (!std::filesystem::exists(path, error) ||
+      (run.ok() && run->contains("format_version") && run->contains("coordinator")))
+    return OkStatus();
+  return Invalid(
+      "{} is not Halfstep's, and a run there would replace it; move it or use a new folder",
+      path.lexically_normal().string());
+}
+
+}  // namespace
+
+StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Path& folder) {
+  HS_RETURN_IF_ERROR(CheckRunFolderIsFree(folder));
+  for (const char* part : {"state", "logs"}) {
+    if (const Status made = MakeFolders(folder / part); !made.ok())
+      return Invalid("--dir: {}", Message(made));
+  }
+  StatusOr<File> lock = File::Lock(folder / "state/run.lock");
+  if (absl::IsAborted(lock.status()))
+    return Error(StatusCode::kAborted, "another `halfstep run` is using {}", folder.string());
+  HS_RETURN_IF_ERROR(lock.status());
+  HS_ASSIGN_OR_RETURN(const Path root, RealPath(folder));
+
+  std::unique_ptr<LocalCluster> cluster(new LocalCluster(root, *std::move(lock)));
+  HS_RETURN_IF_ERROR(cluster->Add(
+      {"coordinator", "halfstep-coordinator", {"--state-dir", root / "state", "--volume", root}}));
+  return cluster;
+}
+
+// The coordinator goes first, or it would record the others as lost. So they have no one to drain
+// to.
+LocalCluster::~LocalCluster() {
+  if (supervisor_.size() > 0) supervisor_.Stop(kCoordinator);
+  supervisor_.SignalAll(SIGKILL);
+}
+
+Status LocalCluster::AddWorkers(int count, const std::vector<std::string>& flags) {
+  for (int i = 0; i < count; ++i) {
+    const std::string name = fmt::format("worker-{}", daemons_.size() - 1);
+    Daemon worker{name, "halfstep-worker", flags};
+    worker.flags.insert(
+        worker.flags.end(),
+        {"--name", name, "--local-rank", std::to_string(i), "--coordinator", address_.ToString(),
+         // Its coordinator is restarted for as long as it takes.
+         "--drain-timeout", "86400",
+         // Whatever the environment says of some other cluster.
+         "--token-file", "", "--ca-file", ""});
+    HS_RETURN_IF_ERROR(Add(std::move(worker)));
+  }
+  return WriteRunFile();
+}
+
+Status LocalCluster::Add(Daemon daemon) {
+  const size_t index = daemons_.size();
+  daemons_.push_back(std::move(daemon));
+  Status started =
+      supervisor_.Add([this, index](bool is_retry) { return Launch(index, is_retry); });
+  if (!started.ok()) daemons_.pop_back();
+  return started;
+}
+
+StatusOr<Process> LocalCluster::Launch(size_t index, bool is_retry) {
+  Daemon& daemon = daemons_[index];
+  if (is_retry) daemon.metrics.clear();  // In case another process has taken the port.
+  HS_ASSIGN_OR_RETURN(const Path program, SiblingProgram(daemon.program));
+  const Path log = folder_ / "logs" / (daemon.name + ".log");
+  const Path ready_file = folder_ / "state" / (daemon.name + ".ready");
+  HS_RETURN_IF_ERROR(RemoveTree(ready_file));
+  // A daemon that is restarted keeps its ports, so that workers and scrapers find it again.
+  std::vector<std::string> flags = daemon.flags;
+  flags.insert(flags.end(), {"--ready-file", ready_file, "--metrics",
+                             daemon.metrics.empty() ? "127.0.0.1:0" : daemon.metrics});
+  if (index == kCoordinator) flags.insert(flags.end(), {"--listen", address_.ToString()});
+  HS_ASSIGN_OR_RETURN(Process process, Process::Start(program, flags, log));
+
+  const absl::Time deadline = absl::Now() + kStartTimeout;
+  StatusOr<std::string> ready;
+  while (!(ready = ReadFile(ready_file, 4096)).ok()) {
+    if (const std::optional<int> ended = process.Poll())
+      return StartFailure(daemon.name, *ended, log);
+    if (absl::Now() > deadline)
+      return Error(StatusCode::kAborted, "{} did not start in time; see {}", daemon.name,
+                   log.string());
+    absl::SleepFor(absl::Milliseconds(5));
+  }
+  HS_RETURN_IF_ERROR(RemoveTree(ready_file));
+  const Json addresses = Json::parse(*ready);
+  daemon.metrics = addresses["metrics"];
+  if (index == kCoordinator) {
+    HS_ASSIGN_OR_RETURN(address_, Address::Parse(addresses["address"].get<std::string>()));
+  }
+  return process;
+}
+
+bool LocalCluster::HasLiveWorker() {
+  for (size_t i = kCoordinator + 1; i < daemons_.size(); ++i) {
+    if (supervisor_.IsRunning(i)) return true;
+  }
+  return false;
+}
+
+LocalCluster::RestartReport LocalCluster::RestartExited() {
+  const Supervisor::Report polled = supervisor_.Poll();
+  RestartReport report{.failure = polled.failure};
+  if (polled.restarted.empty()) return report;
+  for (const Supervisor::Exit& exit : polled.restarted) {
+    report.messages.push_back(fmt::format("{} {}, and was restarted", daemons_[exit.child].name,
+                                          EndingText(exit.wait_status)));
+  }
+  if (const Status written = WriteRunFile(); !written.ok())
+    report.messages.push_back(Message(written));
+  return report;
+}
+
+Status LocalCluster::WriteRunFile() const {
+  Json run = {{"format_version", kRunFormatVersion},
+              {"coordinator",
+               {{"pid", supervisor_.pid(kCoordinator)},
+                {"address", address_.ToString()},
+                {"metrics", daemons_[kCoordinator].metrics}}},
+              {"workers", Json::array()}};
+  for (size_t i = kCoordinator + 1; i < daemons_.size(); ++i)
+    run["workers"].push_back({{"pid", supervisor_.pid(i)}, {"metrics", daemons_[i].metrics}});
+  return WriteFileAtomically(folder_ / "run.json", run.dump(2) + "\n");
+}
+
+}  // namespace halfstep::cli

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "common/process/address.h"
+#include "common/process/supervisor.h"
+
+namespace halfstep::cli {
+
+// Runs the coordinator and the workers of one run folder, on free loopback ports. The daemons end
+// with the LocalCluster. Use it only from the main thread.
+class LocalCluster {
+ public:
+  // Locks `folder` against another run, and starts the coordinator with `folder` as its volume.
+  // Refuses a new folder in which someone's files have the names that a run uses.
+  static StatusOr<std::unique_ptr<LocalCluster>> Start(const Path& folder);
+
+  ~LocalCluster();
+
+  // Returns the coordinator's address, which stays the same across restarts.
+  const Address& address() const { return address_; }
+
+  // Starts `count` workers with `flags`, waits until each is ready, and writes run.json.
+  Status AddWorkers(int count, const std::vector<std::string>& flags);
+
+  // What one call of RestartExited did.
+  struct RestartReport {
+    std::vector<std::string> messages;  // A line about each daemon that was restarted.
+    Status failure;  // Why a daemon could not be restarted. The next call tries again.
+  };
+  // Restarts the daemons that have exited, and rewrites run.json.
+  RestartReport RestartExited();
+  // Returns whether any worker's process is running.
+  bool HasLiveWorker();
+  // Returns whether the coordinator's process is running.
+  bool HasLiveCoordinator() { return supervisor_.IsRunning(kCoordinator); }
+
+ private:
+  // The coordinator's index in `daemons_` and `supervisor_`. The workers follow.
+  static constexpr size_t kCoordinator = 0;
+
+  struct Daemon {
+    std::string name;
+    std::string program;
+    std::vector<std::string> flags;
+    std::string metrics;
+  };
+
+  LocalCluster(Path folder, File lock) : folder_(std::move(folder)), lock_(std::move(lock)) {}
+  Status Add(Daemon daemon);
+  // Starts daemon number `index`, and returns once the daemon is ready.
+  StatusOr<Process> Launch(size_t index, bool is_retry);
+  Status WriteRunFile() const;
+
+  const Path folder_;
+  const File lock_;
+  Address address_{"127.0.0.1", 0};
+  std::vector<Daemon> daemons_;
+  Supervisor supervisor_;
+};
+
+}  // namespace halfstep::cli
