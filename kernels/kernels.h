@@ -77,27 +77,27 @@ struct ScatterAdd {
 
 // Layer normalisation of each row.
 struct Norm {
-  Tensor in;    // [rows, n]
-  Tensor gain;  // [1, n]
-  Tensor bias;  // [1, n]; optional.
+  Tensor in;      // [rows, n]
+  Tensor weight;  // [1, n]
+  Tensor bias;    // [1, n]; optional.
   float epsilon = 0;
   bool centers = true;  // Otherwise the mean is taken to be 0, which makes it RMS normalisation.
   Tensor out;           // [rows, n]
   Tensor statistics;    // [rows, 2], FP32: the mean, and one over the deviation.
 };
 
-// The derivative of Norm. `in`, `gain`, `centers` and `statistics` are those of the forward pass.
+// The derivative of Norm. `in`, `weight`, `centers` and `statistics` are those of the forward pass.
 struct NormBackward {
   Tensor in;
-  Tensor gain;
+  Tensor weight;
   bool centers = true;
   Tensor statistics;
   Tensor out_gradient;
   Tensor addend;  // Added to in_gradient; optional.
   Tensor in_gradient;
-  Tensor gain_gradient;     // [1, n], FP32; optional.
+  Tensor weight_gradient;   // [1, n], FP32; optional.
   Tensor bias_gradient;     // [1, n], FP32; optional.
-  bool accumulate = false;  // Into gain_gradient and bias_gradient.
+  bool accumulate = false;  // Into weight_gradient and bias_gradient.
   TensorMonitor monitor;    // On in_gradient.
 };
 

@@ -75,16 +75,16 @@ void CheckShapes(const ScatterAdd& args) {
 
 void CheckShapes(const Norm& args) {
   HS_CHECK(Floats(args.in) && ShapedAs(args.out, args.in));
-  HS_CHECK(Floats(args.gain, 1, args.in.columns) && AbsentOrShapedAs(args.bias, args.gain));
+  HS_CHECK(Floats(args.weight, 1, args.in.columns) && AbsentOrShapedAs(args.bias, args.weight));
   HS_CHECK(Is(args.statistics, DType::kF32, args.in.rows, 2));
 }
 
 void CheckShapes(const NormBackward& args) {
-  HS_CHECK(Floats(args.in) && Floats(args.gain, 1, args.in.columns));
+  HS_CHECK(Floats(args.in) && Floats(args.weight, 1, args.in.columns));
   HS_CHECK(Is(args.statistics, DType::kF32, args.in.rows, 2));
   HS_CHECK(ShapedAs(args.out_gradient, args.in) && ShapedAs(args.in_gradient, args.in));
   HS_CHECK(AbsentOrShapedAs(args.addend, args.in));
-  for (const Tensor& sums : {args.gain_gradient, args.bias_gradient})
+  for (const Tensor& sums : {args.weight_gradient, args.bias_gradient})
     HS_CHECK(!sums || Is(sums, DType::kF32, 1, args.in.columns));
 }
 

@@ -57,8 +57,10 @@ StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Path& folder) 
   HS_ASSIGN_OR_RETURN(const Path root, RealPath(folder));
 
   std::unique_ptr<LocalCluster> cluster(new LocalCluster(root, *std::move(lock)));
-  HS_RETURN_IF_ERROR(cluster->Add(
-      {"coordinator", "halfstep-coordinator", {"--state-dir", root / "state", "--volume", root}}));
+  HS_RETURN_IF_ERROR(
+      cluster->Add({"coordinator",
+                    "halfstep-coordinator",
+                    {"--state-dir", root / "state", "--volume", root, "--drain-timeout", "0"}}));
   return cluster;
 }
 

@@ -202,6 +202,7 @@ std::string JobStatus(const v1::Job& job) {
       {"job:", fmt::format("{} ({})", job.id(), job.spec().name())},
       {"state:", StateText(job) + (job.reason().empty() ? "" : ": " + job.reason())},
       {"progress:", ProgressText(job)}};
+  if (!job.activity().empty()) rows.push_back({"activity:", job.activity()});
   if (progress.has_validation()) {
     rows.push_back(
         {"validation:", fmt::format("{} at step {}", ValidationText(progress.validation()),

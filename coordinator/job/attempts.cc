@@ -135,7 +135,6 @@ void OnAttemptReported(Transaction& tx, const TaskOutcome& outcome) {
   if (attempt.verdict() == v1::VERDICT_FAIL) return FailOnVerdict(tx, judgement);
   if (judgement.micro_size || judgement.recomputes)
     tx.Warn(job.settings.SaveMemory(judgement) + " from here on, to save memory");
-  if (judgement.micro_size || judgement.recomputes || judgement.passed_over) tx.Save();
 }
 
 void RollBack(Transaction& tx) {

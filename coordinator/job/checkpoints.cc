@@ -29,7 +29,6 @@ void OnCheckpointFailed(Transaction& tx, const PendingCheckpoint& failed, const 
     job.lifecycle.Clear(Lifecycle::Command::kPause);
     job.settings.DropPending();
   }
-  if (drops || failed.answers_command) tx.Save();
 }
 
 }  // namespace
@@ -134,7 +133,6 @@ void OnCheckpointEnded(Transaction& tx, const Status& status) {
   v1::Event event;
   event.mutable_checkpoint()->set_step(saved);
   tx.Note(std::move(event));
-  tx.Save();
 }
 
 void ExpireCheckpoints(Transaction& tx) {

@@ -31,7 +31,6 @@ void AcceptCommand(Transaction& tx, Command command, const char* name) {
   tx.Note(CommandAt(tx.job.history.progress().step(), name));
   tx.job.checkpointer.ForgetFailures();
   tx.job.watchdog.ForgiveGenerations();
-  tx.Save();
 }
 
 }  // namespace
@@ -107,7 +106,6 @@ StatusOr<Changes> UpdateJob(Transaction& tx, const v1::Amendment& amendment) {
                       job.settings.Propose(amendment, reached, job.checkpoints.saved_step()));
   if (changes.empty()) return changes;
   job.checkpointer.SetFailedStep(0);
-  tx.Save();
   if (job.lifecycle.stopped()) ApplySettings(tx);
   return changes;
 }
@@ -150,7 +148,6 @@ void ApplySettings(Transaction& tx) {
   if (!changes.ok()) {
     tx.Warn("the settings were not changed: " + Message(changes.status()),
             v1::WARNING_KIND_COMMAND_FAILED);
-    tx.Save();
     return;
   }
   tx.Note(CommandAt(saved, "set", *changes));

@@ -41,10 +41,7 @@ void EndJob(Transaction& tx, v1::JobState state, const Status& why, const v1::Re
   job.watchdog.ForgiveGenerations();
   job.checkpointer.SetFailedStep(0);
   // A job that succeeds has its weights in the model, even if its last checkpoint failed.
-  if (state == v1::JOB_STATE_SUCCEEDED || !OwesSnapshot(job.Facts()))
-    tx.ForgetReplicas();
-  else
-    tx.Save();
+  if (state == v1::JOB_STATE_SUCCEEDED || !OwesSnapshot(job.Facts())) tx.ForgetReplicas();
 }
 
 void StopJob(Transaction& tx) {

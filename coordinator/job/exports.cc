@@ -32,7 +32,6 @@ void OnWeightsChecked(Transaction& tx, const TaskOutcome& outcome) {
   if (const JobFacts facts = job.Facts(); IsHalting(facts) || !facts.complete) {
     job.lifecycle.Clear(Lifecycle::Command::kExport);
     tx.Warn(Message(refusal->why), v1::WARNING_KIND_EXPORT_FAILED);
-    tx.Save();
     return;
   }
   job.lifecycle.SetDoubtsWeights(refusal->broken);
@@ -85,17 +84,13 @@ void OnExportEnded(Transaction& tx, const Status& status) {
     v1::Event event;
     event.mutable_export_()->set_step(is_best ? job.checkpoints.best().value_or(0) : job.step());
     tx.Note(std::move(event));
-    if (is_final)
-      EndJob(tx, v1::JOB_STATE_SUCCEEDED);
-    else
-      tx.Save();
+    if (is_final) EndJob(tx, v1::JOB_STATE_SUCCEEDED);
     return;
   }
   tx.Emit(Retire{job.exporter.staging(), job.folder.trash()});
   const Status error = Annotate(status, "cannot export the model");
   if (!is_final) {
     tx.Warn(Message(error), v1::WARNING_KIND_EXPORT_FAILED);
-    tx.Save();
   } else if (absl::IsResourceExhausted(status) && job.step() != job.checkpoints.saved_step()) {
     AwaitDisk(tx, Message(error), v1::WARNING_KIND_EXPORT_FAILED);
   } else {
@@ -110,10 +105,7 @@ void KeepModel(Transaction& tx, bool is_final) {
                   "it stays as it is",
                   tx.job.history.exported_step()),
       is_final ? v1::WARNING_KIND_UNSPECIFIED : v1::WARNING_KIND_EXPORT_FAILED);
-  if (is_final)
-    EndJob(tx, v1::JOB_STATE_SUCCEEDED);
-  else
-    tx.Save();
+  if (is_final) EndJob(tx, v1::JOB_STATE_SUCCEEDED);
 }
 
 }  // namespace halfstep::coordinator

@@ -133,7 +133,6 @@ void OnFolderRead(Transaction& tx, StatusOr<FolderContents> contents) {
   if (!setbacks.tentative() && (job.restorer.point().ok() || job.holds_state()))
     job.checkpoints.Publish();
   if (job.progress.active() && job.holds_state()) job.restorer.Invalidate();
-  tx.Save();
 }
 
 void FormGeneration(Transaction& tx) {
@@ -155,7 +154,6 @@ void FormGeneration(Transaction& tx) {
     job.checkpointer.SetFailedStep(0);
   }
   tx.MarkProgress(plan.id());
-  tx.Save();
   *form.mutable_spec() = job.spec();
   form.set_model_rules(job.training().state.model_rules());
   job.sandbox.CopyTo(form);

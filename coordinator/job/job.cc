@@ -1,5 +1,9 @@
 #include "coordinator/job/job.h"
 
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+
+#include <algorithm>
 #include <utility>
 
 #include "coordinator/job/attempts.h"
@@ -42,7 +46,6 @@ bool Act(Transaction& tx, Action action, const JobFacts& facts) {
       break;
     case Action::kConfirmCheckpoint:
       job.lifecycle.Clear(Lifecycle::Command::kCheckpoint);
-      tx.Save();
       break;
     case Action::kApplySettings:
       ApplySettings(tx);
@@ -93,6 +96,7 @@ Job::Job(store::v1::JobRecord record, worker::v1::ProgressRecord progress_record
          const Sandbox& sandbox)
     : parts_(record, std::move(progress_record), sandbox), record_(std::move(record)) {
   parts_.WriteTo(record_);
+  saved_bytes_ = DurableBytes();
 }
 
 int Job::MaxWorkers() const {
@@ -111,11 +115,47 @@ void Job::Handle(Context& context, absl::FunctionRef<void(Transaction&)> handler
 }
 
 void Job::HandleIf(Context& context, absl::FunctionRef<bool(Transaction&)> handler) {
-  Transaction tx(parts_, context, record_);
-  if (handler(tx)) Advance(tx);
-  parts_.WriteTo(record_);
-  parts_.history.WriteTo(*record_.mutable_job());
+  const size_t first_effect = context.effects.size();
+  Transaction tx(parts_, context);
+  const bool changed = handler(tx);
+  if (changed) Advance(tx);
+  if (changed || context.effects.size() > first_effect)
+    parts_.history.WriteTo(*record_.mutable_job());
+  record_.mutable_job()->set_reason(parts_.lifecycle.reason());
+  if (changed) SaveIfChanged(context, first_effect);
   released_.insert(released_.end(), tx.released().begin(), tx.released().end());
+}
+
+std::string Job::DurableBytes() {
+  parts_.WriteTo(scratch_);
+  // The reason for a wait is worked out anew, and any other changes only with the state.
+  scratch_.mutable_job()->clear_reason();
+  // The progress record is not synced at each step, but its giving up of the replicas must be.
+  std::string bytes = parts_.progress.weights() == WeightVersion() ? "-" : "+";
+  {
+    google::protobuf::io::StringOutputStream appender(&bytes);
+    google::protobuf::io::CodedOutputStream stream(&appender);
+    stream.SetSerializationDeterministic(true);
+    scratch_.SerializeToCodedStream(&stream);
+  }
+  return bytes;
+}
+
+void Job::SaveIfChanged(Context& context, size_t first_effect) {
+  std::string bytes = DurableBytes();
+  if (bytes == saved_bytes_) return;
+  saved_bytes_ = std::move(bytes);
+  parts_.WriteTo(record_);
+  std::vector<Effect> others;
+  auto end_of_writes = context.effects.begin() + static_cast<std::ptrdiff_t>(first_effect);
+  for (auto effect = end_of_writes; effect != context.effects.end(); ++effect) {
+    const bool is_write = std::holds_alternative<AppendEvent>(*effect) ||
+                          std::holds_alternative<SaveProgress>(*effect);
+    is_write ? std::iter_swap(end_of_writes++, effect) : others.push_back(std::move(*effect));
+  }
+  context.effects.erase(end_of_writes, context.effects.end());
+  context.effects.emplace_back(SaveJob{record_});
+  std::ranges::move(others, std::back_inserter(context.effects));
 }
 
 void Job::Advance(Transaction& tx) {
@@ -124,6 +164,8 @@ void Job::Advance(Transaction& tx) {
   for (bool goes_on = true; goes_on;) {
     const JobFacts facts = parts_.Facts();
     const NextAction next = PlanNext(facts);
+    if (!next.reason.empty() || facts.stopped)
+      record_.mutable_job()->set_activity(std::string(next.reason));
     goes_on = Act(tx, next.action, facts);
   }
   tx.FlushDecision();

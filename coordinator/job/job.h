@@ -37,7 +37,8 @@ class Job {
 
   // Runs `handler` as an event.
   void Handle(Context& context, absl::FunctionRef<void(Transaction&)> handler);
-  // As Handle, for a `handler` that returns whether the planner is to be asked.
+  // As Handle, for a `handler` that returns false if it has changed nothing that the planner reads
+  // or that is stored, as for most heartbeats and reports.
   void HandleIf(Context& context, absl::FunctionRef<bool(Transaction&)> handler);
   // Takes a message from the member `from`.
   void OnMessage(Context& context, WorkerId from, worker::v1::ConnectRequest message);
@@ -49,10 +50,18 @@ class Job {
   std::vector<WorkerId> TakeReleased() { return std::exchange(released_, {}); }
 
  private:
+  // Does what the planner says, until the job must wait.
   void Advance(Transaction& tx);
+  // What of the parts must outlast a crash, as bytes that are equal whenever that is.
+  std::string DurableBytes();
+  // If that has changed, adds a SaveJob to the effects from `first_effect` on, ahead of all but
+  // writes.
+  void SaveIfChanged(Context& context, size_t first_effect);
 
   JobParts parts_;
   store::v1::JobRecord record_;
+  store::v1::JobRecord scratch_;  // For DurableBytes, which reuses its memory.
+  std::string saved_bytes_;
   std::vector<WorkerId> released_;
 };
 

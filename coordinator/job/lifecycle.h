@@ -46,6 +46,8 @@ class Lifecycle {
   State state() const;
   // The state that the API shows, which does not tell Stopping from the state before it.
   v1::JobState public_state() const { return public_state_; }
+  // Why the job waits, or why it failed.
+  const std::string& reason() const { return reason_; }
   // Whether the job is paused or has ended.
   bool stopped() const;
   // Whether `command` has been accepted and not yet carried out.

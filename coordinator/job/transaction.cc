@@ -13,14 +13,6 @@ std::string ReasonText(const std::string& text) {
   return Abridge(Printable(text), kMaxReasonBytes);
 }
 
-void Transaction::Save() {
-  SaveJob save{base_};
-  job.WriteTo(save.record);
-  job.history.WriteTo(*save.record.mutable_job());
-  if (job.lifecycle.stopped()) save.record.mutable_job()->clear_workers();
-  Emit(std::move(save));
-}
-
 const v1::Event& Transaction::Note(v1::Event event) {
   job.history.Append(now(), event);
   Emit(AppendEvent{job.id, std::move(event)});
@@ -51,7 +43,6 @@ void Transaction::Enter(const v1::StateEvent& state) {
   v1::Event event;
   *event.mutable_state() = state;
   Note(std::move(event));
-  Save();
 }
 
 void Transaction::Direct(std::vector<WorkerId> to, worker::v1::Directive directive) {
@@ -113,7 +104,6 @@ void Transaction::ForgetReplicas() {
   EndGeneration();
   // After every record that a worker can have, and before the next generation's first.
   MarkProgress(job.barrier.TaskOf(job.membership.generation() + 1, 0));
-  Save();
 }
 
 }  // namespace halfstep::coordinator

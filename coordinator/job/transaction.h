@@ -12,10 +12,8 @@ namespace halfstep::coordinator {
 // that event's handler.
 class Transaction {
  public:
-  // Both must outlive it.
-  Transaction(JobParts& parts, Context& context, const store::v1::JobRecord& base)
-      : job(parts), context_(context), base_(base) {}
-  void Save();
+  // `parts` and `context` must outlive this.
+  Transaction(JobParts& parts, Context& context) : job(parts), context_(context) {}
 
   // The time of the event.
   absl::Time now() const { return context_.now; }
@@ -56,11 +54,11 @@ class Transaction {
   // Durably stops counting on any replica, so that the job goes on from a checkpoint.
   void ForgetReplicas();
 
+  // The job's state, which handlers change through the parts' own methods.
   JobParts& job;
 
  private:
   Context& context_;
-  const store::v1::JobRecord& base_;
   std::vector<WorkerId> released_;
 };
 

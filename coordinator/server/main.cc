@@ -28,6 +28,7 @@ struct Options {
   std::string token_folder;
   std::vector<std::string> data_roots;
   std::optional<double> rate_limit;
+  double drain_seconds = 600;
   bool insecure = false;
   bool group_writable = false;
   double heartbeat_seconds = absl::ToDoubleSeconds(Timeouts().heartbeat);
@@ -88,6 +89,24 @@ void RunUntilStopped(EventLoop& loop, Authorizer& authorizer) {
   MetricsServer::Pulse(false);
 }
 
+// The next coordinator may be of another release, which would refuse today's workers and so lose
+// the steps that only they hold. A second Ctrl-C ends the wait.
+void SaveRunningJobs(EventLoop& loop, absl::Duration timeout) {
+  const auto suspend = [](Cluster& cluster, Context& context) { return cluster.Suspend(context); };
+  StopRequest stop;
+  stop.Make();
+  const absl::Time deadline = absl::Now() + timeout;
+  for (bool first = true; timeout > absl::ZeroDuration() && !loop.Call(suspend); first = false) {
+    if (first)
+      Log(Severity::kInfo, "checkpointing the running jobs; a second Ctrl-C stops at once");
+    stop.Await(absl::Milliseconds(50));
+    loop.OnTick();
+    if (!stop.demands() && absl::Now() < deadline) continue;
+    return Log(Severity::kWarning,
+               "some steps are in no checkpoint, and last only as long as their workers");
+  }
+}
+
 Status Serve(const Options& options) {
   HS_ASSIGN_OR_RETURN(Address address, Address::Parse(options.listen));
   HS_ASSIGN_OR_RETURN(const Address metrics_address, Address::Parse(options.metrics));
@@ -132,6 +151,7 @@ Status Serve(const Options& options) {
         Dump({{"address", address.ToString()}, {"metrics", metrics->address().ToString()}}));
   }
   if (status.ok()) RunUntilStopped(loop, authorizer);
+  SaveRunningJobs(loop, absl::Seconds(options.drain_seconds));
   Log(Severity::kInfo, "stopping");
   loop.Freeze();
   // Long enough for watchers to hear of a job that has just ended.
@@ -183,6 +203,10 @@ int main(int argc, char** argv) {
                  "Jobs may read here and on the volume, and nowhere else; may be repeated")
       ->type_name("DIR")
       ->default_str("");
+  app.add_option("--drain-timeout", options.drain_seconds,
+                 "Seconds that running jobs get to checkpoint when it is asked to stop; 0 for none")
+      ->capture_default_str()
+      ->check(CLI::Range(0.0, 86400.0));
   app.add_option("--rate-limit", options.rate_limit,
                  "Calls a second for each token; default 500 with tokens, and 0 is none")
       ->check(CLI::Range(0.0, 1e6));

@@ -75,12 +75,12 @@ void NormaliseRow(const kernels::Norm& args, int64_t row) {
   }
   const float inverse = 1 / std::sqrt(SumOf(squares) / static_cast<float>(width) + args.epsilon);
 
-  const R gain(args.gain, 0);
+  const R weight(args.weight, 0);
   const R bias(args.bias, 0);
   const R out(args.out, row);
   for (int64_t c = 0; c < width; c += kLanes) {
     const Vector unit = hn::Mul(hn::Sub(in.Load(c), Splat(mean)), Splat(inverse));
-    out.Store(c, hn::MulAdd(unit, gain.Load(c), bias ? bias.Load(c) : Splat(0)));
+    out.Store(c, hn::MulAdd(unit, weight.Load(c), bias ? bias.Load(c) : Splat(0)));
   }
   auto* statistics = args.statistics.RowAs<float>(row);
   statistics[0] = mean;
@@ -91,17 +91,17 @@ void RunNorm(const kernels::Norm& args, ThreadPool& pool) {
   const auto run = [&]<typename R>() HWY_ATTR {
     ForEachRow(args.in, pool, [&](int64_t row) HWY_ATTR { NormaliseRow<R>(args, row); });
   };
-  WithRows(run, args.in, args.gain, args.bias, args.out);
+  WithRows(run, args.in, args.weight, args.bias, args.out);
 }
 
 template <typename R>
-void DifferentiateRow(const kernels::NormBackward& args, int64_t row, float* gain_sums,
+void DifferentiateRow(const kernels::NormBackward& args, int64_t row, float* weight_sums,
                       float* bias_sums) {
   const int64_t width = args.in.columns;
   const Vector mean = Splat(args.statistics.RowAs<float>(row)[0]);
   const Vector inverse = Splat(args.statistics.RowAs<float>(row)[1]);
   const R in(args.in, row);
-  const R gain(args.gain, 0);
+  const R weight(args.weight, 0);
   const R incoming(args.out_gradient, row);
 
   Vector sum = Splat(0);
@@ -109,10 +109,10 @@ void DifferentiateRow(const kernels::NormBackward& args, int64_t row, float* gai
   for (int64_t c = 0; c < width; c += kLanes) {
     const Vector unit = hn::Mul(hn::Sub(in.Load(c), mean), inverse);
     const Vector gradient = incoming.Load(c);
-    const Vector unit_gradient = hn::Mul(gradient, gain.Load(c));
+    const Vector unit_gradient = hn::Mul(gradient, weight.Load(c));
     sum = hn::Add(sum, unit_gradient);
     dot = hn::MulAdd(unit_gradient, unit, dot);
-    AddInto(hn::Mul(gradient, unit), gain_sums + c);
+    AddInto(hn::Mul(gradient, unit), weight_sums + c);
     AddInto(gradient, bias_sums + c);
   }
   const Vector along_mean = Splat(args.centers ? SumOf(sum) / static_cast<float>(width) : 0);
@@ -123,7 +123,7 @@ void DifferentiateRow(const kernels::NormBackward& args, int64_t row, float* gai
   Meter meter(args.monitor);
   for (int64_t c = 0; c < width; c += kLanes) {
     const Vector unit = hn::Mul(hn::Sub(in.Load(c), mean), inverse);
-    const Vector centred = hn::MulSub(incoming.Load(c), gain.Load(c), along_mean);
+    const Vector centred = hn::MulSub(incoming.Load(c), weight.Load(c), along_mean);
     meter.Store(out, c,
                 addend.AddTo(c, hn::Mul(hn::NegMulAdd(unit, along_unit, centred), inverse)));
   }
@@ -131,11 +131,11 @@ void DifferentiateRow(const kernels::NormBackward& args, int64_t row, float* gai
 
 void RunNormBackward(const kernels::NormBackward& args, ThreadPool& pool) {
   const auto run = [&]<typename R>() HWY_ATTR {
-    SumOverRows<2>(args.in, {args.gain_gradient, args.bias_gradient}, args.accumulate, pool,
+    SumOverRows<2>(args.in, {args.weight_gradient, args.bias_gradient}, args.accumulate, pool,
                    [&](int64_t row, std::array<float*, 2> partial)
                        HWY_ATTR { DifferentiateRow<R>(args, row, partial[0], partial[1]); });
   };
-  WithRows(run, args.in, args.gain, args.out_gradient, args.addend, args.in_gradient);
+  WithRows(run, args.in, args.weight, args.out_gradient, args.addend, args.in_gradient);
 }
 
 }  // namespace

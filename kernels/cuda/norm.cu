@@ -90,9 +90,9 @@ __global__ void __launch_bounds__(kRowThreads) Norm(const kernels::Norm args) {
       BlockReduce({squares, 0}, Plus{}, Plus{}).x / static_cast<float>(width) + args.epsilon);
 
   for_each_pack([&](int64_t column, const Floats& x) {
-    const Floats gain = Row(args.gain, 0).Load(column);
+    const Floats weight = Row(args.weight, 0).Load(column);
     Floats out = Row(args.bias, 0).Load(column);
-    HS_FOR_PACK (i) out[i] += (x[i] - mean) * inverse * gain[i];
+    HS_FOR_PACK (i) out[i] += (x[i] - mean) * inverse * weight[i];
     Row(args.out, blockIdx.x).Store(column, out);
   });
   if (threadIdx.x < 2)
@@ -107,7 +107,7 @@ struct NormTerms {
     const Row out_gradient(args.out_gradient, row);
     const Bits in_bits = in.Fetch(column);
     const Bits incoming_bits = out_gradient.Fetch(column);
-    unit_gradient = Row(args.gain, 0).Load(column);
+    unit_gradient = Row(args.weight, 0).Load(column);
     unit = in.Decode(in_bits);
     incoming = out_gradient.Decode(incoming_bits);
     HS_FOR_PACK (i) {
@@ -116,11 +116,11 @@ struct NormTerms {
     }
   }
 
-  __device__ void AddTo(float2& along, Floats& gain_sum, Floats& bias_sum) const {
+  __device__ void AddTo(float2& along, Floats& weight_sum, Floats& bias_sum) const {
     HS_FOR_PACK (i) {
       along.x += unit_gradient[i];
       along.y += unit_gradient[i] * unit[i];
-      gain_sum[i] += incoming[i] * unit[i];
+      weight_sum[i] += incoming[i] * unit[i];
       bias_sum[i] += incoming[i];
     }
   }
@@ -143,15 +143,15 @@ __device__ Floats SumDown(const Floats& mine) {
   return sum;
 }
 
-// Block b takes share b of the rows, and writes their sums to row b of the gain's and the bias's
+// Block b takes share b of the rows, and writes their sums to row b of the weight's and the bias's
 // gradients. Only a block with one row of threads has later packs.
 __global__ void __launch_bounds__(kRowThreads) NormBackward(const kernels::NormBackward args) {
   const int64_t width = args.in.columns;
   const int64_t own_column = int64_t{threadIdx.x} * kPack;
   const Range rows = Share(args.in.rows, gridDim.x, blockIdx.x);
-  const Row gain_sums(args.gain_gradient, blockIdx.x);
+  const Row weight_sums(args.weight_gradient, blockIdx.x);
   const Row bias_sums(args.bias_gradient, blockIdx.x);
-  Floats gain_sum;
+  Floats weight_sum;
   Floats bias_sum;
   Meter meter(args.monitor);
   for (int64_t top = rows.begin; top < rows.end; top += blockDim.y) {
@@ -164,12 +164,12 @@ __global__ void __launch_bounds__(kRowThreads) NormBackward(const kernels::NormB
     const Bits addend_bits = addend.Fetch(first);
     const NormTerms held(args, row, first, statistics);
     float2 along{};
-    held.AddTo(along, gain_sum, bias_sum);
+    held.AddTo(along, weight_sum, bias_sum);
     ForLaterPacks(width, [&](int64_t column) {
-      Floats gains = row > rows.begin ? gain_sums.Load(column) : Floats{};
+      Floats weights = row > rows.begin ? weight_sums.Load(column) : Floats{};
       Floats biases = row > rows.begin ? bias_sums.Load(column) : Floats{};
-      NormTerms(args, row, column, statistics).AddTo(along, gains, biases);
-      gain_sums.Store(column, gains);
+      NormTerms(args, row, column, statistics).AddTo(along, weights, biases);
+      weight_sums.Store(column, weights);
       bias_sums.Store(column, biases);
     });
     along = BlockReduce(along, Plus{}, Plus{});
@@ -187,7 +187,7 @@ __global__ void __launch_bounds__(kRowThreads) NormBackward(const kernels::NormB
     });
   }
   const int64_t sum_column = threadIdx.y == 0 ? own_column : width;
-  gain_sums.Store(sum_column, SumDown(gain_sum));
+  weight_sums.Store(sum_column, SumDown(weight_sum));
   bias_sums.Store(sum_column, SumDown(bias_sum));
   meter.Publish();
 }
@@ -219,11 +219,11 @@ void Run(const kernels::NormBackward& args, Stream& stream) {
   const int64_t blocks = std::min(kMaxRowsInOneSum, CeilDiv(args.in.rows, kRowsPerBlock));
   const Tensor partial = ScratchRows(stream, 2 * blocks, args.in.columns);
   kernels::NormBackward first = args;
-  first.gain_gradient = partial.Rows({0, blocks});
+  first.weight_gradient = partial.Rows({0, blocks});
   first.bias_gradient = partial.Rows({blocks, 2 * blocks});
   stream.Launch(&NormBackward, {static_cast<unsigned>(blocks), {across, down}}, first);
-  if (args.gain_gradient)
-    LaunchSum({first.gain_gradient, args.gain_gradient, args.accumulate}, stream);
+  if (args.weight_gradient)
+    LaunchSum({first.weight_gradient, args.weight_gradient, args.accumulate}, stream);
   if (args.bias_gradient)
     LaunchSum({first.bias_gradient, args.bias_gradient, args.accumulate}, stream);
 }

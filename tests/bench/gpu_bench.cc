@@ -125,13 +125,13 @@ class Bench {
                           Halves(tokens_, width_)};
     const std::array wide = {Halves(tokens_, 4 * width_), Halves(tokens_, 4 * width_),
                              Halves(tokens_, 4 * width_)};
-    const Array gain = Halves(1, width_);
+    const Array weight = Halves(1, width_);
     const Array statistics = Floats(tokens_, 2);
     const Array keys = device_.UploadRow<int64_t>(DType::kI64, std::vector<int64_t>(tokens_));
     const int64_t bytes = x[0].bytes();
-    Time("Norm", kernels::Norm{x[0], gain, gain, 1e-5F, true, x[1], statistics}, 2 * bytes);
+    Time("Norm", kernels::Norm{x[0], weight, weight, 1e-5F, true, x[1], statistics}, 2 * bytes);
     Time("NormBackward",
-         kernels::NormBackward{x[0], gain, true, statistics, x[1], x[2], x[3], Floats(1, width_),
+         kernels::NormBackward{x[0], weight, true, statistics, x[1], x[2], x[3], Floats(1, width_),
                                Floats(1, width_)},
          4 * bytes);
     Time("DropoutAdd", kernels::DropoutAdd{x[0], {0.1F, 1, keys}, x[1], x[2]}, 3 * bytes);

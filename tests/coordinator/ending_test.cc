@@ -85,6 +85,25 @@ TEST_F(Ending, ValidationTakesFewerSamplesUntilItFitsOrTheJobIsSaved) {
   EXPECT_THAT(only().checkpoints(), ElementsAre(10));
 }
 
+TEST_F(Ending, ACoordinatorThatStopsSavesFirstSoThatOtherWorkersLoseNoStep) {
+  Start("checkpoint {every_steps: 0}");
+  const auto suspend = [&] {
+    return Do([](Cluster& core, Context& context) { return core.Suspend(context); });
+  };
+  EXPECT_EQ(only().activity(), "training");
+  EXPECT_FALSE(suspend());
+  RunAll();
+  EXPECT_TRUE(suspend());
+  EXPECT_THAT(only().checkpoints(), ElementsAre(4));
+  Restart();
+  Join();
+  Pass(Timeouts().reconnect + absl::Seconds(1));
+  RunAll();
+  EXPECT_EQ(only().state(), v1::JOB_STATE_SUCCEEDED);
+  EXPECT_EQ(only().activity(), "");
+  EXPECT_THAT(Steps(&v1::Event::attempt), ElementsAre(1, 2, 3, 4, 5, 6, 7, 8, 9, 10));
+}
+
 TEST_F(Ending, BrokenWeightsReplaceNeitherTheModelNorTheLastCheckpoint) {
   Start("checkpoint {keep: 1}");
   RunAll();

@@ -176,7 +176,19 @@ TEST_F(Faults, AnExactSumIsNotRegroupedToSaveMemory) {
   ASSERT_EQ(tasks.size(), 2);
   EXPECT_EQ(std::tuple(tasks[0].recompute(), tasks[1].recompute(), tasks[1].micro_size()),
             std::tuple(false, true, tasks[0].micro_size()));
-  EXPECT_THAT(job(id).reason(), HasSubstr("lower batch.micro_size"));
+  EXPECT_THAT(job(id).reason(), HasSubstr("does not fit"));
+}
+
+TEST_F(Faults, TheEngineSaysWhatWouldSaveMemory) {
+  Join();
+  spoil = [](WorkerId /*id*/, const worker::v1::TrainTask& /*task*/, worker::v1::Trained& trained) {
+    testing::MergeText("cause: CAUSE_OUT_OF_MEMORY advice: 'use less' settings: 'a=1'",
+                       *trained.mutable_fault());
+  };
+  const std::string id = Submit();
+  RunAll();
+  EXPECT_THAT(job(id).reason(), ::testing::EndsWith("; use less"));
+  EXPECT_THAT(events.back().state().recovery().set(), ::testing::ElementsAre("a=1"));
 }
 
 TEST_F(Faults, AWrongSumFailsTheJob) {

@@ -55,7 +55,7 @@ TEST(Settings, AChangeIsOnTrialUntilWorkersLoadIt) {
   EXPECT_EQ(settings.state(), Settings::State::kPending);
   EXPECT_EQ(settings.spec().optimizer().lr(), 1);
   EXPECT_THAT(testing::Must(settings.ApplyPending(3)),
-              ::testing::ElementsAre("optimizer.lr: 1.0 -> 2.0"));
+              ::testing::ElementsAre("optimizer.lr: 1 -> 2"));
   EXPECT_EQ(settings.state(), Settings::State::kTrial);
   EXPECT_TRUE(settings.FallBack());
   EXPECT_EQ(settings.spec().optimizer().lr(), 1);
@@ -144,8 +144,9 @@ TEST(Watchdog, WorkResetsItAndEachStallDoublesItsPatience) {
 TEST(Progress, KnowsItsOwnRecordsFromAnotherJobsAndFromTheFuture) {
   const v1::JobSpec spec = testing::ResolvedSpecWith();
   Progress progress({}, Parsed<google::protobuf::Timestamp>("seconds: 5"));
-  progress.Restart(spec, Parsed<store::v1::TrainingState>(
-                             "step: 4 attempt: 4 scaler {scale: 1} wire_scaler {scale: 1}"));
+  progress.Restart(spec,
+                   Parsed<store::v1::TrainingState>(
+                       "step: 4 attempt: 4 cursor: 4 scaler {scale: 1} wire_scaler {scale: 1}"));
   const auto task = Parsed<worker::v1::TaskId>("generation: 2 sequence: 1");
   progress.ExpectLoad(task);
   progress.Mark(task);
@@ -161,9 +162,9 @@ TEST(Progress, KnowsItsOwnRecordsFromAnotherJobsAndFromTheFuture) {
 TEST(Checkpointer, CommitsOnlyWhatEveryWriterHasWritten) {
   for (const char* last : {"saved {shards {file: 'a'}}", "error {code: 8 message: 'full'}"}) {
     Checkpointer checkpointer;
-    PendingCheckpoint pending{
-        .manifest = Parsed<store::v1::Manifest>("state {step: 1 attempt: 1 scaler {scale: 1}}"),
-        .writers = {{1, "w1"}, {2, "w2"}}};
+    PendingCheckpoint pending{.manifest = Parsed<store::v1::Manifest>(
+                                  "state {step: 1 attempt: 1 cursor: 1 scaler {scale: 1}}"),
+                              .writers = {{1, "w1"}, {2, "w2"}}};
     *pending.manifest.mutable_spec() = testing::ResolvedSpecWith();
     checkpointer.Begin(pending);
     checkpointer.OnReport(1, Parsed<worker::v1::Report>("saved {shards {file: 'b'}}"));

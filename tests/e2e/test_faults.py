@@ -144,6 +144,20 @@ def test_a_kill_during_a_save_leaves_a_checkpoint_that_loads(job, folder, backgr
     assert [line["step"] for line in history(folder, "generation")] == [0, *committed]
 
 
+def test_an_upgrade_that_replaces_the_coordinator_and_every_worker_loses_no_step(job, cluster):
+    cluster.add_worker()
+    folder = cluster.submit_endless(job, *sets(checkpoint__every_steps=0))
+    cluster.coordinator.terminate()
+    assert cluster.coordinator.wait() == 0
+    assert checkpoints(folder) == applied_steps(folder)[-1:]
+    cluster.workers[0].kill()
+    cluster.flags = ("--reconnect-timeout", 1)
+    cluster.start_coordinator()
+    cluster.add_worker()
+    wait_for_steps(folder, 3)
+    assert_no_step_was_lost(folder)
+
+
 def test_a_coordinator_that_is_stopped_in_mid_step_exits_cleanly(job, cluster):
     cluster.add_worker()
     folder = cluster.submit_endless(job)

@@ -83,7 +83,7 @@ void CheckEmbedding(Rig& rig, int64_t rows, int64_t columns) {
 
 void CheckNorm(Rig& rig, int64_t rows, int64_t columns, bool centers) {
   const kernels::Norm forward{.in = rig.Normal(rows, columns, 2, 5),
-                              .gain = rig.Normal(1, columns),
+                              .weight = rig.Normal(1, columns),
                               .bias = centers ? rig.Normal(1, columns) : Tensor{},
                               .epsilon = 0.01F,
                               .centers = centers,
@@ -91,27 +91,27 @@ void CheckNorm(Rig& rig, int64_t rows, int64_t columns, bool centers) {
                               .statistics = rig.Output(kF32, rows, 2)};
   rig.device().Run(forward);
   const Matrix in = rig.Get(forward.in);
-  const Matrix gain = rig.Get(forward.gain);
+  const Matrix weight = rig.Get(forward.weight);
   const auto times = [&](const Matrix& a, const Matrix& b) {
     return Matrix(rows, columns, [&](int64_t r, int64_t c) { return a(r, c) * b.OrZero(r, c); });
   };
   Matrix statistics;
   const Matrix unit = oracle::Standardized(in, forward.epsilon, centers, statistics);
-  rig.Expect(forward.out, oracle::Sum(times(unit, gain), rig.Get(forward.bias)));
+  rig.Expect(forward.out, oracle::Sum(times(unit, weight), rig.Get(forward.bias)));
   rig.Expect(forward.statistics, statistics);
 
   kernels::NormBackward backward{.in = forward.in,
-                                 .gain = forward.gain,
+                                 .weight = forward.weight,
                                  .centers = centers,
                                  .statistics = forward.statistics,
                                  .out_gradient = rig.Normal(rows, columns),
                                  .in_gradient = rig.Output(rows, columns),
-                                 .gain_gradient = rig.Output(kF32, 1, columns),
+                                 .weight_gradient = rig.Output(kF32, 1, columns),
                                  .bias_gradient = rig.Output(kF32, 1, columns)};
   const Matrix incoming = rig.Get(backward.out_gradient);
   const Matrix in_gradient =
-      oracle::StandardizedBackward(in, forward.epsilon, centers, times(incoming, gain));
-  Matrix gain_gradient;
+      oracle::StandardizedBackward(in, forward.epsilon, centers, times(incoming, weight));
+  Matrix weight_gradient;
   Matrix bias_gradient;
   for (const Tensor& addend : {Tensor{}, rig.Normal(rows, columns)}) {
     backward.addend = addend;
@@ -120,14 +120,14 @@ void CheckNorm(Rig& rig, int64_t rows, int64_t columns, bool centers) {
     rig.ExpectPeak(backward.monitor, oracle::Sum(in_gradient, rig.Get(addend)));
     rig.Expect(backward.in_gradient, oracle::Sum(in_gradient, rig.Get(addend)));
     rig.Expect(
-        backward.gain_gradient,
-        gain_gradient = oracle::Sum(oracle::ColumnSums(times(incoming, unit)), gain_gradient));
+        backward.weight_gradient,
+        weight_gradient = oracle::Sum(oracle::ColumnSums(times(incoming, unit)), weight_gradient));
     rig.Expect(backward.bias_gradient,
                bias_gradient = oracle::Sum(oracle::ColumnSums(incoming), bias_gradient));
     backward.accumulate = true;
   }
   // As for frozen parameters.
-  backward.gain_gradient = {};
+  backward.weight_gradient = {};
   if (!centers) backward.bias_gradient = {};
   backward.addend = {};
   rig.device().Run(backward);

@@ -1,6 +1,5 @@
 #include "tests/sim/node.h"
 
-#include "common/overloaded.h"
 #include "common/spec/protocol.h"
 #include "common/spec/spec.h"
 
@@ -9,10 +8,6 @@ namespace {
 
 constexpr absl::Duration kPollInterval = absl::Milliseconds(60);
 constexpr absl::Duration kKeepalive = absl::Seconds(8);
-
-const worker::v1::Plan& PlanOf(const protocol::Effect& effect) {
-  return std::get<protocol::Run>(effect).plan;
-}
 
 auto KeyOf(const worker::v1::TaskId& task) {
   return std::tuple(task.job_id(), task.generation(), task.sequence());
@@ -27,7 +22,10 @@ void SetResult(const Status& status, worker::v1::Report& report) {
 }  // namespace
 
 Node::Node(World& world, Daemon& daemon, Collectives& collectives, const std::string& name)
-    : world_(world), daemon_(daemon), collectives_(collectives) {
+    : world_(world),
+      daemon_(daemon),
+      collectives_(collectives),
+      agent_(*this, "", [this](const worker::v1::ConnectRequest& message) { Send(message); }) {
   hello_.set_protocol_version(kProtocolVersion);
   hello_.mutable_worker()->set_name(name);
   Connect();
@@ -78,21 +76,19 @@ void Node::Receive(std::function<void()> work) {
 }
 
 void Node::Connect() {
-  worker::v1::Hello hello = hello_;
-  if (const auto rejoin_info = session_.rejoin_info();
-      rejoin_info && world_.bug != Bug::kHidesRejoinInfo)
-    *hello.mutable_rejoin_info() = *rejoin_info;
+  const worker::v1::Hello hello =
+      world_.bug == Bug::kHidesRejoinInfo ? hello_ : agent_.Introduce(hello_);
   if (world_.now() >= reachable_) {
     stream_ =
         daemon_.Accept(hello, [this](const std::string& job) -> std::optional<Referee::Replica> {
-          const std::optional<worker::v1::RejoinInfo> rejoin_info = session_.rejoin_info();
-          if (!alive_ || job != job_ || !rejoin_info || !weights_) return std::nullopt;
-          return Referee::Replica{*weights_, rejoin_info->task().generation()};
+          const worker::v1::Hello kept = agent_.Introduce({});
+          if (!alive_ || job != job_ || !kept.has_rejoin_info() || !weights_) return std::nullopt;
+          return Referee::Replica{*weights_, kept.rejoin_info().task().generation()};
         });
   }
   if (!stream_) return Later(world_.UpTo(absl::Seconds(1)), [this] { Connect(); });
   stream_->down->on_message = [this](const worker::v1::ConnectResponse& message) {
-    Receive([this, message] { OnDirective(message.directive()); });
+    Receive([this, message] { OnMessage(message); });
   };
   stream_->down->on_end = [this](const Status& why) { Receive([this, why] { OnEnd(why); }); };
 }
@@ -100,85 +96,69 @@ void Node::Connect() {
 void Node::OnEnd(const Status& why) {
   if (why.ok()) return Kill();
   stream_.reset();
-  ++connection_;
-  CarryOut(session_.OnDisconnected());
+  agent_.OnDisconnected();
   const absl::Duration busy =
       absl::IsDeadlineExceeded(why) ? device_ready_ - world_.now() : absl::ZeroDuration();
   Later(std::max(busy, absl::Milliseconds(100)), [this] { Connect(); });
 }
 
-void Node::OnDirective(const worker::v1::Directive& directive) {
-  std::vector<protocol::Effect> effects = session_.OnDirective(directive);
-  if (world_.bug == Bug::kAppliesRepeats && directive.has_decision() && effects.empty() && weights_)
-    effects.emplace_back(protocol::Settle{directive.decision()});
-  CarryOut(std::move(effects));
+void Node::OnMessage(const worker::v1::ConnectResponse& message) {
+  const int64_t before = answers_;
+  agent_.OnMessage(message);
+  if (world_.bug == Bug::kAppliesRepeats && message.directive().has_decision() &&
+      answers_ == before && weights_)
+    Settle(message.directive().decision());
 }
 
 void Node::Beat() {
-  if (draining_ && !session_.is_member()) return Kill();
-  worker::v1::ConnectRequest message;
-  message.mutable_heartbeat()->set_activity(activity_);
-  message.mutable_heartbeat()->set_waiting(!device_.empty() &&
-                                           device_.front().waited > absl::ZeroDuration());
-  message.mutable_heartbeat()->set_draining(draining_);
-  Send(message);
-  Later(absl::Seconds(1), [this] { Beat(); });
+  if (draining_ && !agent_.Drain()) return Kill();
+  Later(agent_.Beat(), [this] { Beat(); });
 }
 
-void Node::Send(const worker::v1::ConnectRequest& message) const {
+void Node::Send(const worker::v1::ConnectRequest& message) {
+  ++answers_;
   if (stream_) stream_->up->Send(message);
-}
-
-void Node::CarryOut(std::vector<protocol::Effect> effects) {
-  for (protocol::Effect& effect : effects) {
-    if (const auto* reply = std::get_if<protocol::Reply>(&effect)) {
-      worker::v1::ConnectRequest message;
-      *message.mutable_report() = reply->report;
-      Send(message);
-      continue;
-    }
-    const auto* run = std::get_if<protocol::Run>(&effect);
-    if (run != nullptr ? run->plan.has_form() : !std::holds_alternative<protocol::Settle>(effect))
-      ++rendezvous_;
-    device_.push_back({std::move(effect), connection_, rendezvous_});
-    if (device_.size() == 1) Later(world_.UpTo(absl::Milliseconds(150)), [this] { Pump(); });
-  }
 }
 
 // The device.
 
+void Node::Enqueue(Work work) {
+  ++answers_;
+  device_.push_back(std::move(work));
+  if (device_.size() == 1) Later(world_.UpTo(absl::Milliseconds(150)), [this] { Pump(); });
+}
+
 void Node::Pump() {
   if (world_.now() < device_ready_) return Later(device_ready_ - world_.now(), [this] { Pump(); });
   Work& work = device_.front();
-  std::vector<protocol::Effect> effects;
-  if (const auto* settle = std::get_if<protocol::Settle>(&work.effect)) {
-    Settle(settle->decision);
-  } else if (std::holds_alternative<protocol::Drop>(work.effect)) {
+  if (work.decision) {
+    Update(*work.decision);
+  } else if (!work.task) {
     weights_.reset();
-  } else if (std::holds_alternative<protocol::Run>(work.effect)) {
+  } else {
     worker::v1::Report report;
-    *report.mutable_task() = PlanOf(work.effect).id();
-    const std::optional<Status> status = Run(work, report);
+    *report.mutable_task() = work.task->plan.id();
+    const std::optional<Status> status = Perform(work, report);
     if (!status) {
+      if (!work.waiting) work.waiting.reset(new auto(work.task->rendezvous->Waiting()));
       // The longer it has waited, the less often it looks.
       const absl::Duration pause =
           std::min(kPollInterval + work.waited / 4, absl::Milliseconds(400));
       work.waited += pause;
       return Later(pause, [this] { Pump(); });
     }
-    if (PlanOf(work.effect).wants_digest() && weights_)
+    if (work.task->plan.wants_digest() && weights_)
       report.set_digest(weights_->bits + weights_->part.begin + weights_->part.end);
     if (update_checksum_) report.set_update_checksum(*update_checksum_);
     SetResult(*status, report);
-    if (work.connection == connection_) effects = session_.OnFinished(std::move(report));
+    work.task->on_finished(std::move(report));
   }
   ++activity_;
   device_.pop_front();
   if (!device_.empty()) Later(world_.UpTo(absl::Milliseconds(150)), [this] { Pump(); });
-  CarryOut(std::move(effects));
 }
 
-void Node::Settle(const worker::v1::Decision& decision) {
+void Node::Update(const worker::v1::Decision& decision) {
   worker::v1::Decision taken = decision;
   if (world_.bug == Bug::kAppliesAnyVerdict) taken.set_verdict(v1::VERDICT_APPLY);
   if (taken.verdict() != v1::VERDICT_APPLY) return;
@@ -189,8 +169,8 @@ void Node::Settle(const worker::v1::Decision& decision) {
   world_.referee.OnReplica(job_, *weights_);
 }
 
-std::optional<Status> Node::Run(Work& work, worker::v1::Report& report) {
-  const worker::v1::Plan& plan = PlanOf(work.effect);
+std::optional<Status> Node::Perform(Work& work, worker::v1::Report& report) {
+  const worker::v1::Plan& plan = work.task->plan;
   if (plan.has_form()) return Form(work, report);
   Referee::Require(weights_ && job_ == plan.id().job_id(), "a task came for no replica");
   if ((plan.has_train() || plan.has_evaluate()) && std::exchange(data_spoilt_, false))
@@ -212,8 +192,8 @@ std::optional<Status> Node::Run(Work& work, worker::v1::Report& report) {
 
 // It may end well on some ranks and badly on others.
 std::optional<Status> Node::Meet(Work& work, const Gradient& own) {
-  auto& ranks = collectives_[KeyOf(PlanOf(work.effect).id())];
-  if (work.rendezvous != rendezvous_) return absl::UnavailableError("the generation has ended");
+  auto& ranks = collectives_[KeyOf(work.task->plan.id())];
+  if (work.task->rendezvous->cancelled()) return absl::UnavailableError("the generation has ended");
   ranks.try_emplace(form_.rank(), weights_.value_or(Weights()), own);
   if (world_.stormy && form_.size() > 1 && world_.Below(400) == 0)
     return absl::UnavailableError("a peer was lost");
@@ -221,7 +201,7 @@ std::optional<Status> Node::Meet(Work& work, const Gradient& own) {
 }
 
 std::optional<Status> Node::Form(Work& work, worker::v1::Report& report) {
-  const worker::v1::Plan& plan = PlanOf(work.effect);
+  const worker::v1::Plan& plan = work.task->plan;
   form_ = plan.form();
   job_ = plan.id().job_id();
   role_ = ParallelRank::Of(form_.spec(), form_.rank(), form_.size());
@@ -249,7 +229,7 @@ std::optional<Status> Node::Form(Work& work, worker::v1::Report& report) {
 }
 
 std::optional<Status> Node::Train(Work& work, worker::v1::Report& report) {
-  const worker::v1::Plan& plan = PlanOf(work.effect);
+  const worker::v1::Plan& plan = work.task->plan;
   Referee::Require(plan.train().step() == weights_->step + 1,
                    "step {} was planned for a replica at step {}", plan.train().step(),
                    weights_->step);
@@ -291,20 +271,18 @@ Status Node::Export(const worker::v1::SaveTask& task) {
 }
 
 Status Node::Snapshot(const Work& work, worker::v1::Report& report) {
-  const worker::v1::SaveTask& task = PlanOf(work.effect).snapshot();
+  const worker::v1::SaveTask& task = work.task->plan.snapshot();
   const std::string file = fmt::format("shard-{}", form_.rank());
   report.mutable_saved()->add_shards()->set_file(file);
   // Else memory is tight.
   if (!task.background() || world_.Chance(20))
     return world_.volume.Write(task.staging(), file, *weights_);
-  worker::v1::ConnectRequest written;
-  *written.mutable_written() = report;
-  Later(world_.UpTo(absl::Seconds(1)),
-        [=, this, copy = *weights_, connection = connection_]() mutable {
-          if (world_.bug == Bug::kSnapshotsLiveWeights) copy = weights_.value_or(copy);
-          SetResult(world_.volume.Write(task.staging(), file, copy), *written.mutable_written());
-          if (connection == connection_) Send(written);
-        });
+  Later(world_.UpTo(absl::Seconds(1)), [=, this, copy = *weights_, written = report,
+                                        on_written = work.task->on_written]() mutable {
+    if (world_.bug == Bug::kSnapshotsLiveWeights) copy = weights_.value_or(copy);
+    SetResult(world_.volume.Write(task.staging(), file, copy), written);
+    on_written(written);
+  });
   if (world_.bug == Bug::kCommitsUnwritten) return OkStatus();
   report.mutable_saved()->Clear();
   report.mutable_saved()->set_pending(true);

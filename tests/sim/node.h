@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "tests/sim/daemon.h"
-#include "worker/agent/session.h"
+#include "worker/agent/agent.h"
 
 namespace halfstep::sim {
 
@@ -13,8 +13,8 @@ namespace halfstep::sim {
 using Collectives = std::map<std::tuple<std::string, int64_t, int64_t>,
                              std::map<int, std::pair<Weights, Gradient>>>;
 
-// One worker process: the real Session, in a shell with a device that takes time.
-class Node {
+// One worker process: the real Agent, with an engine whose device takes virtual time.
+class Node final : Engine {
  public:
   Node(World& world, Daemon& daemon, Collectives& collectives, const std::string& name);
   Node(const Node&) = delete;
@@ -37,28 +37,34 @@ class Node {
   void SpoilData() { data_spoilt_ = true; }
 
  private:
+  // A task, a decision, or with neither, the dropping of the replica.
   struct Work {
-    protocol::Effect effect;
-    int connection = 0;
-    int rendezvous = 0;
+    std::optional<Task> task;
+    std::optional<worker::v1::Decision> decision;
     absl::Duration waited;
+    std::shared_ptr<void> waiting;  // Tells the task's rendezvous that it waits for peers.
   };
+
+  void Run(Task task) override { Enqueue({.task = std::move(task)}); }
+  void Settle(const worker::v1::Decision& decision) override { Enqueue({.decision = decision}); }
+  void Drop() override { Enqueue({}); }
+  Activity activity() const override { return {activity_}; }
 
   // Runs it later unless the process has died, and not while it is frozen.
   void Later(absl::Duration delay, std::function<void()> work);
-  // Likewise at once, and in order.
+  // As Later, but at once and in order.
   void Receive(std::function<void()> work);
   void Connect();
   void OnEnd(const Status& why);
-  void OnDirective(const worker::v1::Directive& directive);
+  void OnMessage(const worker::v1::ConnectResponse& message);
   void Beat();
-  void Send(const worker::v1::ConnectRequest& message) const;
-  void CarryOut(std::vector<protocol::Effect> effects);
+  void Send(const worker::v1::ConnectRequest& message);
+  void Enqueue(Work work);
 
   void Pump();
-  void Settle(const worker::v1::Decision& decision);
+  void Update(const worker::v1::Decision& decision);
   // None while it waits for its peers.
-  std::optional<Status> Run(Work& work, worker::v1::Report& report);
+  std::optional<Status> Perform(Work& work, worker::v1::Report& report);
   std::optional<Status> Form(Work& work, worker::v1::Report& report);
   std::optional<Status> Train(Work& work, worker::v1::Report& report);
   std::optional<Status> Meet(Work& work, const Gradient& own);
@@ -70,7 +76,6 @@ class Node {
   Daemon& daemon_;
   Collectives& collectives_;
   worker::v1::Hello hello_;
-  protocol::Session session_;
   std::optional<Stream> stream_;
   std::deque<std::function<void()>> inbox_;
   bool alive_ = true;
@@ -78,8 +83,7 @@ class Node {
   bool data_spoilt_ = false;
   absl::Time thaw_;
   absl::Time reachable_;
-  int connection_ = 0;
-  int rendezvous_ = 0;
+  int64_t answers_ = 0;  // How often the agent has sent a message or called the engine.
 
   std::deque<Work> device_;
   absl::Time device_ready_;
@@ -90,6 +94,7 @@ class Node {
   std::optional<Weights> weights_;
   Gradient gradient_;
   std::optional<uint64_t> update_checksum_;
+  Agent agent_;
 };
 
 }  // namespace halfstep::sim

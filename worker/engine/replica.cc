@@ -49,7 +49,7 @@ Status Replica::Join(const worker::v1::FormTask& form,
                      const std::shared_ptr<Rendezvous>& rendezvous, const std::string& host,
                      worker::v1::Formed& result) {
   ParameterStore& store = *workload_.store;
-  team_.reset();
+  groups_.reset();
   // The task that ended the last generation may have run out of memory.
   if (form.keep_replica() && !device_.status().ok()) workload_.trainer->RecoverFromShortage();
   if (form.has_checkpoint()) {
@@ -64,8 +64,8 @@ Status Replica::Join(const worker::v1::FormTask& form,
                    rank, size, host);
   };
   HS_ASSIGN_OR_RETURN(
-      team_, ProcessGroups::Connect(ParallelRank::Of(form.spec(), form.rank(), form.size()),
-                                    store.layout().sharing(), connect));
+      groups_, ProcessGroups::Connect(ParallelRank::Of(form.spec(), form.rank(), form.size()),
+                                      store.layout().sharing(), connect));
   GreetNeighbours();
   if (form.has_peer_rank()) TransferState(form);
   // A replica that is kept must not forget a weight that its last update held back.
@@ -76,14 +76,15 @@ Status Replica::Join(const worker::v1::FormTask& form,
 // NCCL allocates for a send or a receive when it is first made, so that happens here and not in the
 // middle of a step.
 void Replica::GreetNeighbours() {
-  const StageTransport* relay = workload_.trainer->transport();
-  if (relay == nullptr) return;
+  const StageTransport* transport = workload_.trainer->transport();
+  if (transport == nullptr) return;
   const Array out = device_.Allocate(DType::kF32, 1, 1);
   const Array in = device_.Allocate(DType::kF32, 1, 1);
   device_.Zero(out);
-  const ParallelRank& role = team_->parallel();
-  for (const int peer : {role.stage - 1, role.stage + 1}) {
-    if (peer >= 0 && peer < role.stages) relay->Exchange(team_->pipeline(), peer, {out}, {in});
+  const ParallelRank& parallel = groups_->parallel();
+  for (const int peer : {parallel.stage - 1, parallel.stage + 1}) {
+    if (peer >= 0 && peer < parallel.stages)
+      transport->Exchange(groups_->pipeline(), peer, {out}, {in});
   }
 }
 
@@ -91,10 +92,10 @@ Status Replica::Describe(worker::v1::Formed& result) {
   uint64_t frozen = workload_.store->frozen().fingerprint();
   const Array sum = device_.UploadRow<uint64_t>(DType::kI64, {&frozen, 1});
   HS_RETURN_IF_ERROR(device_.status());
-  team_->pipeline().AllReduce(sum);
-  team_->pipeline().Join();
+  groups_->pipeline().AllReduce(sum);
+  groups_->pipeline().Join();
   HS_RETURN_IF_ERROR(device_.Download(sum, std::as_writable_bytes(std::span(&frozen, 1))));
-  HS_RETURN_IF_ERROR(team_->status());
+  HS_RETURN_IF_ERROR(groups_->status());
   frozen_fingerprint_ = frozen;
   if (frozen != 0) result.set_frozen_fingerprint(fmt::format("{:016x}", frozen));
   const int64_t trained = workload_.model->CountParameters(/*frozen=*/false);
@@ -123,18 +124,18 @@ void Replica::TransferState(const worker::v1::FormTask& form) {
   for (const Tensor& buffer : workload_.store->StateBuffers()) {
     const int64_t pieces = buffer.bytes() / spare.bytes();
     for (int64_t piece = 0; piece < pieces; ++piece) {
-      team_->data_parallel().Broadcast(
+      groups_->data_parallel().Broadcast(
           spectator ? spare : buffer.Columns(Share(buffer.columns, pieces, piece)),
-          form.peer_rank() % team_->parallel().dp_size);
+          form.peer_rank() % groups_->parallel().dp_size);
     }
   }
-  team_->data_parallel().Join();
+  groups_->data_parallel().Join();
   // The gaps between parameters are summed with the rest, and must stay zero.
   if (spectator) device_.Zero(spare);
 }
 
 Status Replica::Run(const worker::v1::Plan& plan, worker::v1::Report& report) {
-  if (!team_) return absl::InternalError("a task came before its generation had formed");
+  if (!groups_) return absl::InternalError("a task came before its generation had formed");
   if (plan.has_train()) return Train(plan.train(), *report.mutable_trained());
   if (plan.has_evaluate() && (workload_.valid != nullptr || plan.evaluate().training_samples() > 0))
     return Evaluate(plan.evaluate(), *report.mutable_evaluated());
@@ -156,7 +157,7 @@ Status Replica::ReportChecks(const worker::v1::Plan& plan, worker::v1::Report& r
   if (check.written) report.set_update_checksum(*check.written);
   report.set_state_damaged(check.damaged);
   // A replica that has copies is compared with them by its digest, which may show a cheaper cure.
-  if (saves && team_ && team_->parallel().dp_size == team_->parallel().shards()) {
+  if (saves && groups_ && groups_->parallel().dp_size == groups_->parallel().shards()) {
     HS_ASSIGN_OR_RETURN(const bool drifted, store.HasFrozenDrift());
     report.set_state_damaged(check.damaged || drifted);
   }
@@ -168,11 +169,11 @@ Status Replica::Train(const worker::v1::TrainTask& task, worker::v1::Trained& re
   spec_.mutable_batch()->set_micro_size(task.micro_size());
   if (task.recompute()) spec_.mutable_model()->set_recompute(true);
   device_.FailAllocation(std::exchange(unreported_shortage_, OkStatus()));
-  Status status = workload_.trainer->Train(task, *workload_.train, *team_, result);
+  Status status = workload_.trainer->Train(task, *workload_.train, *groups_, result);
   result.mutable_timings()->set_peak_flops(peak_flops_);
-  if (const Status team = team_->status(); !status.ok() && absl::IsResourceExhausted(team)) {
-    unreported_shortage_ = team;
-    return absl::UnavailableError(team.message());
+  if (const Status peers = groups_->status(); !status.ok() && absl::IsResourceExhausted(peers)) {
+    unreported_shortage_ = peers;
+    return absl::UnavailableError(peers.message());
   }
   if (!absl::IsResourceExhausted(status)) return status;
   result.Clear();
@@ -209,15 +210,15 @@ Status Replica::Evaluate(const worker::v1::EvaluateTask& task, worker::v1::Score
 }
 
 Decoder::Stage Replica::DecoderStage() const {
-  const StageTransport* relay = workload_.trainer->transport();
-  return {workload_.store->layout().segments, relay,
-          relay == nullptr ? nullptr : &team_->pipeline()};
+  const StageTransport* transport = workload_.trainer->transport();
+  return {workload_.store->layout().segments, transport,
+          transport == nullptr ? nullptr : &groups_->pipeline()};
 }
 
 Status Replica::Score(const worker::v1::EvaluateTask& task, worker::v1::Scores& result) {
   if (task.training_samples() > 0)
-    return workload_.trainer->Evaluate(task, *workload_.train, *team_, result);
-  HS_RETURN_IF_ERROR(workload_.trainer->Evaluate(task, *workload_.valid, *team_, result));
+    return workload_.trainer->Evaluate(task, *workload_.train, *groups_, result);
+  HS_RETURN_IF_ERROR(workload_.trainer->Evaluate(task, *workload_.valid, *groups_, result));
   if (!workload_.beams) return OkStatus();
   BeamOptions beams = *workload_.beams;
   if (task.sample_limit() > 0) beams.max_sentences = task.sample_limit();
@@ -226,11 +227,11 @@ Status Replica::Score(const worker::v1::EvaluateTask& task, worker::v1::Scores& 
   const StatusOr<std::string> lines = [&] {
     Decoder decoder(device_, *workload_.model, *FindRecipe(task.recipe()), DecoderStage());
     return ScoreTranslations(device_, decoder, beams, *workload_.codec, *workload_.valid_examples,
-                             team_->data_parallel(),
-                             team_->parallel().stage == 0 ? result : repeated);
+                             groups_->data_parallel(),
+                             groups_->parallel().stage == 0 ? result : repeated);
   }();
   device_.Trim();
-  if (!lines.ok() || team_->parallel().rank() != 0 || task.hypotheses().empty())
+  if (!lines.ok() || groups_->parallel().rank() != 0 || task.hypotheses().empty())
     return lines.status();
   // The scores stand without them, and a full disk must not stop the job.
   Status saved = sandbox_.Locate(task.hypotheses()).status();
@@ -241,17 +242,17 @@ Status Replica::Score(const worker::v1::EvaluateTask& task, worker::v1::Scores& 
 }
 
 Status Replica::Sample(const worker::v1::SampleTask& task, v1::Generated& result) {
-  HS_ASSIGN_OR_RETURN(const Recipe* recipe, workload_.trainer->UseRecipe(task.recipe(), *team_));
+  HS_ASSIGN_OR_RETURN(const Recipe* recipe, workload_.trainer->UseRecipe(task.recipe(), *groups_));
   HS_RETURN_IF_ERROR(device_.Synchronize());
-  HS_RETURN_IF_ERROR(team_->status());
-  if (team_->parallel().dp_rank != 0) return OkStatus();
+  HS_RETURN_IF_ERROR(groups_->status());
+  if (groups_->parallel().dp_rank != 0) return OkStatus();
   const StatusOr<std::vector<std::string>> texts = [&] {
     Decoder decoder(device_, *workload_.model, *recipe, DecoderStage());
     return workload_.prompts->Answer(decoder, [] { return true; });
   }();
   workload_.trainer->Release();
   // Other stages would be left waiting, unless it is the logits that they all have.
-  if (team_->parallel().stages > 1 && !absl::IsAborted(texts.status()))
+  if (groups_->parallel().stages > 1 && !absl::IsAborted(texts.status()))
     HS_RETURN_IF_ERROR(texts.status());
   if (texts.ok()) result.mutable_texts()->Assign(texts->begin(), texts->end());
   result.set_failure(Message(texts.status()));
@@ -259,10 +260,10 @@ Status Replica::Sample(const worker::v1::SampleTask& task, v1::Generated& result
 }
 
 Status Replica::Export(const worker::v1::SaveTask& task, worker::v1::Saved& saved) {
-  if (team_->parallel().rank() != 0) return OkStatus();
+  if (groups_->parallel().rank() != 0) return OkStatus();
   HS_ASSIGN_OR_RETURN(const WeightSource source, MeanOf(task.average()));
   // Before its first step, the source has what a model that is split would.
-  const bool on_device = task.average().empty() && team_->parallel().parts() == 1;
+  const bool on_device = task.average().empty() && groups_->parallel().parts() == 1;
   HS_ASSIGN_OR_RETURN(
       const std::vector<v1::ExportedFile> files,
       ExportModel(device_, *workload_.model, source,
@@ -279,11 +280,11 @@ Status Replica::Save(const worker::v1::Plan& plan, worker::v1::Saved& saved) {
   if (!plan.snapshot().background()) workload_.trainer->Release();
   HS_RETURN_IF_ERROR(store.CheckFinite());
   if (plan.has_export_()) return Export(plan.export_(), saved);
-  const ParallelRank& role = team_->parallel();
-  CheckpointShare share(device_, store.StateTensors(), role.sharded ? 0 : role.dp_rank,
-                        role.dp_size / role.shards(), role.rank());
+  const ParallelRank& parallel = groups_->parallel();
+  CheckpointShare share(device_, store.StateTensors(), parallel.sharded ? 0 : parallel.dp_rank,
+                        parallel.dp_size / parallel.shards(), parallel.rank());
   // The other workers on this machine see the same free memory, and want it at the same moment.
-  const int64_t wanted_bytes = share.bytes() * std::min(role.size(), kMaxWorkersOnAMachine);
+  const int64_t wanted_bytes = share.bytes() * std::min(parallel.size(), kMaxWorkersOnAMachine);
   if (plan.snapshot().background() && wanted_bytes < AvailableMemoryBytes() / 2) {
     saved.set_pending(share.Detach().ok());
     if (saved.pending()) {

@@ -57,7 +57,7 @@ class Replica {
   // NCCL's running out of memory ends the generation. The next generation's first attempt reports
   // it as any other lack of memory, so that the coordinator makes the step smaller.
   Status unreported_shortage_;
-  std::optional<ProcessGroups> team_;  // Last, as it may still be using the buffers.
+  std::optional<ProcessGroups> groups_;  // Last, as it may still be using the buffers.
 };
 
 }  // namespace halfstep

@@ -240,46 +240,47 @@ Variable Linear(Tape& tape, const Variable& x, const Affine& affine, const Varia
 }
 
 Variable Normalize(Tape& tape, const Variable& x, const Normalizer& normalizer, DType dtype) {
-  const auto& [name, gain, bias, epsilon] = normalizer;
+  const auto& [name, weight, bias, epsilon] = normalizer;
   Variable y = tape.NewVariable(name, dtype, x.value.rows, x.value.columns,
-                                tape.Wants(x.slot) || IsTrained(gain) || IsTrained(bias));
+                                tape.Wants(x.slot) || IsTrained(weight) || IsTrained(bias));
   const Array statistics = tape.device().Allocate(DType::kF32, x.value.rows, 2);
   tape.device().Run(
       kernels::Norm{.in = x.value,
-                    .gain = gain->In(tape.recipe().stream),
+                    .weight = weight->In(tape.recipe().stream),
                     .bias = bias == nullptr ? Tensor{} : bias->In(tape.recipe().stream),
                     .epsilon = epsilon,
                     .centers = bias != nullptr,
                     .out = y.value,
                     .statistics = statistics});
   tape.Record(y, [&tape, x, normalizer, statistics](const Array& dy) {
-    const WideGradient gains(tape, normalizer.gain);
+    const WideGradient gains(tape, normalizer.weight);
     const WideGradient biases(tape, normalizer.bias);
     const auto [addend, dx, monitor] = tape.WriteGradient(x.slot);
-    tape.device().Run(kernels::NormBackward{.in = x.value,
-                                            .gain = normalizer.gain->In(tape.recipe().stream),
-                                            .centers = normalizer.bias != nullptr,
-                                            .statistics = statistics,
-                                            .out_gradient = dy,
-                                            .addend = addend,
-                                            .in_gradient = dx,
-                                            .gain_gradient = gains.out(),
-                                            .bias_gradient = biases.out(),
-                                            .accumulate = gains.accumulate() || biases.accumulate(),
-                                            .monitor = monitor});
+    tape.device().Run(
+        kernels::NormBackward{.in = x.value,
+                              .weight = normalizer.weight->In(tape.recipe().stream),
+                              .centers = normalizer.bias != nullptr,
+                              .statistics = statistics,
+                              .out_gradient = dy,
+                              .addend = addend,
+                              .in_gradient = dx,
+                              .weight_gradient = weights.out(),
+                              .bias_gradient = biases.out(),
+                              .accumulate = weights.accumulate() || biases.accumulate(),
+                              .monitor = monitor});
   });
   return y;
 }
 
 Variable NormalizeHeads(Tape& tape, const Variable& x, const Normalizer& normalizer) {
-  Parameter* weight = normalizer.gain;
+  Parameter* weight = normalizer.weight;
   const HeadParts parts(x.value, weight->elements());
   Variable y = tape.NewVariable(normalizer.name, x.value.dtype, x.value.rows, x.value.columns,
                                 tape.Wants(x.slot) || IsTrained(weight));
   const Array statistics = tape.device().Allocate(DType::kF32, parts.count * parts.rows, 2);
   for (int64_t part = 0; part < parts.count; ++part) {
     tape.device().Run(kernels::Norm{.in = parts.Of(x.value, part),
-                                    .gain = weight->In(tape.recipe().stream),
+                                    .weight = weight->In(tape.recipe().stream),
                                     .epsilon = normalizer.epsilon,
                                     .centers = false,
                                     .out = parts.Of(y.value, part),
@@ -290,13 +291,13 @@ Variable NormalizeHeads(Tape& tape, const Variable& x, const Normalizer& normali
     const auto [addend, dx, monitor] = tape.WriteGradient(x.slot);
     for (int64_t part = 0; part < parts.count; ++part) {
       tape.device().Run(kernels::NormBackward{.in = parts.Of(x.value, part),
-                                              .gain = weight->In(tape.recipe().stream),
+                                              .weight = weight->In(tape.recipe().stream),
                                               .centers = false,
                                               .statistics = statistics.Rows(parts.RowsOf(part)),
                                               .out_gradient = parts.Of(dy, part),
                                               .addend = parts.Of(addend, part),
                                               .in_gradient = parts.Of(dx, part),
-                                              .gain_gradient = sums.out(),
+                                              .weight_gradient = sums.out(),
                                               .accumulate = sums.accumulate() || part > 0,
                                               .monitor = monitor});
     }

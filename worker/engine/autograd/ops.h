@@ -40,7 +40,7 @@ Variable Linear(Tape& tape, const Variable& x, const Affine& affine,
 // The parameters of a LayerNorm or an RMSNorm, which the model owns.
 struct Normalizer {
   std::string_view name;
-  Parameter* gain = nullptr;
+  Parameter* weight = nullptr;
   Parameter* bias = nullptr;  // Null selects RMS normalisation.
   float epsilon = 0;
 };

@@ -62,7 +62,7 @@ Variable Linear::AddTo(Tape& tape, const Variable& residual, const Variable& x,
 
 Norm::Norm(Model& model, const std::string& name, int64_t size, double epsilon, Kind kind)
     : normalizer_{.name = model.Name(name),
-                  .gain = &model.Declare(name + ".weight", {size}, {.mean = 1}),
+                  .weight = &model.Declare(name + ".weight", {size}, {.mean = 1}),
                   .bias = kind == Kind::kRms ? nullptr : &model.Declare(name + ".bias", {size}, {}),
                   .epsilon = static_cast<float>(epsilon)} {}
 

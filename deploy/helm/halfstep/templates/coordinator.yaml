@@ -32,6 +32,8 @@ spec:
       annotations: {{ toJson $values.podAnnotations }}
     spec:
       {{- include "halfstep.pod" (list . $values) | nindent 6 }}
+      # On SIGTERM it checkpoints the running jobs, so that an upgrade loses no step.
+      terminationGracePeriodSeconds: {{ int .Values.workers.gracePeriodSeconds }}
       containers:
         - name: coordinator
           {{- include "halfstep.container" (list . (list) "metrics") | nindent 10 }}
@@ -48,6 +50,7 @@ spec:
             {{- end }}
             - --heartbeat-timeout={{ int $values.heartbeatTimeoutSeconds }}
             - --reconnect-timeout={{ int $values.reconnectTimeoutSeconds }}
+            - --drain-timeout={{ int .Values.workers.gracePeriodSeconds }}
             - --rate-limit={{ int .Values.security.callsPerSecond }}
             - --log-format={{ .Values.logFormat }}
             {{- if .Values.security.enabled }}
