@@ -48,7 +48,7 @@ class SafetensorsReader {
   // Receives the `bytes` of a tensor that start at `offset` within the tensor.
   using Sink = std::function<Status(int64_t offset, std::span<const std::byte> bytes)>;
 
-  // What to do about a tensor of a type that is no DType.
+  // What to do about a tensor whose element type DType lacks, such as a boolean mask.
   enum class OtherTypes : uint8_t { kRefuse, kList };
 
   // Opens `path` and reads its header. Returns kDataLoss if the header is malformed or does not fit

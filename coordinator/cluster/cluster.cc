@@ -304,11 +304,12 @@ void Cluster::OnTick(Context& context) {
 bool Cluster::Suspend(Context& context) {
   bool saved = true;
   for (Job* job : jobs_.Queue()) {
-    job->Handle(context, [](Transaction& tx) { tx.job.suspended = true; });
+    job->Handle(context, [](Transaction& tx) {
+      // A checkpoint that failed earlier is owed again, since this is the last chance.
+      if (!std::exchange(tx.job.suspended, true)) tx.job.checkpointer.SetFailedStep(0);
+    });
     Reclaim(*job, jobs_, workers_);
-    const JobFacts facts = job->parts().Facts();
-    saved &= !OwesFiles(facts) && !facts.checkpoint_under_way && !facts.disk_busy &&
-             !(facts.task_running && facts.holds_state);
+    saved &= IsSafeToExit(job->parts().Facts());
   }
   return saved;
 }

@@ -1,4 +1,5 @@
-// Moves workers between jobs and probes, as the scheduler decides.
+// Moves workers between jobs and probes, as the scheduler decides. A probe is a short trial that
+// stores nothing, such as `halfstep verify` or `halfstep doctor`.
 #pragma once
 
 #include "coordinator/cluster/job_table.h"

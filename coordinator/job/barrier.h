@@ -48,6 +48,8 @@ class Barrier {
   worker::v1::TaskId NextTask() const { return TaskOf(task_.generation(), task_.sequence() + 1); }
   // The name of a task of this job.
   worker::v1::TaskId TaskOf(int64_t generation, int64_t sequence) const;
+  // Whether the task that it is collecting reports on is an attempt.
+  bool collects_attempt() const { return open_ && open_->plan.has_train(); }
   // While it is collecting: whether `rank` has reported.
   bool HasReported(int rank) const { return open_->reports[rank].has_task(); }
 

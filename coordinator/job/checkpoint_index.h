@@ -13,7 +13,8 @@ namespace halfstep::coordinator {
 // to let go. The folder is the truth, and the index is read from it whenever the job needs to load.
 //
 // The API shows a list of them, which changes only on Publish. So a job that cannot read its
-// folder, or whose resume is still on trial, goes on showing the checkpoints that it had.
+// folder, or whose workers have yet to accept a resume, goes on showing the checkpoints that it
+// had.
 //
 // Invariant: the published list is in rising order, and the best checkpoint is on it.
 class CheckpointIndex {
@@ -31,7 +32,8 @@ class CheckpointIndex {
   int64_t saved_step() const { return published_.empty() ? 0 : published_.back(); }
   // The steps of the checkpoints that are not known to be damaged.
   const std::set<int64_t>& steps() const { return steps_; }
-  // The checkpoint that early stopping counts as the best, or else the one of lowest_loss.
+  // The checkpoint that early stopping counts as the best, or else the one with the lowest
+  // validation loss.
   std::optional<int64_t> best() const;
   // Of the checkpoints that were validated on the newest one's data: the state of the first with
   // the lowest loss. Null if there is none.

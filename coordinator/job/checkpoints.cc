@@ -16,7 +16,8 @@ void OnCheckpointFailed(Transaction& tx, const PendingCheckpoint& failed, const 
       fmt::format("the checkpoint at step {} failed: {}", failed.step(), Message(status));
   const JobFacts facts = job.Facts();
   const bool is_latest = failed.step() == facts.step;
-  const bool lets_go = facts.cancel_pending || facts.ending || !facts.stayers_hold_state;
+  const bool lets_go =
+      facts.cancel_pending || facts.ending || facts.suspended || !facts.stayers_hold_state;
   if (lets_go && is_latest && facts.holds_state && !absl::IsAborted(status))
     return AwaitDisk(tx, why, v1::WARNING_KIND_CHECKPOINT_FAILED);
   job.checkpointer.SetFailedStep(failed.step());

@@ -17,6 +17,7 @@ void AddWorkerFacts(const JobParts& job, JobFacts& facts) {
   facts.awaiting_rejoin = job.rejoin.awaiting();
   facts.generation_stale = job.membership.state() == Membership::State::kStale;
   facts.task_running = job.barrier.state() == Barrier::State::kCollecting;
+  facts.attempt_running = job.barrier.collects_attempt();
   facts.holds_state = job.holds_state();
   facts.stayers_hold_state = job.membership.HoldsState(current, /*with_leavers=*/false);
   int stayers = 0;

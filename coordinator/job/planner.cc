@@ -130,4 +130,11 @@ bool HoldersMayLeave(const JobFacts& facts) {
   return facts.stayers_hold_state || !facts.holds_state || (facts.all_leaving && !OwesFiles(facts));
 }
 
+bool IsSafeToExit(const JobFacts& facts) {
+  if (facts.stopped) return true;
+  // Workers that have not come back yet may hold any number of steps.
+  if (facts.awaiting_rejoin || facts.checkpoint_under_way || facts.disk_busy) return false;
+  return !facts.attempt_running && !OwesSnapshot(facts);
+}
+
 }  // namespace halfstep::coordinator

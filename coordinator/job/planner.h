@@ -29,6 +29,7 @@ struct JobFacts {
   bool awaiting_rejoin = false;
   bool generation_stale = false;
   bool task_running = false;
+  bool attempt_running = false;    // That task is an attempt at a step.
   bool holds_state = true;         // Members have every part of the current state.
   bool stayers_hold_state = true;  // So do those that are not leaving.
   bool all_leaving = false;
@@ -112,5 +113,7 @@ bool OwesFiles(const JobFacts& facts);
 int WorkersNeeded(const JobFacts& facts);
 // Whether members that are leaving may go even if they have the current weights.
 bool HoldersMayLeave(const JobFacts& facts);
+// Whether no step would be lost if the coordinator exited now, and the workers never came back.
+bool IsSafeToExit(const JobFacts& facts);
 
 }  // namespace halfstep::coordinator

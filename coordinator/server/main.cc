@@ -101,6 +101,7 @@ void SaveRunningJobs(EventLoop& loop, absl::Duration timeout) {
       Log(Severity::kInfo, "checkpointing the running jobs; a second Ctrl-C stops at once");
     stop.Await(absl::Milliseconds(50));
     loop.OnTick();
+    MetricsServer::Pulse(false);
     if (!stop.demands() && absl::Now() < deadline) continue;
     return Log(Severity::kWarning,
                "some steps are in no checkpoint, and last only as long as their workers");

@@ -13,7 +13,8 @@ namespace halfstep::cuda {
 struct Architecture {
   int capability;              // 90 for sm_90.
   std::string_view name_part;  // The row is for cards whose name contains this.
-  // Operations of one multiprocessor in one cycle: in FP32, and on tensor cores with FP32 sums.
+  // Operations of one multiprocessor in one cycle: in FP32, and on tensor cores that multiply in
+  // FP16 and accumulate in FP32.
   int fp32_per_cycle;
   int tensor_per_cycle;
   // The clock that NVIDIA's tensor core figure assumes, if that is not the card's highest.
@@ -42,7 +43,8 @@ struct Card {
 };
 
 // Returns the row whose machine code `card` runs: the newest of its major version that is not above
-// it. Returns null for a card that runs the PTX instead.
+// it. Returns null if there is none. The driver then compiles the kernels for the card from PTX,
+// their portable form.
 constexpr const Architecture* FindArchitecture(const Card& card) {
   const Architecture* found = nullptr;
   for (const Architecture& row : kArchitectures) {

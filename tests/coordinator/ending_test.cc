@@ -21,6 +21,9 @@ class Ending : public ::testing::Test, protected FakeWorld {
   void RunUntilTask(bool (worker::v1::Plan::*is_task)() const) {
     RunUntil([&] { return (workers.at(1).plan.value_or(worker::v1::Plan()).*is_task)(); });
   }
+  bool Suspend() {
+    return Do([](Cluster& core, Context& context) { return core.Suspend(context); });
+  }
   const v1::Job& only() const { return job("job-1"); }
 };
 
@@ -87,13 +90,10 @@ TEST_F(Ending, ValidationTakesFewerSamplesUntilItFitsOrTheJobIsSaved) {
 
 TEST_F(Ending, ACoordinatorThatStopsSavesFirstSoThatOtherWorkersLoseNoStep) {
   Start("checkpoint {every_steps: 0}");
-  const auto suspend = [&] {
-    return Do([](Cluster& core, Context& context) { return core.Suspend(context); });
-  };
   EXPECT_EQ(only().activity(), "training");
-  EXPECT_FALSE(suspend());
+  EXPECT_FALSE(Suspend());
   RunAll();
-  EXPECT_TRUE(suspend());
+  EXPECT_TRUE(Suspend());
   EXPECT_THAT(only().checkpoints(), ElementsAre(4));
   Restart();
   Join();
@@ -102,6 +102,30 @@ TEST_F(Ending, ACoordinatorThatStopsSavesFirstSoThatOtherWorkersLoseNoStep) {
   EXPECT_EQ(only().state(), v1::JOB_STATE_SUCCEEDED);
   EXPECT_EQ(only().activity(), "");
   EXPECT_THAT(Steps(&v1::Event::attempt), ElementsAre(1, 2, 3, 4, 5, 6, 7, 8, 9, 10));
+}
+
+TEST_F(Ending, ACoordinatorThatStopsWaitsForRoomForItsCheckpoint) {
+  Start("checkpoint {every_steps: 0}");
+  EXPECT_FALSE(Suspend());
+  RunUntilTask(&worker::v1::Plan::has_snapshot);
+  Fail(1, StatusCode::kResourceExhausted);
+  Report(2, Finish(2));
+  EXPECT_FALSE(Suspend());
+  Pass(kSaveRetryInterval);
+  RunAll();
+  EXPECT_TRUE(Suspend());
+  EXPECT_THAT(only().checkpoints(), ElementsAre(4));
+}
+
+TEST_F(Ending, ACoordinatorThatStopsWaitsForWorkersThatHaveYetToComeBack) {
+  Start("checkpoint {every_steps: 0}");
+  Restart();
+  EXPECT_FALSE(Suspend());
+  Reconnect(1);
+  Reconnect(2);
+  RunAll();
+  EXPECT_TRUE(Suspend());
+  EXPECT_THAT(only().checkpoints(), ElementsAre(3));
 }
 
 TEST_F(Ending, BrokenWeightsReplaceNeitherTheModelNorTheLastCheckpoint) {

@@ -122,5 +122,15 @@ TEST(Planner, ChecksTheWeightsAndSavesThemBeforeTheExport) {
   });
 }
 
+TEST(Planner, AnExitIsSafeOnceEveryStepIsInACheckpoint) {
+  EXPECT_TRUE(IsSafeToExit({.step = 4, .saved_step = 4}));
+  EXPECT_TRUE(IsSafeToExit({.task_running = true, .step = 4, .saved_step = 4}));
+  EXPECT_TRUE(IsSafeToExit({.stopped = true, .step = 4}));
+  EXPECT_FALSE(IsSafeToExit({.step = 5, .saved_step = 4}));
+  EXPECT_FALSE(IsSafeToExit({.task_running = true, .attempt_running = true}));
+  EXPECT_FALSE(IsSafeToExit({.awaiting_rejoin = true, .holds_state = false}));
+  EXPECT_FALSE(IsSafeToExit({.checkpoint_under_way = true}));
+}
+
 }  // namespace
 }  // namespace halfstep::coordinator

@@ -49,7 +49,7 @@ double LossAndGradient(const std::string& recipe, float offset, std::vector<floa
   const worker::v1::Scores scores = TrainAlone(rank, task).scores();
   const Tensor of_head = named.at("lm_head.weight")->gradient;
   gradient.assign(of_head.RowAs<float>(), of_head.RowAs<float>() + of_head.elements());
-  return scores.loss_sum() / static_cast<double>(scores.tokens());
+  return scores.loss_sum() / scores.weight();
 }
 
 TEST(Logits, AnOffsetThatAllShareChangesNeitherTheLossNorItsGradient) {

@@ -78,8 +78,8 @@ TEST_P(Gpt2, LossAndEveryGradientMatch) {
   Fixture fixture(name(), WithRecipe(recipe()));
   const worker::v1::TrainTask task = Attempt(recipe(), 4, 3);
   const worker::v1::Scores scores = fixture.Train(task, 1).scores();
-  EXPECT_NEAR(scores.loss_sum() / static_cast<double>(scores.tokens()),
-              fixture.Expected("adamw/losses")[0], tolerance());
+  EXPECT_NEAR(scores.loss_sum() / scores.weight(), fixture.Expected("adamw/losses")[0],
+              tolerance());
   for (const auto& [parameter_name, parameter] : fixture.rank.Parameters()) {
     Matrix gradient = Download(fixture.rank.device, parameter->gradient);
     for (double& value : gradient.values) value /= task.loss_scale();

@@ -134,7 +134,7 @@ TEST(Trainer, ValidationIsNotSpoiltByLogitsThatAreAllFarFromZero) {
     task.set_micro_size(3);
     worker::v1::Scores scores;
     Must(rank.trainer.Evaluate(task, SevenSequences(), ProcessGroups(alone), scores));
-    return scores.loss_sum() / static_cast<double>(scores.tokens());
+    return scores.loss_sum() / scores.weight();
   };
   EXPECT_NEAR(loss("fp16"), loss("fp32"), 2e-4);
 }

@@ -43,7 +43,8 @@ struct HostBatch {
   HostTokens tokens;
   std::vector<int32_t> types;  // For a masked language model: one for each token.
   HostTokens source;           // For translation: a sequence for each of `tokens`.
-  // The places of the tokens that have a target, or none if all do. A dataset keeps to one way.
+  // The indices of the tokens that have a target. A dataset in which every token has one leaves
+  // this empty; any other fills it for all its samples.
   std::vector<int32_t> scored;
   std::vector<int32_t> targets;
   std::vector<int32_t> scratch;  // For a dataset to read a sample into.

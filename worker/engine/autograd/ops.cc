@@ -253,7 +253,7 @@ Variable Normalize(Tape& tape, const Variable& x, const Normalizer& normalizer, 
                     .out = y.value,
                     .statistics = statistics});
   tape.Record(y, [&tape, x, normalizer, statistics](const Array& dy) {
-    const WideGradient gains(tape, normalizer.weight);
+    const WideGradient weights(tape, normalizer.weight);
     const WideGradient biases(tape, normalizer.bias);
     const auto [addend, dx, monitor] = tape.WriteGradient(x.slot);
     tape.device().Run(

@@ -50,7 +50,7 @@ spec:
             {{- end }}
             - --heartbeat-timeout={{ int $values.heartbeatTimeoutSeconds }}
             - --reconnect-timeout={{ int $values.reconnectTimeoutSeconds }}
-            - --drain-timeout={{ int .Values.workers.gracePeriodSeconds }}
+            - --drain-timeout={{ max 1 (sub (int .Values.workers.gracePeriodSeconds) 10) }}
             - --rate-limit={{ int .Values.security.callsPerSecond }}
             - --log-format={{ .Values.logFormat }}
             {{- if .Values.security.enabled }}
