@@ -166,8 +166,10 @@ bool CheckLoadedInputs(Transaction& tx, const TaskOutcome& outcome) {
     std::vector<std::string> notes;
     const Status status = job.progress.UseInputs(job.spec(), outcome.reports[rank].formed(), notes);
     for (const std::string& note : notes) tx.Warn(note, v1::WARNING_KIND_INPUT);
-    if (status.ok()) continue;
-    const bool is_newcomer = outcome.copies_from_peers && !job.IsCurrent(job.members()[rank]);
+    const bool is_current = job.IsCurrent(job.members()[rank]);
+    // A replica that has only to be saved needs no data.
+    if (status.ok() || (is_current && job.lifecycle.ending())) continue;
+    const bool is_newcomer = outcome.copies_from_peers && !is_current;
     is_newcomer ? TurnAway(tx, rank, status) : FailJob(tx, status);
     return false;
   }

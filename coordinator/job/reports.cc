@@ -109,7 +109,10 @@ void OnTaskEnded(Transaction& tx, const TaskOutcome& outcome) {
   } else if (!outcome.error.ok()) {
     OnTaskFailed(tx, outcome);
   } else if (plan.has_form()) {
-    if (CheckLoadedInputs(tx, outcome) && DigestsAgree(tx, outcome)) OnFormed(tx, outcome);
+    const bool accepted = CheckLoadedInputs(tx, outcome);
+    // A job that fails over its inputs still saves its weights, in the generation that has formed.
+    const bool connected = accepted || job.membership.state() == Membership::State::kForming;
+    if (connected && DigestsAgree(tx, outcome) && accepted) OnFormed(tx, outcome);
   } else if (plan.has_train()) {
     OnAttemptReported(tx, outcome);
   } else if (plan.has_evaluate()) {

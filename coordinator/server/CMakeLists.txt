@@ -7,3 +7,6 @@ halfstep_library(halfstep_coordinator_server
 halfstep_program(halfstep-coordinator
   SOURCES main.cc
   LIBRARIES halfstep_coordinator_server halfstep_proto_health gRPC::grpc++_reflection)
+# Reflection describes only the .proto files that are linked, and no code refers to one that has
+# nothing but a service.
+set_property(TARGET halfstep-coordinator PROPERTY LINK_LIBRARY_OVERRIDE_halfstep_proto WHOLE_ARCHIVE)

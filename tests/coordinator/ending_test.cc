@@ -47,6 +47,19 @@ TEST_F(Ending, WorkersThatCannotReachEachOtherLeaveOneToSaveAlone) {
   EXPECT_THAT(only().checkpoints(), ElementsAre(3));
 }
 
+TEST_F(Ending, WorkersWhoseDataHasChangedStillSaveEvenIfTheCoordinatorDies) {
+  Start();
+  fingerprint = "other";
+  Fail(1, StatusCode::kUnavailable);
+  RunUntilTask(&worker::v1::Plan::has_snapshot);
+  Restart();
+  Reconnect(1);
+  Reconnect(2);
+  RunAll();
+  EXPECT_EQ(only().state(), v1::JOB_STATE_FAILED);
+  EXPECT_THAT(only().checkpoints(), ElementsAre(3));
+}
+
 TEST_F(Ending, TheBatchThatAJobFailedOnIsTheFirstAfterItsCheckpoint) {
   Start("batch {size: 2 micro_size: 1} model {recompute: true}");
   spoil = [](WorkerId /*id*/, const worker::v1::TrainTask& /*task*/, worker::v1::Trained& trained) {
