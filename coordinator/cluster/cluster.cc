@@ -53,11 +53,11 @@ Cluster::Cluster(Context& context, Sandbox sandbox, SavedState saved, Timeouts t
       last_tick_(context.now),
       jobs_(std::move(sandbox), std::move(tag)),
       workers_(std::move(saved.cordons)) {
-  for (store::v1::JobRecord& record : saved.jobs) {
+  for (const store::v1::JobRecord& record : saved.jobs) {
     const std::vector<std::string> absent(record.job().workers().begin(),
                                           record.job().workers().end());
-    worker::v1::ProgressRecord& progress_record = saved.progress_records[record.job().id()];
-    Job* job = jobs_.Restore(std::move(record), std::move(progress_record));
+    const worker::v1::ProgressRecord& progress_record = saved.progress_records[record.job().id()];
+    Job* job = jobs_.Restore(record, progress_record);
     if (job == nullptr || job->parts().lifecycle.stopped()) continue;
     job->Handle(context, [&](Transaction& tx) { Enqueue(tx, absent, timeouts_.reconnect); });
     jobs_.UpdateQueue(*job);

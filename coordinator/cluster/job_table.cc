@@ -135,14 +135,14 @@ StatusOr<v1::ListJobsResponse> JobTable::List(const v1::ListJobsRequest& request
   return response;
 }
 
-Job* JobTable::Restore(store::v1::JobRecord record, worker::v1::ProgressRecord progress_record) {
+Job* JobTable::Restore(const store::v1::JobRecord& record,
+                       const worker::v1::ProgressRecord& progress_record) {
   const int64_t number = last_number_ = record.number();
   if (record.deleted()) return nullptr;
   by_id_[record.job().id()] = number;
   by_folder_[record.job().folder()] = number;
   if (!record.idempotency_key().empty()) by_key_[record.idempotency_key()] = number;
-  Job& job = jobs_.try_emplace(number, std::move(record), std::move(progress_record), sandbox_)
-                 .first->second;
+  Job& job = jobs_.try_emplace(number, record, progress_record, sandbox_).first->second;
   UpdateQueue(job);
   return &job;
 }
@@ -179,7 +179,7 @@ StatusOr<Job*> JobTable::Submit(const v1::SubmitJobRequest& request, absl::Time 
     return Error(StatusCode::kAlreadyExists, "the folder {} belongs to {}", view.folder(),
                  jobs_.at(owner->second).view().id());
   }
-  return Restore(std::move(record), {});
+  return Restore(record, {});
 }
 
 bool JobTable::UpdateQueue(const Job& job) {

@@ -51,7 +51,8 @@ class JobTable {
   StatusOr<v1::ListJobsResponse> List(const v1::ListJobsRequest& request) const;
 
   // Takes in a stored job. Returns null if its record says only that it was deleted.
-  Job* Restore(store::v1::JobRecord record, worker::v1::ProgressRecord progress_record);
+  Job* Restore(const store::v1::JobRecord& record,
+               const worker::v1::ProgressRecord& progress_record);
   // Checks a submission, and adds its job. If its idempotency key was used for the same request
   // before, returns that job instead, and sets `is_new` to false.
   StatusOr<Job*> Submit(const v1::SubmitJobRequest& request, absl::Time now, bool& is_new);
