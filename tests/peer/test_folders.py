@@ -78,6 +78,8 @@ def cached_tokens():
             for tokenizer in ("chatml", "llama_3")
             for family in ("GPT2", "GPTNeoX", "Qwen2")
         ],
+        ("llama_3", {"tokenizer_class": "GPT2Tokenizer", "bos_token": None}),
+        ("chatml", {"tokenizer_class": "RobertaTokenizer"}),
         ("llama_2", {"tokenizer_class": "LlamaTokenizer"}),
         ("llama_2", {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}),
         ("bert", {"tokenizer_class": "BertTokenizer", "do_lower_case": False}),

@@ -53,6 +53,7 @@ StatusOr<Codec> Codec::Create(const Companions& files, const nlohmann::json& con
   // `AutoTokenizer` takes Mistral's tokenizer.json as it is, though the folders name Llama's class.
   if (config.value("model_type", Json()) == "mistral")
     settings["tokenizer_class"] = "PreTrainedTokenizerFast";
+  NameDefaultTokens(settings);
   HS_ASSIGN_OR_RETURN(const Json generation, ReadCompanion(files, "generation_config.json"));
   const nlohmann::ordered_json names = NamedTokens(settings);
   Codec codec{.tokenizer = Tokenizer::Bytes()};

@@ -104,13 +104,18 @@ bool AddTokens(const Json& settings, Json& tokenizer) {
   return added.changed();
 }
 
+// Whether the settings name the tokenizer class of one of `families`.
+bool HasClass(const Json& settings, std::initializer_list<std::string> families) {
+  const Json name = settings.value("tokenizer_class", Json());
+  return std::ranges::any_of(families, [&](const std::string& family) {
+    return name == family + "Tokenizer" || name == family + "TokenizerFast";
+  });
+}
+
 // A class other than the generic one builds some stages from its settings, whatever the file has.
 void SetStages(const Json& settings, Json& tokenizer) {
-  const Json name = settings.value("tokenizer_class", Json());
   const auto is = [&](std::initializer_list<std::string> families) {
-    return std::ranges::any_of(families, [&](const std::string& family) {
-      return name == family + "Tokenizer" || name == family + "TokenizerFast";
-    });
+    return HasClass(settings, families);
   };
   const auto flag = [&](const char* key, bool fallback) {
     const Json value = settings.value(key, Json());
@@ -171,6 +176,24 @@ StatusOr<Json> ReadTokenizerSettings(const Companions& files) {
     if (!lists_tokens) settings[kDecoderKey][id.dump()] = content;
   }
   return StatusOr<Json>(absl::in_place, std::move(settings));
+}
+
+void NameDefaultTokens(Json& settings) {
+  const auto name = [&](std::initializer_list<std::string> families,
+                        const std::map<std::string, std::string>& tokens) {
+    if (!HasClass(settings, families)) return;
+    for (const auto& [role, token] : tokens) settings.emplace(role + "_token", token);
+  };
+  const std::string end = "<|endoftext|>";
+  name({"GPT2", "GPTNeoX"}, {{"bos", end}, {"eos", end}, {"unk", end}});
+  name({"GPTNeoX"}, {{"pad", "<|padding|>"}});
+  name({"Qwen2"}, {{"eos", end}, {"unk", end}, {"pad", end}});
+  name({"Llama", "Roberta", "Bart"}, {{"bos", "<s>"}, {"eos", "</s>"}, {"unk", "<unk>"}});
+  name({"Roberta", "Bart"},
+       {{"sep", "</s>"}, {"pad", "<pad>"}, {"cls", "<s>"}, {"mask", "<mask>"}});
+  name(
+      {"Bert", "DistilBert", "Electra"},
+      {{"unk", "[UNK]"}, {"sep", "[SEP]"}, {"pad", "[PAD]"}, {"cls", "[CLS]"}, {"mask", "[MASK]"}});
 }
 
 nlohmann::ordered_json NamedTokens(const Json& settings) {

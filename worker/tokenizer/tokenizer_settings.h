@@ -21,6 +21,10 @@ StatusOr<nlohmann::json> ReadCompanion(const Companions& files, const std::strin
 // added_tokens.json add to it.
 StatusOr<nlohmann::json> ReadTokenizerSettings(const Companions& files);
 
+// Names the special tokens that `settings` leaves out, as its tokenizer_class does by default. One
+// that is null stays so.
+void NameDefaultTokens(nlohmann::json& settings);
+
 // Returns the text of each named special token in `settings`, such as eos_token.
 nlohmann::ordered_json NamedTokens(const nlohmann::json& settings);
 
