@@ -127,11 +127,12 @@ void Job::HandleIf(Context& context, absl::FunctionRef<bool(Transaction&)> handl
 }
 
 std::string Job::DurableBytes() {
-  parts_.WriteTo(scratch_);
+  parts_.WriteAllButSettingsTo(scratch_);
   // The reason for a wait is worked out anew, and any other changes only with the state.
   scratch_.mutable_job()->clear_reason();
   // The progress record is not synced at each step, but its giving up of the replicas must be.
-  std::string bytes = parts_.progress.weights() == WeightVersion() ? "-" : "+";
+  std::string bytes = std::to_string(parts_.settings.edits()) +
+                      (parts_.progress.weights() == WeightVersion() ? "-" : "+");
   {
     google::protobuf::io::StringOutputStream appender(&bytes);
     google::protobuf::io::CodedOutputStream stream(&appender);

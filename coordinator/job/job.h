@@ -52,7 +52,7 @@ class Job {
  private:
   // Does what the planner says, until the job must wait.
   void Advance(Transaction& tx);
-  // What of the parts must outlast a crash, as bytes that are equal whenever that is.
+  // What of the parts must outlast a crash, as bytes that differ whenever that does.
   std::string DurableBytes();
   // If that has changed, adds a SaveJob to the effects from `first_effect` on, ahead of all but
   // writes.

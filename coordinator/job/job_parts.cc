@@ -73,8 +73,12 @@ JobParts::JobParts(const store::v1::JobRecord& record, worker::v1::ProgressRecor
       consistency(record) {}
 
 void JobParts::WriteTo(store::v1::JobRecord& record) const {
-  lifecycle.WriteTo(record);
   settings.WriteTo(record);
+  WriteAllButSettingsTo(record);
+}
+
+void JobParts::WriteAllButSettingsTo(store::v1::JobRecord& record) const {
+  lifecycle.WriteTo(record);
   membership.WriteTo(record);
   checkpoints.WriteTo(record);
   restorer.WriteTo(record);

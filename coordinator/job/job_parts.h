@@ -32,6 +32,8 @@ struct JobParts {
            Sandbox job_sandbox);
   // Overwrites all of `record` that the parts own, except what the History does.
   void WriteTo(store::v1::JobRecord& record) const;
+  // As WriteTo, without the specs, which are slow to copy at every step.
+  void WriteAllButSettingsTo(store::v1::JobRecord& record) const;
   // An error that names an invariant of the job or of a part, if one is broken. Call it between
   // events.
   Status CheckInvariants() const;

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "coordinator/job/tracked.h"
 #include "coordinator/training/step_judge.h"
 #include "halfstep/v1/job_service.pb.h"
 
@@ -33,10 +34,12 @@ class Settings {
   explicit Settings(const store::v1::JobRecord& record);
   // Overwrites its part of `record`.
   void WriteTo(store::v1::JobRecord& record) const;
+  // A count that rises whenever what WriteTo writes may have changed.
+  int64_t edits() const { return stored_.edits(); }
 
   State state() const;
   // The spec that workers are given, with what the job has chosen for itself filled in.
-  const v1::JobSpec& spec() const { return spec_; }
+  const v1::JobSpec& spec() const { return stored_->spec; }
 
   // Checks a `halfstep set`, and makes it pending if it changes anything. The job has come to
   // `reached_step`, and its newest checkpoint is at `saved_step`.
@@ -45,13 +48,13 @@ class Settings {
   // Puts the pending spec on trial, or drops it if the checkpoint at `saved_step` refuses it.
   StatusOr<Changes> ApplyPending(int64_t saved_step);
   // Forgets the pending spec.
-  void DropPending() { pending_.reset(); }
+  void DropPending() { stored_.Edit().pending.reset(); }
   // Checks the spec of a resume from the checkpoint at `from_step`, or from the start if that is 0,
   // and takes it. It is on trial if the job `has_checkpoint` to lose.
   StatusOr<Changes> Resume(const v1::ResumeJobRequest& request, int64_t from_step,
                            bool has_checkpoint);
   // Ends a trial, since a generation has formed.
-  void Confirm() { fallback_.reset(); }
+  void Confirm() { stored_.Edit().fallback.reset(); }
   // Ends a trial by going back to the earlier spec. Returns whether the job then trains on, as it
   // does after a `set`. With no trial it does nothing.
   bool FallBack();
@@ -70,12 +73,16 @@ class Settings {
   void LimitEvaluation(std::optional<int32_t> samples) { evaluation_limit_ = samples; }
 
  private:
+  struct Stored {
+    v1::JobSpec spec;
+    std::optional<v1::JobSpec> pending;
+    std::optional<store::v1::Fallback> fallback;
+    bool chooses_micro_size = false;
+  };
+
   void Replace(v1::JobSpec next, bool goes_on, bool has_checkpoint);
 
-  v1::JobSpec spec_;
-  std::optional<v1::JobSpec> pending_;
-  std::optional<store::v1::Fallback> fallback_;
-  bool chooses_micro_size_;
+  Tracked<Stored> stored_;
   std::optional<int32_t> evaluation_limit_;
 };
 
