@@ -50,10 +50,11 @@ void Lend(Context& context, int64_t probe, const Request& request, const WorkerR
   if (!lent.empty()) return probes.Start(context, probe, lent);
   if (request.promised) return;
   probes.Refuse(probe, Error(StatusCode::kFailedPrecondition,
-                             "{} of the {} {} free and able to do it; see `halfstep workers`",
+                             "{} of the {} {} free and able to do it; see `halfstep workers`{}",
                              request.min == 1 ? "none" : fmt::format("fewer than {}", request.min),
                              Count(std::ssize(workers.workers()), "connected worker"),
-                             request.min == 1 ? "is" : "are"));
+                             request.min == 1 ? "is" : "are",
+                             request.min == 1 ? "" : ", or ask for fewer with --workers"));
 }
 
 void Grant(Context& context, Job& job, const Request& request, WorkerRegistry& workers) {
