@@ -12,6 +12,12 @@ Checksum::Checksum()
   HS_CHECK(XXH3_64bits_reset(state_.get()) == XXH_OK);
 }
 
+Checksum Checksum::Fork() const {
+  Checksum fork;
+  XXH3_copyState(fork.state_.get(), state_.get());
+  return fork;
+}
+
 void Checksum::Add(std::span<const std::byte> bytes) {
   XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());
 }

@@ -18,6 +18,9 @@ class Checksum {
  public:
   Checksum();
 
+  // Returns a checksum of the stream so far, which goes on apart from this one.
+  Checksum Fork() const;
+
   // Appends `bytes` to the stream.
   void Add(std::span<const std::byte> bytes);
   // Returns the hash of the stream so far in sixteen hex digits, as `xxhsum -H3` prints it.

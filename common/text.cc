@@ -82,8 +82,7 @@ bool MatchesAny(std::span<const std::string> globs, const std::string& name) {
 }
 
 std::string_view WithoutByteOrderMark(std::string_view text) {
-  constexpr std::string_view kMark = "\ufeff";
-  return text.substr(text.starts_with(kMark) ? kMark.size() : 0);
+  return text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
 }
 
 size_t Utf8Prefix(std::string_view text) {

@@ -8,6 +8,9 @@
 
 namespace halfstep {
 
+// The byte order mark, in UTF-8.
+inline constexpr std::string_view kByteOrderMark = "\ufeff";
+
 // Returns `text` without the UTF-8 byte order mark that it may start with.
 std::string_view WithoutByteOrderMark(std::string_view text);
 

@@ -1,23 +1,15 @@
 #include "common/text_reader.h"
 
 #include <fcntl.h>
-#include <iconv.h>
 #include <unistd.h>
 #include <zlib.h>
 
-#include <algorithm>
-#include <array>
-#include <cerrno>
 #include <utility>
 
 #include "common/text.h"
 
 namespace halfstep {
 namespace {
-
-using std::string_view_literals::operator""sv;
-
-constexpr unsigned kReadBytes = 128 << 10;
 
 StatusOr<std::string> ReadToEnd(TextReader reader, int64_t limit_bytes) {
   std::string text;
@@ -32,34 +24,12 @@ StatusOr<std::string> ReadToEnd(TextReader reader, int64_t limit_bytes) {
 
 }  // namespace
 
-bool IsUtf16(std::string_view head) {
-  return head.starts_with("\xff\xfe") || head.starts_with("\xfe\xff");
-}
-
-bool NeedsDecoding(std::string_view head) { return head.starts_with("\x1f\x8b") || IsUtf16(head); }
-
-bool IsLfsPointer(std::string_view head) {
-  return head.starts_with("version https://git-lfs.github.com/");
-}
-
-Status CheckIsText(const Path& path, std::string_view head) {
-  if (IsLfsPointer(head))
-    return Invalid("{} is a Git LFS pointer; fetch the file with `git lfs pull`", path.string());
-  constexpr std::array kOthers = {
-      std::pair("\x28\xb5\x2f\xfd"sv, "compressed with zstd; unpack it, or use gzip"),
-      std::pair("\xfd\x37zXZ\0"sv, "compressed with xz; unpack it, or use gzip"),
-      std::pair("PK\3\4"sv, "a zip archive; unpack it"),
-      std::pair("PAR1\x15"sv, "a Parquet table; export it as JSON Lines"),
-      std::pair("\xff\xfe\0\0"sv, "UTF-32; save it as UTF-8"),
-      std::pair("\0\0\xfe\xff"sv, "UTF-32; save it as UTF-8")};
-  for (const auto& [magic, what] : kOthers) {
-    if (head.starts_with(magic)) return Invalid("{} is {}", path.string(), what);
-  }
-  return OkStatus();
+bool NeedsDecoding(std::string_view head) {
+  return head.starts_with("\x1f\x8b") || IsUtf16(head) || EndsLinesInCr(head);
 }
 
 TextReader::TextReader(Path path, gzFile_s* file)
-    : path_(std::move(path)), file_(file, &gzclose), from_utf16_(nullptr, &iconv_close) {}
+    : path_(std::move(path)), file_(file, &gzclose), decoder_(path_) {}
 
 StatusOr<TextReader> TextReader::Open(const Path& path) {
   const StatusOr<File> file = File::OpenToRead(path);
@@ -74,69 +44,25 @@ StatusOr<TextReader> TextReader::Open(const File& file) {
     close(descriptor);
     return Invalid("cannot open {}", file.path().string());
   }
-  gzbuffer(opened, kReadBytes / 2);
+  gzbuffer(opened, kBlockBytes / 2);
   return TextReader(file.path(), opened);
 }
 
 int64_t TextReader::bytes_read() const { return gzoffset(file_.get()); }
 
-Status TextReader::ChooseEncoding() {
-  HS_RETURN_IF_ERROR(CheckIsText(path_, raw_));
-  encoding_chosen_ = true;
-  if (!IsUtf16(raw_)) {
-    raw_ = std::string(WithoutByteOrderMark(raw_));
-    return OkStatus();
-  }
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");  // The mark gives it the byte order.
-  if (reinterpret_cast<intptr_t>(converter) == -1)
-    return Invalid("{}", Message(ErrnoError("cannot convert the UTF-16 of " + path_.string())));
-  from_utf16_.reset(converter);
-  return OkStatus();
-}
-
-Status TextReader::Decode(bool ended, std::string& text) {
-  if (from_utf16_ == nullptr) {
-    text += raw_;
-    raw_.clear();
-    return OkStatus();
-  }
-  char* in = raw_.data();
-  size_t in_left = raw_.size();
-  size_t out_left = in_left / 2 * 3;  // Two bytes of UTF-16 give at most three of UTF-8.
-  text.resize(text.size() + out_left);
-  char* out = text.data() + text.size() - out_left;
-  if (iconv(from_utf16_.get(), &in, &in_left, &out, &out_left) == SIZE_MAX && errno == EILSEQ)
-    return Invalid("{} is UTF-16 with half of a character in it", path_.string());
-  text.resize(text.size() - out_left);
-  raw_.erase(0, raw_.size() - in_left);
-  return ended && !raw_.empty()
-             ? Invalid("{} is UTF-16 that ends within a character", path_.string())
-             : OkStatus();
-}
-
 StatusOr<bool> TextReader::Read(std::string& text) {
-  const size_t held = raw_.size();
-  raw_.resize(held + kReadBytes);
-  const int count = gzread(file_.get(), raw_.data() + held, kReadBytes);
+  std::string block(kBlockBytes, '\0');
+  const int count = gzread(file_.get(), block.data(), kBlockBytes);
   int error = Z_OK;
   gzerror(file_.get(), &error);
   if (error == Z_ERRNO) return Invalid("{}", Message(ErrnoError("cannot read " + path_.string())));
   if (error != Z_OK)
     return Invalid("{} is gzip that is {}", path_.string(),
                    error == Z_BUF_ERROR ? "cut short" : "damaged");
-  raw_.resize(held + count);
-  if (!encoding_chosen_) HS_RETURN_IF_ERROR(ChooseEncoding());
-
+  block.resize(count);
   const size_t start = text.size();
-  if (std::exchange(held_return_, false)) text += '\r';
-  HS_RETURN_IF_ERROR(Decode(count == 0, text));
-  size_t kept = std::min(text.size(), text.find('\r', start));
-  for (size_t i = kept; i < text.size(); ++i) {
-    held_return_ = count > 0 && text[i] == '\r' && i + 1 == text.size();
-    if (!held_return_ && (text[i] != '\r' || text[i + 1] != '\n')) text[kept++] = text[i];
-  }
-  text.resize(kept);
-  return count > 0 || kept > start;
+  HS_RETURN_IF_ERROR(decoder_.Decode(block, /*last=*/count == 0, text));
+  return count > 0 || text.size() > start;
 }
 
 StatusOr<std::optional<std::string_view>> TextReader::ReadLine() {

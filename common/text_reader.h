@@ -5,16 +5,17 @@
 #include <string>
 
 #include "common/files.h"
+#include "common/text_decoder.h"
 
 struct gzFile_s;  // NOLINT(readability-identifier-naming): zlib's
 
 namespace halfstep {
 
-// Reads text as people save it, a block at a time: gzipped or not, in UTF-8 or UTF-16, with or
-// without a byte order mark, with LF or CRLF. The output is always UTF-8 with LF, though bytes that
-// are not valid UTF-8 pass through. Every error is kInvalidArgument.
+// Reads a text file, gzipped or not, a block at a time, and decodes it as TextDecoder does. Every
+// error is kInvalidArgument.
 class TextReader {
  public:
+  static constexpr unsigned kBlockBytes = 128 << 10;
   static constexpr size_t kMaxLineBytes = 16 << 20;
 
   // Opens the regular file at `path`.
@@ -25,6 +26,8 @@ class TextReader {
   const Path& path() const { return path_; }
   // Returns how many bytes of the file have been read, before decompression and decoding.
   int64_t bytes_read() const;
+  // Returns whether the text so far was irregular, as TextDecoder::irregular has it.
+  bool irregular() const { return decoder_.irregular(); }
 
   // Appends the next block to `text`. Returns false at the end of the file.
   StatusOr<bool> Read(std::string& text);
@@ -34,30 +37,18 @@ class TextReader {
 
  private:
   TextReader(Path path, gzFile_s* file);
-  // Acts on the byte order mark, if `raw_` starts with one.
-  Status ChooseEncoding();
-  // Moves whole characters from `raw_` to `text`.
-  Status Decode(bool ended, std::string& text);
 
   Path path_;
   std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file_;
-  bool encoding_chosen_ = false;
-  std::unique_ptr<void, int (*)(void*)> from_utf16_;  // An iconv_t; null for UTF-8.
-  std::string raw_;
-  bool held_return_ = false;  // A CR that an LF may follow.
+  TextDecoder decoder_;
   std::string lines_;
   size_t line_start_ = 0;
   int64_t lines_read_ = 0;
 };
 
-// Returns whether `head`, the start of a file, is a UTF-16 byte order mark.
-bool IsUtf16(std::string_view head);
-// Returns whether a file that starts with `head` is gzip or UTF-16, and so cannot be read in place.
+// Returns whether a file that starts with `head` is gzip or UTF-16, or has CR line ends, and so
+// cannot be read in place. `head` is the first kBlockBytes of the file.
 bool NeedsDecoding(std::string_view head);
-// Refuses the file at `path` if `head`, its start, shows a Git LFS pointer, an archive or a table.
-Status CheckIsText(const Path& path, std::string_view head);
-// Returns whether a file that starts with `head` is a Git LFS pointer.
-bool IsLfsPointer(std::string_view head);
 
 // Returns the decoded text of the regular file at `path`, and refuses more than `limit_bytes`.
 StatusOr<std::string> ReadText(const Path& path, int64_t limit_bytes);

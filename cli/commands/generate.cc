@@ -37,6 +37,11 @@ StatusOr<std::vector<std::string>> ReadPrompts(const GenerateOptions& options) {
   std::vector<std::string> lines = absl::StrSplit(*text, '\n');
   if (lines.back().empty()) lines.pop_back();
   for (size_t i = 0; i < lines.size(); ++i) {
+    if (lines[i].find('\0') != std::string::npos)
+      return Invalid(
+          "--input: line {} has zero bytes, as UTF-16 with no byte order mark has; save the file "
+          "as UTF-8",
+          i + 1);
     if (!IsUtf8(lines[i]) || lines[i].size() > kMaxBytesAtOnce)
       return Invalid("--input: line {} is not UTF-8, or has over 512 KiB", i + 1);
   }

@@ -9,6 +9,7 @@
 #include "common/spec/spec.h"
 #include "common/spec/spec_reader.h"
 #include "common/text.h"
+#include "common/text_reader.h"
 
 namespace halfstep {
 namespace {
@@ -129,9 +130,8 @@ StatusOr<JobFile> Interpret(YamlNode root, const std::vector<std::string>& overr
 
 StatusOr<JobFile> Read(const Path& path, const std::vector<std::string>& overrides,
                        bool for_probe) {
-  const StatusOr<std::string> text = ReadFile(path, kMaxSpecBytes);
-  if (!text.ok()) return Invalid("{}", Message(text.status()));
-  StatusOr<YamlNode> root = ParseYaml(*text);
+  HS_ASSIGN_OR_RETURN(const std::string text, ReadText(path, kMaxSpecBytes));
+  StatusOr<YamlNode> root = ParseYaml(text);
   HS_RETURN_IF_ERROR(Annotate(root.status(), path.string()));
   StatusOr<JobFile> file = Interpret(*std::move(root), overrides, path.stem(), for_probe);
   HS_RETURN_IF_ERROR(Annotate(file.status(), path.string()));
@@ -146,7 +146,8 @@ StatusOr<JobFile> ReadJobFile(const Path& path, const std::vector<std::string>& 
 
 StatusOr<JobFile> ParseJobText(std::string_view text, const std::vector<std::string>& overrides,
                                const std::string& default_name) {
-  HS_ASSIGN_OR_RETURN(YamlNode root, ParseYaml(text));
+  HS_ASSIGN_OR_RETURN(const std::string decoded, DecodeText(text, "the job"));
+  HS_ASSIGN_OR_RETURN(YamlNode root, ParseYaml(decoded));
   return Interpret(std::move(root), overrides, default_name, /*for_probe=*/false);
 }
 

@@ -5,7 +5,6 @@
 #include <yaml-cpp/exceptions.h>
 #include <yaml-cpp/parser.h>
 
-#include <algorithm>
 #include <map>
 #include <optional>
 #include <set>
@@ -163,10 +162,7 @@ std::string JoinSurrogates(std::string_view text) {
 }  // namespace
 
 StatusOr<YamlNode> ParseYaml(std::string_view text) {
-  std::string lines = JoinSurrogates(text);
-  // yaml-cpp takes LF and CRLF, but not a file with CR alone.
-  if (lines.find('\n') == std::string::npos) std::ranges::replace(lines, '\r', '\n');
-  std::istringstream stream(lines);
+  std::istringstream stream(JoinSurrogates(text));
   Builder builder;
   try {
     YAML::Parser parser(stream);

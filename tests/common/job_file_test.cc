@@ -41,11 +41,24 @@ TEST_F(JobFileTest, FilesAsPeopleSaveThemGiveTheSameJob) {
   std::string utf16 = "\xff\xfe";
   for (const char letter : kJob) utf16 += {letter, '\0'};
   for (const std::string& text :
-       {"\xef\xbb\xbf" + kJob, utf16, With("\n", "\r\n"), With("\n", "\r"), With("\n", "  \n\n"),
-        "---\n# note\n" + kJob + "...\n---\n", kJob.substr(0, kJob.size() - 1),
-        With("0.001", "1e-3"), With("0.001", "'1E-3'"), With("2000", "2e3"), With("2000", "2_000"),
-        With("steps", "Steps"), With("n_layer", "N_LAYER"), With("weight_decay", "weightDecay"),
-        With("[a.txt]", "a.txt"), With("kind: adamw", "<<: {kind: adamw, lr: 5}"),
+       {"\ufeff" + kJob,
+        "\ufeff\ufeff" + kJob,
+        With("steps", "\ufeffsteps"),
+        utf16,
+        With("\n", "\r\n"),
+        With("\n", "\r"),
+        With("\n", "  \n\n"),
+        "---\n# note\n" + kJob + "...\n---\n",
+        kJob.substr(0, kJob.size() - 1),
+        With("0.001", "1e-3"),
+        With("0.001", "'1E-3'"),
+        With("2000", "2e3"),
+        With("2000", "2_000"),
+        With("steps", "Steps"),
+        With("n_layer", "N_LAYER"),
+        With("weight_decay", "weightDecay"),
+        With("[a.txt]", "a.txt"),
+        With("kind: adamw", "<<: {kind: adamw, lr: 5}"),
         kJob + "precision:\n",
         std::string(
             "{\n\t\"name\": "
@@ -54,6 +67,8 @@ TEST_F(JobFileTest, FilesAsPeopleSaveThemGiveTheSameJob) {
             "\t\"optimizer\": {\"kind\": \"adamw\", \"lr\": 1e-3, \"weight_decay\": 0.1}\n}")}) {
     SCOPED_TRACE(text);
     EXPECT_THAT(ChangesFromPlain(text), ::testing::IsEmpty());
+    EXPECT_THAT(DescribeChanges(Must(Read(kJob)).spec, Must(ParseJobText(text, {}, "job")).spec),
+                ::testing::IsEmpty());
   }
 }
 
@@ -83,6 +98,8 @@ TEST_F(JobFileTest, NamesTheLineTheKeyAndTheCause) {
            {kJob + "batch: {size: 99999999999}\n", "fits in 32 bits"},
            {kJob + "STEPS: 1\n", "line 8: the key STEPS is repeated"},
            {kJob + "---\nsteps: 1", "a second document"},
+           {"\xff\xfes", "UTF-16 that ends within a character"},
+           {"\xff\xfe\x3d\xd8xx", "UTF-16 with half of a character"},
            {"# nothing\n", "it is empty"},
            {"just words", "it is not a job"},
            {kJob + "schedule.kind: cosine", "a file nests its keys"},

@@ -25,6 +25,26 @@ TEST(Utf8, PrintableEscapesControlsLineSeparatorsAndBrokenBytes) {
             "\u00e9\\x0a\\x7f\\xc2\\x85\\xe2\\x80\\xa8\\xff.");
 }
 
+TEST(TextDecoder, GivesTheSameTextWhereverABlockEnds) {
+  const std::string joined = "\ufeff\ufeffa\r\n\ufeffb\ufeff\r\r\n\ufeff\ufeff\n\ufefe\r";
+  const std::string clean = "a\nb\ufeff\r\n\n\ufefe\r";
+  // The first block has the first line end, which settles what a CR is.
+  for (size_t cut = joined.find('\n') + 1; cut <= joined.size(); ++cut) {
+    TextDecoder decoder("joined");
+    std::string text;
+    testing::Must(decoder.Decode(joined.substr(0, cut), /*last=*/false, text));
+    testing::Must(decoder.Decode(joined.substr(cut), /*last=*/true, text));
+    EXPECT_EQ(text, clean) << cut;
+    EXPECT_TRUE(decoder.irregular());
+  }
+}
+
+TEST(TextDecoder, ACrEndsALineOnlyInATextWithNoLf) {
+  EXPECT_EQ(testing::Must(DecodeText("a\r\rb\r", "old")), "a\n\nb\n");
+  EXPECT_EQ(testing::Must(DecodeText(AsUtf16(u"\u010a\r\ufeffb"), "wide")), "\u010a\nb");
+  EXPECT_EQ(testing::Must(DecodeText("1%\r2%\n", "log")), "1%\r2%\n");
+}
+
 TEST(Utf16, HalfOfASurrogatePairIsRefused) {
   const testing::TemporaryFolder folder;
   for (const char16_t half : {char16_t{0xd83d}, char16_t{0xde80}}) {

@@ -67,6 +67,9 @@ def test_it_learns_chats_shows_samples_and_exports_a_model_that_answers(tune, fo
         "prompt": "four",
         "text": "half",
     }
+    for saved in ("four\rfour\r", "\ufefffour\r\n\ufefffour\r\n"):
+        answers = halfstep("generate", tune, *last, input=saved).stdout.splitlines()
+        assert [json.loads(answer)["prompt"] for answer in answers] == ["four", "four"]
 
 
 def test_sampling_follows_its_seed_and_prints_the_prompt_first(tune):

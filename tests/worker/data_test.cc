@@ -1,4 +1,6 @@
 
+#include <absl/strings/str_replace.h>
+
 #include <set>
 
 #include "tests/worker/data_fixture.h"
@@ -38,6 +40,23 @@ TEST_F(TextWindows, AFileFromWindowsGivesTheSameSamples) {
   EXPECT_EQ(actual->fingerprint(), expected->fingerprint());
   EXPECT_NE(Must(Open({folder_.Write("other.txt", plain + "!")}, 101))->fingerprint(),
             expected->fingerprint());
+}
+
+TEST_F(TextWindows, JoinedFilesAndCrLineEndsGiveTheSameSamples) {
+  // The second file starts just after the first block of the index.
+  const std::string first = std::string((16 << 10) - 1, 'a') + "\n";
+  const std::string plain = first + "and more\nof it\n";
+  folder_.Write("before.txt", "This comes first. ");
+  for (const char* name : {"", "chatml"}) {
+    options_.codec = FixtureCodec(name);
+    const auto expected = Must(Open({"before.txt", folder_.Write("plain.txt", plain)}, 3));
+    for (const std::string& text : {first + "\ufeffand more\r\nof it\n", "\ufeff\ufeff" + plain,
+                                    absl::StrReplaceAll(plain, {{"\n", "\r"}})}) {
+      const auto actual = Must(Open({"before.txt", folder_.Write("saved.txt", text)}, 3));
+      EXPECT_TRUE(Dump(*actual) == Dump(*expected));
+      EXPECT_EQ(actual->fingerprint(), expected->fingerprint());
+    }
+  }
 }
 
 TEST_F(TextWindows, NamesTheKeyTheFileAndTheCause) {

@@ -47,6 +47,7 @@ TEST_F(Reading, WhatIsNotPlainTextIsNamedUnlessTheFormatSaysText) {
        "holds JSON Lines"},
       {folder_.Write("list.txt", "[\n {\"text\": \"a\"}\n]\n"), "holds a JSON list"},
       {folder_.Write("wide.txt", std::string("w\0i\0d\0e\0", 8)), "UTF-16 with no byte order"},
+      {folder_.Write("wide.jsonl", std::string("{\0}\0\n\0 \0", 8)), "UTF-16 with no byte order"},
       {folder_.Write("ids.npy", "\x93NUMPY and more"), "a NumPy array"}};
   for (const auto& [path, what] : files) {
     options_.format = "";

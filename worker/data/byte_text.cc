@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "common/text.h"
+#include "common/text_reader.h"
 
 namespace halfstep {
 namespace {
@@ -27,30 +28,36 @@ void KeepTokens(std::string& block, size_t size) {
 
 StatusOr<std::unique_ptr<TokenStream>> ByteText::Open(File file, int64_t vocabulary,
                                                       Checksum& checksum, LoadProgress& progress) {
-  HS_ASSIGN_OR_RETURN(const std::string head, file.Head(4));
+  HS_ASSIGN_OR_RETURN(const std::string head, file.Head(TextReader::kBlockBytes));
+  if (NeedsDecoding(head) || WithoutByteOrderMark(head).starts_with(kByteOrderMark)) return nullptr;
   auto text = std::make_unique<ByteText>();
   text->start_ = std::ssize(head) - std::ssize(WithoutByteOrderMark(head));
   text->vocabulary_ = vocabulary;
   HS_ASSIGN_OR_RETURN(text->file_, CheckedFile::Open(std::move(file)));
-  HS_RETURN_IF_ERROR(text->Index(checksum, progress));
+  Checksum with_text = checksum.Fork();
+  HS_ASSIGN_OR_RETURN(const bool indexed, text->Index(with_text, progress));
+  if (!indexed) return nullptr;
+  checksum = std::move(with_text);
   return text;
 }
 
-Status ByteText::Index(Checksum& checksum, LoadProgress& progress) {
+StatusOr<bool> ByteText::Index(Checksum& checksum, LoadProgress& progress) {
   std::string block;
   for (int64_t offset = start_; offset < file_.size(); offset += kBlockBytes) {
-    block.resize(
-        std::min(kBlockBytes + 1, file_.size() - offset));  // One more, to see an LF coming.
+    // A little more, to see the LF or the mark that follows the block's last byte.
+    block.resize(std::min(kBlockBytes + std::ssize(kByteOrderMark), file_.size() - offset));
     HS_RETURN_IF_ERROR(file_.Read(offset, std::as_writable_bytes(std::span(block))));
+    if (block.find("\n\ufeff") != std::string::npos) return false;
     if (vocabulary_ < 256) {
-      const auto high =
-          std::ranges::find_if(block, [&](unsigned char byte) { return byte >= vocabulary_; });
-      if (high != block.end()) {
+      const std::string_view own = std::string_view(block).substr(0, kBlockBytes);
+      const auto* high =
+          std::ranges::find_if(own, [&](unsigned char byte) { return byte >= vocabulary_; });
+      if (high != own.end()) {
         return Invalid(
             "{} has the byte {} at offset {}, but the model has only {} tokens; set "
             "model.config.vocab_size to 256",
-            file_.path().string(), static_cast<unsigned char>(*high),
-            offset + (high - block.begin()), vocabulary_);
+            file_.path().string(), static_cast<unsigned char>(*high), offset + (high - own.begin()),
+            vocabulary_);
       }
     }
     KeepTokens(block, std::min<size_t>(kBlockBytes, block.size()));
@@ -60,7 +67,7 @@ Status ByteText::Index(Checksum& checksum, LoadProgress& progress) {
     progress.Tick();
   }
   if (size_ == file_.size() - start_) tokens_before_ = std::vector<int64_t>();
-  return OkStatus();
+  return true;
 }
 
 StatusOr<int64_t> ByteText::OffsetOf(int64_t token) const {

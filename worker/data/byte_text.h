@@ -14,7 +14,8 @@ namespace halfstep {
 class ByteText final : public TokenStream {
  public:
   // Reads `file` once, to index it and to add its tokens to `checksum`. Refuses a file that has a
-  // byte which is not below `vocabulary`.
+  // byte which is not below `vocabulary`. Returns null, and leaves `checksum` as it was, if the
+  // text needs more decoding than this class does.
   static StatusOr<std::unique_ptr<TokenStream>> Open(File file, int64_t vocabulary,
                                                      Checksum& checksum, LoadProgress& progress);
 
@@ -25,7 +26,8 @@ class ByteText final : public TokenStream {
   }
 
  private:
-  Status Index(Checksum& checksum, LoadProgress& progress);
+  // Returns false at a byte order mark that starts a line.
+  StatusOr<bool> Index(Checksum& checksum, LoadProgress& progress);
   StatusOr<int64_t> OffsetOf(int64_t token) const;
 
   CheckedFile file_;

@@ -100,7 +100,6 @@ Status ExampleMaker::FromStream(const Piece& piece) {
 }
 
 Status ExampleMaker::FromJson(std::string_view line) {
-  line = WithoutByteOrderMark(line);  // Files that were joined have marks inside.
   if (Trimmed(line).starts_with('['))
     return Invalid(
         "starts a list, but JSON Lines has an object to a line; convert the file with `jq -c "

@@ -94,12 +94,16 @@ Status RefuseTable(const Path& path, std::string_view head, bool has_tabs) {
       DialectOf(head, has_tabs ? '\t' : ','), ShellWord(path));
 }
 
+bool HasZeroBytes(std::string_view head) {
+  return head.substr(0, 4096).find('\0') != std::string_view::npos;
+}
+
 Status CheckIsPlainText(const Path& path, std::string_view head) {
   const auto refuse = [&](const char* what) {
     return Invalid("{} {}, or set data.format to text to learn it as it stands", path.string(),
                    what);
   };
-  if (head.substr(0, 4096).find('\0') != std::string_view::npos)
+  if (HasZeroBytes(head))
     return refuse(
         "has zero bytes, so it is not text, or is UTF-16 with no byte order mark; save it as "
         "UTF-8, set data.format to tokens if it holds ids");
@@ -141,7 +145,12 @@ Status CheckFileKind(const Path& path, ReadAs reading) {
     if ((name.ends_with(extension) || name.ends_with(extension + ".gz")) && !head.starts_with('{'))
       return RefuseTable(path, head, has_tabs);
   }
-  return reading == ReadAs::kPlainText ? CheckIsPlainText(path, head) : OkStatus();
+  if (reading == ReadAs::kPlainText) return CheckIsPlainText(path, head);
+  return HasZeroBytes(head) ? Invalid(
+                                  "{} has zero bytes, so it is not text, or is UTF-16 with no "
+                                  "byte order mark; save it as UTF-8",
+                                  path.string())
+                            : OkStatus();
 }
 
 }  // namespace halfstep

@@ -26,6 +26,10 @@ class TextPieces {
 
   // Returns how many bytes of the stored file at `path` have been read.
   int64_t bytes_read() const { return reader_.bytes_read(); }
+  // Returns whether a file has been irregular so far, as TextDecoder::irregular has it.
+  bool irregular() const {
+    return reader_.irregular() || (translations_ && translations_->irregular());
+  }
 
   // Returns the next line, or nullopt at the end of the file.
   StatusOr<std::optional<Piece>> NextLine();

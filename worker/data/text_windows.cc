@@ -62,7 +62,7 @@ StatusOr<std::unique_ptr<TokenStream>> OpenStream(const DataOptions& options, co
                                                   Checksum& checksum, Tally& tally) {
   HS_ASSIGN_OR_RETURN(File file, File::OpenToRead(path));
   HS_ASSIGN_OR_RETURN(const std::string head, file.Head(4096));
-  HS_RETURN_IF_ERROR(CheckIsText(path, head));
+  HS_RETURN_IF_ERROR(CheckIsText(path.string(), head));
   const bool in_bytes = options.codec.ok() && (*options.codec)->tokenizer.is_bytes();
   const std::string name = Lowercase(path.filename().string());
   const bool is_binary = name.ends_with(".bin") || name.ends_with(".bin.gz");
@@ -74,8 +74,11 @@ StatusOr<std::unique_ptr<TokenStream>> OpenStream(const DataOptions& options, co
     HS_RETURN_IF_ERROR(
         CheckFileKind(path, has_ids || is_binary ? ReadAs::kTokens : ReadAs::kPlainText));
   if (has_ids) return OpenTokenFile(options, std::move(file), checksum, tally);
-  if (in_bytes && !NeedsDecoding(head))
-    return ByteText::Open(std::move(file), options.vocabulary, checksum, *options.progress);
+  if (in_bytes) {
+    StatusOr<std::unique_ptr<TokenStream>> in_place =
+        ByteText::Open(std::move(file), options.vocabulary, checksum, *options.progress);
+    if (!in_place.ok() || *in_place != nullptr) return in_place;
+  }
 
   HS_ASSIGN_OR_RETURN(TokenCache cache, Tokenize(options, TextForm::kStream, path));
   tally.Add(cache.tally());

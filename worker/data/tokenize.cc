@@ -76,7 +76,7 @@ class Tokenizing {
       }
       Report();
     }
-    return OkStatus();
+    return sink({.tally = {.reread = pieces_.irregular() ? 1 : 0}});
   }
 
  private:

@@ -30,7 +30,7 @@ StatusOr<StoredTensors> StoredTensors::Open(std::span<const Path> files) {
   for (const Path& path : files) {
     HS_ASSIGN_OR_RETURN(const File file, File::OpenToRead(path));
     HS_ASSIGN_OR_RETURN(const std::string head, file.Head(64));
-    if (IsLfsPointer(head)) return CheckIsText(path, head);
+    if (IsLfsPointer(head)) return CheckIsText(path.string(), head);
     HS_ASSIGN_OR_RETURN(SafetensorsReader opened,
                         SafetensorsReader::Open(path, SafetensorsReader::OtherTypes::kList));
     const SafetensorsReader& reader = tensors.readers_.emplace_back(std::move(opened));
