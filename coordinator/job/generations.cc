@@ -197,6 +197,11 @@ void OnFormed(Transaction& tx, const TaskOutcome& outcome) {
     event.mutable_rollback()->set_from_step(reached);
     if (!reason.empty()) event.mutable_rollback()->set_reason(reason);
     tx.Note(std::move(event));
+  } else if (reached < job.step() && job.history.progress().total_steps() > 0) {
+    tx.Warn(
+        fmt::format("the job goes on from step {}, but the lines after step {} were not on disk "
+                    "when the coordinator stopped, or are in another job's history",
+                    job.step(), reached));
   }
   job.history.ShowModel(formed, job.training().length.total_steps);
   v1::Event event;

@@ -101,10 +101,14 @@ bool Readmit(Transaction& tx, Member member, const worker::v1::RejoinInfo& kept)
       job.barrier.task().generation() == 0 &&
       WeightVersion::Of(theirs.written()) > WeightVersion::Of(job.progress.record().written());
   if (ahead) AdoptRecord(tx, theirs);
-  member.weights = WeightVersion::Of(theirs.update().task());
+  // A load that its peers never got to compare is done again, which loses no step.
+  const worker::v1::ProgressRecord& record = job.progress.record();
+  const bool unverified_load =
+      kept.size() > 1 && record.update().verdict() != v1::VERDICT_APPLY && !record.has_digest();
+  if (!unverified_load) member.weights = WeightVersion::Of(theirs.update().task());
   if (kept.holds_gradient()) member.gradient = WeightVersion::Of(kept.task());
-  const bool missed_update = job.progress.record().update().verdict() == v1::VERDICT_APPLY &&
-                             member.gradient == job.progress.weights();
+  const bool missed_update =
+      record.update().verdict() == v1::VERDICT_APPLY && member.gradient == job.progress.weights();
   const bool useful = (job.IsCurrent(member) || missed_update) &&
                       std::ssize(job.members()) < job.spec().workers().max();
   if (!job.rejoin.OnConnected(member.name) && !ahead && !useful) return false;

@@ -75,6 +75,32 @@ TEST_F(Recovery, StepsWhoseLinesWereLostStandAndTheHistorySaysSo) {
   EXPECT_THAT(Warnings(), HasSubstr("attempts 1 to 2 stand"));
 }
 
+TEST_F(Recovery, ACheckpointThatIsAheadOfTheHistoryStandsAndTheHistorySaysSo) {
+  const std::string id = Start(1, "checkpoint {every_steps: 2}");
+  store::v1::Manifest later = disk.begin()->second;
+  later.mutable_state()->set_step(3);
+  disk[disk.begin()->first.parent_path() / "step-3"] = later;
+  Restart(true);
+  Join();
+  Pass(2 * Timeouts().reconnect);
+  RunAll();
+  EXPECT_EQ(job(id).state(), v1::JOB_STATE_SUCCEEDED);
+  EXPECT_THAT(Warnings(), HasSubstr("goes on from step 3, but the lines after step 2 were not"));
+}
+
+TEST_F(Recovery, ALoadThatWasNeverComparedIsNotCopied) {
+  Join();
+  Join();
+  const std::string id = Submit("workers {min: 2}");
+  Report(1, Finish(1));
+  Restart();
+  const WorkerId loaded = Reconnect(1);
+  const WorkerId other = Reconnect(2);
+  EXPECT_FALSE(plan(loaded).form().keep_replica());
+  EXPECT_FALSE(plan(other).form().has_peer_rank());
+  ExpectEveryStepOnce(id);
+}
+
 TEST_F(Recovery, ARestartedCoordinatorWaitsForItsWorkersBeforeItFallsBackOnACheckpoint) {
   const std::string id = Start(2, "checkpoint {every_steps: 2}");
   Restart();
