@@ -125,6 +125,7 @@ void Daemon::WatchStops(const std::vector<coordinator::Effect>& effects) {
       const auto* send = std::get_if<coordinator::Send>(&other);
       if (send == nullptr || send->message.directive().release() != append->job_id) continue;
       for (const WorkerId id : send->to) {
+        if (released_.contains(id)) continue;
         if (const auto replica = replicas_.at(id)(append->job_id)) released.push_back(*replica);
       }
     }
@@ -157,6 +158,8 @@ void Daemon::Act(const coordinator::Effect& effect) {
                      "a checkpoint does not load");
     for (const WorkerId id : order.to) {
       if (streams_.contains(id)) streams_[id].down->Send(order.message);
+      if (order.message.directive().has_plan()) released_.erase(id);
+      if (!order.message.directive().release().empty()) released_.insert(id);
       last_tasks_[id] = order.message.directive().plan().id();
     }
   };

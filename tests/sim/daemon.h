@@ -54,6 +54,8 @@ class Daemon {
   std::map<coordinator::WorkerId, Stream> streams_;
   std::map<coordinator::WorkerId, worker::v1::TaskId> last_tasks_;
   std::map<coordinator::WorkerId, Replica> replicas_;
+  // Those that have been told to drop their replica since their last task, and may not have heard.
+  std::set<coordinator::WorkerId> released_;
   coordinator::WorkerId last_id_ = 0;
   absl::Time disk_free_;
   std::optional<Fate> fate_;

@@ -82,7 +82,8 @@ void Node::Connect() {
     stream_ =
         daemon_.Accept(hello, [this](const std::string& job) -> std::optional<Referee::Replica> {
           const worker::v1::Hello kept = agent_.Introduce({});
-          if (!alive_ || job != job_ || !kept.has_rejoin_info() || !weights_) return std::nullopt;
+          if (!alive_ || job != job_ || !kept.has_rejoin_info() || !weights_ || copy_unverified_)
+            return std::nullopt;
           return Referee::Replica{*weights_, kept.rejoin_info().task().generation()};
         });
   }
@@ -171,6 +172,7 @@ void Node::Update(const worker::v1::Decision& decision) {
 
 std::optional<Status> Node::Perform(Work& work, worker::v1::Report& report) {
   const worker::v1::Plan& plan = work.task->plan;
+  copy_unverified_ = plan.form().has_peer_rank() && !plan.form().keep_replica();
   if (plan.has_form()) return Form(work, report);
   Referee::Require(weights_ && job_ == plan.id().job_id(), "a task came for no replica");
   if ((plan.has_train() || plan.has_evaluate()) && std::exchange(data_spoilt_, false))

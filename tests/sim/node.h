@@ -92,6 +92,8 @@ class Node final : Engine {
   worker::v1::FormTask form_;
   ParallelRank role_;
   std::optional<Weights> weights_;
+  // `weights_` came from a peer, and no task since has shown that the coordinator compared the two.
+  bool copy_unverified_ = false;
   Gradient gradient_;
   std::optional<uint64_t> update_checksum_;
   Agent agent_;

@@ -1,5 +1,7 @@
 #include "tests/sim/referee.h"
 
+#include <utility>
+
 namespace halfstep::sim {
 
 void Referee::OnSent(const worker::v1::Directive& directive) {
@@ -7,9 +9,10 @@ void Referee::OnSent(const worker::v1::Directive& directive) {
     const worker::v1::TaskId& task = directive.plan().id();
     Require(seats_.emplace(task.job_id(), task.generation(), directive.plan().form().rank()).second,
             "generation {} was announced twice", task.generation());
+    generations_[task.job_id()] = task.generation();
     if (const worker::v1::FormTask& form = directive.plan().form();
         !form.keep_replica() && !form.has_peer_rank())
-      last_loads_[task.job_id()] = task.generation();
+      first_wanted_[task.job_id()] = task.generation();
   }
   if (!directive.has_decision()) return;
   const worker::v1::TaskId& task = directive.decision().task();
@@ -63,11 +66,13 @@ void Referee::OnRetired(const std::string& job, const Volume::Folder& folder) {
 }
 
 void Referee::OnStopped(const std::string& job, const std::vector<Replica>& released) {
+  // A stop is final for the replicas so far, though a worker that missed it may bring one back.
+  const int64_t first_wanted = std::exchange(first_wanted_[job], generations_[job] + 1);
   if (given_up_.erase(job) > 0) return;
   std::set<Part> parts;
   for (const auto& [weights, generation] : released) {
     // A worker may come back after the job has taken it for dead, and gone on from a checkpoint.
-    if (!weights.corrupt && weights.step > saved_steps_[job] && generation >= last_loads_[job])
+    if (!weights.corrupt && weights.step > saved_steps_[job] && generation >= first_wanted)
       parts.insert(weights.part);
   }
   int covered = 0;

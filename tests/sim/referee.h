@@ -48,8 +48,10 @@ class Referee {
   std::set<std::tuple<std::string, int64_t, int>> seats_;  // Job, generation and rank.
   std::map<std::string, int64_t> newest_checkpoints_;
   std::map<std::string, int64_t> saved_steps_;  // The latest in a checkpoint or a model.
-  std::map<std::string, int64_t>
-      last_loads_;  // The last generation that had no replica to go on from.
+  std::map<std::string, int64_t> generations_;  // The last that was announced.
+  // The first generation whose replicas count: the last that had none to go on from, or the one
+  // after a stop.
+  std::map<std::string, int64_t> first_wanted_;
   std::set<std::string> given_up_;
 };
 
