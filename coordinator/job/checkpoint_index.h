@@ -56,7 +56,7 @@ class CheckpointIndex {
   void Add(const store::v1::TrainingState& state);
   // Whether a checkpoint has been added since the last Expire or CancelExpiry.
   bool owes_expiry() const { return owes_expiry_; }
-  // Keeps the old checkpoints until the newest has been trained from.
+  // Keeps the old checkpoints until another is added, since the newest has not been trained from.
   void CancelExpiry() { owes_expiry_ = false; }
   // Forgets the old checkpoints that no longer fit in `keep`, and returns them. These stay besides:
   // the best, those in `needed`, and the last from before `first_faulty_step`, if that is not 0.
