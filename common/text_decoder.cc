@@ -60,7 +60,6 @@ TextDecoder::TextDecoder(std::string name)
 
 Status TextDecoder::ChooseEncoding(std::string_view head) {
   HS_RETURN_IF_ERROR(CheckIsText(name_, head));
-  encoding_chosen_ = true;
   if (!IsUtf16(head)) {
     if (head.starts_with(kByteOrderMark)) raw_.erase(0, kByteOrderMark.size());
     return OkStatus();
@@ -106,15 +105,16 @@ void TextDecoder::AppendWithoutMarks(std::string_view lines, std::string& text) 
 }
 
 Status TextDecoder::Decode(std::string_view block, bool last, std::string& text) {
+  const bool first = !std::exchange(started_, true);
   raw_ += block;
-  if (!encoding_chosen_) HS_RETURN_IF_ERROR(ChooseEncoding(block));
+  if (first) HS_RETURN_IF_ERROR(ChooseEncoding(block));
   HS_RETURN_IF_ERROR(ConvertToUtf8(last));
-  if (!ends_lines_in_cr_) ends_lines_in_cr_ = EndsLinesInCr(utf8_);
+  if (first) ends_lines_in_cr_ = EndsLinesInCr(utf8_);
 
   const size_t finished = utf8_.size() - (last ? 0 : UnfinishedBytes(utf8_));
   std::string lines = absl::StrReplaceAll({utf8_.data(), finished}, {{"\r\n", "\n"}});
   utf8_.erase(0, finished);
-  if (*ends_lines_in_cr_) std::ranges::replace(lines, '\r', '\n');
+  if (ends_lines_in_cr_) std::ranges::replace(lines, '\r', '\n');
   AppendWithoutMarks(lines, text);
   return OkStatus();
 }

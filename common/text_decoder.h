@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 
@@ -22,7 +21,7 @@ class TextDecoder {
   Status Decode(std::string_view block, bool last, std::string& text);
 
   // Returns whether the text so far had CR line ends, or a mark other than as its first character.
-  bool irregular() const { return marks_after_start_ || ends_lines_in_cr_.value_or(false); }
+  bool irregular() const { return marks_after_start_ || ends_lines_in_cr_; }
 
  private:
   Status ChooseEncoding(std::string_view head);
@@ -31,9 +30,9 @@ class TextDecoder {
   void AppendWithoutMarks(std::string_view lines, std::string& text);
 
   std::string name_;
-  bool encoding_chosen_ = false;
+  bool started_ = false;
   std::unique_ptr<void, int (*)(void*)> from_utf16_;  // An iconv_t; null for UTF-8.
-  std::optional<bool> ends_lines_in_cr_;              // Unset before the first block.
+  bool ends_lines_in_cr_ = false;
   std::string raw_;
   std::string utf8_;  // Between blocks, the part of a CRLF or of a mark that a block ended in.
   bool at_line_start_ = true;

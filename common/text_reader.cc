@@ -24,10 +24,6 @@ StatusOr<std::string> ReadToEnd(TextReader reader, int64_t limit_bytes) {
 
 }  // namespace
 
-bool NeedsDecoding(std::string_view head) {
-  return head.starts_with("\x1f\x8b") || IsUtf16(head) || EndsLinesInCr(head);
-}
-
 TextReader::TextReader(Path path, gzFile_s* file)
     : path_(std::move(path)), file_(file, &gzclose), decoder_(path_) {}
 

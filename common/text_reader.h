@@ -46,10 +46,6 @@ class TextReader {
   int64_t lines_read_ = 0;
 };
 
-// Returns whether a file that starts with `head` is gzip or UTF-16, or has CR line ends, and so
-// cannot be read in place. `head` is the first kBlockBytes of the file.
-bool NeedsDecoding(std::string_view head);
-
 // Returns the decoded text of the regular file at `path`, and refuses more than `limit_bytes`.
 StatusOr<std::string> ReadText(const Path& path, int64_t limit_bytes);
 // Returns the decoded text of the file or pipe at `path`, and refuses more than `limit_bytes`. A

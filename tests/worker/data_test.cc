@@ -50,9 +50,11 @@ TEST_F(TextWindows, JoinedFilesAndCrLineEndsGiveTheSameSamples) {
   for (const char* name : {"", "chatml"}) {
     options_.codec = FixtureCodec(name);
     const auto expected = Must(Open({"before.txt", folder_.Write("plain.txt", plain)}, 3));
+    EXPECT_EQ(findings_.tally.reread, 0);
     for (const std::string& text : {first + "\ufeffand more\r\nof it\n", "\ufeff\ufeff" + plain,
                                     absl::StrReplaceAll(plain, {{"\n", "\r"}})}) {
       const auto actual = Must(Open({"before.txt", folder_.Write("saved.txt", text)}, 3));
+      EXPECT_EQ(findings_.tally.reread, 1) << "a stored job on this text could not resume";
       EXPECT_TRUE(Dump(*actual) == Dump(*expected));
       EXPECT_EQ(actual->fingerprint(), expected->fingerprint());
     }

@@ -11,6 +11,13 @@ namespace {
 
 constexpr int64_t kBlockBytes = 16 << 10;
 
+// Whether a file is gzip or UTF-16, has CR line ends, or starts with two marks. `head` is the block
+// from which TextReader would tell.
+bool NeedsDecoding(std::string_view head) {
+  return head.starts_with("\x1f\x8b") || IsUtf16(head) || EndsLinesInCr(head) ||
+         WithoutByteOrderMark(head).starts_with(kByteOrderMark);
+}
+
 bool IsDropped(const std::string& bytes, size_t at) {
   return bytes[at] == '\r' && bytes[at + 1] == '\n';
 }
@@ -29,7 +36,7 @@ void KeepTokens(std::string& block, size_t size) {
 StatusOr<std::unique_ptr<TokenStream>> ByteText::Open(File file, int64_t vocabulary,
                                                       Checksum& checksum, LoadProgress& progress) {
   HS_ASSIGN_OR_RETURN(const std::string head, file.Head(TextReader::kBlockBytes));
-  if (NeedsDecoding(head) || WithoutByteOrderMark(head).starts_with(kByteOrderMark)) return nullptr;
+  if (NeedsDecoding(head)) return nullptr;
   auto text = std::make_unique<ByteText>();
   text->start_ = std::ssize(head) - std::ssize(WithoutByteOrderMark(head));
   text->vocabulary_ = vocabulary;

@@ -146,11 +146,11 @@ Status CheckFileKind(const Path& path, ReadAs reading) {
       return RefuseTable(path, head, has_tabs);
   }
   if (reading == ReadAs::kPlainText) return CheckIsPlainText(path, head);
-  return HasZeroBytes(head) ? Invalid(
-                                  "{} has zero bytes, so it is not text, or is UTF-16 with no "
-                                  "byte order mark; save it as UTF-8",
-                                  path.string())
-                            : OkStatus();
+  if (!HasZeroBytes(head)) return OkStatus();
+  return Invalid(
+      "{} has zero bytes, so it is not text, or is UTF-16 with no byte order mark; save it as "
+      "UTF-8",
+      path.string());
 }
 
 }  // namespace halfstep
