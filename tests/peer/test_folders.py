@@ -174,6 +174,24 @@ def test_a_llama_variant_has_the_ids_and_the_loss_of_transformers_before_and_aft
         assert history(run, "attempt")[0]["loss"] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"rope_theta": 50, "rotary_pct": 1.0},
+        {"partial_rotary_factor": 0.5},
+        {"rope_theta": 7, "rotary_emb_base": 50, "rotary_pct": 0.5},
+    ],
+)
+def test_a_gpt_neox_folder_has_the_rope_that_transformers_gives_it(tmp_path, keys):
+    folder = make_folder(tmp_path / "base", "chatml", family="GPTNeoX")
+    edit_json(folder / "config.json", rope_parameters=None, **keys)
+    run = train(folder, {"text": TEXT})
+    ids = torch.tensor([cached_tokens()[0]])
+    for place in (folder, run / "model"):
+        expected = transformers.AutoModelForCausalLM.from_pretrained(place)(ids, labels=ids).loss
+        assert history(run, "attempt")[0]["loss"] == pytest.approx(expected.item(), abs=1e-4)
+
+
 def test_transformers_stops_where_the_jobs_samples_do(tmp_path):
     settings = json.loads((FIXTURES / "text/chatml/tokenizer_config.json").read_text())
     folder = make_folder(

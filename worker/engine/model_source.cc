@@ -85,7 +85,7 @@ class SourceReader {
     HS_RETURN_IF_ERROR(AboutKey("model.pretrained", folder.status()));
     const StatusOr<ConfigJson> config = folder->ReadConfig();
     HS_RETURN_IF_ERROR(AboutKey("model.pretrained", config.status()));
-    config_ = checks_ ? OverrideConfig(*config, overrides_) : *config;
+    config_ = checks_ ? OverrideConfig(WithoutIgnoredKeys(*config), overrides_) : *config;
     // A job that began under rules 0 was trained with each override replacing its key whole.
     for (const auto& [key, value] : overrides_.items()) {
       if (!checks_) value.is_null() ? void(config_.erase(key)) : void(config_[key] = value);

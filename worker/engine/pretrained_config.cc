@@ -56,6 +56,14 @@ Status RefuseHead(const std::string& what, const Model& model) {
 
 }  // namespace
 
+ConfigJson WithoutIgnoredKeys(ConfigJson config) {
+  // At its top level, a GPT-NeoX config has RoPE's settings only under its own names.
+  if (config.value("model_type", ConfigJson()) == "gpt_neox") {
+    for (const auto& [usual, own] : kRopeSynonyms) config.erase(usual);
+  }
+  return config;
+}
+
 ConfigJson OverrideConfig(ConfigJson config, ConfigJson overrides) {
   if (overrides.empty()) return config;
   SpellRopeAsVersion4(config);

@@ -12,6 +12,9 @@ namespace halfstep {
 
 using ConfigJson = nlohmann::json;
 
+// Returns a folder's `config` without the keys that Halfstep would read and `transformers` ignores.
+nlohmann::json WithoutIgnoredKeys(nlohmann::json config);
+
 // Returns `config` with `overrides` merged in. An override changes only what it names, also within
 // a mapping, and null removes a key.
 nlohmann::json OverrideConfig(nlohmann::json config, nlohmann::json overrides);
