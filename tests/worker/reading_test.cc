@@ -32,6 +32,20 @@ TEST_F(Reading, BareIdsOfAnyWidthGiveTheSameTargets) {
   EXPECT_EQ(All(*Must(Open({"ids.bin"}, 16))).targets.size(), 2048);
 }
 
+TEST_F(Reading, IdsThatWereSavedAsFloatsAreRefusedThoughTheirHalvesFitTheVocabulary) {
+  const auto expect_refused = [&](auto step) {
+    std::string bytes;
+    for (int i = 0; i < 512; ++i) {
+      const auto id = step * static_cast<decltype(step)>(i);
+      bytes.append(reinterpret_cast<const char*>(&id), sizeof(id));
+    }
+    EXPECT_THAT(Open({folder_.Write("ids.bin", bytes)}, 16, 128'000),
+                IsRefusedWith("floating-point"));
+  };
+  expect_refused(37.0F);
+  expect_refused(37.0);
+}
+
 TEST_F(Reading, WhatIsNotPlainTextIsNamedUnlessTheFormatSaysText) {
   std::string tar(1024, '\0');
   tar.replace(0, 5, "a.txt").replace(257, 5, "ustar");

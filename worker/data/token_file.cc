@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
+#include <vector>
 
 #include "common/checked_file.h"
 #include "common/text.h"
@@ -47,6 +49,20 @@ int64_t WidthOfBareIds(std::string_view head, int64_t file_bytes) {
     if (file_bytes % width == 0 && largest > 0 && largest < limit) return width;
   }
   return 2;
+}
+
+// Whether `head` is an array of `Float` that holds only whole numbers, and not only zeros. Integer
+// ids, read that way, give fractions or huge numbers within a few values.
+template <typename Float>
+bool HoldsIdsAs(std::string_view head) {
+  constexpr size_t kMinValues = 8;
+  std::vector<Float> values(head.size() / sizeof(Float));
+  if (values.size() < kMinValues) return false;
+  head.copy(reinterpret_cast<char*>(values.data()), values.size() * sizeof(Float));
+  const auto is_id = [](Float value) {
+    return value >= 0 && value < (1 << 24) && value == std::floor(value);
+  };
+  return std::ranges::all_of(values, is_id) && std::ranges::max(values) > 0;
 }
 
 class TokenFile final : public TokenStream {
@@ -115,8 +131,14 @@ StatusOr<std::unique_ptr<TokenStream>> OpenTokenFile(const DataOptions& options,
     return Invalid("{} has {} bytes, but its header says that it holds {} tokens; is it cut short?",
                    path, checked.size(), *layout.count);
   if (!layout.count) {
-    layout.width = options.format.starts_with("uint") ? std::stoi(options.format.substr(4)) / 8
-                                                      : WidthOfBareIds(head, checked.size());
+    const bool has_width = options.format.starts_with("uint");
+    if (!has_width && (HoldsIdsAs<float>(head) || HoldsIdsAs<double>(head)))
+      return Invalid(
+          "{} holds its ids as floating-point numbers; write them as integers, with "
+          "ndarray.astype('uint32').tofile",
+          path);
+    layout.width =
+        has_width ? std::stoi(options.format.substr(4)) / 8 : WidthOfBareIds(head, checked.size());
     tally.reread += layout.width > 2 ? 1 : 0;
   }
   if (checked.size() % layout.width != 0)
