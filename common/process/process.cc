@@ -1,14 +1,39 @@
 #include "common/process/process.h"
 
 #include <absl/time/clock.h>
+#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <utility>
 
 namespace halfstep {
+namespace {
+
+// As exec takes them, with a null at the end.
+std::vector<char*> PointersTo(std::vector<std::string>& words) {
+  std::vector<char*> pointers(words.size() + 1);
+  std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
+  return pointers;
+}
+
+// Adds this process's variables, but for those that `variables` has.
+std::vector<std::string> WithInherited(const std::vector<std::string>& variables) {
+  std::vector<std::string> all = variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view inherited = *entry;
+    const std::string_view name = inherited.substr(0, inherited.find('=') + 1);
+    if (std::ranges::none_of(variables,
+                             [&](const std::string& own) { return own.starts_with(name); }))
+      all.emplace_back(inherited);
+  }
+  return all;
+}
+
+}  // namespace
 
 StatusOr<Path> SiblingProgram(const std::string& name) {
   HS_ASSIGN_OR_RETURN(const Path self, RealPath("/proc/self/exe"));
@@ -16,7 +41,7 @@ StatusOr<Path> SiblingProgram(const std::string& name) {
 }
 
 StatusOr<Process> Process::Start(const Path& program, const std::vector<std::string>& arguments,
-                                 const Path& log) {
+                                 const Path& log, const ProcessEnvironment& environment) {
   if (access(program.c_str(), X_OK) != 0)
     return ErrnoError(fmt::format("cannot run {}", program.string()));
   std::optional<File> output;
@@ -25,10 +50,9 @@ StatusOr<Process> Process::Start(const Path& program, const std::vector<std::str
   }
   std::vector<std::string> words = {program};
   words.insert(words.end(), arguments.begin(), arguments.end());
-  std::vector<char*> pointers;
-  pointers.reserve(words.size() + 1);
-  for (std::string& word : words) pointers.push_back(word.data());
-  pointers.push_back(nullptr);
+  const std::vector<char*> pointers = PointersTo(words);
+  std::vector<std::string> variables = WithInherited(environment.variables);
+  const std::vector<char*> variable_pointers = PointersTo(variables);
 
   const pid_t parent = getpid();
   const pid_t pid = fork();
@@ -39,7 +63,13 @@ StatusOr<Process> Process::Start(const Path& program, const std::vector<std::str
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (output) dup2(output->descriptor(), STDOUT_FILENO);
   if (output) dup2(output->descriptor(), STDERR_FILENO);
-  if (getppid() == parent) execv(pointers.front(), pointers.data());
+  if (environment.is_foreign) {
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, nullptr);
+    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  }
+  if (getppid() == parent) execve(pointers.front(), pointers.data(), variable_pointers.data());
   _exit(127);
 }
 

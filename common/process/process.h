@@ -16,6 +16,13 @@ StatusOr<Path> SiblingProgram(const std::string& name);
 // Describes `wait_status`, as in "exited with status 1" or "was killed by signal 9".
 std::string EndingText(int wait_status);
 
+// How a child's surroundings differ from its parent's.
+struct ProcessEnvironment {
+  std::vector<std::string> variables;  // Each as NAME=VALUE.
+  // The child is not one of Halfstep's programs, so it gets no signal blocked and no input.
+  bool is_foreign = false;
+};
+
 // A child process that cannot outlive this object, nor this process, however that ends. The child
 // has a process group of its own, so a Ctrl-C at the terminal reaches only the parent. Use it only
 // from the main thread.
@@ -24,7 +31,7 @@ class Process {
   // Runs `program` with `arguments`. The child appends its output to the file `log`, or shares the
   // parent's output if `log` is empty.
   static StatusOr<Process> Start(const Path& program, const std::vector<std::string>& arguments,
-                                 const Path& log);
+                                 const Path& log, const ProcessEnvironment& environment = {});
 
   Process(Process&& other) noexcept;
   Process& operator=(Process&& other) noexcept;

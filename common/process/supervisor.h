@@ -55,6 +55,8 @@ class Supervisor {
   pid_t pid(size_t child) const { return children_[child].process.pid(); }
   // Returns whether the latest process of `child` has yet to exit.
   bool IsRunning(size_t child) { return !children_[child].process.Poll(); }
+  // Returns the wait status of the latest process of `child`, if that has exited.
+  std::optional<int> WaitStatus(size_t child) { return children_[child].process.Poll(); }
   // Returns whether any child is running.
   bool AnyIsRunning();
   // Stops `child` and waits for its exit. A later Poll would restart it.

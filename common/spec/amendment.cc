@@ -78,6 +78,10 @@ void ClearDependentKeys(const v1::JobSpec& set, v1::JobSpec& spec) {
 StatusOr<v1::JobSpec> Amend(v1::JobSpec spec, const v1::Amendment& amendment) {
   if (amendment.reset_size() > kMaxResetKeys)
     return Invalid("reset lists {} keys; the limit is {}", amendment.reset_size(), kMaxResetKeys);
+  if (amendment.set().has_script() || std::ranges::any_of(amendment.reset(), [](const auto& key) {
+        return key.starts_with("script");
+      }))
+    return Invalid("script describes what a script has in hand, and cannot be set");
   ClearDependentKeys(amendment.set(), spec);
   for (const std::string& key : amendment.reset()) {
     if (!ClearKey(key, spec)) return Invalid("reset names {}, which is not a key of a job", key);

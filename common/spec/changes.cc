@@ -28,6 +28,11 @@ constexpr std::array kChangeRules = {
     ChangeRule{"seed", ChangeNeeds::kRestart},
     ChangeRule{"data.sequence_length", ChangeNeeds::kRestart},
     ChangeRule{"optimizer.kind", ChangeNeeds::kRestart},
+    ChangeRule{"script.model", ChangeNeeds::kRestart},
+    ChangeRule{"script.frozen_weights", ChangeNeeds::kRestart},
+    ChangeRule{"script.optimizer", ChangeNeeds::kRestart},
+    ChangeRule{"script.train_set", ChangeNeeds::kRestart},
+    ChangeRule{"script.", ChangeNeeds::kResume},
     // SGD without momentum has no velocities to save or to load.
     ChangeRule{"optimizer.momentum", ChangeNeeds::kRestart,
                [](const v1::JobSpec& before, const v1::JobSpec& after) {
@@ -72,7 +77,8 @@ std::vector<FieldChange> ListChanges(const v1::JobSpec& before, const v1::JobSpe
   Flatten(ToJson(after), "", 1, values);
   std::vector<FieldChange> changes;
   for (const auto& [key, sides] : values) {
-    if (sides[0] != sides[1])
+    // A script's checksum of its settings says nothing that their own keys do not.
+    if (sides[0] != sides[1] && key != "script.settings")
       changes.push_back({key, sides[0], sides[1], NeedsOf(key, before, after)});
   }
   return changes;
@@ -116,7 +122,7 @@ bool StopsAlike(const v1::JobSpec& one, const v1::JobSpec& other) {
   const auto scoring = [](const v1::JobSpec& spec) {
     const v1::ValidateSpec& validate = spec.validate();
     const bool decodes = !StopsByLoss(spec);
-    return std::tuple(validate.has_patience(), StoppingMetric(spec),
+    return std::tuple(validate.has_patience(), StoppingMetric(spec), StopsAtMinimum(spec),
                       decodes ? validate.beam_size() : 0, decodes ? validate.length_penalty() : 0);
   };
   return scoring(one) == scoring(other);

@@ -28,11 +28,13 @@ constexpr std::array kConflicts = {
              "data.valid_targets needs a data.valid to go with"},
     Conflict{
         [](const v1::JobSpec& spec) { return spec.validate().has_patience() && !Validates(spec); },
-        "validate.patience needs data.valid or data.valid_fraction"},
-    Conflict{[](const v1::JobSpec& spec) {
-               return spec.validate().has_metric() && !spec.validate().has_patience();
-             },
-             "validate.metric has no effect without validate.patience; remove it"},
+        "validate.patience needs data.valid or data.valid_fraction, or a script's validation set"},
+    Conflict{
+        [](const v1::JobSpec& spec) {
+          return (spec.validate().has_metric() || spec.validate().has_goal()) &&
+                 !spec.validate().has_patience();
+        },
+        "validate.metric and validate.goal have no effect without validate.patience; remove them"},
     Conflict{[](const v1::JobSpec& spec) {
                return spec.checkpoint().average_last() > spec.checkpoint().keep();
              },

@@ -63,6 +63,10 @@ std::string SamplesText(const v1::Samples& samples, int max_places) {
   const auto& involved = samples.involved();
   for (int i = 0; i < std::min(max_places, involved.size()); ++i) {
     text += i == 0 ? ", among them " : ", ";
+    if (involved[i].has_index()) {
+      text += fmt::format("{}[{}]", involved[i].file(), involved[i].index());
+      continue;
+    }
     if (i == 0 || involved[i].file() != involved[i - 1].file())
       text += involved[i].file() + (involved[i].has_line() ? " at line " : " at byte ");
     text += std::to_string(involved[i].has_line() ? involved[i].line() : involved[i].offset());

@@ -135,6 +135,8 @@ StatusOr<JobFile> Read(const Path& path, const std::vector<std::string>& overrid
   HS_RETURN_IF_ERROR(Annotate(root.status(), path.string()));
   StatusOr<JobFile> file = Interpret(*std::move(root), overrides, path.stem(), for_probe);
   HS_RETURN_IF_ERROR(Annotate(file.status(), path.string()));
+  if (file->spec.has_script())
+    return Invalid("{}: script is not a key of a job file; run the script itself", path.string());
   return file;
 }
 
@@ -145,10 +147,10 @@ StatusOr<JobFile> ReadJobFile(const Path& path, const std::vector<std::string>& 
 }
 
 StatusOr<JobFile> ParseJobText(std::string_view text, const std::vector<std::string>& overrides,
-                               const std::string& default_name) {
+                               const std::string& default_name, bool for_probe) {
   HS_ASSIGN_OR_RETURN(const std::string decoded, DecodeText(text, "the job"));
   HS_ASSIGN_OR_RETURN(YamlNode root, ParseYaml(decoded));
-  return Interpret(std::move(root), overrides, default_name, /*for_probe=*/false);
+  return Interpret(std::move(root), overrides, default_name, for_probe);
 }
 
 StatusOr<JobFile> ReadProbeFile(const Path& path, const std::vector<std::string>& overrides) {

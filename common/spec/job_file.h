@@ -19,8 +19,9 @@ struct JobFile {
 StatusOr<JobFile> ReadJobFile(const Path& path, const std::vector<std::string>& overrides);
 
 // Parses `text` as a job file and applies `overrides`. A job without a name takes `default_name`.
+// One that is `for_probe` needs no steps.
 StatusOr<JobFile> ParseJobText(std::string_view text, const std::vector<std::string>& overrides,
-                               const std::string& default_name);
+                               const std::string& default_name, bool for_probe = false);
 
 // Reads `path` as ReadJobFile does, but for a probe, which needs only a model. So `path` may also
 // be a Hugging Face config.json, or a folder that has one.

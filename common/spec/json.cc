@@ -72,6 +72,15 @@ Json FromField(const pb::Message& message, const pb::FieldDescriptor* field, int
   }
 }
 
+Json FromMap(const pb::Message& message, const pb::FieldDescriptor* field) {
+  std::map<std::string, Json> sorted;
+  for (int i = 0; i < message.GetReflection()->FieldSize(message, field); ++i) {
+    const Json entry = FromField(message, field, i);
+    sorted.emplace(entry.value("key", ""), entry.value("value", Json(0)));
+  }
+  return Json::object_t(sorted.begin(), sorted.end());
+}
+
 }  // namespace
 
 Json ToJson(const pb::Message& message) {
@@ -84,9 +93,13 @@ Json ToJson(const pb::Message& message) {
   const pb::Reflection& reflection = *message.GetReflection();
   for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
     const pb::FieldDescriptor* field = message.GetDescriptor()->field(i);
-    if (field->is_repeated()) {
-      // Like a section that is left out.
-      if (field->message_type() != nullptr && reflection.FieldSize(message, field) == 0) continue;
+    // Like a section that is left out.
+    if (field->is_repeated() && field->message_type() != nullptr &&
+        reflection.FieldSize(message, field) == 0)
+      continue;
+    if (field->is_map()) {
+      object[field->name()] = FromMap(message, field);
+    } else if (field->is_repeated()) {
       Json& list = object[field->name()] = Json::array();
       for (int j = 0; j < reflection.FieldSize(message, field); ++j) {
         list.push_back(FromField(message, field, j));

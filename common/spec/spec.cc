@@ -1,11 +1,14 @@
 #include "common/spec/spec.h"
 
+#include <absl/strings/str_split.h>
+
 #include <algorithm>
 #include <optional>
 
 #include "common/arithmetic.h"
 #include "common/spec/combinations.h"
 #include "common/spec/policies.h"
+#include "common/spec/script.h"
 #include "common/spec/section.h"
 
 namespace halfstep {
@@ -25,7 +28,7 @@ void ResolveTop(v1::JobSpec& spec, Status& status) {
   if (HasControlCharacter(spec.name())) top.Refuse("name", "holds a control character");
   spec.set_name(Abridge(Printable(spec.name()), kMaxNameBytes));
   top.Number("seed", 1, {0, 1e19});
-  ResolveModel(spec, status);
+  spec.has_script() ? ResolveScript(spec, status) : ResolveModel(spec, status);
   top.Number("label_smoothing", std::nullopt, kFraction);
   if (!spec.has_steps() && !spec.has_epochs())
     top.Refuse("steps", "is required: the number of updates to apply; or give epochs");
@@ -179,13 +182,33 @@ void ResolveRest(v1::JobSpec& spec, Status& status) {
       .Number("every_steps", 50, {0, kMaxSteps});
 }
 
+// "min" or "max", if the name of a metric leaves no doubt.
+std::optional<std::string_view> GoalByName(const std::string& metric) {
+  const std::vector<std::string> words =
+      absl::StrSplit(Lowercase(metric), absl::ByAnyChar("_-/ @"));
+  const auto has_any = [&](std::initializer_list<std::string_view> known) {
+    return std::ranges::find_first_of(words, known) != words.end();
+  };
+  if (has_any({"loss", "error", "perplexity", "mae", "mse", "rmse", "wer", "cer"})) return "min";
+  if (has_any({"accuracy", "acc", "f1", "bleu", "auc", "precision", "recall", "iou", "reward"}))
+    return "max";
+  return std::nullopt;
+}
+
 void ResolveOutputs(v1::JobSpec& spec, Status& status) {
   Section validate(spec.mutable_validate(), "validate.", status);
   validate.Interval();
   validate.Number("beam_size", std::nullopt, {1, 64});
   validate.Number("length_penalty", std::nullopt, {-10, 10});
   validate.Number("patience", std::nullopt, {1, 1e6});
-  if (spec.validate().has_metric()) validate.Choice("metric", {"loss", "bleu"});
+  if (spec.validate().has_metric() && !spec.has_script())
+    validate.Choice("metric", {"loss", "bleu"});
+  if (spec.validate().has_goal()) validate.Choice("goal", {"min", "max"});
+  if (!spec.validate().has_goal() && !GoalByName(StoppingMetric(spec))) {
+    validate.Refuse("goal",
+                    "is required for the metric \"{}\": min if lower is better, or else max",
+                    StoppingMetric(spec));
+  }
 
   Section checkpoint(spec.mutable_checkpoint(), "checkpoint.", status);
   checkpoint.Interval();
@@ -209,11 +232,13 @@ StatusOr<v1::JobSpec> Resolve(v1::JobSpec spec, bool needs_data) {
   }
   Status status;
   ResolveTop(spec, status);
-  if (needs_data && spec.data().train().empty())
-    status.Update(Invalid("data.train is required: a list of text files"));
-  ResolveData(spec, status);
+  if (!spec.has_script()) {
+    if (needs_data && spec.data().train().empty())
+      status.Update(Invalid("data.train is required: a list of text files"));
+    ResolveData(spec, status);
+    ResolveOptimizer(*spec.mutable_optimizer(), status);
+  }
   ResolveBatch(*spec.mutable_batch(), spec.data().sequence_length(), status);
-  ResolveOptimizer(*spec.mutable_optimizer(), status);
   ResolveSchedule(*spec.mutable_schedule(), spec.optimizer().lr(), status);
   ResolvePrecision(*spec.mutable_precision(), status);
   ResolveLossScale(*spec.mutable_loss_scale(), status);
@@ -232,6 +257,11 @@ StatusOr<v1::JobSpec> ResolveSpec(v1::JobSpec spec) { return Resolve(std::move(s
 StatusOr<v1::JobSpec> ResolveProbeSpec(v1::JobSpec spec) {
   if (!spec.has_steps() && !spec.has_epochs()) spec.set_steps(1);
   return Resolve(std::move(spec), false);
+}
+
+bool StopsAtMinimum(const v1::JobSpec& spec) {
+  return spec.validate().has_goal() ? spec.validate().goal() == "min"
+                                    : GoalByName(StoppingMetric(spec)) == "min";
 }
 
 bool SumsExactly(const v1::JobSpec& spec) {

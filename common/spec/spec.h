@@ -33,18 +33,21 @@ inline bool ChecksEveryUpdate(const v1::JobSpec& spec) {
 
 // Whether a job has validation data.
 inline bool Validates(const v1::JobSpec& spec) {
-  return !spec.data().valid().empty() || spec.data().has_valid_fraction();
+  return !spec.data().valid().empty() || spec.data().has_valid_fraction() ||
+         spec.script().has_valid_set();
 }
 
 // How many micro-batches keep this many workers busy.
 int64_t SharesOfBatch(const v1::JobSpec& spec, int64_t workers);
 
-// The validation metric by which a job stops early. Only the loss is better when lower.
+// The validation metric by which a job stops early.
 inline std::string StoppingMetric(const v1::JobSpec& spec) {
   return spec.validate().metric().empty() ? "loss" : spec.validate().metric();
 }
 // Whether that metric is the loss.
 inline bool StopsByLoss(const v1::JobSpec& spec) { return StoppingMetric(spec) == "loss"; }
+// Of a resolved job: whether that metric is better when lower.
+bool StopsAtMinimum(const v1::JobSpec& spec);
 
 // Fills in the defaults that depend on the workers: a micro-batch of at most `samples_per_pass`
 // that is small enough for every worker to have work, and fairseq's window.

@@ -38,12 +38,21 @@ std::vector<std::string> CompanionNames() {
 
 }  // namespace
 
+bool HasWeights(const Path& model) {
+  return std::ranges::any_of(kWeightsFiles, [&](const char* name) { return Exists(model / name); });
+}
+
 Status InstallModel(const Path& staging, const Path& model,
                     std::span<const v1::ExportedFile> written) {
   HS_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(staging));
   if (names.empty())
     return Error(StatusCode::kNotFound, "nothing was written in {}", staging.string());
-  if (written.empty() && Exists(model / kWeightsFile)) {
+  // A folder, such as that of a second adapter, has no checksum to tell whose it is.
+  for (const std::string& name : names) {
+    if (std::error_code error; std::filesystem::is_directory(model / name, error))
+      HS_RETURN_IF_ERROR(SetAside(model / name));
+  }
+  if (written.empty() && HasWeights(model)) {
     // The job's database is new, or is from a release that kept no list.
     if (ChecksumAt(model / kConfigFile) != ChecksumAt(staging / kConfigFile))
       HS_RETURN_IF_ERROR(SetAsideOtherModelsFiles(model, names));
@@ -79,6 +88,7 @@ bool IsHalfstepsWeights(const Path& path) {
 Status RemoveModel(const Path& model, std::span<const v1::ExportedFile> written) {
   std::vector<std::string> names = CompanionNames();
   names.insert(names.end(), {kConfigFile, kWeightsFile});
+  for (const v1::ExportedFile& file : written) names.push_back(file.name());
   Status status;
   for (const std::string& name : names) {
     if (written.empty() || IsAsWritten(model / name, written))

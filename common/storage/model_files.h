@@ -12,6 +12,9 @@
 namespace halfstep {
 
 inline constexpr const char* kWeightsFile = "model.safetensors";
+// A model has one of these: its weights, the index of their shards, or a PEFT adapter.
+inline constexpr std::array kWeightsFiles = {kWeightsFile, "model.safetensors.index.json",
+                                             "adapter_model.safetensors"};
 inline constexpr const char* kConfigFile = "config.json";
 inline constexpr const char* kGenerationConfigFile = "generation_config.json";
 inline constexpr std::array kTokenizerFiles = {"tokenizer.json",
@@ -24,6 +27,9 @@ inline constexpr std::array kTokenizerFiles = {"tokenizer.json",
                                                "vocab.txt",
                                                "tokenizer.model",
                                                "spiece.model"};
+
+// Returns whether the folder `model` has any of kWeightsFiles.
+bool HasWeights(const Path& model);
 
 // Durably moves an export from `staging` into `model`. `written` lists the files that exports have
 // put there. Those that the new export lacks are deleted. A file that someone else has put there or

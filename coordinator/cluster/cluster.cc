@@ -27,9 +27,10 @@ void TakeBack(Context& context, WorkerId id, const worker::v1::RejoinInfo& kept,
   const v1::Worker& worker = workers.workers().at(id);
   Job* job = jobs.FindById(kept.task().job_id());
   bool readmitted = false;
-  if (job != nullptr && (job->parts().members().empty() ||
-                         workers.workers().at(job->parts().members().front().id).device_kind() ==
-                             worker.device_kind())) {
+  if (job != nullptr && ScriptFolderOf(job->view()) == ScriptFolderOf(worker) &&
+      (job->parts().members().empty() ||
+       workers.workers().at(job->parts().members().front().id).device_kind() ==
+           worker.device_kind())) {
     const Member member{
         .id = id, .name = worker.name(), .node = worker.node(), .leaving = worker.cordoned()};
     job->HandleIf(context, [&](Transaction& tx) { return readmitted = Readmit(tx, member, kept); });
@@ -218,12 +219,16 @@ Status Cluster::OnWorkerJoined(Context& context, WorkerId id, const worker::v1::
   welcome.message.mutable_welcome()->set_observed_host(host);
   welcome.message.mutable_welcome()->set_heartbeat_seconds(
       absl::ToDoubleSeconds(timeouts_.heartbeat / kHeartbeatsPerTimeout));
+  if (hello.worker().has_script_folder())
+    welcome.message.mutable_welcome()->set_volume(jobs_.sandbox().volume);
   context.effects.emplace_back(std::move(welcome));
   if (hello.has_rejoin_info()) TakeBack(context, id, hello.rejoin_info(), jobs_, workers_);
   // A job that awaits a worker of this name, and has not got it back, need wait no longer.
   const v1::Worker& worker = workers_.workers().at(id);
   for (Job* job : jobs_.Queue()) {
-    if (!job->parts().rejoin.awaiting() || worker.job_id() == job->view().id()) continue;
+    if (!job->parts().rejoin.awaiting() || worker.job_id() == job->view().id() ||
+        ScriptFolderOf(job->view()) != ScriptFolderOf(worker))
+      continue;
     job->HandleIf(context,
                   [&](Transaction& tx) { return tx.job.rejoin.OnConnected(worker.name()); });
     Reclaim(*job, jobs_, workers_);

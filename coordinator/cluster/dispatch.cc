@@ -11,12 +11,16 @@ namespace halfstep::coordinator {
 namespace {
 
 WorkerSlot SlotOf(WorkerId id, const v1::Worker& worker) {
-  return {id, worker.device_kind(), worker.node()};
+  return {id, worker.device_kind(), worker.node(), ScriptFolderOf(worker)};
 }
 
-Request RequestOf(const v1::Probe& probe, int64_t connected) {
+Request RequestOf(const v1::Probe& probe, const WorkerRegistry& workers) {
+  // A script is tried out by a cluster of its own, in which it has the volume's root.
+  if (probe.spec().has_script()) return {.script_folder = "."};
   if (!probe.has_doctor()) return {};
   const int64_t asked = probe.doctor().workers();
+  const int64_t connected = std::ranges::count_if(
+      workers.workers(), [](const auto& entry) { return !entry.second.has_script_folder(); });
   return {.min = asked > 0 ? asked : std::clamp<int64_t>(connected, 1, 2),
           .max = asked > 0 ? asked : kMaxWorkers};
 }
@@ -26,7 +30,8 @@ Request RequestOf(const Job& job, const WorkerRegistry& workers, std::vector<Wor
   const JobParts& parts = job.parts();
   Request request{.min = std::min(parts.spec().workers().min(), job.MaxWorkers()),
                   .max = job.MaxWorkers(),
-                  .unfit = &parts.membership.unfit()};
+                  .unfit = &parts.membership.unfit(),
+                  .script_folder = ScriptFolderOf(job.view())};
   std::vector<WorkerSlot> newcomers;
   for (const Member& member : parts.members()) {
     const v1::Worker& worker = workers.workers().at(member.id);
@@ -70,8 +75,11 @@ void Grant(Context& context, Job& job, const Request& request, WorkerRegistry& w
     job.Handle(context, [&](Transaction& tx) { AddMembers(tx, std::move(joining)); });
   } else if (needed > 0 && job.view().state() == v1::JOB_STATE_QUEUED) {
     job.ExplainWait(fmt::format(
-        "waiting for {} (workers.min is {}); {} free of {} connected{}{}",
+        "waiting for {}{} (workers.min is {}); {} free of {} connected{}{}",
         Count(needed, request.held.empty() ? "worker" : "more worker"),
+        request.script_folder ? fmt::format(" started from its script with HALFSTEP_JOB={}",
+                                            ShellWord(job.view().spec().name()))
+                              : "",
         job.view().spec().workers().min(), request.usable, workers.workers().size(),
         workers.cordons().workers().empty() ? ""
                                             : ", and some are cordoned (see `halfstep workers`)",
@@ -109,7 +117,7 @@ void Dispatch(Context& context, JobTable& jobs, WorkerRegistry& workers, ProbeRu
   std::vector<Request> requests;
   requests.reserve(waiting.size() + takers.size());
   for (const int64_t number : waiting)
-    requests.push_back(RequestOf(probes.WaitingProbe(number), std::ssize(workers.workers())));
+    requests.push_back(RequestOf(probes.WaitingProbe(number), workers));
   std::vector<WorkerSlot> coming;
   for (const Job* job : takers) requests.push_back(RequestOf(*job, workers, coming));
   Schedule(requests, free, coming);

@@ -20,6 +20,7 @@ int64_t SizeOf(const Request& request) {
 
 bool Suits(const WorkerSlot& slot, const Request& request) {
   return request.kind.value_or(slot.kind) == slot.kind &&
+         request.script_folder == slot.script_folder &&
          (request.unfit == nullptr || !request.unfit->contains(slot.id));
 }
 

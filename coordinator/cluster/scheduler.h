@@ -16,6 +16,7 @@ struct WorkerSlot {
   WorkerId id = 0;
   std::string_view kind;  // Of its device.
   std::string_view node;
+  std::optional<std::string_view> script_folder;  // As in the Worker message.
 };
 
 // The workers that one job or probe asks for, and the scheduler's answer.
@@ -24,6 +25,7 @@ struct Request {
   int64_t max = 1;
   const std::set<WorkerId>* unfit = nullptr;  // Workers that it cannot use, or null.
   std::optional<std::string_view> kind;       // The kind of device that its workers have, if any.
+  std::optional<std::string_view> script_folder;  // Its workers must have the same, or none too.
   std::vector<WorkerSlot> held;  // Its workers. Those that it can best spare come last.
 
   // The answer.

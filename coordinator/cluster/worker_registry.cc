@@ -11,6 +11,7 @@ namespace {
 
 v1::Worker CleanCopy(const v1::Worker& given) {
   constexpr size_t kMaxLabelBytes = 200;
+  constexpr size_t kMaxFolderBytes = 1024;
   const auto label = [](const std::string& text) {
     return Abridge(Printable(text), kMaxLabelBytes);
   };
@@ -22,6 +23,8 @@ v1::Worker CleanCopy(const v1::Worker& given) {
   info.set_version(label(given.version()));
   if (!given.device_id().empty()) info.set_device_id(label(given.device_id()));
   if (!given.node().empty()) info.set_node(label(given.node()));
+  if (given.has_script_folder())
+    info.set_script_folder(Abridge(given.script_folder(), kMaxFolderBytes));
   return info;
 }
 

@@ -1,13 +1,25 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "coordinator/effects.h"
 #include "halfstep/v1/job_service.pb.h"
 
 namespace halfstep::coordinator {
+
+// A worker can serve a job only if these two give the same for them.
+inline std::optional<std::string_view> ScriptFolderOf(const v1::Worker& worker) {
+  if (!worker.has_script_folder()) return std::nullopt;
+  return worker.script_folder();
+}
+inline std::optional<std::string_view> ScriptFolderOf(const v1::Job& job) {
+  if (!job.spec().has_script()) return std::nullopt;
+  return job.folder();
+}
 
 // Owns the workers that are connected, the job that each works for, and the list of cordons.
 //

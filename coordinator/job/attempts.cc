@@ -137,6 +137,13 @@ void OnAttemptReported(Transaction& tx, const TaskOutcome& outcome) {
     tx.Warn(job.settings.SaveMemory(judgement) + " from here on, to save memory");
 }
 
+void OnAttemptDeferred(Transaction& tx, const TaskOutcome& outcome) {
+  tx.job.progress.OnRequested(outcome.reports);
+  tx.MarkProgress(outcome.plan.id());
+  // Only a new generation takes a gradient from a worker without a verdict.
+  if (std::ranges::any_of(outcome.reports, &worker::v1::Report::has_trained)) tx.EndGeneration();
+}
+
 void RollBack(Transaction& tx) {
   JobParts& job = tx.job;
   v1::Event event;

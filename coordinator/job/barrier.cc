@@ -49,6 +49,9 @@ Status ErrorIn(const worker::v1::Report& report, const worker::v1::Plan& plan) {
   if (report.result_case() == ResultFor(plan.task_case()) && HasSoundCounts(report) &&
       (report.has_digest() || !plan.has_compare()))
     return OkStatus();
+  const bool defers = report.result_case() == worker::v1::Report::RESULT_NOT_SET &&
+                      report.has_requests() && plan.has_train() && !plan.train().requests_heard();
+  if (defers) return OkStatus();
   if (report.error().code() == 0) return absl::InternalError("its report does not fit the task");
   return {static_cast<StatusCode>(report.error().code()), report.error().message()};
 }

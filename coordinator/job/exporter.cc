@@ -21,7 +21,9 @@ std::vector<int64_t> CheckpointsToAverage(const TrainingView& training,
 
 bool ExportsBest(const TrainingView& training, const CheckpointIndex& index) {
   const int64_t step = training.state.step();
-  return OutOfPatience(training) && training.spec.checkpoint().average_last() <= 1 &&
+  const bool wants_best =
+      OutOfPatience(training) || (training.spec.script().exports_best() && IsComplete(training));
+  return wants_best && training.spec.checkpoint().average_last() <= 1 &&
          index.best().value_or(step) != step;
 }
 
@@ -37,11 +39,13 @@ std::vector<int64_t> SourcesOfExport(const TrainingView& training, const Checkpo
 Exporter::Exporter(const store::v1::JobRecord& record)
     : model_files_(record.job().exported_files().begin(), record.job().exported_files().end()) {
   if (record.has_exported_loss()) model_loss_ = record.exported_loss();
+  if (record.job().has_export_source()) model_source_ = record.job().export_source();
 }
 
 void Exporter::WriteTo(store::v1::JobRecord& record) const {
   record.clear_exported_loss();
   if (model_loss_) record.set_exported_loss(*model_loss_);
+  if (model_source_) *record.mutable_job()->mutable_export_source() = *model_source_;
   record.mutable_job()->mutable_exported_files()->Assign(model_files_.begin(), model_files_.end());
 }
 
@@ -71,11 +75,12 @@ std::optional<Exporter::Refusal> Exporter::Check(int64_t step, double loss,
       broken};
 }
 
-void Exporter::Begin(Path staging, bool is_final) {
+void Exporter::Begin(Path staging, bool is_final, std::optional<v1::ExportSource> source) {
   HS_CHECK(state_ == State::kIdle);
   state_ = State::kWriting;
   staging_ = std::move(staging);
   is_final_ = is_final;
+  staged_source_ = std::move(source);
 }
 
 void Exporter::CutShort() {
@@ -83,7 +88,7 @@ void Exporter::CutShort() {
 }
 
 Commit Exporter::BeginCommit(const worker::v1::Saved& saved, Path destination) {
-  constexpr int kMaxFiles = 32;
+  constexpr int kMaxFiles = 256;
   state_ = State::kCommitting;
   staged_files_.clear();
   for (const v1::ExportedFile& file : saved.exported_files()) {
@@ -99,6 +104,7 @@ void Exporter::Finish(bool committed) {
   state_ = State::kIdle;
   if (!committed) return;
   model_files_ = staged_files_;
+  model_source_ = staged_source_;
   model_loss_ = passed_ ? passed_->loss : 0;
 }
 

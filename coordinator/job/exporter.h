@@ -13,7 +13,8 @@ namespace halfstep::coordinator {
 // The newest checkpoints that count towards checkpoint.average_last, newest first.
 std::vector<int64_t> CheckpointsToAverage(const TrainingView& training,
                                           const CheckpointIndex& index);
-// Whether the job has stopped early, and its result is an earlier checkpoint that scored best.
+// Whether the job has stopped early or its script asks for the best, and its result is an earlier
+// checkpoint that scored best.
 bool ExportsBest(const TrainingView& training, const CheckpointIndex& index);
 // The checkpoints whose mean is the job's result. None if the result is its weights as they are.
 std::vector<int64_t> SourcesOfExport(const TrainingView& training, const CheckpointIndex& index);
@@ -62,8 +63,8 @@ class Exporter {
   // Forgets the last check, since the weights are being given up.
   void ForgetCheck() { passed_.reset(); }
 
-  // Begins an export, whose task is about to start.
-  void Begin(Path staging, bool is_final);
+  // Begins an export, whose task is about to start. A script's job has a `source` to record.
+  void Begin(Path staging, bool is_final, std::optional<v1::ExportSource> source = std::nullopt);
   // Gives up an export whose task was cut short. One that is being committed goes on.
   void CutShort();
   // Takes the list of files that the worker wrote. Returns the order to move them to `destination`.
@@ -80,11 +81,13 @@ class Exporter {
   State state_ = State::kIdle;
   std::optional<double> model_loss_;  // As JobRecord.exported_loss.
   std::vector<v1::ExportedFile> model_files_;
+  std::optional<v1::ExportSource> model_source_;
   double guessing_loss_ = 0;
   std::optional<PassedCheck> passed_;
   Path staging_;
   bool is_final_ = false;
   std::vector<v1::ExportedFile> staged_files_;
+  std::optional<v1::ExportSource> staged_source_;
 };
 
 }  // namespace halfstep::coordinator

@@ -41,8 +41,14 @@ void OnWeightsChecked(Transaction& tx, const TaskOutcome& outcome) {
 void StartExport(Transaction& tx, bool is_final) {
   JobParts& job = tx.job;
   const worker::v1::TaskId task = job.barrier.NextTask();
-  job.exporter.Begin(job.folder.staging(task.generation(), task.sequence()), is_final);
   std::vector<int64_t> sources = SourcesOfExport(job.training(), job.checkpoints);
+  std::optional<v1::ExportSource> source;
+  if (job.spec().has_script()) {
+    source.emplace().set_worker(job.members().front().name);
+    source->mutable_checkpoints()->Assign(sources.begin(), sources.end());
+  }
+  job.exporter.Begin(job.folder.staging(task.generation(), task.sequence()), is_final,
+                     std::move(source));
   if (const int wanted = job.spec().checkpoint().average_last();
       is_final && !job.checkpointer.awaits_disk() &&
       wanted > std::max<int64_t>(1, std::ssize(sources))) {

@@ -90,6 +90,8 @@ v1::ValidationEvent Progress::OnValidated(const v1::JobSpec& spec, Reports repor
   return RecordValidation(spec, reports, averaged, training_->state);
 }
 
+void Progress::OnRequested(Reports reports) { RecordRequests(reports, training_->state); }
+
 void Progress::OnCompared(std::optional<uint64_t> digest,
                           const std::vector<uint64_t>& later_digests) {
   if (digest) record_.set_digest(*digest);

@@ -65,6 +65,8 @@ class Progress {
   void OnVerdict(const Judgement& judgement, std::vector<v1::Event> lines);
   // Notes a validation, and returns its line. `averaged` is as for RecordValidation.
   v1::ValidationEvent OnValidated(const v1::JobSpec& spec, Reports reports, int averaged);
+  // Notes what a script has asked for after the current step.
+  void OnRequested(Reports reports);
   // Notes that the current step has had its samples, or cannot have them.
   void OnSampled() { training_->state.set_sampled_step(training_->state.step()); }
   // Notes the digests on which the replicas agree: the first part's, and the other parts'.

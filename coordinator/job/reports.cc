@@ -1,5 +1,7 @@
 #include "coordinator/job/reports.h"
 
+#include <algorithm>
+
 #include "common/spec/fault_text.h"
 #include "common/spec/protocol.h"
 #include "common/text.h"
@@ -114,7 +116,9 @@ void OnTaskEnded(Transaction& tx, const TaskOutcome& outcome) {
     const bool connected = accepted || job.membership.state() == Membership::State::kForming;
     if (connected && DigestsAgree(tx, outcome) && accepted) OnFormed(tx, outcome);
   } else if (plan.has_train()) {
-    OnAttemptReported(tx, outcome);
+    std::ranges::all_of(outcome.reports, &worker::v1::Report::has_trained)
+        ? OnAttemptReported(tx, outcome)
+        : OnAttemptDeferred(tx, outcome);
   } else if (plan.has_evaluate()) {
     plan.evaluate().training_samples() > 0 ? OnWeightsChecked(tx, outcome)
                                            : OnValidated(tx, outcome);

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "common/spec/protocol.h"
 #include "common/spec/words.h"
 
 namespace halfstep::coordinator {
@@ -89,6 +90,15 @@ void JobMetrics::ObserveScale(absl::Time time, double scale) {
 
 void JobMetrics::ObserveValidation(const v1::ValidationEvent& validation) {
   validation_loss_.Set(validation.loss());
+  for (const auto& [name, value] : validation.metrics()) {
+    if (std::ssize(named_) >= kMaxNamedSums && !named_.contains(name)) continue;
+    prometheus::Gauge*& gauge = named_[name];
+    if (gauge == nullptr)
+      gauge = &series_.AddGauge("halfstep_validation_metric",
+                                "The last validation's value of a metric that a script names.",
+                                {{"name", name}});
+    gauge->Set(value);
+  }
   if (!validation.has_bleu()) return;
   for (const auto& [unit, score] :
        {std::pair("words", validation.bleu()), {"subwords", validation.subword_bleu()}}) {

@@ -58,6 +58,7 @@ class JobMetrics {
   std::map<std::string, prometheus::Counter*> phases_;
   std::map<std::string, prometheus::Counter*> stragglers_;
   std::map<std::string, prometheus::Gauge*> bleu_;
+  std::map<std::string, prometheus::Gauge*> named_;
   std::map<double, absl::Time> recent_scales_;  // When each was last used.
 };
 

@@ -56,7 +56,11 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
   }
 
   bool IsAllowed() {
-    const Status status = authorizer_.Check(call_, Role::kWorker);
+    Status status = authorizer_.Check(call_, Role::kWorker);
+    // A script can serve only its own job, so its submitter's token will do.
+    if (absl::IsPermissionDenied(status) && may_be_script_ &&
+        authorizer_.Check(call_, Role::kSubmitter).ok())
+      status = OkStatus();
     if (!status.ok()) Close(status);
     return status.ok();
   }
@@ -78,6 +82,8 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
       loop_.OnWorkerMessage(id_, std::move(incoming_));
     } else if (incoming_.has_hello()) {
       greeted_ = true;
+      may_be_script_ = incoming_.hello().worker().has_script_folder();
+      if (!IsAllowed()) return;
       loop_.OnWorkerJoined(id_, shared_from_this(), incoming_.hello(),
                            PeerAddress(call_.peer()).value_or(Address()).host);
     } else {
@@ -105,6 +111,7 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
       &call_};
   worker::v1::ConnectRequest incoming_;
   bool greeted_ = false;
+  bool may_be_script_ = true;  // Until its Hello says.
   std::mutex mutex_;
   std::deque<std::shared_ptr<const worker::v1::ConnectResponse>>
       outbox_;                      // The front is being written.

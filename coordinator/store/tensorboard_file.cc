@@ -66,6 +66,18 @@ std::string Summary(const Scalars& scalars) {
   return bytes;
 }
 
+// Adds a script's own `metrics`, and leaves out the usual ones that it does not have.
+Scalars WithNamed(Scalars scalars, const std::string& group,
+                  const google::protobuf::Map<std::string, double>& metrics) {
+  std::erase_if(scalars, [&](const auto& scalar) {
+    return std::isnan(scalar.second) && scalar.first != group + "loss";
+  });
+  for (const auto& [name, value] : metrics) {
+    if (name != "accuracy") scalars.emplace_back(group + name, value);
+  }
+  return scalars;
+}
+
 // With their step.
 std::pair<int64_t, Scalars> ScalarsOf(const v1::Event& event) {
   if (const v1::ValidationEvent& scores = event.validation(); event.has_validation()) {
@@ -76,7 +88,7 @@ std::pair<int64_t, Scalars> ScalarsOf(const v1::Event& event) {
     if (scores.has_bleu())
       all.insert(all.end(), {{group + "bleu", scores.bleu()},
                              {group + "subword_bleu", scores.subword_bleu()}});
-    return {scores.step(), all};
+    return {scores.step(), WithNamed(std::move(all), group, scores.metrics())};
   }
   Scalars scalars;
   for (const v1::SegmentStatistics& segment : event.statistics().segments()) {
@@ -86,15 +98,15 @@ std::pair<int64_t, Scalars> ScalarsOf(const v1::Event& event) {
   }
   if (event.has_statistics()) return {event.statistics().step(), scalars};
   const v1::AttemptEvent& attempt = event.attempt();
-  return {
-      attempt.step(),
-      {{"train/loss", attempt.loss()},
-       {"train/accuracy", attempt.accuracy()},
-       {"train/gradient_norm", attempt.grad_norm()},
-       {"train/learning_rate", attempt.lr()},
-       {"train/tokens_per_second", static_cast<double>(attempt.tokens()) / attempt.seconds()},
-       {"precision/log2_loss_scale", std::log2(attempt.loss_scale())},
-       {"precision/unapplied_attempts", static_cast<double>(attempt.attempt() - attempt.step())}}};
+  scalars = {
+      {"train/loss", attempt.loss()},
+      {"train/accuracy", attempt.accuracy()},
+      {"train/gradient_norm", attempt.grad_norm()},
+      {"train/learning_rate", attempt.lr()},
+      {"train/tokens_per_second", static_cast<double>(attempt.tokens()) / attempt.seconds()},
+      {"precision/log2_loss_scale", std::log2(attempt.loss_scale())},
+      {"precision/unapplied_attempts", static_cast<double>(attempt.attempt() - attempt.step())}};
+  return {attempt.step(), WithNamed(std::move(scalars), "train/", attempt.metrics())};
 }
 
 }  // namespace

@@ -96,7 +96,9 @@ StatusOr<FolderContents> CarryOut(const OpenFolder& open) {
         "checkpoints need; use a new folder",
         folder.model().string());
   }
-  for (const char* name : {kConfigFile, kWeightsFile}) {
+  std::vector<const char*> model_files = {kConfigFile};
+  model_files.insert(model_files.end(), kWeightsFiles.begin(), kWeightsFiles.end());
+  for (const char* name : model_files) {
     if (!open.first_start || !found.empty() ||
         !std::filesystem::exists(folder.model() / name, error))
       continue;
@@ -105,7 +107,7 @@ StatusOr<FolderContents> CarryOut(const OpenFolder& open) {
         (folder.model() / name).string());
   }
   return FolderContents{std::move(found), FreeBytes(folder.checkpoints()).value_or(INT64_MAX),
-                        std::filesystem::exists(folder.model() / kWeightsFile, error)};
+                        HasWeights(folder.model())};
 }
 
 Status CarryOut(const Commit& commit) {

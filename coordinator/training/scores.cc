@@ -2,14 +2,23 @@
 
 #include <cmath>
 
+#include "common/spec/protocol.h"
+
 namespace halfstep::coordinator {
 namespace {
 
+constexpr size_t kMaxMetricNameBytes = 128;
+
 template <typename Event>
-void ShowCommonKeys(const Totals& totals, Event& event) {
+void ShowCommonKeys(const v1::JobSpec& spec, const Totals& totals, Event& event) {
   event.set_tokens(std::llround(totals.weight));
   event.set_loss(totals.loss);
-  event.set_accuracy(totals.Find("accuracy").value_or(0 / totals.weight));
+  event.set_accuracy(totals.Find("accuracy").value_or(spec.has_script() ? NAN : 0 / totals.weight));
+  if (!spec.has_script()) return;
+  for (const auto& [name, value] : totals.metrics) {
+    if (!name.starts_with('_') && event.metrics_size() < kMaxNamedSums)
+      (*event.mutable_metrics())[Abridge(Printable(name), kMaxMetricNameBytes)] = value;
+  }
 }
 
 }  // namespace
@@ -36,11 +45,15 @@ Totals TotalScores(Reports reports) {
   return totals;
 }
 
-void ShowScores(const Totals& totals, v1::AttemptEvent& event) { ShowCommonKeys(totals, event); }
+void ShowScores(const v1::JobSpec& spec, const Totals& totals, v1::AttemptEvent& event) {
+  ShowCommonKeys(spec, totals, event);
+}
 
-void ShowScores(const Totals& totals, v1::ValidationEvent& event) {
-  ShowCommonKeys(totals, event);
-  event.set_perplexity(std::exp(totals.loss));
+void ShowScores(const v1::JobSpec& spec, const Totals& totals, v1::ValidationEvent& event) {
+  ShowCommonKeys(spec, totals, event);
+  // A script's loss may be of any kind, and its metrics on any scale.
+  event.set_perplexity(spec.has_script() ? NAN : std::exp(totals.loss));
+  if (spec.has_script()) return;
   // Any other metric goes to the optional key of its name, if the history has one.
   for (const auto& [name, value] : totals.metrics) {
     const auto* key = v1::ValidationEvent::descriptor()->FindFieldByName(name);

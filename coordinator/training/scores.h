@@ -23,9 +23,9 @@ struct Totals {
 // Adds up the reports on an attempt or on a validation.
 Totals TotalScores(Reports reports);
 
-// Writes `totals` under the keys that an attempt has in the history.
-void ShowScores(const Totals& totals, v1::AttemptEvent& event);
-// Writes `totals` under the keys that a validation has in the history.
-void ShowScores(const Totals& totals, v1::ValidationEvent& event);
+// Writes `totals` under the keys that an attempt of the job `spec` has in the history.
+void ShowScores(const v1::JobSpec& spec, const Totals& totals, v1::AttemptEvent& event);
+// Writes `totals` under the keys that a validation of the job `spec` has in the history.
+void ShowScores(const v1::JobSpec& spec, const Totals& totals, v1::ValidationEvent& event);
 
 }  // namespace halfstep::coordinator

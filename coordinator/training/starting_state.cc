@@ -21,8 +21,8 @@ void CarryOverBestScore(const v1::JobSpec& spec, const StartingPoint& point,
   const bool same_data = !state.valid_fingerprint().empty() ||
                          std::ranges::equal(before.data().valid(), spec.data().valid());
   if (!same_data || !StopsAlike(before, spec)) ForgetBestScore(state);
-  if (same_data && spec.validate().has_patience() && StopsByLoss(spec) && !state.has_best_score() &&
-      point.lowest_loss != nullptr) {
+  if (same_data && spec.validate().has_patience() && StopsByLoss(spec) && StopsAtMinimum(spec) &&
+      !state.has_best_score() && point.lowest_loss != nullptr) {
     state.set_best_score(point.lowest_loss->validation_loss());
     state.set_best_step(point.lowest_loss->step());
   }
@@ -97,6 +97,8 @@ store::v1::TrainingState StartingState(const v1::JobSpec& spec, const store::v1:
   } else {
     CarryOverBestScore(spec, point, state);
   }
+  // A script that stopped, as at a time limit, goes on when it is started again.
+  if (state.has_requests() && !setbacks.has_earliest_step()) state.mutable_requests()->clear_stop();
   BeginBatch(setbacks, state);
   return state;
 }

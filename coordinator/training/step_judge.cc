@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/spec/protocol.h"
 #include "common/spec/spec.h"
 #include "coordinator/training/advice.h"
 #include "coordinator/training/fault_policy.h"
@@ -39,7 +40,10 @@ class StepJudge {
         scales_wire_(ScalesWire(training)),
         scaler_(spec_.loss_scale()),
         result_{.state = training.state} {
-    attempt_.set_lr(LearningRate(spec_, task_.step(), training.length.total_steps));
+    const worker::v1::Trained& first = reports.front().trained();
+    attempt_.set_lr(spec_.script().has_scheduler()
+                        ? first.lr()
+                        : LearningRate(spec_, task_.step(), training.length.total_steps));
   }
 
   Judgement Judge() {
@@ -76,7 +80,14 @@ class StepJudge {
       if (!std::isfinite(report.trained().grad_norm()))
         attempt_.set_grad_norm(report.trained().grad_norm());
     }
-    ShowScores(TotalScores(reports_), attempt_);
+    const Totals totals = TotalScores(reports_);
+    ShowScores(spec_, totals, attempt_);
+    if (!spec_.has_script()) return;
+    auto& told = *result_.decision.mutable_totals();
+    told["loss"] = totals.loss;
+    for (const auto& [name, value] : totals.metrics) {
+      if (std::ssize(told) <= kMaxNamedSums) told[name] = value;
+    }
   }
 
   void Blame(v1::Cause cause, const std::string& tensor, int rank, double magnitude) {
@@ -103,7 +114,13 @@ class StepJudge {
     const Peak wire = WirePeak(reports_);
     store::v1::ScalerState next = state_.scaler();
     store::v1::ScalerState next_wire = state_.wire_scaler();
-    if (recipe_.scales_loss()) next = scaler_.Next(next, {.peak = stored.value}).state;
+    // A gradient that would be zero at any scale says nothing of the scale.
+    const bool has_evidence =
+        !scaler_.follows_peak() || std::ranges::any_of(reports_, [](const auto& report) {
+          return report.trained().has_stored_peak();
+        });
+    if (recipe_.scales_loss() && has_evidence)
+      next = scaler_.Next(next, {.peak = stored.value}).state;
     if (attempt_.has_wire_scale())
       next_wire = wire_scaler_.Next(next_wire, {.peak = wire.value}).state;
 

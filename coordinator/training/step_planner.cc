@@ -36,6 +36,9 @@ worker::v1::TrainTask PlanAttempt(const TrainingView& training) {
   task.set_rotation(state.trouble().remedy() == store::v1::REMEDY_UNSPECIFIED ? 0 : 1);
   task.set_recompute(spec.model().recompute());
   task.set_wants_peak(recipe.scales_loss() && LossScaler(spec.loss_scale()).follows_peak());
+  task.set_requests_heard(HasRequests(state));
+  if (spec.has_script() && state.validated_step() == state.step() && state.has_validation_loss())
+    task.set_validation_loss(state.validation_loss());
   const int64_t interval = spec.statistics().every_steps();
   // What FP32 has room for says nothing of the job's own types.
   task.set_wants_segments(recipe.name == spec.precision().recipe() && interval > 0 &&

@@ -23,6 +23,11 @@ bool IntervalEnded(const TrainingView& training, const Section& section, int64_t
          ((IsComplete(training) && step == training.state.step()) || ticks(step) != ticks(since));
 }
 
+const store::v1::Requests& RequestsOf(const TrainingView& training) {
+  return HasRequests(training.state) ? training.state.requests()
+                                     : store::v1::Requests::default_instance();
+}
+
 template <typename Section>
 bool OwedNow(const TrainingView& training, const Section& section, int64_t last_done) {
   const int64_t step = training.state.step();
@@ -51,12 +56,15 @@ bool OutOfPatience(const TrainingView& training) {
 }
 
 bool IsComplete(const TrainingView& training) {
-  return training.state.step() >= training.length.total_steps || OutOfPatience(training);
+  return training.state.step() >= training.length.total_steps || OutOfPatience(training) ||
+         RequestsOf(training).stop();
 }
 
 bool ValidationOwed(const TrainingView& training) {
+  const int64_t last = training.state.validated_step();
   return Validates(training.spec) &&
-         OwedNow(training, training.spec.validate(), training.state.validated_step());
+         (OwedNow(training, training.spec.validate(), last) ||
+          (RequestsOf(training).validate() && last < training.state.step()));
 }
 
 bool SampleOwed(const TrainingView& training) {
@@ -71,7 +79,7 @@ bool AveragedValidationOwed(const TrainingView& training) {
 bool CheckpointDue(const TrainingView& training, int64_t since) {
   const int64_t step = training.state.step();
   return IntervalEnded(training, training.spec.checkpoint(), since, step) ||
-         (step > since && StepMustBeKept(training));
+         (step > since && (StepMustBeKept(training) || RequestsOf(training).checkpoint()));
 }
 
 bool IsScheduledCheckpoint(const TrainingView& training, int64_t step) {

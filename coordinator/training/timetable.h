@@ -24,10 +24,15 @@ struct TrainingView {
 // end before `step`, which it has already reached.
 StatusOr<RunLength> MeasureRun(const v1::JobSpec& spec, int64_t samples, int64_t step);
 
+// Whether a script has asked for anything after the current step.
+inline bool HasRequests(const store::v1::TrainingState& state) {
+  return state.has_requests() && state.requests_step() == state.step();
+}
+
 // Whether early stopping has ended the training.
 bool OutOfPatience(const TrainingView& training);
-// Whether no step is left, because the last has been taken or early stopping has ended the
-// training.
+// Whether no step is left, because the last has been taken or early stopping or a script has
+// ended the training.
 bool IsComplete(const TrainingView& training);
 
 // Whether the current step is due a validation, and has not had it.

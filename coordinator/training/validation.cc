@@ -13,8 +13,8 @@ namespace {
 void TrackBestScore(const v1::JobSpec& spec, const Totals& totals,
                     store::v1::TrainingState& state) {
   const double score = totals.Find(StoppingMetric(spec)).value_or(NAN);
-  const bool beats = !state.has_best_score() ||
-                     (StopsByLoss(spec) ? score < state.best_score() : score > state.best_score());
+  const bool beats = !state.has_best_score() || (StopsAtMinimum(spec) ? score < state.best_score()
+                                                                      : score > state.best_score());
   const bool is_best = beats && std::isfinite(score);
   if (is_best) {
     state.set_best_score(score);
@@ -30,7 +30,7 @@ v1::ValidationEvent RecordValidation(const v1::JobSpec& spec, Reports reports, i
   const Totals totals = TotalScores(reports);
   v1::ValidationEvent validation;
   validation.set_step(state.step());
-  ShowScores(totals, validation);
+  ShowScores(spec, totals, validation);
   if (averaged > 0) {
     validation.set_averaged(averaged);
     state.set_averaged_step(state.step());
@@ -39,10 +39,20 @@ v1::ValidationEvent RecordValidation(const v1::JobSpec& spec, Reports reports, i
   state.set_validated_step(state.step());
   state.clear_validation_loss();
   if (std::isfinite(totals.loss)) state.set_validation_loss(totals.loss);
-  if (!spec.validate().has_patience()) return validation;
+  if (!spec.validate().has_patience()) {
+    if (reports.front().requests().best()) state.set_best_step(state.step());
+    return validation;
+  }
   TrackBestScore(spec, totals, state);
   if (state.stale_validations() >= spec.validate().patience()) validation.set_stops(true);
   return validation;
+}
+
+void RecordRequests(Reports reports, store::v1::TrainingState& state) {
+  state.set_requests_step(state.step());
+  state.clear_requests();
+  for (const worker::v1::Report& report : reports)
+    state.mutable_requests()->MergeFrom(report.requests());
 }
 
 void ForgetBestScore(store::v1::TrainingState& state) {

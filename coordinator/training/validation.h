@@ -1,4 +1,4 @@
-// What a job's training makes of validations and generated samples, with early stopping.
+// What a job's training makes of validations, a script's requests and generated samples.
 #pragma once
 
 #include "coordinator/training/evidence.h"
@@ -10,6 +10,9 @@ namespace halfstep::coordinator {
 // checkpoints whose mean was scored, or 0 for the current weights.
 v1::ValidationEvent RecordValidation(const v1::JobSpec& spec, Reports reports, int averaged,
                                      store::v1::TrainingState& state);
+
+// Notes in `state` all that any rank of a script has asked for after the current step.
+void RecordRequests(Reports reports, store::v1::TrainingState& state);
 
 // Makes early stopping start again, as if nothing had been validated.
 void ForgetBestScore(store::v1::TrainingState& state);
