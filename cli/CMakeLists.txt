@@ -1,5 +1,6 @@
 halfstep_library(halfstep_cli
-  SOURCES local/history_reader.cc local/local_cluster.cc local/prober.cc render/display.cc
+  SOURCES local/history_reader.cc local/local_cluster.cc local/local_run.cc local/log_relay.cc
+          local/prober.cc local/script_command.cc local/script_workers.cc render/display.cc
           render/follower.cc render/run_report.cc render/scale_plot.cc rpc/connection.cc
           rpc/file_transfer.cc rpc/job_control.cc rpc/job_watch.cc rpc/remote_volume.cc
           rpc/upload_advice.cc

@@ -22,7 +22,10 @@ Status RunExport(Connection& connection, const GlobalOptions& global,
   const v1::Job& job = result.job;
   std::optional<int64_t> step;
   // To write it again would take a worker.
-  const Path weights = JobFolder{job.folder()}.model() / kWeightsFile;
+  Path weights = JobFolder{job.folder()}.model() / kWeightsFile;
+  for (const v1::ExportedFile& file : job.exported_files()) {
+    if (file.name().ends_with(".safetensors")) weights.replace_filename(file.name());
+  }
   if (job.state() == v1::JOB_STATE_SUCCEEDED &&
       RemoteVolume(connection).Stat(weights).value_or(v1::FileInfo())) {
     step = job.has_exported_step() ? job.exported_step() : job.progress().step();

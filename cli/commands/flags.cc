@@ -1,5 +1,7 @@
 #include "cli/commands/flags.h"
 
+#include "cli/local/script_command.h"
+
 namespace halfstep::cli {
 
 CLI::Option* AddJobName(CLI::App& command, std::string& job) {
@@ -16,6 +18,10 @@ void AddOverrides(CLI::App& command, std::vector<std::string>& overrides) {
 void AddJobFile(CLI::App& command, std::string& path, std::vector<std::string>& overrides) {
   command.add_option("JOB", path, "The job file, in YAML or JSON")->required()->type_name("FILE");
   AddOverrides(command, overrides);
+}
+
+void AddScriptArguments(CLI::App& command, std::vector<std::string>& arguments) {
+  command.add_option("ARGS", arguments, "After --: the arguments of a script")->type_name("");
 }
 
 void AddFromStep(CLI::App& command, std::optional<int64_t>& step) {
@@ -35,7 +41,8 @@ void AddProbeFlags(CommandRegistry& registry, CLI::App& command, ProbeOptions& o
   command.footer("It runs on a cluster if one is named, and otherwise on this machine.");
   AddJobFile(command, options.job, options.overrides);
   command.get_option("JOB")->description(
-      "A job file; or a model alone, as a config.json or its folder");
+      "A job file; a Python script; or a model alone, as a config.json or its folder");
+  AddScriptArguments(command, options.script_arguments);
   command
       .add_option("--checkpoint", options.checkpoint,
                   "Take the weights from here, not the initial ones")
@@ -54,7 +61,10 @@ Status CheckNoLocalFlags(const std::string& device, int threads) {
 }
 
 StatusOr<Prober> OpenProber(const GlobalOptions& global, const ProbeOptions& options) {
-  if (!NamesCluster(global)) return Prober(std::nullopt, options);
+  HS_RETURN_IF_ERROR(CheckScript(options.job, options.script_arguments));
+  if (IsScript(options.job) && !global.coordinator.empty())
+    return Invalid("a script is tried out on this machine, so leave out --coordinator");
+  if (!NamesCluster(global) || IsScript(options.job)) return Prober(std::nullopt, options);
   HS_RETURN_IF_ERROR(CheckNoLocalFlags(options.device, options.threads));
   HS_ASSIGN_OR_RETURN(Connection connection, Connect(global));
   return Prober(std::move(connection), options);

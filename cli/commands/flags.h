@@ -17,6 +17,8 @@ CLI::Option* AddJobName(CLI::App& command, std::string& job);
 void AddOverrides(CLI::App& command, std::vector<std::string>& overrides);
 // Adds the argument JOB, a job file, and --set to `command`.
 void AddJobFile(CLI::App& command, std::string& path, std::vector<std::string>& overrides);
+// Adds the arguments that follow `--` and go to a script, to a `command` that has JOB.
+void AddScriptArguments(CLI::App& command, std::vector<std::string>& arguments);
 // Adds --from-step to `command`.
 void AddFromStep(CLI::App& command, std::optional<int64_t>& step);
 // Adds the argument JOB and --no-wait to `command`.

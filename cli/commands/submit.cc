@@ -2,6 +2,7 @@
 
 #include "cli/commands/commands.h"
 #include "cli/commands/flags.h"
+#include "cli/local/script_command.h"
 #include "cli/render/display.h"
 #include "cli/rpc/job_watch.h"
 #include "cli/rpc/upload_advice.h"
@@ -60,6 +61,12 @@ Status ShowPlan(const GlobalOptions& global, const SubmitOptions& options) {
 }
 
 Status RunSubmit(const GlobalOptions& global, const SubmitOptions& options) {
+  if (IsScript(options.job)) {
+    return Invalid(
+        "a script submits its own job: start `python {}` on each worker, with "
+        "HALFSTEP_COORDINATOR and HALFSTEP_JOB=NAME set",
+        options.job);
+  }
   if (options.dry_run) return ShowPlan(global, options);
   HS_ASSIGN_OR_RETURN(Connection connection, Connect(global));
   HS_ASSIGN_OR_RETURN(const JobFile file, ReadJobFile(options.job, options.overrides));

@@ -50,6 +50,12 @@ bool Fill(const Json& value, const pb::FieldDescriptor* field, pb::Message& mess
       }
       return true;
     default:
+      if (field->is_map()) {
+        bool fits = value.is_object();
+        for (const auto& [key, item] : value.items())
+          fits = fits && Fill({{"key", key}, {"value", item}}, *set.AddMessage(&message, field));
+        return fits;
+      }
       if (!field->is_repeated()) return Fill(value, *set.MutableMessage(&message, field));
       return value.is_array() && std::ranges::all_of(value, [&](const Json& item) {
                return Fill(item, *set.AddMessage(&message, field));

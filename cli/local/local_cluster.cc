@@ -87,6 +87,11 @@ Status LocalCluster::AddWorkers(int count, const std::vector<std::string>& flags
   return WriteRunFile();
 }
 
+Status LocalCluster::ListScriptWorkers(std::vector<ListedWorker> workers) {
+  script_workers_ = std::move(workers);
+  return WriteRunFile();
+}
+
 Status LocalCluster::Add(Daemon daemon) {
   const size_t index = daemons_.size();
   daemons_.push_back(std::move(daemon));
@@ -100,7 +105,7 @@ StatusOr<Process> LocalCluster::Launch(size_t index, bool is_retry) {
   Daemon& daemon = daemons_[index];
   if (is_retry) daemon.metrics.clear();  // In case another process has taken the port.
   HS_ASSIGN_OR_RETURN(const Path program, SiblingProgram(daemon.program));
-  const Path log = folder_ / "logs" / (daemon.name + ".log");
+  const Path log = LogOf(daemon.name);
   const Path ready_file = folder_ / "state" / (daemon.name + ".ready");
   HS_RETURN_IF_ERROR(RemoveTree(ready_file));
   // A daemon that is restarted keeps its ports, so that workers and scrapers find it again.
@@ -158,6 +163,8 @@ Status LocalCluster::WriteRunFile() const {
               {"workers", Json::array()}};
   for (size_t i = kCoordinator + 1; i < daemons_.size(); ++i)
     run["workers"].push_back({{"pid", supervisor_.pid(i)}, {"metrics", daemons_[i].metrics}});
+  for (const ListedWorker& worker : script_workers_)
+    run["workers"].push_back({{"pid", worker.pid}, {"metrics", worker.metrics}});
   return WriteFileAtomically(folder_ / "run.json", run.dump(2) + "\n");
 }
 

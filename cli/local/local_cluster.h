@@ -22,6 +22,19 @@ class LocalCluster {
   // Returns the coordinator's address, which stays the same across restarts.
   const Address& address() const { return address_; }
 
+  // Returns the run folder, as an absolute path.
+  const Path& folder() const { return folder_; }
+  // Returns where the daemon `name` writes its output.
+  Path LogOf(const std::string& name) const { return folder_ / "logs" / (name + ".log"); }
+
+  // A worker's entry in run.json.
+  struct ListedWorker {
+    pid_t pid = 0;
+    std::string metrics;
+  };
+  // Writes run.json with these `workers`, which are a script's processes and not this object's.
+  Status ListScriptWorkers(std::vector<ListedWorker> workers);
+
   // Starts `count` workers with `flags`, waits until each is ready, and writes run.json.
   Status AddWorkers(int count, const std::vector<std::string>& flags);
 
@@ -58,6 +71,7 @@ class LocalCluster {
   const File lock_;
   Address address_{"127.0.0.1", 0};
   std::vector<Daemon> daemons_;
+  std::vector<ListedWorker> script_workers_;
   Supervisor supervisor_;
 };
 

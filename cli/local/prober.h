@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cli/local/local_cluster.h"
+#include "cli/local/script_workers.h"
 #include "cli/rpc/connection.h"
 #include "common/spec/job_file.h"
 
@@ -14,7 +15,8 @@ namespace halfstep::cli {
 
 // The options of every command that runs a probe.
 struct ProbeOptions {
-  std::string job;  // A job file, or a model.
+  std::string job;  // A job file, a script or a model.
+  std::vector<std::string> script_arguments;
   std::vector<std::string> overrides;
   std::string checkpoint;
   std::string device = "auto";  // For a worker on this machine.
@@ -42,10 +44,12 @@ class Prober {
  private:
   // The job's paths start beside `file`.
   StatusOr<v1::Probe> ProbeOf(const Path& file, StatusOr<JobFile> job);
-  Status StartLocally();
+  // Returns the job that a script describes, or nothing for a native worker.
+  StatusOr<std::string> StartLocally();
 
   ProbeOptions options_;
   std::unique_ptr<LocalCluster> local_;
+  std::unique_ptr<ScriptWorkers> script_;
   std::optional<Connection> connection_;
 };
 

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <map>
 #include <vector>
 
 #include "common/spec/fault_text.h"
@@ -37,9 +38,14 @@ std::string StepText(const v1::Job& job) {
 }
 
 std::string ValidationText(const v1::ValidationEvent& validation) {
-  std::string text =
-      fmt::format("loss {:.4f}, perplexity {:.4g}, accuracy {:.1f}%", validation.loss(),
-                  validation.perplexity(), 100 * validation.accuracy());
+  std::string text = fmt::format("loss {:.4f}", validation.loss());
+  // A script has only the metrics that it names.
+  if (!std::isnan(validation.perplexity()))
+    text += fmt::format(", perplexity {:.4g}, accuracy {:.1f}%", validation.perplexity(),
+                        100 * validation.accuracy());
+  for (const auto& [name, value] :
+       std::map<std::string, double>(validation.metrics().begin(), validation.metrics().end()))
+    text += fmt::format(", {} {:.4g}", name, value);
   if (validation.has_bleu())
     text += fmt::format(", BLEU {:.2f} ({:.2f} on subwords)", validation.bleu(),
                         validation.subword_bleu());
@@ -263,7 +269,8 @@ std::string ProgressText(const v1::Job& job) {
   if (progress.has_loss()) text += fmt::format("  loss {:.3f}", progress.loss());
   if (progress.has_loss_scale()) text += "  scale " + ScaleText(progress.loss_scale());
   if (progress.has_tokens_per_second())
-    text += fmt::format("  {} tokens/s", Thousands(progress.tokens_per_second()));
+    text += fmt::format("  {} {}/s", Thousands(progress.tokens_per_second()),
+                        job.spec().has_script() ? "targets" : "tokens");
   if (progress.has_seconds_left())
     text += fmt::format("  {} left", FormatSeconds(progress.seconds_left()));
   return text;
@@ -274,9 +281,10 @@ std::string HistoryText(const v1::Event& event) {
 }
 
 std::string ProbeHeading(const v1::ProbeResult& result) {
-  return Printable(fmt::format(
-      "{} on {}, {}", result.spec().name(), result.device(),
-      result.spec().data().train().empty() ? "with random tokens" : "with its own data"));
+  return Printable(fmt::format("{} on {}, {}", result.spec().name(), result.device(),
+                               result.spec().data().train().empty() && !result.spec().has_script()
+                                   ? "with random tokens"
+                                   : "with its own data"));
 }
 
 }  // namespace halfstep::cli

@@ -1,0 +1,28 @@
+// Trains a job on this machine, from the start of its daemons to their end.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/status.h"
+
+namespace halfstep::cli {
+
+// The flags of `halfstep run`.
+struct RunOptions {
+  std::string job;  // A job file or a script.
+  std::vector<std::string> script_arguments;
+  std::string mailbox;  // As in ScriptOptions.
+  std::vector<std::string> overrides;
+  std::string folder;
+  int workers = 1;
+  int threads = 0;  // For each worker; 0 for an equal share of the cores.
+  std::optional<int64_t> from_step;
+  std::string device = "auto";
+};
+
+// Prints the job's progress, or with `json` its events. Returns kCancelled if a signal stopped it.
+Status RunLocally(const RunOptions& options, bool json);
+
+}  // namespace halfstep::cli
