@@ -210,7 +210,9 @@ class Job:
         """Fetches the model as it is now, for `transformers`, and returns the folder."""
         status = self.status()
         model = PurePosixPath(status.folder) / "model"
-        weights = self._channel.call("VolumeService/StatFile", path=f"{model}/model.safetensors")
+        names = [file["name"] for file in status.details.get("exported_files", [])]
+        name = next((name for name in names if name.endswith(".safetensors")), "model.safetensors")
+        weights = self._channel.call("VolumeService/StatFile", path=f"{model}/{name}")
         if status.state != "succeeded" or not weights.HasField("file"):
             before = status.details["history_size"]
             self._order("ExportJob", "export_failed")

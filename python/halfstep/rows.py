@@ -39,6 +39,9 @@ def row(message: Any) -> Row:
                 values[field.name] = _value(field, value)
         elif isinstance(value, str | int | float):
             values[field.name] = _value(field, value)
+        elif field.message_type and field.message_type.GetOptions().map_entry:
+            if value:
+                values[field.name] = {key: _number(value[key]) for key in sorted(value)}
         elif value or not field.message_type:
             values[field.name] = [_value(field, item) for item in value]
     return values

@@ -3,7 +3,7 @@
 import ipaddress
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,14 @@ from .errors import Error, Invalid, NotAllowed, Unreachable
 PathLike = str | os.PathLike[str]
 
 ANSWER_SECONDS = 10
-OPTIONS = [
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.use_local_subchannel_pool", 1),
-]
+OPTIONS = {
+    "grpc.enable_http_proxy": 0,
+    "grpc.keepalive_time_ms": 20_000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    "grpc.use_local_subchannel_pool": 1,
+}
 ERRORS = {
     "INVALID_ARGUMENT": Invalid,
     "NOT_FOUND": Invalid,
@@ -55,23 +55,34 @@ class RpcChannel:
     """Calls one coordinator: adds the token, waits out rate limits and explains errors."""
 
     def __init__(
-        self, address: str, token: str | None, token_file: PathLike | None, ca_file: PathLike | None
+        self,
+        address: str,
+        token: str | None = None,
+        token_file: PathLike | None = None,
+        ca_file: PathLike | None = None,
+        options: Mapping[str, int] | None = None,
     ) -> None:
         if not address.rpartition(":")[2].isdigit() or "/" in address:
             raise Invalid(f"{address!r} is not an address; write HOST:PORT")
         self.address, self._token, self._token_file = address, token, token_file
         # A token never leaves the machine in the clear.
         self._uses_tls = bool(ca_file) or (bool(self._metadata()) and not _is_loopback(address))
-        if self._uses_tls:
-            roots = _read(ca_file, "ca_file").encode() if ca_file else None
-            if roots is not None and b"-----BEGIN CERTIFICATE-----" not in roots:
-                raise Invalid("ca_file holds no certificate in PEM form")
-            self._channel = grpc.secure_channel(
-                address, grpc.ssl_channel_credentials(roots), OPTIONS
-            )
-        else:
-            self._channel = grpc.insecure_channel(address, OPTIONS)
+        self._ca_file, self._options = ca_file, list({**OPTIONS, **(options or {})}.items())
+        self._channel = self._open()
         self._pool: Any = None
+
+    def _open(self) -> grpc.Channel:
+        if not self._uses_tls:
+            return grpc.insecure_channel(self.address, self._options)
+        roots = _read(self._ca_file, "ca_file").encode() if self._ca_file else None
+        if roots is not None and b"-----BEGIN CERTIFICATE-----" not in roots:
+            raise Invalid("ca_file holds no certificate in PEM form")
+        return grpc.secure_channel(self.address, grpc.ssl_channel_credentials(roots), self._options)
+
+    def reopen(self) -> None:
+        """Starts afresh, with no delay left from earlier failures and the CA file as it is now."""
+        closing, self._channel = self._channel, self._open()
+        closing.close()
 
     def close(self) -> None:
         self._channel.close()
@@ -164,6 +175,14 @@ class RpcChannel:
             yield stub((request(**fields) for fields in messages()), metadata=self._metadata())
 
         (_,) = self._answers(start)
+
+    def converse(self, method: str, messages: Iterator[dict[str, Any]]) -> Any:
+        """Opens a stream both ways, whose requests have the fields that `messages` yields.
+
+        Returns gRPC's call, which yields the responses and can be cancelled.
+        """
+        stub, request = self._stub(self._channel.stream_stream, method)
+        return stub((request(**fields) for fields in messages), metadata=self._metadata())
 
 
 class RetryDeadline:

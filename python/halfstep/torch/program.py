@@ -1,0 +1,106 @@
+"""What a script gives the engine to train, and where the engine calls back into it."""
+
+import abc
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .sources import Source
+
+# Returns a context in which the model is ready to be validated.
+Evaluating = Callable[[], AbstractContextManager[None]]
+
+
+@dataclass(frozen=True)
+class Share:
+    """A micro-batch's place in its step, whose loss is the mean over its groups' mean losses."""
+
+    of_group: float = 1  # The share of its group's targets that it has.
+    groups: int = 1
+    targets: float = 1  # In the whole step.
+
+    @property
+    def of_step(self) -> float:
+        return self.of_group / self.groups
+
+
+@dataclass(frozen=True)
+class Update:
+    """A step that has just been applied."""
+
+    step: int
+    lr: float
+    grad_norm: float
+    totals: Mapping[str, float]  # The whole batch's "loss" and named metrics.
+    evaluating: Evaluating
+
+
+class Program(abc.ABC):
+    """`fit` needs only `loss`. The other methods are for a framework that has a loop of its own."""
+
+    exports_best = False
+    makes_requests = False
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        scheduler: Any,
+        train_set: Source,
+        valid_set: Source | None,
+    ) -> None:
+        self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
+        self.train_set, self.valid_set = train_set, valid_set
+        self.activity = 0  # Raised by all that shows progress, so that heartbeats do.
+
+    @abc.abstractmethod
+    def loss(self, batch: Any, share: Share) -> Any:
+        """Returns the mean loss of a micro-batch, or that and a dict of named means.
+
+        A name that starts with "_" is a count, which is added up and left out of the history.
+        """
+
+    def configure(self, spec: Any) -> None:  # noqa: B027
+        """Takes the job's settings, before any state is loaded. It may replace the scheduler."""
+
+    def micro_size(self, spec: Any) -> tuple[int, bool]:
+        """Returns the most samples for one pass, and whether to keep to just that many."""
+        return spec.batch.size, False
+
+    def on_formed(self, rank: int, size: int, evaluating: Evaluating) -> list[str]:
+        """Takes this worker's place in a new generation. Returns notes for the user."""
+        return []
+
+    def before_step(self, step: int) -> None:  # noqa: B027
+        """Comes before each attempt at `step`."""
+
+    def before_update(self) -> None:  # noqa: B027
+        """Comes when the clipped gradients are in place."""
+
+    def after_optimizer(self) -> None:  # noqa: B027
+        """Comes when the optimizer has stepped, and the scheduler has not."""
+
+    def after_update(self, update: Update) -> None:  # noqa: B027
+        """Comes once for each step that is applied."""
+
+    def requests(self) -> dict[str, bool]:
+        """What it asks of the coordinator after the last step, as the Requests message has it."""
+        return {}
+
+    def validate(self, evaluating: Evaluating, is_current: bool) -> dict[str, float] | None:
+        """Scores the whole validation set, with the "loss". None leaves that to the engine."""
+        return None
+
+    def state(self) -> Any:
+        """All else that must rewind with the weights."""
+        return None
+
+    def load_state(self, state: Any) -> None:  # noqa: B027
+        """Takes what `state` returned, perhaps on another worker."""
+
+    def save_companions(self, folder: Path) -> None:  # noqa: B027
+        """Adds files, such as a tokenizer's, to an export."""

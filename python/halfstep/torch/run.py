@@ -1,0 +1,125 @@
+"""Makes the calling script a worker of its own job, from the first check to the final weights."""
+
+import contextlib
+import importlib.metadata
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import Invalid
+from ..job import to_json
+from ..rows import Row
+from ..rpc_channel import PathLike
+from ..worker.agent import Agent
+from ..worker.launch import choose_launch, script_file
+from ..worker.metrics import WorkerMetrics
+from ..worker.serve import serve
+from .devices import describe_device, held_bytes, move_to_gpu
+from .engine import TorchEngine
+from .fingerprints import fingerprint
+from .loader import Loader
+from .program import Program
+from .rates import follows_metric
+from .replica import Replica
+from .tensors import ModelTensors, refuse_unsupported
+
+MAX_LOADERS = 256
+
+
+@dataclass(frozen=True)
+class Result:
+    """A job that has succeeded."""
+
+    is_main: bool  # True on one worker, for what the script should do only once.
+    step: int  # The steps that were applied.
+    loss: float | None  # Of the last step.
+    validation: Row | None  # The last one, with its `step`, `loss` and `metrics`.
+    folder: Path  # With history.jsonl, checkpoints/ and model/.
+    details: Row = field(repr=False)  # All that `halfstep status --json` prints.
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("halfstep")
+    except importlib.metadata.PackageNotFoundError:
+        return "source"
+
+
+def _describe_script(program: Program, tensors: ModelTensors, job: Mapping[str, Any]) -> Row:
+    """Most fields of ScriptSpec."""
+    file = script_file()
+    settings = to_json({key: value for key, value in job.items() if key != "name"})
+    description: Row = {
+        **tensors.describe(),
+        "train_set": program.train_set.describe(),
+        "has_scheduler": program.scheduler is not None,
+        "exports_best": program.exports_best,
+        "is_endless": program.train_set.length is None,
+        # A worker that restarts after its file was edited must not train on with other code.
+        "settings": fingerprint([settings, file and file.read_bytes()]),
+    }
+    if program.valid_set is not None:
+        description["valid_set"] = program.valid_set.describe()
+    return description
+
+
+def _check(program: Program, job: Any, loaders: int) -> None:
+    refuse_unsupported(program.model, program.optimizer)
+    if not isinstance(job, Mapping):
+        raise Invalid(f"job is a {type(job).__name__}, but must be a dict of a job file's keys")
+    if "script" in job:
+        raise Invalid("script is not a key of a job")
+    if not isinstance(loaders, int) or not 0 <= loaders <= MAX_LOADERS:
+        raise Invalid(f"loaders is {loaders!r}, but must be a whole number up to {MAX_LOADERS}")
+    if follows_metric(program.scheduler) and program.valid_set is None:
+        raise Invalid(f"{type(program.scheduler).__name__} needs a validation set to follow")
+
+
+def run_program(
+    program: Program, job: Mapping[str, Any], folder: PathLike | None, loaders: int
+) -> Result:
+    """The arguments and the exceptions are those of `fit`."""
+    _check(program, job, loaders)
+    with contextlib.ExitStack() as stack:
+
+        def closed_later(resource: Any) -> Any:
+            stack.callback(resource.close)
+            return resource
+
+        launch = closed_later(choose_launch(folder))
+        if launch.wants_gpu:
+            move_to_gpu(program.model)
+        if not program.model.training:
+            program.model.train()
+        tensors = ModelTensors(program.model, program.optimizer)
+        description = _describe_script(program, tensors, job)
+        sources = [source for source in (program.train_set, program.valid_set) if source]
+        loader = closed_later(Loader(sources, loaders))
+        replica = closed_later(Replica(program, tensors, loader, launch.threads))
+        description["lr"] = replica.rates.peak
+
+        worker = {"name": launch.name, "node": socket.gethostname(), "version": _version()}
+        worker |= describe_device(tensors.device)
+        metrics = closed_later(
+            WorkerMetrics(launch.metrics_address, worker, lambda: held_bytes(tensors.device))
+        )
+        engine = closed_later(TorchEngine(replica, description, metrics))
+        channel, worker["script_folder"] = launch.start(
+            {**job, "script": description}, metrics.address
+        )
+        closed_later(channel)
+        agent = stack.enter_context(Agent(channel, worker, lambda: program.activity))
+        ended = serve(engine, agent, launch).job
+        volume = agent.volume or ""
+        engine.take_result(ended, volume)
+    progress = ended["progress"]
+    return Result(
+        is_main=ended["export_source"]["worker"] == launch.name,
+        step=progress["step"],
+        loss=progress.get("loss"),
+        validation=progress.get("validation"),
+        folder=Path(volume, ended["folder"]),
+        details=ended,
+    )
