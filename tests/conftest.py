@@ -1,8 +1,10 @@
+import os
 import random
 import secrets
+import shutil
 
 import pytest
-from harness import Cluster, make_certificate, start
+from harness import ROOT, Cluster, ScriptCluster, make_certificate, start
 
 # Dropout is on, by GPT-2's defaults.
 JOB = """\
@@ -29,10 +31,20 @@ def _own_token_cache(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture
-def job(tmp_path):
+def worker_kind():
+    return "native"
+
+
+@pytest.fixture
+def job(tmp_path, worker_kind, monkeypatch):
     choose = random.Random(0)
     for name, count in (("train.txt", 3000), ("valid.txt", 300)):
         (tmp_path / name).write_text(" ".join(choose.choices(WORDS, k=count)))
+    if worker_kind == "script":
+        if "HALFSTEP_PYTHON" not in os.environ:
+            pytest.skip("needs PyTorch, which scripts/test --with-pytorch installs")
+        monkeypatch.setenv("PYTHONPATH", str(ROOT / "python"))
+        return shutil.copy(ROOT / "tests/pytorch/scripts/rhyme.py", tmp_path)
     (tmp_path / "job.yaml").write_text(JOB)
     return tmp_path / "job.yaml"
 
@@ -58,8 +70,8 @@ def background():
 
 
 @pytest.fixture
-def cluster(tmp_path):
-    running = Cluster(tmp_path)
+def cluster(tmp_path, worker_kind):
+    running = (ScriptCluster if worker_kind == "script" else Cluster)(tmp_path)
     yield running
     running.close()
 

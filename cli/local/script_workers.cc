@@ -22,6 +22,8 @@ namespace {
 constexpr absl::Duration kMailInterval = absl::Milliseconds(20);
 // How long the other processes get to exit after the main one, or all after a job that failed.
 constexpr absl::Duration kExitPatience = absl::Seconds(30);
+// How long they get after a signal has stopped the job.
+constexpr absl::Duration kStopPatience = absl::Seconds(3);
 constexpr int kMaxFailedStarts = 3;
 
 }  // namespace
@@ -161,14 +163,16 @@ Status ScriptWorkers::Finish(const Status& outcome, const v1::Job& job) {
   const auto is_awaited = [&](size_t i) {
     return supervisor_.IsRunning(i) && (outcome.ok() || (workers_[i].ready && !job.id().empty()));
   };
-  for (absl::Time deadline = absl::Now() + kExitPatience; absl::Now() < deadline;) {
+  absl::Time deadline = absl::Now() + (absl::IsCancelled(outcome) ? kStopPatience : kExitPatience);
+  while (absl::Now() < deadline) {
     const bool waits =
         std::ranges::any_of(std::views::iota(size_t{0}, supervisor_.size()), is_awaited);
     Collect().IgnoreError();
     if (!waits) break;
     if (has_main && supervisor_.IsRunning(main)) deadline = absl::Now() + kExitPatience;
-    if (AwaitStopSignal(kMailInterval) != 0 && outcome.ok())
-      return absl::CancelledError("stopped the script after its training had ended");
+    if (AwaitStopSignal(kMailInterval) == 0) continue;
+    return outcome.ok() ? absl::CancelledError("stopped the script after its training had ended")
+                        : outcome;
   }
   for (size_t i = 0; outcome.ok() && i < supervisor_.size(); ++i) {
     const int ended = supervisor_.WaitStatus(i).value_or(0);

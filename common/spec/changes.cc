@@ -78,7 +78,8 @@ std::vector<FieldChange> ListChanges(const v1::JobSpec& before, const v1::JobSpe
   std::vector<FieldChange> changes;
   for (const auto& [key, sides] : values) {
     // A script's checksum of its settings says nothing that their own keys do not.
-    if (sides[0] != sides[1] && key != "script.settings")
+    if (sides[0] == sides[1] || key == "script.settings") continue;
+    if (!std::ranges::is_permutation(sides, std::array{"unset", "[]"}))
       changes.push_back({key, sides[0], sides[1], NeedsOf(key, before, after)});
   }
   return changes;

@@ -19,6 +19,8 @@ ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("HALFSTEP_BIN", ROOT / "build/bin"))
 FOR_EVER = 10**9
 FIXTURES = ROOT / "tests/fixtures"
+# Runs a test again with a PyTorch script as its `job`, and that script's processes as its workers.
+both_workers = pytest.mark.parametrize("worker_kind", ["native", "script"])
 
 
 def start(program, *arguments, **options):
@@ -277,3 +279,39 @@ class Cluster:
         for process in self.processes:
             process.kill()
             process.wait()
+
+
+class ScriptCluster(Cluster):
+    """A cluster whose workers run a script. Those that are added before the job start with it."""
+
+    command = None
+    waiting = 0
+
+    def start_script(self, *command, **variables):
+        variables = {"HALFSTEP_COORDINATOR": self.address, "HALFSTEP_JOB": "rhyme"} | variables
+        with open(self.volume / "script.log", "a") as log:
+            process = subprocess.Popen(
+                [os.environ["HALFSTEP_PYTHON"], *map(str, command)],
+                env=os.environ | {"OMP_NUM_THREADS": "1"} | variables,
+                stdout=log,
+                stderr=log,
+            )
+        self.processes.append(process)
+        self.workers.append(process)
+        return process
+
+    def add_worker(self):
+        if self.command is None:
+            self.waiting += 1
+            return
+        before = len(self.json("workers"))
+        self.start_script(*self.command)
+        wait_for(lambda: len(self.json("workers")) > before)
+
+    def submit_endless(self, job, *flags):
+        self.command = [job, *sets(steps=FOR_EVER), *flags]
+        for _ in range(self.waiting):
+            self.add_worker()
+        folder = self.volume / self.json("status", "rhyme")["folder"]
+        wait_for_steps(folder, 3, self.waiting)
+        return folder

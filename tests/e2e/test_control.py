@@ -5,6 +5,7 @@ import shlex
 
 from harness import (
     applied_steps,
+    both_workers,
     checkpoints,
     halfstep,
     history,
@@ -19,6 +20,7 @@ def commands(folder):
     return [line["command"] for line in history(folder, "command")]
 
 
+@both_workers
 def test_pausing_saving_and_exporting_leave_no_mark_on_the_model(cluster, job, tmp_path):
     cluster.add_worker()
     folder = cluster.submit_endless(job, *sets(checkpoint__every_steps=0))
@@ -39,6 +41,7 @@ def test_pausing_saving_and_exporting_leave_no_mark_on_the_model(cluster, job, t
     assert model_bytes(folder) == model_bytes(tmp_path / "calm")
 
 
+@both_workers
 def test_cancel_waits_until_its_checkpoint_can_be_written(cluster, job, background):
     cluster.add_worker()
     folder = cluster.submit_endless(job, *sets(checkpoint__every_steps=0))
@@ -86,6 +89,7 @@ def test_the_command_that_explain_prints_revives_a_failed_job(cluster, job):
     cluster.call(*shlex.split(command), "--watch")
 
 
+@both_workers
 def test_going_back_to_a_step_sets_the_later_checkpoints_aside(job, folder):
     flags = sets(checkpoint__every_steps=4)
     halfstep("run", job, "--dir", folder, *flags)

@@ -6,6 +6,7 @@ import pytest
 from harness import (
     FOR_EVER,
     applied_steps,
+    both_workers,
     halfstep,
     history,
     model_bytes,
@@ -22,6 +23,7 @@ EXACT = sets(
 )
 
 
+@both_workers
 def test_any_number_of_workers_gives_the_same_model_and_history(job, tmp_path):
     def train(workers):
         folder = tmp_path / str(workers)
@@ -36,6 +38,7 @@ def test_any_number_of_workers_gives_the_same_model_and_history(job, tmp_path):
         assert train(workers) == alone
 
 
+@both_workers
 def test_killing_and_freezing_daemons_loses_no_step_and_changes_no_bit(
     job, folder, tmp_path, background, monkeypatch
 ):
@@ -67,6 +70,7 @@ def test_running_out_of_memory_redoes_the_step_in_smaller_micro_batches(job, fol
     assert [a["loss"] for a in attempts] == pytest.approx(expected, abs=1e-3)
 
 
+@both_workers
 def test_an_exact_job_that_runs_out_of_memory_recomputes_and_keeps_its_bits(job, folder, tmp_path):
     exact = sets(precision__reduce="exact")
     drill = sets(drills="[{fault: out_of_memory, attempts: [3]}]")

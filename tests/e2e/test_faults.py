@@ -9,6 +9,7 @@ import pytest
 from harness import (
     alive,
     applied_steps,
+    both_workers,
     checkpoints,
     halfstep,
     history,
@@ -31,6 +32,7 @@ def counter(cluster, name):
     return scrape(cluster.metrics)[f'halfstep_{name}_total{{job_id="job-1",job_name="rhyme"}}']
 
 
+@both_workers
 def test_workers_join_and_drain_and_the_last_one_checkpoints(cluster, job):
     cluster.add_worker()
     folder = cluster.submit_endless(job, *sets(checkpoint__every_steps=0))
@@ -60,6 +62,7 @@ def test_a_job_gives_up_a_worker_to_a_queued_one_and_takes_it_back(cluster, job)
     assert_no_step_was_lost(folder)
 
 
+@both_workers
 def test_watch_carries_on_through_the_death_of_the_coordinator(cluster, job, background):
     cluster.add_worker()
     cluster.add_worker()
@@ -79,6 +82,7 @@ def test_watch_carries_on_through_the_death_of_the_coordinator(cluster, job, bac
 
 
 @pytest.mark.parametrize("workers", [2, 3])
+@both_workers
 def test_a_corrupt_replica_is_found_and_leaves_no_mark(job, folder, tmp_path, workers):
     flags = sets(
         precision__reduce="exact", workers__compare_every_steps=3, checkpoint__every_steps=4
@@ -108,11 +112,13 @@ def small_disk(cluster):
     subprocess.run(["umount", path], check=True)
 
 
+@both_workers
 def test_a_full_disk_is_found_at_the_start_and_later_costs_only_checkpoints(
-    cluster, job, small_disk
+    cluster, job, small_disk, worker_kind
 ):
     cluster.add_worker()
-    folder = cluster.submit_endless(job, *sets(checkpoint="{every_steps: 20, keep: 1}"))
+    flags = sets(checkpoint="{every_steps: 20, keep: 1}", validate__every_steps=0)
+    folder = cluster.submit_endless(job, *flags)
     wait_for(lambda: history(folder, "checkpoint"))
     room = os.statvfs(small_disk)
     (small_disk / "filler").write_bytes(bytes(room.f_bavail * room.f_frsize - 900_000))
@@ -123,12 +129,19 @@ def test_a_full_disk_is_found_at_the_start_and_later_costs_only_checkpoints(
     (small_disk / "filler").unlink()
     cluster.call("pause", "job-1")
     assert_no_step_was_lost(folder)
+    if worker_kind == "script":
+        wide = cluster.start_script(job, *sets(model__config__n_embd=1024), HALFSTEP_JOB="wide")
+        assert wide.wait(60) == 1
+        assert "make room" in (cluster.volume / "script.log").read_text()
+        return
     wide = sets(model__config__n_embd=256)
     assert "make room" in cluster.call("submit", job, "--watch", *wide, status=1).stderr
 
 
-def test_a_kill_during_a_save_leaves_a_checkpoint_that_loads(job, folder, background):
-    flags = sets(checkpoint="{every_steps: 1, keep: 1}", model__config__n_embd=128)
+@both_workers
+def test_a_kill_during_a_save_leaves_a_checkpoint_that_loads(job, folder, background, worker_kind):
+    flags = sets(checkpoint="{every_steps: 1, keep: 1}")
+    flags += sets(model__config__n_embd=128) if worker_kind == "native" else []
     committed = []
     for _ in range(3):
         saved = len(history(folder, "checkpoint"))
@@ -144,6 +157,7 @@ def test_a_kill_during_a_save_leaves_a_checkpoint_that_loads(job, folder, backgr
     assert [line["step"] for line in history(folder, "generation")] == [0, *committed]
 
 
+@both_workers
 def test_an_upgrade_that_replaces_the_coordinator_and_every_worker_loses_no_step(job, cluster):
     cluster.add_worker()
     folder = cluster.submit_endless(job, *sets(checkpoint__every_steps=0))
@@ -158,6 +172,7 @@ def test_an_upgrade_that_replaces_the_coordinator_and_every_worker_loses_no_step
     assert_no_step_was_lost(folder)
 
 
+@both_workers
 def test_a_coordinator_that_is_stopped_in_mid_step_exits_cleanly(job, cluster):
     cluster.add_worker()
     folder = cluster.submit_endless(job)

@@ -14,6 +14,7 @@ from harness import (
     FOR_EVER,
     alive,
     applied_steps,
+    both_workers,
     checkpoints,
     history,
     need,
@@ -40,7 +41,10 @@ def assert_nothing_is_lost(folder):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_signals_to_any_of_its_processes_lose_no_step(job, folder, background, layout):
+@both_workers
+def test_signals_to_any_of_its_processes_lose_no_step(job, folder, background, layout, worker_kind):
+    if worker_kind == "script" and layout in ("shards", "stages"):
+        pytest.skip("each worker of a script holds the whole model")
     choose = random.Random(layout)
     for _ in range(int(os.environ.get("HALFSTEP_STOPS", "16")) // len(LAYOUTS)):
         run = background("run", job, "--dir", folder, "--threads", 1, *ENDLESS, *LAYOUTS[layout])
@@ -77,6 +81,7 @@ def test_one_request_that_arrives_as_two_signals_still_checkpoints(job, folder, 
     assert_nothing_is_lost(folder)
 
 
+@both_workers
 def test_a_deliberate_second_ctrl_c_does_not_wait(job, folder, background):
     run = background("run", job, "--dir", folder, *ENDLESS)
     wait_for_steps(folder, 5)
@@ -89,6 +94,7 @@ def test_a_deliberate_second_ctrl_c_does_not_wait(job, folder, background):
     assert "no heartbeat" not in warnings(folder)
 
 
+@both_workers
 def test_a_terminal_that_closes_leaves_a_checkpoint(job, folder):
     terminal, inner = pty.openpty()
     command = [
@@ -111,6 +117,7 @@ def test_a_terminal_that_closes_leaves_a_checkpoint(job, folder):
 
 
 @pytest.mark.parametrize("spare_kibibytes", [0, 512])
+@both_workers
 def test_ctrl_c_on_a_full_disk_waits_for_room(job, folder, spare_kibibytes):
     need("unshare")
     folder.mkdir()

@@ -50,6 +50,7 @@ def find_difference(own: Row, job: Any) -> str | None:
             return (
                 f"this script differs from the job's in its {name}: "
                 f"{own.get(key) or 'none'}, where the job has {getattr(job, key) or 'none'}"
+                + (" (set a seed before making any at random)" if key == "frozen_weights" else "")
             )
     return None
 
