@@ -20,6 +20,9 @@ function(halfstep_program name)
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES})
   halfstep_configure(${name})
   install(TARGETS ${name})
+  if(SKBUILD)  # In a wheel the program is inside the package, and pip puts this on PATH.
+    install(PROGRAMS ${PROJECT_SOURCE_DIR}/cmake/launcher.py DESTINATION ${SKBUILD_SCRIPTS_DIR} RENAME ${name})
+  endif()
 endfunction()
 
 # A shared library that the worker loads at run time, from the same place relative to itself whether

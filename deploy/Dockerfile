@@ -14,7 +14,7 @@ COPY scripts/lib.sh scripts/
 RUN bash -c 'source scripts/lib.sh && install_packages "${BUILD_PACKAGES[@]}" "${PACKAGING_PACKAGES[@]}"'
 COPY . .
 ARG WITH_CUDA=OFF
-RUN scripts/package -DHALFSTEP_WITH_CUDA=${WITH_CUDA} -DHALFSTEP_REQUIRE_NCCL=${WITH_CUDA}
+RUN scripts/package --deb -DHALFSTEP_WITH_CUDA=${WITH_CUDA} -DHALFSTEP_REQUIRE_NCCL=${WITH_CUDA}
 
 FROM ${BASE}
 COPY --from=build /source/build/*.deb /tmp/

@@ -55,8 +55,8 @@ def compare_steps(shape: str, systems: list[str], rounds: int, seconds: float) -
         for system in systems:
             with started(system, shape) as run:
                 steps = run.time_steps(WORKERS, seconds)
-                peak = max(map(peak_bytes, run.times()))
-                found[system].append((statistics.median(steps), statistics.mean(steps), peak))
+                most = max(map(peak_bytes, run.times()))
+                found[system].append((statistics.median(steps), statistics.mean(steps), most))
     for system, own in found.items():
         ratios = [
             statistics.median(a[i] / b[i] for a, b in zip(own, found["ddp"], strict=True))

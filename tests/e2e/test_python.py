@@ -127,7 +127,8 @@ def test_each_refusal_has_its_own_exception(guarded):
 
 
 def test_the_manuals_example_runs_from_a_wheel_and_from_a_git_url(guarded, client, job, tmp_path):
-    pytest.importorskip("hatchling")
+    pytest.importorskip("scikit_build_core")
+    # Without the C++ sources, the build fails as it would without the tools, and leaves the client.
     source = tmp_path / "source"
     source.mkdir()
     output_of(
@@ -136,7 +137,7 @@ def test_the_manuals_example_runs_from_a_wheel_and_from_a_git_url(guarded, clien
         "--parents",
         "pyproject.toml",
         "LICENSE",
-        "docs/python.md",
+        "README.md",
         "python",
         source,
         cwd=ROOT,

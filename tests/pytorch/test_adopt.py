@@ -48,11 +48,7 @@ def assert_same_training(weights, logs, stock):
                 assert line[key] == pytest.approx(expected[key], rel=1e-3, abs=1e-5), (key, line)
 
 
-@pytest.mark.parametrize(
-    "kind",
-    ["causal", "causal-lora", "experts", "classifier", "seq2seq"]
-    + ["sft", "sft-lora", "dpo", "dpo-lora"],
-)
+@pytest.mark.parametrize("kind", [*trainers.KINDS, "causal-lora", "sft-lora", "dpo-lora"])
 def test_three_workers_train_as_the_stock_trainer_does(kind, tmp_path, folder):
     stock = make_trainer(kind, tmp_path / "stock")
     before = trained_weights(stock.model)

@@ -54,8 +54,12 @@ def test_a_job_and_its_resume_give_the_weights_of_a_plain_loop(name, optimizer, 
 
 @pytest.mark.parametrize(
     ("name", "reduce", "atol"),
-    [("tangled", "fp32", 1e-5), ("ragged", "exact", 1e-5), ("tangled", "fp16", 1e-3)]
-    + [("ragged", "bf16", 1e-2)],
+    [
+        ("tangled", "fp32", 1e-5),
+        ("ragged", "exact", 1e-5),
+        ("tangled", "fp16", 1e-3),
+        ("ragged", "bf16", 1e-2),
+    ],
 )
 def test_three_workers_give_the_weights_of_a_plain_loop(name, reduce, atol, folder, tmp_path):
     expected = make(name)
@@ -66,7 +70,8 @@ def test_three_workers_give_the_weights_of_a_plain_loop(name, reduce, atol, fold
     script = [plain.__file__, "--dir", folder, "--workers", 3]
     halfstep("run", *script, "--", name, "sgd", json.dumps(settings), tmp_path)
     assert len(list(tmp_path.glob("weights-*-True.*"))) == 1
-    assert len(everyones := list(tmp_path.glob("weights-*"))) == 3
+    everyones = list(tmp_path.glob("weights-*"))
+    assert len(everyones) == 3
     for path in everyones:
         assert_close(load_file(path), weights(expected), atol)
 

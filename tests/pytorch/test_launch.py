@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import sys
 import pytest
 from harness import (
     FOR_EVER,
+    ROOT,
     ScriptCluster,
     alive,
     applied_steps,
@@ -16,6 +18,7 @@ from harness import (
     daemons,
     halfstep,
     history,
+    output_of,
     pids,
     scrape,
     sets,
@@ -161,3 +164,9 @@ def test_verify_and_bench_take_a_script(job, tmp_path):
         # The forward products, those for the weights' gradients, and one for an input's.
         assert case["flops"] * case["step_seconds"] == pytest.approx(2 * SAMPLES * (2 * 48 + 16))
         assert any("mm" in kernel["name"] for kernel in case["kernels"])
+
+
+def test_the_manuals_example_learns(tmp_path):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.S)[1]
+    output_of(sys.executable, "-c", example, cwd=tmp_path)
+    assert history(tmp_path / "runs/job", "validation")[-1]["accuracy"] > 0.9

@@ -93,7 +93,7 @@ class Checkpoint:
 
 
 def mean_weights(checkpoints: list[Checkpoint], tensors: ModelTensors) -> Swaps:
-    """The checkpoints' mean for each master and buffer. Whole numbers are the first checkpoint's."""
+    """The mean of each master and buffer. Whole numbers are the first checkpoint's."""
     swaps = []
     for section, own in (("master", tensors.trained), ("buffer", tensors.buffers)):
         for name, tensor in own.items():

@@ -1,5 +1,6 @@
 """The device that a script's model is on: its description, its memory and its settings."""
 
+import contextlib
 import os
 import platform
 import re
@@ -35,6 +36,11 @@ def describe_device(device: torch.device) -> Fields:
     return {"device_kind": "cpu", "device": description, "device_reason": reason}
 
 
+def gpu_bytes(device: torch.device) -> int:
+    """0 for a CPU."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
 def held_bytes(device: torch.device) -> int:
     """On a CPU, all that the process holds."""
     if device.type == "cuda":
@@ -63,6 +69,12 @@ def free_host_bytes() -> int:
     if limit.exists() and (text := limit.read_text().strip()).isdigit():
         return min(free, int(text) - int(used.read_text()))
     return free
+
+
+def yield_on_waking() -> None:
+    """Keeps the calling thread, and those that it starts, from preempting others when they wake."""
+    with contextlib.suppress(OSError):  # Some sandboxes refuse it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def synchronize(device: torch.device) -> None:

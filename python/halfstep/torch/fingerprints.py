@@ -29,7 +29,9 @@ def _feed(hasher: Any, value: Any, depth: int) -> None:
         hasher.update(f"{value.dtype}{value.shape}".encode() + value.tobytes())
     elif isinstance(value, os.PathLike):  # Files may move.
         hasher.update(os.fsencode(os.path.basename(value)))
-    elif isinstance(value, str | bytes | numbers.Number | numpy.generic | None):
+    elif isinstance(value, bytes):
+        hasher.update(value)
+    elif isinstance(value, str | numbers.Number | numpy.generic | None):
         hasher.update(f"{value},".encode(errors="surrogatepass"))
     elif hasattr(value, "tobytes") and not isinstance(value, numpy.ndarray):  # An image.
         hasher.update(value.tobytes())

@@ -1,4 +1,4 @@
-"""The collectives of one generation, over Gloo or NCCL. Every wait ends when the generation does."""
+"""The collectives of one generation, over Gloo or NCCL. Every wait ends with the generation."""
 
 import atexit
 import contextlib
@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from ..worker.failures import first_sentence, is_out_of_memory
 from ..worker.rendezvous import Cancelled, Rendezvous
+from .devices import yield_on_waking
 
 POLL = timedelta(milliseconds=5)
 # The coordinator decides when a peer is lost, so the libraries' own timeouts must not.
@@ -101,6 +102,9 @@ class _Gloo:
     """Gloo's own abort does nothing, so this shuts its connections."""
 
     def __init__(self, rendezvous: Rendezvous, rank: int, size: int, host: str) -> None:
+        # Gloo's threads inherit this. One that woke ahead of another on its core would spin on the
+        # other's lock for the rest of its time slice.
+        yield_on_waking()
         options = dist.ProcessGroupGloo._Options()
         before = _listening_addresses()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
@@ -173,7 +177,9 @@ def _describe_gpu(device: torch.device) -> list[Any] | None:
     if device.type != "cuda":
         return None
     version = list(torch.cuda.nccl.version()[:3]) if dist.is_nccl_available() else [0]
-    return [str(torch.cuda.get_device_properties(device).uuid), version]
+    # NCCL refuses one GPU twice, unless it is told that the two are on separate machines.
+    identity = f"{torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID')}"
+    return [identity, version]
 
 
 def _why_not_nccl(gpus: list[Any]) -> str | None:

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 import torch
 
 from ..worker.serve import STOP_SIGNALS
+from .devices import yield_on_waking
 from .fingerprints import bytes_of
 from .sources import MicroBatch, Source, Span
 
@@ -68,6 +69,7 @@ def _answer_requests(connection: socket.socket, sources: dict[str, Source]) -> N
         for signal_name in STOP_SIGNALS:
             signal.signal(getattr(signal, signal_name), signal.SIG_IGN)
         torch.set_num_threads(1)
+        yield_on_waking()
         while True:
             name, seed, span = pickle.loads(_receive(connection))
             try:

@@ -84,7 +84,7 @@ class Monitor:
     """Gathers readings in the order in which the pass makes the tensors."""
 
     def __init__(self, model: torch.nn.Module, counts_small_at: float | None = None) -> None:
-        """With `counts_small_at`, it also counts the gradients that FP16 would flush at that scale."""
+        """At the scale `counts_small_at`, it also counts the gradients that FP16 would flush."""
         self._model, self._small_scale = model, counts_small_at
         self._outputs: list[tuple[str, list[torch.Tensor]]] = []
         self._gradients: list[tuple[str, list[torch.Tensor]]] = []

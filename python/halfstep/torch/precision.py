@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -98,7 +97,7 @@ class Precision:
             finally:
                 self._rebind()
 
-    def autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> Any:
         """Enter it for each pass, since it caches the weights that it has cast."""
         dtype = AUTOCAST_TYPES.get(self._recipe)
         return torch.autocast(self._tensors.device.type, dtype, enabled=dtype is not None)

@@ -93,19 +93,22 @@ def _capture(trial: _Trial, recipe: str, scale: float) -> dict[tuple[str, str], 
         if (name, "output") not in found and (tensors := floating_tensors(output)):
             found[name, "output"] = tensors[0].detach().to("cpu", torch.float32, copy=True)
 
-    # Dropout draws other masks for other types.
-    dropouts = [m for m in replica.program.model.modules() if m.training]
+    # Dropout is off, since it draws other masks for other types. cuDNN's RNNs need training mode.
+    needs_training = (torch.nn.modules.batchnorm._NormBase, torch.nn.RNNBase)
+    stilled = [
+        module
+        for module in replica.program.model.modules()
+        if module.training and not isinstance(module, needs_training)
+    ]
     with hooks() as handles:
         for name, segment in replica.passes.segments.items():
             handles.append(segment.register_forward_hook(functools.partial(keep, name)))
-        for module in dropouts:
-            module.training = isinstance(
-                module, torch.nn.modules.batchnorm._NormBase
-            ) or isinstance(module, torch.nn.RNNBase)
+        for module in stilled:
+            module.training = False
         try:
             scores = trial.attempt(1, recipe, scale)["scores"]
         finally:
-            for module in dropouts:
+            for module in stilled:
                 module.training = True
     found["loss", "output"] = torch.tensor([scores["loss_sum"] / (scores.get("weight") or 1)])
     for number, name in reversed(list(enumerate(replica.tensors.trained))):

@@ -16,7 +16,7 @@ from ..worker.agent import Agent
 from ..worker.launch import choose_launch, script_file
 from ..worker.metrics import WorkerMetrics
 from ..worker.serve import serve
-from .devices import describe_device, held_bytes, move_to_gpu
+from .devices import describe_device, gpu_bytes, held_bytes, move_to_gpu
 from .engine import TorchEngine
 from .fingerprints import fingerprint
 from .loader import Loader
@@ -103,7 +103,12 @@ def run_program(
         worker = {"name": launch.name, "node": socket.gethostname(), "version": _version()}
         worker |= describe_device(tensors.device)
         metrics = closed_later(
-            WorkerMetrics(launch.metrics_address, worker, lambda: held_bytes(tensors.device))
+            WorkerMetrics(
+                launch.metrics_address,
+                worker,
+                lambda: held_bytes(tensors.device),
+                gpu_bytes(tensors.device),
+            )
         )
         engine = closed_later(TorchEngine(replica, description, metrics))
         channel, worker["script_folder"] = launch.start(

@@ -1,4 +1,4 @@
-"""The two places other than a checkpoint that a replica gets its state from: a peer, and its start."""
+"""Where a replica gets its state other than from a checkpoint: from a peer, or its own start."""
 
 import json
 import tempfile

@@ -120,7 +120,7 @@ class Adopted:
         trial: Any = None,
         ignore_keys_for_eval: list[str] | None = None,
     ) -> Any:
-        """Trains until the job ends. It goes on from the job's newest checkpoint, if there is one."""
+        """Trains until the job ends, from its newest checkpoint if it has one."""
         if resume_from_checkpoint not in (None, False, True):
             raise Invalid(
                 "resume_from_checkpoint cannot name a folder, since a job resumes from its own "

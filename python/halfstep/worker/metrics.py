@@ -39,7 +39,11 @@ class WorkerMetrics:
     """Serves /metrics on `address`, if that is given, until it is closed."""
 
     def __init__(
-        self, address: str | None, worker: dict[str, Any], memory_bytes: Callable[[], float]
+        self,
+        address: str | None,
+        worker: dict[str, Any],
+        memory_bytes: Callable[[], float],
+        limit_bytes: int,
     ) -> None:
         self._registry = CollectorRegistry()
         self._series: dict[str, Any] = {}
@@ -49,6 +53,11 @@ class WorkerMetrics:
         held = "The device memory that is held for tensors."
         memory = self._add(Gauge, "worker_memory_bytes", held, {"worker": worker["name"]})
         memory.set_function(memory_bytes)
+        if limit_bytes:
+            labels = {"worker": worker["name"]}
+            self._add(Gauge, "worker_memory_limit_bytes", "The GPU's memory.", labels).set(
+                limit_bytes
+            )
         self._server, self.address = None, ""
         if address:
             host, _, port = address.rpartition(":")

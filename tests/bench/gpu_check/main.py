@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from gpu_check import kernels, nccl, training
+from gpu_check import kernels, nccl, script, training
 from gpu_check.host import Setting
 from gpu_check.runner import Outcome, Part, Report, run_body, run_part
 
@@ -23,6 +23,7 @@ PARTS = [
     Part("gpt2", "GPT-2 124M: speed", training.gpt2, 45),
     Part("smollm2", "SmolLM2-135M from random weights: speed", training.smollm2, 45),
     Part("kernels", "Each kernel's time beside its floor", kernels.times, 45),
+    Part("script", "The PyTorch worker, beside DDP", script.worker, 120, runs_halfstep=False),
     Part("sanitizer", "The kernels under compute-sanitizer", kernels.sanitizer, 90),
     Part("pytorch", "GPT-2 124M in PyTorch: speed", training.peer, 150, runs_halfstep=False),
 ]

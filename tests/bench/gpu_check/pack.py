@@ -14,6 +14,7 @@ NAME = "halfstep-gpu-check"
 MAX_ARCHIVE_BYTES = 55 << 20
 PROGRAMS = ["bin/halfstep", "bin/halfstep-coordinator", "bin/halfstep-worker"]
 PROGRAMS += ["test_bin/cuda_test", "test_bin/gpu_bench"]
+BENCHMARKS = ["timing.py", "pytorch_step.py", "script_runs.py", "script_step.py"]
 # CUDA's libraries and the C library come from the machine that runs the check.
 NOT_PACKED = re.compile(
     r"lib(halfstep_\w+|cuda|cudart|cublas|cublasLt|nccl|c|m|dl|rt|pthread|resolv)\.so"
@@ -62,8 +63,10 @@ def gather(build: Path) -> Path:
     gather_binaries(build, folder)
     gather_quickstart(folder)
     shutil.copytree(CHECKOUT / "tests/fixtures", folder / "fixtures")
-    for path in [*PACKAGE.glob("*.py"), *map(PACKAGE.with_name, ("timing.py", "pytorch_step.py"))]:
+    for path in [*PACKAGE.glob("*.py"), *map(PACKAGE.with_name, BENCHMARKS)]:
         copy(path, folder / "python" / path.relative_to(PACKAGE.parent))
+    compiled = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(CHECKOUT / "python/halfstep", folder / "python/halfstep", ignore=compiled)
     (folder / "python/__main__.py").write_text("from gpu_check.main import main\n\nmain()\n")
     (folder / "gpu-check").write_text(LAUNCHER)
     (folder / "gpu-check").chmod(0o755)

@@ -65,11 +65,12 @@ def check(unpacked, tmp_path):
 def test_a_rehearsal_on_one_card_passes_and_says_what_did_not_run(check):
     status, results, report = check(VIRTUAL_GPU_COUNT="1")
     assert results == dict.fromkeys(PARTS, "passed") | {
+        "script": "not run",
         "sanitizer": "not run",
         "pytorch": "not run",
     }, report
     assert status == 0
-    assert "8 of 10 parts passed" in report
+    assert "8 of 11 parts passed" in report
     for text in ("MatchTransformers/bart", "NCCL uses loopback", "A frozen peer", "| Norm |"):
         assert text in report
 
@@ -89,11 +90,12 @@ def test_the_suite_runs_under_a_sanitizer_whose_findings_show(check, tmp_path, p
     assert ("Invalid __global__ read" in report) == bool(plant)
 
 
-def test_pytorch_is_timed(check):
+def test_pytorch_and_the_pytorch_worker_are_timed(check):
     if not PYTORCH.exists():
         pytest.skip("needs build/pytorch, which .ci/run and scripts/test --with-pytorch install")
-    _, results, report = check("--part", "pytorch", with_pytorch=True)
-    assert results == {"pytorch": "passed"}, report
+    _, results, report = check("--part", "pytorch", "--part", "script", with_pytorch=True)
+    assert results == {"pytorch": "passed", "script": "passed"}, report
+    assert re.search(r"GradScaler`: [\d.]+ ms a step", report)
     assert re.search(r"eager: [\d,]+ tokens a second", report)
 
 
