@@ -36,12 +36,23 @@ void FakeWorld::Pass(absl::Duration time) {
 
 // Workers.
 
-WorkerId FakeWorld::Join(const std::string& kind, const std::string& node) {
+FakeWorld::Worker FakeWorld::NextWorker(const std::string& kind) const {
   Worker worker;
-  worker.hello.mutable_worker()->set_node(node);
   worker.hello.set_protocol_version(kProtocolVersion);
   worker.hello.mutable_worker()->set_name(fmt::format("w{}", last_worker_ + 1));
   worker.hello.mutable_worker()->set_device_kind(kind);
+  return worker;
+}
+
+WorkerId FakeWorld::Join(const std::string& kind, const std::string& node) {
+  Worker worker = NextWorker(kind);
+  worker.hello.mutable_worker()->set_node(node);
+  return Connect(std::move(worker));
+}
+
+WorkerId FakeWorld::JoinAsScript(const std::string& folder) {
+  Worker worker = NextWorker("cpu");
+  worker.hello.mutable_worker()->set_script_folder(folder);
   return Connect(std::move(worker));
 }
 
@@ -115,10 +126,10 @@ worker::v1::Report FakeWorld::Finish(WorkerId id) {
   worker::v1::Report report;
   *report.mutable_task() = task.id();
   if (task.has_form()) {
-    testing::MergeText(
-        "defaults {data {sequence_length: 8}} samples_per_pass: 256 parameters: 250 "
-        "checkpoint_bytes: 3000",
-        *report.mutable_formed());
+    testing::MergeText("samples_per_pass: 256 parameters: 250 checkpoint_bytes: 3000",
+                       *report.mutable_formed());
+    if (!task.form().spec().has_script())
+      report.mutable_formed()->mutable_defaults()->mutable_data()->set_sequence_length(8);
     report.mutable_formed()->set_data_fingerprint(fingerprint);
     report.mutable_formed()->set_valid_fingerprint(valid_fingerprint);
     report.mutable_formed()->set_guessing_loss(5);

@@ -46,6 +46,8 @@ class FakeWorld {
   void Pass(absl::Duration time);
 
   WorkerId Join(const std::string& kind = "cpu", const std::string& node = "");
+  // A script's process, which serves the job that has this `folder`.
+  WorkerId JoinAsScript(const std::string& folder);
   // A worker whose stream has ended comes back with what it has kept, or says it has, under a new
   // id.
   WorkerId Reconnect(WorkerId old, const worker::v1::RejoinInfo* claimed = nullptr);
@@ -126,6 +128,7 @@ class FakeWorld {
   std::map<Path, store::v1::Manifest> disk;  // Committed folders.
 
  private:
+  Worker NextWorker(const std::string& kind) const;
   WorkerId Connect(Worker worker, const worker::v1::RejoinInfo* claimed = nullptr);
   void Disconnect(WorkerId id);
   void Deliver(const Send& send);

@@ -3,12 +3,14 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 from harness import (
+    FIXTURES,
     FOR_EVER,
     ROOT,
     ScriptCluster,
@@ -170,3 +172,16 @@ def test_the_manuals_example_learns(tmp_path):
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.S)[1]
     output_of(sys.executable, "-c", example, cwd=tmp_path)
     assert history(tmp_path / "runs/job", "validation")[-1]["accuracy"] > 0.9
+
+
+def test_a_second_fit_without_a_folder_trains_its_own_model(script, tmp_path):
+    script.write_text(UNSEEDED * 2)
+    output_of(sys.executable, script, cwd=tmp_path)
+    assert applied_steps(tmp_path / "runs/train-2") == [1, 2, 3, 4, 5]
+
+
+def test_a_stored_checkpoint_goes_on_as_its_own_run_did(folder):
+    shutil.copytree(FIXTURES / "script_format_1", folder)
+    output_of(sys.executable, folder / "train.py", folder, 6)
+    expected = json.loads((folder / "next_losses.json").read_text())
+    assert [a["loss"] for a in history(folder, "attempt")] == pytest.approx(expected, rel=1e-5)

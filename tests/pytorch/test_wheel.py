@@ -13,7 +13,7 @@ LIBRARIES = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH"))
 # What every Linux has, and what Python's own modules link.
 KEPT = re.compile(
     r"ld-linux|gconv|lib(c|m|dl|rt|util|pthread|resolv|stdc\+\+|gcc_s|z"
-    r"|expat|ffi|bz2|lzma|uuid)\.so"
+    r"|expat|ffi|bz2|lzma|uuid|ssl|crypto)\.so"
 )
 
 

@@ -51,6 +51,10 @@ def _describe_script(program: Program, tensors: ModelTensors, job: Mapping[str, 
     """Most fields of ScriptSpec."""
     file = script_file()
     settings = to_json({key: value for key, value in job.items() if key != "name"})
+    groups = [
+        {key: value for key, value in group.items() if key != "params"}
+        for group in program.optimizer.param_groups
+    ]
     description: Row = {
         **tensors.describe(),
         "train_set": program.train_set.describe(),
@@ -58,7 +62,7 @@ def _describe_script(program: Program, tensors: ModelTensors, job: Mapping[str, 
         "exports_best": program.exports_best,
         "is_endless": program.train_set.length is None,
         # A worker that restarts after its file was edited must not train on with other code.
-        "settings": fingerprint([settings, file and file.read_bytes()]),
+        "settings": fingerprint([settings, groups, file and file.read_bytes()]),
     }
     if program.valid_set is not None:
         description["valid_set"] = program.valid_set.describe()

@@ -4,6 +4,7 @@ The first two talk to `halfstep run` through files, which cli/local/script_worke
 """
 
 import abc
+import itertools
 import json
 import os
 import shutil
@@ -32,6 +33,8 @@ INPUTS = {
     "valid_set": "validation set",
     "settings": "text or settings",
 }
+
+_default_folders = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -280,4 +283,8 @@ def choose_launch(folder: PathLike | None) -> Launch:
         return Supervised(Path(launch_file))
     if job_name := os.environ.get("HALFSTEP_JOB"):
         return OnCluster(os.environ.get("HALFSTEP_COORDINATOR") or "127.0.0.1:7420", job_name)
-    return Standalone(folder or Path("runs", script_name()))
+    if folder is None:
+        # A script that trains several models must not have each resume from the one before.
+        number = next(_default_folders)
+        folder = Path("runs", script_name() + (f"-{number}" if number > 1 else ""))
+    return Standalone(folder)

@@ -60,7 +60,7 @@ def worker(setting: Setting) -> None:
     flags = ["--fp16", f"--device={'cuda' if gpus else 'cpu'}", f"--batch={batch}"]
     command = halfstep_command(setting, shares_card=gpus == 1)
     print(
-        f"The shape {shape}, {batch} samples a step in FP16 autocast, on {workers} of {gpus} GPUs.\n"
+        f"The shape {shape}, {batch} samples a step, FP16 autocast, on {workers} of {gpus} GPUs.\n"
     )
     for system, name in (("halfstep", "`fit`"), ("ddp", "DDP with `GradScaler`")):
         with running(system, shape, workers, flags, halfstep=command) as run:
