@@ -45,7 +45,7 @@ StatusOr<Path> FindPython() {
   std::vector<std::string> folders = absl::StrSplit(FromEnvironment("PATH"), ':');
   if (Path(name).has_parent_path()) folders = {""};
   for (const std::string& folder : folders) {
-    if (const Path path = Path(folder) / name; access(path.c_str(), X_OK) == 0) return path;
+    if (Path path = Path(folder) / name; access(path.c_str(), X_OK) == 0) return path;
   }
   return Invalid("cannot run {}; set HALFSTEP_PYTHON to a Python that has halfstep[torch]", name);
 }

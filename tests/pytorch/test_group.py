@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from halfstep.torch import group as module
+from halfstep.torch import nccl, transport
 from halfstep.torch.gradients import GradientSum, GradientTap
 from halfstep.torch.group import Group
 from halfstep.torch.tensors import ModelTensors
@@ -50,6 +50,9 @@ class StandInNccl:
 
         return SimpleNamespace(is_completed=is_completed, wait=lambda: None)
 
+    def set_timeout(self, timeout):
+        self.timeout = timeout
+
     def get_error(self):
         return getattr(torch._C._distributed_c10d.ErrorType, self.error)
 
@@ -66,7 +69,7 @@ def library(request, monkeypatch):
         monkeypatch.setattr(StandInNccl, "posted", {}, raising=False)
         monkeypatch.setattr(dist, "ProcessGroupNCCL", StandInNccl)
         monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
-        monkeypatch.setattr(module, "_describe_gpu", lambda _: [next(identities), [2, 27, 0]])
+        monkeypatch.setattr(nccl, "describe_gpu", lambda _: [next(identities), [2, 27, 0]])
     return request.param
 
 
@@ -112,7 +115,7 @@ def test_a_sum_whose_peer_never_comes_ends_with_the_generation(library):
         group.close()
     if library == "nccl":
         wait_for(lambda: [one.aborts for one in StandInNccl.made] == [1, 1, 1])
-    wait_for(lambda: not any(thread.is_alive() for thread in module._background))
+    wait_for(lambda: not any(thread.is_alive() for thread in transport._background))
 
 
 def test_connecting_to_a_peer_that_never_comes_ends_with_the_generation(library):
@@ -120,7 +123,7 @@ def test_connecting_to_a_peer_that_never_comes_ends_with_the_generation(library)
     cancel_once_waiting(place)
     with pytest.raises(Cancelled):
         Group(place, 1, 2, "127.0.0.1", CPU)
-    wait_for(lambda: not any(thread.is_alive() for thread in module._background))
+    wait_for(lambda: not any(thread.is_alive() for thread in transport._background))
 
 
 @pytest.mark.parametrize("library", ["nccl"], indirect=True)
@@ -140,15 +143,32 @@ def test_nccl_is_aborted_without_the_scripts_thread_and_its_errors_blame_a_peer(
 @pytest.mark.parametrize("library", ["nccl"], indirect=True)
 @pytest.mark.parametrize(("gpu", "why"), [(["a", [2, 27, 0]], "share a GPU"), (None, "2.26.2")])
 def test_workers_that_nccl_cannot_join_use_gloo_and_say_why(library, monkeypatch, gpu, why):
-    monkeypatch.setattr(
-        module, "_describe_gpu", lambda _: gpu or [threading.get_ident(), [2, 25, 1]]
-    )
+    monkeypatch.setattr(nccl, "describe_gpu", lambda _: gpu or [threading.get_ident(), [2, 25, 1]])
     groups = connect(2)
     assert on_each(groups, lambda group: group.sum_numbers([1])) == [[2]] * 2
     assert why in groups[0].slow_paths[0]
     assert not StandInNccl.made
     for group in groups:
         group.close()
+
+
+@pytest.mark.parametrize("library", ["nccl"], indirect=True)
+def test_nccl_is_not_aborted_in_the_middle_of_a_launch(library):
+    group, _ = connect(2)
+    backend = next(one for one in StandInNccl.made if one.rank == 0)
+    assert backend.timeout.days > 1
+    aborts_in_launch = []
+
+    def allreduce(tensors):
+        group.rendezvous.cancel()
+        wait_for(lambda: group._transport._backend is None)
+        aborts_in_launch.append(backend.aborts)
+
+    backend.allreduce = allreduce
+    with pytest.raises(Cancelled):
+        group.sum(torch.ones(1))
+    wait_for(lambda: backend.aborts)
+    assert aborts_in_launch == [0]
 
 
 def test_buckets_leave_while_backward_is_still_running():

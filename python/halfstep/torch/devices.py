@@ -18,10 +18,14 @@ def _number_in(path: str, key: str) -> int:
     return int(found[1]) << 10 if found else 0
 
 
-def move_to_gpu(model: torch.nn.Module) -> None:
+def move_to_gpu(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
     if not torch.cuda.is_available():
         raise Invalid("--device asks for a GPU, but PyTorch finds none")
     model.cuda()
+    if optimizer.state:  # Adagrad has state from the start, which this moves.
+        groups = optimizer.param_groups
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.param_groups = groups  # A scheduler may hold them.
 
 
 def describe_device(device: torch.device) -> Fields:
@@ -89,7 +93,8 @@ class DeviceSettings:
         self._device, self._share = device, thread_share
         self._threads = torch.get_num_threads()
         self._deterministic = torch.are_deterministic_algorithms_enabled()
-        self._tf32 = torch.backends.cuda.matmul.fp32_precision
+        self._warns_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        self._matmul_before: str | None = None  # Set while the job has turned TF32 on.
 
     def apply(self, spec: Any) -> None:
         self.close()
@@ -106,12 +111,17 @@ class DeviceSettings:
         if is_exact:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
-        if spec.precision.tf32:
-            torch.backends.cuda.matmul.fp32_precision = "tf32"
+        if spec.precision.tf32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
+            self._matmul_before = torch.backends.cuda.matmul.fp32_precision
+            # torch.compile reads this older switch, and raises if the two disagree.
+            torch.backends.cuda.matmul.allow_tf32 = True
 
     def close(self) -> None:
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
         if self._device.type == "cuda":
-            torch.use_deterministic_algorithms(self._deterministic)
-            torch.backends.cuda.matmul.fp32_precision = self._tf32
+            torch.use_deterministic_algorithms(self._deterministic, warn_only=self._warns_only)
+        if self._matmul_before is not None:
+            torch.backends.cuda.matmul.allow_tf32 = False
+            torch.backends.cuda.matmul.fp32_precision = self._matmul_before
+            self._matmul_before = None

@@ -80,6 +80,16 @@ class Reading:
         return math.isfinite(self.low) and math.isfinite(self.high)
 
 
+def _read(noted: list[tuple[str, list[torch.Tensor]]]) -> list[Reading]:
+    """Brings them all from the device at once."""
+    if not noted:
+        return []
+    device = noted[0][1][0].device
+    rows = [value.to(device, torch.float64) for _, extremes in noted for value in extremes]
+    pairs = torch.stack(rows).view(-1, 2).tolist()
+    return [Reading(name, *pair) for (name, _), pair in zip(noted, pairs, strict=True)]
+
+
 class Monitor:
     """Gathers readings in the order in which the pass makes the tensors."""
 
@@ -124,10 +134,10 @@ class Monitor:
             self._gradients.append((name, extremes))
 
     def outputs(self) -> list[Reading]:
-        return [Reading(name, float(low), float(high)) for name, (low, high) in self._outputs]
+        return _read(self._outputs)
 
     def gradients(self) -> list[Reading]:
-        return [Reading(name, float(low), float(high)) for name, (low, high) in self._gradients]
+        return _read(self._gradients)
 
 
 class Drill:

@@ -120,7 +120,7 @@ class Precision:
             for _, module, key, buffer in self._slots
             if module._buffers[key] is not buffer
         }
-        values = []
+        values, differences = [], []
         for (name, buffer), (_, copy), original in zip(
             self._tensors.buffers.items(), self._buffers, self._originals, strict=True
         ):
@@ -130,7 +130,15 @@ class Precision:
                     f"the forward pass changed the shape of the buffer {name}; give it its final "
                     "shape first, or if it is a cache register it with persistent=False"
                 )
-            is_same = torch.equal(now, original.to(copy.dtype))
-            values.append(original if is_same else now.detach().to(original, copy=True))
-        has_changed = any(new is not old for new, old in zip(values, self._originals, strict=True))
-        return values if has_changed else None
+            values.append(now.detach().to(original.device))
+            differences.append(
+                (values[-1] != original.to(copy.dtype)).any().to(self._tensors.device)
+            )
+        # One read for them all, since each would make the host wait for a GPU.
+        changed = torch.stack(differences).tolist() if differences else []
+        if not any(changed):
+            return None
+        return [
+            value.to(original, copy=True) if has_changed else original
+            for value, original, has_changed in zip(values, self._originals, changed, strict=True)
+        ]

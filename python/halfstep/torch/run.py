@@ -94,7 +94,7 @@ def run_program(
 
         launch = closed_later(choose_launch(folder))
         if launch.wants_gpu:
-            move_to_gpu(program.model)
+            move_to_gpu(program.model, program.optimizer)
         if not program.model.training:
             program.model.train()
         tensors = ModelTensors(program.model, program.optimizer)

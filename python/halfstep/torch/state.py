@@ -32,7 +32,7 @@ def _has_extra_state(module: torch.nn.Module) -> bool:
 
 def _are_equal(one: Any, other: Any) -> bool:
     if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
-        return bool(torch.equal(one, other))
+        return bool(torch.equal(one.cpu(), other.cpu()))
     return one is other or (type(one) is type(other) and repr(one) == repr(other))
 
 
@@ -114,6 +114,9 @@ class State:
         ):
             for key in set(group) - {"params", *first}:
                 del group[key]
+            for key, value in changed.items():
+                if isinstance(value, torch.Tensor) and isinstance(first.get(key), torch.Tensor):
+                    changed[key] = value.to(first[key].device)
             group.update({key: self._copied(value) for key, value in first.items()} | changed)
         self.step = parts["step"]
         self._rates.load_state(rest["rates"], self.step)

@@ -56,9 +56,9 @@ def worker(setting: Setting) -> None:
     if not setting.rehearse and gpus == 0:
         raise NotRunError("PyTorch finds no GPU")
     workers = 2 if gpus > 1 else 1
-    shape, batch, seconds = ("mlp", 4, 0) if setting.rehearse else ("gpt2", 32 * workers, 4)
+    shape, batch, seconds = ("mlp", 6, 0) if setting.rehearse else ("gpt2", 32 * workers, 4)
     flags = ["--fp16", f"--device={'cuda' if gpus else 'cpu'}", f"--batch={batch}"]
-    command = halfstep_command(setting, shares_card=gpus == 1)
+    command = halfstep_command(setting, shares_card=False)
     print(
         f"The shape {shape}, {batch} samples a step, FP16 autocast, on {workers} of {gpus} GPUs.\n"
     )
@@ -67,17 +67,23 @@ def worker(setting: Setting) -> None:
             step = statistics.median(run.time_steps(workers, seconds))
             peak = max(rows[-1][1] for rows in run.lines().values())
         print(f"- {name}: {1000 * step:.1f} ms a step, and {peak / 2**20:,.0f} MiB on the GPU")
-
-    with running("halfstep", "mlp", 2, flags, halfstep=command) as run:
-        run.await_steps(2, 20)
-        survivor, victim = sorted(run.times())
+    # A frozen peer leaves the others inside a collective, which only an abort ends.
+    command = halfstep_command(setting, shares_card=0 < gpus < 3)
+    with running("halfstep", "mlp", 3, flags, halfstep=command) as run:
+        run.await_steps(3, 20)
+        survivor, _, victim = sorted(run.times())
+        os.kill(victim, signal.SIGSTOP)
+        time.sleep(1)
         killed = time.time()
         os.kill(victim, signal.SIGKILL)
         run.await_steps(1, len(run.times()[survivor]) + 20)
+        run.processes[0].terminate()
+        status = run.processes[0].wait()
         events = json_lines((run.folder / "run/history.jsonl").read_text())
+    require(status == 130, f"a stop ended `halfstep run` with status {status}")
     attempts = [event for event in events if event.get("verdict") == "apply"]
-    alone = next(attempt for attempt in attempts if attempt["workers"] == 1)
-    print(f"- The next step came {alone['time'] - killed:.2f} s after a peer was killed.")
+    seconds = next(attempt["time"] for attempt in attempts if attempt["workers"] == 2) - killed
+    print(f"- The next step came {seconds:.2f} s after one of three workers was killed.")
     steps = [attempt["step"] for attempt in attempts]
     require(steps == list(range(1, len(steps) + 1)), "a step was lost or redone")
     require(attempts[-1]["loss"] < 2 * attempts[0]["loss"], "the loss has blown up")
