@@ -97,8 +97,10 @@ store::v1::TrainingState StartingState(const v1::JobSpec& spec, const store::v1:
   } else {
     CarryOverBestScore(spec, point, state);
   }
-  // A script that stopped, as at a time limit, goes on when it is started again.
-  if (state.has_requests() && !setbacks.has_earliest_step()) state.mutable_requests()->clear_stop();
+  // A script that asked to stop stays stopped, unless the job is given another length.
+  if (state.has_requests() && checkpoint != nullptr &&
+      (checkpoint->spec().steps() != spec.steps() || checkpoint->spec().epochs() != spec.epochs()))
+    state.mutable_requests()->clear_stop();
   BeginBatch(setbacks, state);
   return state;
 }

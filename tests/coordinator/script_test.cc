@@ -67,7 +67,7 @@ TEST_F(ScriptTest, WhatAnyRankAsksForIsMetBeforeTheStepIsPlannedAgain) {
   EXPECT_THAT(workers.at(2).applied, ElementsAre(1, 2, 3, 4));
 }
 
-TEST_F(ScriptTest, AStopEndsTheJobAndAResumeGoesOn) {
+TEST_F(ScriptTest, AStopHoldsThroughAResumeUntilTheJobIsGivenAnotherLength) {
   JoinAsScript("a");
   SubmitScript("a");
   RunToStep(4);
@@ -77,7 +77,10 @@ TEST_F(ScriptTest, AStopEndsTheJobAndAResumeGoesOn) {
   EXPECT_EQ(job("a").exported_step(), 3);
   testing::Must(Order(&Cluster::Resume, "job: 'a'"));
   RunAll();
-  EXPECT_EQ(job("a").exported_step(), 10);
+  EXPECT_EQ(job("a").exported_step(), 3);
+  testing::Must(Order(&Cluster::Resume, "job: 'a' amendment {set {steps: 11}}"));
+  RunAll();
+  EXPECT_EQ(job("a").exported_step(), 11);
 }
 
 TEST_F(ScriptTest, AWorkerThatDefersAStepTwiceFailsTheJob) {

@@ -48,7 +48,9 @@ def assert_same_training(weights, logs, stock):
                 assert line[key] == pytest.approx(expected[key], rel=1e-3, abs=1e-5), (key, line)
 
 
-@pytest.mark.parametrize("kind", [*trainers.KINDS, "causal-lora", "sft-lora", "dpo-lora"])
+@pytest.mark.parametrize(
+    "kind", [*trainers.KINDS, "causal-lora", "seq2seq-lora", "sft-lora", "dpo-lora"]
+)
 def test_three_workers_train_as_the_stock_trainer_does(kind, tmp_path, folder):
     stock = make_trainer(kind, tmp_path / "stock")
     before = trained_weights(stock.model)
@@ -67,9 +69,8 @@ def test_three_workers_train_as_the_stock_trainer_does(kind, tmp_path, folder):
     assert not [path for path in folder.rglob("*") if path.suffix in (".bin", ".pt", ".pth")]
     assert (folder / "model/tokenizer.json").exists()
     if kind.endswith("lora"):
-        exported = peft.PeftModel.from_pretrained(
-            trainers.llama(), folder / "model", is_trainable=True
-        )
+        base = make_trainer(kind.removesuffix("-lora"), tmp_path / "base").model
+        exported = peft.PeftModel.from_pretrained(base, folder / "model", is_trainable=True)
     else:
         exported = type(stock.model).from_pretrained(folder / "model")
     torch.testing.assert_close(trained_weights(exported), load_file(everyones[0]), atol=0, rtol=0)
@@ -172,6 +173,45 @@ def test_a_model_that_was_loaded_in_bf16_gets_fp32_masters_and_learns(tmp_path):
     # In BF16 an update of this size would be rounded away.
     assert (trainer.model.model.norm.weight != 1).all()
     assert model_bytes(tmp_path)
+
+
+def test_training_goes_on_with_dropout_after_a_callback_has_evaluated(tmp_path):
+    trainer, modes = make_trainer("classifier", tmp_path), set()
+
+    class Peek(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            model.eval()
+
+    trainer.add_callback(Peek())
+    trainer.model.register_forward_hook(
+        lambda model, *_: modes.add((torch.is_grad_enabled(), model.training))
+    )
+    adopt(trainer).train()
+    assert modes == {(True, True), (False, False)}
+
+
+def test_a_callback_that_freezes_layers_does_so_as_under_the_stock_trainer(tmp_path):
+    class Freeze(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            model.bert.encoder.requires_grad_(state.global_step not in range(3, 7))
+
+    stock, ours = (make_trainer("classifier", tmp_path / name) for name in ("stock", "ours"))
+    for trainer in (stock, ours):
+        trainer.add_callback(Freeze())
+    stock.train()
+    adopt(ours).train()
+    assert_same_training(trained_weights(ours.model), ours.state.log_history, stock)
+
+
+def test_a_job_that_a_callback_stopped_stays_stopped_until_it_is_made_longer(tmp_path):
+    class Stop(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop |= state.global_step == 4
+
+    for steps, reached in ((8, 4), (8, 4), (9, 9)):
+        trainer = make_trainer("classifier", tmp_path, {"max_steps": steps})
+        trainer.add_callback(Stop())
+        assert adopt(trainer).train().global_step == reached
 
 
 def test_a_push_leaves_out_the_run_folder(tmp_path):

@@ -9,27 +9,11 @@ import plain
 import pytest
 import torch
 import torch.distributed.fsdp
-from halfstep.torch import fit
 from harness import applied_steps, checkpoints, halfstep, history, model_bytes, warnings
-from plain import SAMPLES, make, plain_loop, weights
+from plain import SAMPLES, assert_close, job, make, plain_loop, train, weights
 from safetensors.torch import load_file
 from torch import nn
 from torch.optim import lr_scheduler
-
-
-def job(steps, recipe="fp32", **keys):
-    precision = {"recipe": recipe, **keys.pop("precision", {})}
-    return {"steps": steps, "batch": {"size": SAMPLES}, "precision": precision, **keys}
-
-
-def train(case, folder, settings, optimizer="adamw", **options):
-    optimizer = case.optimizer(optimizer) if isinstance(optimizer, str) else optimizer
-    options = case.options | options
-    return fit(case.model, optimizer, case.data, case.loss, job=settings, dir=folder, **options)
-
-
-def assert_close(actual, expected, atol=1e-5):
-    torch.testing.assert_close(actual, expected, atol=atol, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -176,9 +176,8 @@ def test_buckets_leave_while_backward_is_still_running():
     tensors, events = ModelTensors(model, torch.optim.SGD(model.parameters())), []
     group = SimpleNamespace(size=2, start_sum=lambda _: events.append("sum"), wait=lambda _: None)
     sums, tap = GradientSum(tensors, group, "fp32", 1, 0), GradientTap(tensors)
-    with tap.into(lambda number, gradient: (events.append(number), sums.add(number, gradient))):
-        for is_last in (False, True):
-            sums.begin_pass(is_last)
-            model(torch.ones(4)).sum().backward()
+    for is_last in (False, True):
+        sums.begin_pass(is_last)
+        tap.backward(model(torch.ones(4)).sum(), 1, lambda n, g: (events.append(n), sums.add(n, g)))
     sums.finish([])
     assert events == [3, 2, 1, 0, 3, "sum", 2, "sum", 1, "sum", 0, "sum"]

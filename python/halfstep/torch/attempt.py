@@ -207,8 +207,6 @@ class Attempt:
 
     def _describe_shortage(self, detail: str) -> Fields:
         self._passes.precision.release()
-        for parameter in self._passes.tensors.trained.values():
-            parameter.grad = None
         advice = "make the samples or the model smaller, or train less of it, as with LoRA"
         if self._sums.is_exact and self.task.micro_size > 1:
             advice = "lower batch.micro_size"

@@ -38,7 +38,11 @@ def copy_batch(batch: Any, device: torch.device, to_half: bool) -> Any:
                 object.__setattr__(record, field.name, convert(getattr(value, field.name)))
             return record
         own = copy.deepcopy(value)
-        moved = own.to(device) if callable(getattr(own, "to", None)) else None
-        return own if moved is None else moved
+        if callable(getattr(own, "to", None)) and (moved := own.to(device)) is not None:
+            own = moved
+        for name, item in getattr(own, "__dict__", {}).items():
+            if isinstance(item, torch.Tensor):
+                vars(own)[name] = convert(item)
+        return own
 
     return convert(batch)

@@ -25,7 +25,7 @@ def share_of(snapshot: Snapshot, rank: int, size: int) -> Snapshot:
     loads, own = [0] * size, {}
     for name, tensor in sorted(snapshot.tensors.items(), key=lambda e: (-e[1].nbytes, e[0])):
         # Ranks agree on these. Any other tensor is known only to the rank whose tree names it.
-        is_shared = name.startswith(("master/", "optimizer/"))
+        is_shared = name.startswith(("master/", "frozen/", "optimizer/"))
         writer = loads.index(min(loads)) if is_shared else 0
         loads[writer] += tensor.nbytes * is_shared
         if writer == rank:
@@ -93,9 +93,9 @@ class Checkpoint:
 
 
 def mean_weights(checkpoints: list[Checkpoint], tensors: ModelTensors) -> Swaps:
-    """The mean of each master and buffer. Whole numbers are the first checkpoint's."""
+    """The mean of each stored weight and buffer. Whole numbers are the first checkpoint's."""
     swaps = []
-    for section, own in (("master", tensors.trained), ("buffer", tensors.buffers)):
+    for section, own in tensors.stored().items():
         for name, tensor in own.items():
             if not checkpoints or not checkpoints[0].has(key := f"{section}/{name}"):
                 continue

@@ -23,9 +23,7 @@ def move_to_gpu(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Non
         raise Invalid("--device asks for a GPU, but PyTorch finds none")
     model.cuda()
     if optimizer.state:  # Adagrad has state from the start, which this moves.
-        groups = optimizer.param_groups
         optimizer.load_state_dict(optimizer.state_dict())
-        optimizer.param_groups = groups  # A scheduler may hold them.
 
 
 def describe_device(device: torch.device) -> Fields:

@@ -35,6 +35,7 @@ class TorchEngine:
         # What the script raised between steps, with the step whose attempt is to report it.
         self._deferred: tuple[int, Exception] | None = None
         self._has_final_weights = False
+        self.has_trained = False
         self.failure: Exception | None = None
         self.refusal: Exception | None = None
 
@@ -150,6 +151,7 @@ class TorchEngine:
             self._metrics.observe(self._own_attempt, decision, started)
         if decision.verdict != VERDICT_APPLY:
             return True
+        self.has_trained = True
         try:
             replica.update(decision)
         except Exception as error:

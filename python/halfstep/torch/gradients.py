@@ -30,28 +30,58 @@ def extremes_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     return list(torch.aminmax(values.detach())) if values.numel() else []
 
 
+def _without_factor(hook: Callable[[Any], Any], factor: float, gradient: torch.Tensor) -> Any:
+    plain = gradient.to(torch.promote_types(gradient.dtype, torch.float32)) / factor
+    changed = hook(plain)
+    restored = ((plain if changed is None else changed) * factor).to(gradient.dtype)
+    # A hook that clips must not hide an overflow.
+    return restored if gradient.is_sparse else torch.where(gradient.isfinite(), restored, gradient)
+
+
 class GradientTap:
     """Passes each gradient to a sink and frees it, so that no second copy of them all is held."""
 
     def __init__(self, tensors: ModelTensors) -> None:
         self._sink: Sink | None = None
         unwanted = [(None, p) for p in tensors.frozen.values() if p.requires_grad]
+        self._parameters = [*enumerate(tensors.trained.values()), *unwanted]
         self._handles = [
             parameter.register_post_accumulate_grad_hook(functools.partial(self._take, number))
-            for number, parameter in (*enumerate(tensors.trained.values()), *unwanted)
+            for number, parameter in self._parameters
         ]
 
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
 
-    @contextlib.contextmanager
-    def into(self, sink: Sink) -> Iterator[None]:
+    def clear(self) -> None:
+        for _, parameter in self._parameters:
+            if parameter.grad is not None:
+                parameter.grad = None
+
+    def backward(self, loss: torch.Tensor, factor: float, sink: Sink) -> None:
+        """Gives `sink` the gradients of `loss`, times `factor`.
+
+        As in a plain loop, they add to any that the loss function has left in `.grad`, and the
+        script's own hooks on parameters see them without the factor.
+        """
+        left = [(number, p) for number, p in self._parameters if p.grad is not None]
+        for _, parameter in left:
+            parameter.grad = parameter.grad.detach() * factor
+        tables = [p._backward_hooks for _, p in self._parameters if p._backward_hooks]
+        hooks = [(table, key, hook) for table in tables for key, hook in table.items()]
+        for table, key, hook in hooks:
+            table[key] = functools.partial(_without_factor, hook, factor)
         self._sink = sink
         try:
-            yield
+            (loss * factor).backward()
+            for number, parameter in left:
+                self._take(number, parameter)
         finally:
             self._sink = None
+            for table, key, hook in hooks:
+                if key in table:
+                    table[key] = hook
 
     def _take(self, number: int | None, parameter: torch.Tensor) -> None:
         if self._sink is not None:

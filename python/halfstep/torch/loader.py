@@ -10,6 +10,8 @@ import pickle
 import signal
 import socket
 import struct
+import threading
+import time
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NoReturn
@@ -19,11 +21,12 @@ import torch
 from ..worker.serve import STOP_SIGNALS
 from .devices import yield_on_waking
 from .fingerprints import bytes_of
-from .sources import MicroBatch, Source, Span
+from .sources import Description, MicroBatch, Source, Span
 
 LENGTH = struct.Struct("<Q")
 
-Request = tuple[str, int, Span]  # The source's name, the seed, and the positions.
+# The source's name, the seed, and the positions. With no positions it asks for a description.
+Request = tuple[str, int, Span | None]
 
 
 def _rebuild_tensor(content: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
@@ -63,17 +66,30 @@ def _receive(connection: socket.socket) -> bytearray:
     return read(*LENGTH.unpack(read(LENGTH.size)))
 
 
+def _carry_out(request: Request, sources: dict[str, Source]) -> Any:
+    name, seed, span = request
+    return sources[name].describe() if span is None else sources[name].load(seed, span)
+
+
+def _end_with(parent: int) -> NoReturn:
+    """For a child that is stuck in a data set, and so does not see its connection close."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(0)
+
+
 def _answer_requests(connection: socket.socket, sources: dict[str, Source]) -> NoReturn:
     try:
+        threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
         # The parent decides when to stop, and this process ends with the connection.
         for signal_name in STOP_SIGNALS:
             signal.signal(getattr(signal, signal_name), signal.SIG_IGN)
         torch.set_num_threads(1)
         yield_on_waking()
         while True:
-            name, seed, span = pickle.loads(_receive(connection))
+            request = pickle.loads(_receive(connection))
             try:
-                _send(connection, sources[name].load(seed, span))
+                _send(connection, _carry_out(request, sources))
             except Exception as error:
                 _send(connection, f"{type(error).__name__}: {error}")
     finally:
@@ -137,7 +153,9 @@ class Loader:
 
     def expect(self, source: Source, seed: int, spans: list[Span]) -> None:
         """Starts to load `spans` in that order, and forgets the source's other micro-batches."""
-        requests = dict.fromkeys((source.name, seed, span) for span in spans if self._children)
+        requests: dict[Request, None] = dict.fromkeys(
+            (source.name, seed, span) for span in spans if self._children
+        )
         for request in [old for old in self._pending if old[0] == source.name]:
             if request not in requests:
                 self._pending.pop(request).cancel()
@@ -145,21 +163,28 @@ class Loader:
             if request not in self._pending:
                 self._pending[request] = self._fetch(request)
 
+    def describe(self, source: Source) -> Description:
+        """Returns what `source.describe` would. A data set that opens a file or starts a thread
+        when it is first read thus does so after the fork, as it would under a DataLoader."""
+        return self._answer((source.name, 0, None))  # type: ignore[no-any-return]
+
     def take(self, source: Source, seed: int, span: Span) -> MicroBatch | None:
         """Returns what `source.load` would. Nothing may change the result, as it may be data."""
+        return self._answer((source.name, seed, span))  # type: ignore[no-any-return]
+
+    def _answer(self, request: Request) -> Any:
         if not self._children:
-            return source.load(seed, span)
-        request = (source.name, seed, span)
+            return _carry_out(request, self._sources)
         try:
             answer = pickle.loads((self._pending.get(request) or self._fetch(request)).result())
         except Exception as error:
             answer = f"{type(error).__name__}: {error}"
         if not isinstance(answer, str):
-            return answer  # type: ignore[no-any-return]
+            return answer
         # If the data set is at fault, it now raises again, with its own traceback.
         self.close()
-        loaded = source.load(seed, span)
+        own = _carry_out(request, self._sources)
         self.slow_paths.append(
             f"batches are no longer loaded ahead, since that failed in a child process ({answer})"
         )
-        return loaded
+        return own

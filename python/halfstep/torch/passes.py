@@ -70,6 +70,7 @@ class Passes:
         self.segments = find_segments(program.model)
         self.seed = 0
         self._forward_seconds = 0.0
+        self._scores_with_gradients = False
         self._tap = GradientTap(tensors)
         self._undo_recomputation: list[Callable[[], None]] | None = None
 
@@ -129,7 +130,17 @@ class Passes:
 
     def score(self, piece: Piece, recipe: str) -> PassResult:
         """A forward pass alone, within `evaluating`."""
-        return PassResult(*self._forward(piece, recipe, "score"))
+        try:
+            with torch.set_grad_enabled(self._scores_with_gradients):
+                loss, metrics = self._forward(piece, recipe, "score")
+        except RuntimeError as error:
+            # A loss may take a gradient itself, as a gradient penalty does.
+            if self._scores_with_gradients or "require" not in str(error):
+                raise
+            self._scores_with_gradients = True
+            return self.score(piece, recipe)
+        self._tap.clear()
+        return PassResult(loss.detach(), metrics)
 
     def train(
         self,
@@ -144,10 +155,10 @@ class Passes:
     ) -> PassResult:
         """Gives `sink` the gradients of the piece's part of the step's loss, times `scale`."""
         self.precision.reset_buffers()
+        self._tap.clear()
         drill = Drill(self.segments, set(drills)) if drills else None
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
-            stack.enter_context(self._tap.into(sink))
             if drill is not None:
                 stack.enter_context(drill.armed())
             if monitor is not None:
@@ -163,5 +174,5 @@ class Passes:
             # Before the backward pass, in which gradient checkpointing would change them again.
             buffers = self.precision.changed_buffers() if wants_buffers else None
             wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
-            (wide * (scale * piece.share.of_step)).backward()
+            self._tap.backward(wide, scale * piece.share.of_step, sink)
         return PassResult(wide.detach(), metrics, buffers)

@@ -51,13 +51,17 @@ class Precision:
         self._frozen: Swaps = []
         self._buffers: Swaps = []
         self._originals: list[torch.Tensor] = []  # The real buffers, while the copies stand in.
-        # Where a module keeps each buffer that its state_dict has.
+        # Where each module keeps its buffers. Rotary frequencies are a cache of the module's own.
         self._slots = [
             (f"{plain_name(path)}.{key}".lstrip("."), module, key, buffer)
             for path, module in tensors.model.named_modules()
-            for key, buffer in module.named_buffers(recurse=False)
-            if key not in module._non_persistent_buffers_set
+            for key, buffer in module._buffers.items()
+            if not key.endswith("inv_freq")
         ]
+        # oneDNN has no LSTM in 16 bits for most processors, and PyTorch asks it even so.
+        self._avoids_onednn = tensors.device.type == "cpu" and any(
+            isinstance(module, torch.nn.LSTM) for module in tensors.model.modules()
+        )
 
     def _type_of(self, tensor: torch.Tensor, recipe: str, is_buffer: bool) -> torch.dtype:
         if recipe == "fp16" and tensor.is_floating_point() and id(tensor) not in self._kept:
@@ -88,13 +92,18 @@ class Precision:
             self._buffers = self._copies(self._tensors.buffers, recipe, is_buffer=True)
             self._recipe = recipe
         else:
-            for master, copy in self._trained:
+            for master, copy in self._trained + (
+                self._frozen if self._tensors.stored_frozen else []
+            ):
                 copy.copy_(master.detach())
         self._originals = [buffer.data for buffer, _ in self._buffers]
+        had_onednn = torch.backends.mkldnn.enabled
         with swapped(self._trained + self._frozen + self._buffers):
             try:
+                torch.backends.mkldnn.enabled &= not (self._avoids_onednn and recipe != "fp32")
                 yield
             finally:
+                torch.backends.mkldnn.enabled = had_onednn
                 self._rebind()
 
     def autocast(self) -> Any:
@@ -102,10 +111,39 @@ class Precision:
         dtype = AUTOCAST_TYPES.get(self._recipe)
         return torch.autocast(self._tensors.device.type, dtype, enabled=dtype is not None)
 
+    def _assigned(self) -> list[tuple[str, torch.nn.Module, str, Any]]:
+        """The slots in which a module has put another tensor, but for caches that have grown."""
+        slots = []
+        for slot in self._slots:
+            _, module, key, buffer = slot
+            if (now := module._buffers[key]) is buffer:
+                continue
+            fits = now is not None and buffer is not None and now.shape == buffer.shape
+            if fits or key not in module._non_persistent_buffers_set:
+                slots.append(slot)
+        return slots
+
+    def _assigned_values(self) -> dict[int, torch.Tensor]:
+        values = {}
+        for name, module, key, buffer in self._assigned():
+            now = values[id(buffer)] = module._buffers[key]
+            if now is None or buffer is None or now.shape != buffer.shape:
+                raise Invalid(
+                    f"training changes the shape of the buffer {name}; give it its final shape "
+                    "first, or if it is a cache register it with persistent=False"
+                )
+        return values
+
     def _rebind(self) -> None:
-        for _, module, key, buffer in self._slots:
-            if module._buffers[key] is not buffer:
-                module._buffers[key] = buffer
+        for _, module, key, buffer in self._assigned():
+            module._buffers[key] = buffer
+
+    def take_assigned_buffers(self) -> None:
+        """Outside `using`: keeps the values of tensors that were put in buffers' places."""
+        assigned = self._assigned_values()
+        for buffer in self._tensors.buffers.values() if assigned else ():
+            buffer.detach().copy_(assigned.get(id(buffer), buffer).detach())
+        self._rebind()
 
     def reset_buffers(self) -> None:
         """Within `using`: undoes what earlier passes did to the buffers."""
@@ -115,20 +153,15 @@ class Precision:
 
     def changed_buffers(self) -> list[torch.Tensor] | None:
         """Within `using`: all buffers in their own types, if a pass has changed any."""
-        assigned = {
-            id(buffer): module._buffers[key]
-            for _, module, key, buffer in self._slots
-            if module._buffers[key] is not buffer
-        }
+        assigned = self._assigned_values()
         values, differences = [], []
         for (name, buffer), (_, copy), original in zip(
             self._tensors.buffers.items(), self._buffers, self._originals, strict=True
         ):
             now = assigned.get(id(buffer), buffer)
-            if now is None or now.shape != original.shape:
+            if now.shape != original.shape:
                 raise Invalid(
-                    f"the forward pass changed the shape of the buffer {name}; give it its final "
-                    "shape first, or if it is a cache register it with persistent=False"
+                    f"the forward pass resizes the buffer {name}; give it its final shape"
                 )
             values.append(now.detach().to(original.device))
             differences.append(

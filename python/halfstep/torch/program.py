@@ -44,6 +44,7 @@ class Program(abc.ABC):
 
     exports_best = False
     makes_requests = False
+    acts_before_steps = False  # `before_step` runs code of the user's.
 
     def __init__(
         self,
@@ -55,6 +56,7 @@ class Program(abc.ABC):
     ) -> None:
         self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
         self.train_set, self.valid_set = train_set, valid_set
+        self.notes: list[str] = []  # For the user, of the data.
         self.activity = 0  # Raised by all that shows progress, so that heartbeats do.
 
     @abc.abstractmethod

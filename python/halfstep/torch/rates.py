@@ -27,7 +27,7 @@ class Rates:
     def __init__(self, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
         if scheduler is not None and getattr(scheduler, "optimizer", optimizer) is not optimizer:
             raise Invalid("the scheduler belongs to another optimizer")
-        self._groups = optimizer.param_groups
+        self._optimizer = optimizer
         key = "lr" if scheduler is None else "initial_lr"
         peaks = [float(group.get(key, group.get("lr")) or 0) for group in self._groups]
         self._leader = next((i for i, peak in enumerate(peaks) if peak > 0), 0)
@@ -35,11 +35,17 @@ class Rates:
         self.job_lr = self.peak
         self.use_scheduler(scheduler)
 
+    @property
+    def _groups(self) -> Any:
+        return self._optimizer.param_groups  # Optimizer.load_state_dict replaces the list.
+
     def use_scheduler(self, scheduler: Any) -> None:
-        """Takes a scheduler that has yet to be stepped."""
+        """The scheduler's present state is that of step 0, unless a checkpoint says more."""
         self.scheduler = scheduler
         self._first_state = scheduler and copy.deepcopy(scheduler.state_dict())
         self._first_rates = [copy.deepcopy(group.get("lr")) for group in self._groups]
+        # The scheduler's own count of steps, now and at the job's step 0.
+        self._first_count = self._start_count = getattr(scheduler, "last_epoch", 0)
         self._plateau_step = 0  # The last step whose validation the scheduler has had.
 
     def next_rate(self) -> float | None:
@@ -76,7 +82,7 @@ class Rates:
 
     def state(self) -> Any:
         if not follows_metric(self.scheduler):
-            return None
+            return {"start": self._start_count}
         return {"scheduler": self.scheduler.state_dict(), "step": self._plateau_step}
 
     def load_state(self, state: Any, step: int) -> None:
@@ -86,13 +92,16 @@ class Rates:
         self.scheduler.load_state_dict(copy.deepcopy(self._first_state))
         self._plateau_step = 0
         if follows_metric(self.scheduler):
-            if state is not None:
+            if "scheduler" in state:
                 self.scheduler.load_state_dict(state["scheduler"])
                 self._plateau_step = state["step"]
             return
+        self._start_count = state.get("start", self._first_count)
+        if (owed := self._start_count + step - self._first_count) < 0:
+            raise Invalid(f"the scheduler has been stepped past step {step}; make a new one")
         for group, rate in zip(self._groups, self._first_rates, strict=True):
             group["lr"] = copy.deepcopy(rate)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That the optimizer has not been stepped.
-            for _ in range(step):
+            for _ in range(owed):
                 self.scheduler.step()

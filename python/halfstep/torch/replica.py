@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import logging
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +46,10 @@ class Replica:
         self._is_pristine = True  # The state is still the initial one.
         self._settings = DeviceSettings(tensors.device, threads)
         self.passes = Passes(program, tensors)
-        self._wants_gradients = [p.requires_grad for p in program.model.parameters()]
+        self._update_is_checked = False
         self._forward_is_checked = False
+        # A drill's. Found within its own attempt, it would void that, and be due again.
+        self._owes_corruption = False
         self.spec: Any = None
         self.group: Group | None = None
         self.sums: GradientSum | None = None
@@ -90,8 +90,10 @@ class Replica:
     def load(self, checkpoint: Path | None) -> None:
         """Takes the state of a checkpoint, or else the one that the script began with."""
         if self.state.frozen_have_changed():
-            logging.getLogger("halfstep").error("stopping: a frozen weight has changed in memory")
-            os._exit(1)  # Only a new process can load it again.
+            raise SystemExit(
+                "halfstep: a frozen weight has changed, and only a new process can load it again; "
+                "if the script changes it on purpose, make it a buffer"
+            )
         was_pristine, self._is_pristine = self._is_pristine, False
         if checkpoint is not None:
             stored = Checkpoint(checkpoint, self.tick)
@@ -144,7 +146,6 @@ class Replica:
         micro_size, is_fixed = program.micro_size(spec)
         trained = sum(parameter.nbytes for parameter in tensors.trained.values())
         held = sum(tensor.nbytes for tensor in self.state.take().tensors.values())
-        sources = [source for source in (program.train_set, program.valid_set) if source]
         return {
             "defaults": {"batch": {"micro_size": micro_size}} if is_fixed else None,
             "parameters": tensors.count(frozen=False) + tensors.count(frozen=True),
@@ -156,7 +157,7 @@ class Replica:
             # An optimizer has no state before its first step. Most then have two moments.
             "checkpoint_bytes": held if program.optimizer.state else held + 2 * trained,
             "guessing_loss": float("inf"),  # Nothing is known of a script's loss.
-            "notes": [*notes, *(note for source in sources for note in source.notes)],
+            "notes": [*notes, *program.notes],
         }
 
     def train(self, task: Any) -> Fields:
@@ -175,22 +176,24 @@ class Replica:
             return {"requests": requests}
         drills = [drill.fault for drill in task.drills if drill.rank == self.group.rank]
         if "corrupt_replica" in drills and (self.group.size > 1 or self.checks_updates):
-            self.state.corrupt()
-        before = None if self._forward_is_checked else self.state.parameter_sums()
-        self.program.before_step(task.step)
-        trained = attempt.run()
-        if before is not None and trained["worked"]:
-            self._refuse_changed_parameters(before)
+            self._owes_corruption = True
+        with self._unchanged_by("on_step_begin or on_epoch_begin", self.program.acts_before_steps):
+            self.program.before_step(task.step)
+        with self._unchanged_by("the forward pass", not self._forward_is_checked):
+            trained = attempt.run()
+        self._forward_is_checked |= trained["worked"]
         self.attempt = attempt
         return {"trained": trained | {"lr": self.rates.next_rate()}}
 
-    def _refuse_changed_parameters(self, before: dict[str, int]) -> None:
-        self._forward_is_checked = True
-        for name, value in self.state.parameter_sums().items():
+    @contextlib.contextmanager
+    def _unchanged_by(self, culprit: str, checks: bool) -> Iterator[None]:
+        before = self.state.parameter_sums() if checks else {}
+        yield
+        for name, value in (self.state.parameter_sums() if checks else {}).items():
             if value != before[name]:
                 raise Invalid(
-                    f"the forward pass changes the parameter {name}, so it could not be repeated; "
-                    "make it a buffer, or change it in a hook on the optimizer's step"
+                    f"{culprit} changes the parameter {name}, so a step could not be repeated; "
+                    "change it after the update, in a hook on the optimizer's step or on_step_end"
                 )
 
     def update(self, decision: Any) -> None:
@@ -219,12 +222,19 @@ class Replica:
                 Update(decision.step, decision.lr, attempt.grad_norm, decision.totals, evaluating)
             )
         finally:
+            self.passes.precision.take_assigned_buffers()
             if self.checks_updates:
                 self.update_checksum = self.state.note_written()
-        if self.program.makes_requests and self._wants_gradients != [
-            parameter.requires_grad for parameter in self.program.model.parameters()
-        ]:
-            raise Invalid("a callback froze or unfroze a parameter, which a job cannot follow")
+        if self._owes_corruption:
+            self._owes_corruption = False
+            self.state.corrupt()
+        self.tensors.refuse_late_training()
+        was_checked, self._update_is_checked = self._update_is_checked, True
+        if not was_checked and self.state.frozen_have_changed(forget=True):
+            raise Invalid(
+                "the update changes frozen weights, but they are over twice the size of the "
+                "trained ones and so in no checkpoint; make those that change buffers"
+            )
 
     def is_damaged(self, thoroughly: bool) -> bool:
         """Whether the state has changed since the last update wrote it."""

@@ -27,6 +27,8 @@ from .tensors import ModelTensors, refuse_unsupported
 
 MAX_LOADERS = 256
 
+_settings: dict[Path, str] = {}  # By folder, those that this process last trained with there.
+
 
 @dataclass(frozen=True)
 class Result:
@@ -47,8 +49,10 @@ def _version() -> str:
         return "source"
 
 
-def _describe_script(program: Program, tensors: ModelTensors, job: Mapping[str, Any]) -> Row:
-    """Most fields of ScriptSpec."""
+def _describe_script(
+    program: Program, tensors: ModelTensors, loader: Loader, job: Mapping[str, Any]
+) -> Row:
+    """Most fields of ScriptSpec. Adds to the program's notes."""
     file = script_file()
     settings = to_json({key: value for key, value in job.items() if key != "name"})
     groups = [
@@ -57,15 +61,17 @@ def _describe_script(program: Program, tensors: ModelTensors, job: Mapping[str, 
     ]
     description: Row = {
         **tensors.describe(),
-        "train_set": program.train_set.describe(),
         "has_scheduler": program.scheduler is not None,
         "exports_best": program.exports_best,
         "is_endless": program.train_set.length is None,
         # A worker that restarts after its file was edited must not train on with other code.
         "settings": fingerprint([settings, groups, file and file.read_bytes()]),
     }
-    if program.valid_set is not None:
-        description["valid_set"] = program.valid_set.describe()
+    for key, source in (("train_set", program.train_set), ("valid_set", program.valid_set)):
+        if source is not None:
+            found = loader.describe(source)
+            description[key] = found.text
+            program.notes += found.notes
     return description
 
 
@@ -79,6 +85,17 @@ def _check(program: Program, job: Any, loaders: int) -> None:
         raise Invalid(f"loaders is {loaders!r}, but must be a whole number up to {MAX_LOADERS}")
     if follows_metric(program.scheduler) and program.valid_set is None:
         raise Invalid(f"{type(program.scheduler).__name__} needs a validation set to follow")
+
+
+def _refuse_anothers_result(folder: Path, settings: str, has_trained: bool) -> None:
+    """A loop over settings that keeps to one folder would get its first model back each time."""
+    if has_trained:
+        _settings[folder] = settings
+    elif _settings.get(folder, settings) != settings:
+        raise Invalid(
+            f"this script has finished a job in {folder} with other settings, and no step is left "
+            "for these; give each job a folder of its own"
+        )
 
 
 def run_program(
@@ -98,9 +115,9 @@ def run_program(
         if not program.model.training:
             program.model.train()
         tensors = ModelTensors(program.model, program.optimizer)
-        description = _describe_script(program, tensors, job)
         sources = [source for source in (program.train_set, program.valid_set) if source]
         loader = closed_later(Loader(sources, loaders))
+        description = _describe_script(program, tensors, loader, job)
         replica = closed_later(Replica(program, tensors, loader, launch.threads))
         description["lr"] = replica.rates.peak
 
@@ -122,6 +139,8 @@ def run_program(
         agent = stack.enter_context(Agent(channel, worker, lambda: program.activity))
         ended = serve(engine, agent, launch).job
         volume = agent.volume or ""
+        run_folder = Path(volume, ended["folder"])
+        _refuse_anothers_result(run_folder, description["settings"], engine.has_trained)
         engine.take_result(ended, volume)
     progress = ended["progress"]
     return Result(
@@ -129,6 +148,6 @@ def run_program(
         step=progress["step"],
         loss=progress.get("loss"),
         validation=progress.get("validation"),
-        folder=Path(volume, ended["folder"]),
+        folder=run_folder,
         details=ended,
     )

@@ -2,12 +2,15 @@
 
 import abc
 import collections
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import numpy
+import torch
+from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..errors import Invalid
@@ -34,6 +37,12 @@ class MicroBatch:
     indices: list[int]  # Of its samples, in the data set.
 
 
+@dataclass(frozen=True)
+class Description:
+    text: str  # The data set's length, and a checksum of some samples.
+    notes: tuple[str, ...] = ()  # For the user.
+
+
 class Source(abc.ABC):
     """A data set with its collator. One that `repeats` goes round in epochs, without end."""
 
@@ -50,11 +59,10 @@ class Source(abc.ABC):
     ) -> None:
         self.name, self.data, self.repeats = name, data, repeats
         self.collate, self.count = collate, count
-        self.notes: list[str] = []  # For the user.
 
     @abc.abstractmethod
-    def describe(self) -> str:
-        """Returns its length and a checksum of some samples."""
+    def describe(self) -> Description:
+        """Reads some samples, to know the data set again by them."""
 
     @abc.abstractmethod
     def _samples(self, seed: int, span: Span) -> list[tuple[int, Any]]:
@@ -91,18 +99,18 @@ class IndexedSource(Source):
         self.length = len(self.data)
         self._orders: dict[tuple[int, int], Any] = {}
 
-    def describe(self) -> str:
+    def describe(self) -> Description:
         size = len(self.data)
         indices = sorted({int(i) for i in numpy.linspace(0, size - 1, FINGERPRINT_SAMPLES)})
         first, again = (fingerprint(self._read(0, i, i) for i in indices) for _ in range(2))
         if first == again:
-            return f"{size:,} samples ({first})"
-        self.notes.append(
+            return Description(f"{size:,} samples ({first})")
+        note = (
             f"{self.name} gives other samples each time that it is read, so it is known by its "
             "length alone and a fault can change them; draw from the global generators of torch, "
             "random or numpy.random, which are seeded for each sample"
         )
-        return f"{size:,} samples"
+        return Description(f"{size:,} samples", (note,))
 
     def make_order(self, seed: int, epoch: int) -> Any:
         """Returns the indices of an epoch, in their order."""
@@ -130,6 +138,12 @@ class IndexedSource(Source):
         return [(i, self._read(seed, p, i)) for p, i in zip(positions, indices, strict=True)]
 
 
+def _copy_leaf(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    return copy.copy(value) if isinstance(value, numpy.ndarray | collections.UserDict) else value
+
+
 class IterableSource(Source):
     """An iterable that repeats its order. To go back in it is to read it again from its start."""
 
@@ -143,7 +157,7 @@ class IterableSource(Source):
         self._recent: collections.deque[tuple[int, Any]] = collections.deque()
         self._position = 0  # Of the sample that follows `_recent`.
 
-    def describe(self) -> str:
+    def describe(self) -> Description:
         heads = [list(itertools.islice(self._read(0, 1), FINGERPRINT_SAMPLES)) for _ in range(2)]
         first, again = map(fingerprint, heads)
         if not heads[0]:
@@ -154,7 +168,7 @@ class IterableSource(Source):
                 "repeat or resume it; give a data set whose __iter__ starts afresh, with a seed"
             )
         length = "" if self.length is None else f" of {self.length:,} samples"
-        return f"an iterable{length} ({first})"
+        return Description(f"an iterable{length} ({first})")
 
     def _read(self, seed: int, epochs: int | None) -> Iterator[tuple[int, Any]]:
         position = 0
@@ -187,7 +201,9 @@ class IterableSource(Source):
             self._seed = None  # A generator that has raised would seem to have ended.
             raise
         start = span.first - (self._position - len(self._recent))
-        return list(itertools.islice(self._recent, start, start + span.count))
+        # The collator gets copies: it may change them, and a retry needs them again.
+        entries = itertools.islice(self._recent, start, start + span.count)
+        return [(index, tree_map(_copy_leaf, sample)) for index, sample in entries]
 
 
 def open_source(

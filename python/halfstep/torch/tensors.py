@@ -79,6 +79,8 @@ class ModelTensors:
         self.trained = {name: p for name, p in parameters.items() if id(p) in is_updated}
         self.frozen = {name: p for name, p in parameters.items() if id(p) not in is_updated}
         self.buffers = {plain_name(name): buffer for name, buffer in model.named_buffers()}
+        in_optimizer, self._updated = set(map(id, updated)), len(updated)
+        self._idle = [name for name, p in self.frozen.items() if id(p) in in_optimizer]
         if not self.trained:
             raise Invalid("none of the optimizer's parameters has requires_grad set")
         self.device: torch.device = next(iter(self.trained.values())).device
@@ -95,6 +97,26 @@ class ModelTensors:
             parameter.grad = None
             if parameter.dtype in SIXTEEN_BITS:
                 parameter.data = parameter.data.float()
+
+        # Frozen weights may change with each step too, as a teacher that is a running mean does. So
+        # they are part of the state, unless they are a large base such as LoRA's.
+        is_plain = all(type(p) is torch.nn.Parameter for p in self.frozen.values())
+        is_small = self.count(frozen=True) <= 2 * self.count(frozen=False)
+        self.stored_frozen = self.frozen if is_plain and is_small else {}
+
+    def stored(self) -> dict[str, dict[str, torch.Tensor]]:
+        """The model's tensors that are part of its state, by the sections of a checkpoint."""
+        return {"master": self.trained, "buffer": self.buffers, "frozen": self.stored_frozen}
+
+    def refuse_late_training(self) -> None:
+        for name in self._idle:
+            if self.frozen[name].requires_grad:
+                raise Invalid(
+                    f"{name} was frozen when the job began, and cannot be trained later; leave it "
+                    "trainable at the start, and freeze it in on_train_begin"
+                )
+        if sum(len(group["params"]) for group in self.optimizer.param_groups) != self._updated:
+            raise Invalid("the optimizer has been given more parameters, which a job cannot follow")
 
     def count(self, frozen: bool) -> int:
         return sum(p.numel() for p in (self.frozen if frozen else self.trained).values())

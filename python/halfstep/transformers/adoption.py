@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import transformers
@@ -63,8 +64,9 @@ def _finish(trainer: Any, program: TrainerProgram, result: Result, samples: floa
     """As the Trainer ends its training."""
     state, tally = trainer.state, program.tally
     program.set_main(result.is_main)
-    if trainer.args.load_best_model_at_end and state.best_global_step:
-        state.best_model_checkpoint = str(result.folder / "model")
+    if best := state.best_global_step:
+        place = "model" if trainer.args.load_best_model_at_end else f"checkpoints/step-{best}"
+        state.best_model_checkpoint = str(result.folder / place)
     steps = state.global_step - getattr(trainer, "_initial_global_step", state.global_step)
     loss = (tally.total_loss + tally.loss_since_log) / max(1, state.global_step)
     share = steps / max(1, state.max_steps)
@@ -128,9 +130,8 @@ class Adopted:
             )
         if trial is not None:
             raise Invalid("hyperparameter_search cannot be honoured; give each trial a job")
-        if resume_from_checkpoint and transformers.trainer_utils.get_last_checkpoint(
-            self.args.output_dir
-        ):
+        own_checkpoints = Path(self.args.output_dir).glob("checkpoint-*/trainer_state.json")
+        if resume_from_checkpoint and any(own_checkpoints):
             raise Invalid(
                 f"resume_from_checkpoint cannot be honoured, since {self.args.output_dir} has the "
                 "Trainer's own checkpoints; to start from one, load it with from_pretrained"

@@ -43,7 +43,7 @@ LOOP_METHODS = (
     "_maybe_log_save_evaluate",
     "_save_checkpoint",
 )
-KNOWN_TRAINERS = ("Trainer", "Seq2SeqTrainer", "SFTTrainer", "DPOTrainer")
+KNOWN_TRAINERS = ("Trainer", "Seq2SeqTrainer", "SFTTrainer", "DPOTrainer", "RewardTrainer")
 
 
 def value_of(argument: Any) -> Any:

@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 
 from ..errors import Invalid
 from ..torch.seeds import reseed
-from ..torch.sources import IndexedSource, IterableSource, Source, Span
+from ..torch.sources import Description, IndexedSource, IterableSource, Source, Span
 from .arguments import defined_by, is_stock
 
 IGNORED_LABEL = -100
@@ -94,8 +94,9 @@ class SampledSource(IndexedSource):
     def make_order(self, seed: int, epoch: int) -> Any:
         return numpy.concatenate(self._batches(epoch))
 
-    def describe(self) -> str:
-        return f"{super().describe()} in steps of {self.step_size}"
+    def describe(self) -> Description:
+        own = super().describe()
+        return Description(f"{own.text} in steps of {self.step_size}", own.notes)
 
     def spans(self, first: int, samples: int, micro_size: int) -> list[Span]:
         samples = min(samples, self._used - first % self.length)
@@ -128,13 +129,14 @@ class EvaluationSets(Source):
     def __init__(self, sets: Any) -> None:
         super().__init__("eval_dataset", sets, list, None, False)
 
-    def describe(self) -> str:
+    def describe(self) -> Description:
         sets = self.data.values() if isinstance(self.data, dict) else [self.data]
         kinds = [IterableSource if isinstance(s, IterableDataset) else IndexedSource for s in sets]
-        return ", ".join(
-            kind(self.name, data, list, None, False).describe()
+        texts = [
+            kind(self.name, data, list, None, False).describe().text
             for kind, data in zip(kinds, sets, strict=True)
-        )
+        ]
+        return Description(", ".join(texts))
 
     def _samples(self, seed: int, span: Span) -> list[tuple[int, Any]]:
         return []

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.trainer_callback import ExportableState
+from transformers.trainer_callback import ExportableState, TrainerCallback
 
 from ..errors import Invalid
 from ..torch.passes import MAX_METRICS
@@ -70,6 +70,12 @@ class TrainerProgram(Program):
         self._steps_per_epoch, self._batches_per_epoch = epoch
         self._is_separable = is_separable(trainer)
         self._reporters = Reporters(trainer)
+        self.acts_before_steps = any(
+            getattr(type(callback), event) is not getattr(TrainerCallback, event)
+            for callback in trainer.callback_handler.callbacks
+            for event in ("on_epoch_begin", "on_step_begin")
+            if isinstance(callback, TrainerCallback)
+        )
         self.has_begun = False
         self._begun_step = 0  # The last for which the callbacks have had on_step_begin.
         self._is_in_epoch = False
@@ -151,7 +157,7 @@ class TrainerProgram(Program):
             items = torch.tensor(int(whole) if share.of_group == 1 else whole, device=items.device)
         trainer.current_gradient_accumulation_steps = share.groups
         # TRL's trainers note their metrics in each pass, but only those of an applied step count.
-        noted = getattr(trainer, "_metrics", {}).get("train", {})
+        noted = getattr(trainer, "_metrics", {}).get("train" if self.model.training else "eval", {})
         kept, tokens = dict(noted), getattr(trainer, "_total_train_tokens", None)
         noted.clear()
         try:
@@ -170,13 +176,13 @@ class TrainerProgram(Program):
         return (loss * share.groups if is_scaled else loss), metrics | counts
 
     def before_step(self, step: int) -> None:
-        if step == self._begun_step:
-            return
-        self._begun_step = step
-        if not self._is_in_epoch:
-            self._is_in_epoch = True
-            self._tell("on_epoch_begin")
-        self._tell("on_step_begin")
+        if step != self._begun_step:
+            self._begun_step = step
+            if not self._is_in_epoch:
+                self._is_in_epoch = True
+                self._tell("on_epoch_begin")
+            self._tell("on_step_begin")
+        self.model.train()  # A callback may have evaluated it.
 
     def before_update(self) -> None:
         for _ in range(self._trainer.args.gradient_accumulation_steps - 1):
@@ -290,6 +296,7 @@ class TrainerProgram(Program):
         trainer = self._trainer
         return {
             "trainer": {name: getattr(trainer.state, name) for name in PROGRESS_FIELDS},
+            "max_steps": trainer.state.max_steps,
             "tally": dataclasses.asdict(self.tally),
             "callbacks": {
                 name: callback.state()["attributes"]
@@ -304,7 +311,8 @@ class TrainerProgram(Program):
         for name, value in state["trainer"].items():
             setattr(trainer.state, name, value)
         self.tally = Tally(**state["tally"])
-        self.tally.requests.pop("stop", None)  # The coordinator knows whether that still holds.
+        if state["max_steps"] != trainer.state.max_steps:  # Another length lifts a stop.
+            self.tally.requests.pop("stop", None)
         for name, callback in self._stateful_callbacks().items():
             for key, value in state["callbacks"].get(name, {}).items():
                 setattr(callback, key, value)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from halfstep.torch import fit
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
@@ -137,11 +138,26 @@ def weights(case):
     return {name: tensor.detach().clone().contiguous() for name, tensor in tensors.items()}
 
 
-if __name__ == "__main__":
-    from halfstep.torch import fit
+def job(steps, recipe="fp32", **keys):
+    precision = {"recipe": recipe, **keys.pop("precision", {})}
+    return {"steps": steps, "batch": {"size": SAMPLES}, "precision": precision, **keys}
 
-    name, optimizer_name, job, folder = sys.argv[1:]
+
+def train(case, folder, settings, optimizer="adamw", **options):
+    optimizer = case.optimizer(optimizer) if isinstance(optimizer, str) else optimizer
+    options = case.options | options
+    return fit(case.model, optimizer, case.data, case.loss, job=settings, dir=folder, **options)
+
+
+def assert_close(actual, expected, atol=1e-5):
+    torch.testing.assert_close(actual, expected, atol=atol, rtol=0)
+
+
+if __name__ == "__main__":
+    name, optimizer_name, settings, folder = sys.argv[1:]
     case = make(name)
     optimizer = case.optimizer(optimizer_name)
-    result = fit(case.model, optimizer, case.data, case.loss, job=json.loads(job), **case.options)
+    result = fit(
+        case.model, optimizer, case.data, case.loss, job=json.loads(settings), **case.options
+    )
     save_file(weights(case), f"{folder}/weights-{os.getpid()}-{result.is_main}.safetensors")

@@ -81,6 +81,14 @@ def experts(tokenizer, arguments):
     return causal(tokenizer, arguments, transformers.Qwen3MoeForCausalLM(config))
 
 
+def with_lora(model, task):
+    return peft.get_peft_model(model, lora(task))
+
+
+def lora(task):
+    return peft.LoraConfig(r=2, target_modules="all-linear", task_type=task)
+
+
 def classifier(tokenizer, arguments):
     still = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
     config = transformers.BertConfig(**SIZES, **still, num_attention_heads=2)
@@ -97,10 +105,11 @@ def classifier(tokenizer, arguments):
     )
 
 
-def seq2seq(tokenizer, arguments):
+def seq2seq(tokenizer, arguments, has_adapter=False):
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(vocab_size=16, dropout_rate=0, decoder_start_token_id=0, **sizes)
     model = transformers.T5ForConditionalGeneration(config)
+    model = with_lora(model, "SEQ_2_SEQ_LM") if has_adapter else model
     generating = {"predict_with_generate": True, "generation_max_length": 5}
     return transformers.Seq2SeqTrainer(
         model,
@@ -126,7 +135,16 @@ def dpo(tokenizer, arguments, **more):
     return trl.DPOTrainer(model, reference, config, processing_class=tokenizer, **sets, **more)
 
 
-KINDS = {make.__name__: make for make in (causal, experts, classifier, seq2seq, sft, dpo)}
+def reward(tokenizer, arguments):
+    sets = both_sets(lambda text: {"chosen": text + " half ", "rejected": text + " loss "})
+    config = transformers.LlamaConfig(**SIZES, **HEADS, pad_token_id=0, num_labels=1)
+    model = transformers.LlamaForSequenceClassification(config)
+    return trl.RewardTrainer(
+        model, trl.RewardConfig(**arguments), processing_class=tokenizer, **sets
+    )
+
+
+KINDS = {make.__name__: make for make in (causal, experts, classifier, seq2seq, sft, dpo, reward)}
 
 
 class Recorder(transformers.TrainerCallback):
@@ -149,10 +167,11 @@ def make_trainer(kind, folder, arguments=None):
     patience = arguments.pop("patience", None)
     transformers.set_seed(0)
     name, _, adapter = kind.partition("-")
-    lora = peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM")
-    more = {"peft_config": lora} if adapter else {}
+    more = {"peft_config": lora("CAUSAL_LM")} if adapter else {}
+    if adapter and name == "seq2seq":
+        more = {"has_adapter": True}
     if adapter and name == "causal":
-        more = {"model": peft.get_peft_model(llama(), lora)}
+        more = {"model": with_lora(llama(), "CAUSAL_LM")}
     trainer = KINDS[name](make_tokenizer(), arguments, **more)
     if patience:
         trainer.add_callback(transformers.EarlyStoppingCallback(patience))
