@@ -161,6 +161,7 @@ void AddBenchCommand(CommandRegistry& registry) {
   const auto [command, options] =
       registry.Add("bench", "Measure a step's time and memory on one worker", &RunBench);
   AddProbeFlags(registry, command, options.probe);
+  AddScriptArguments(command, options.probe.script_arguments);
   AddBenchFlags(command, options);
 }
 

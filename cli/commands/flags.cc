@@ -42,7 +42,6 @@ void AddProbeFlags(CommandRegistry& registry, CLI::App& command, ProbeOptions& o
   AddJobFile(command, options.job, options.overrides);
   command.get_option("JOB")->description(
       "A job file; a Python script; or a model alone, as a config.json or its folder");
-  AddScriptArguments(command, options.script_arguments);
   command
       .add_option("--checkpoint", options.checkpoint,
                   "Take the weights from here, not the initial ones")

@@ -72,6 +72,7 @@ void AddVerifyCommand(CommandRegistry& registry) {
   const auto [command, options] = registry.Add(
       "verify", "Compare one batch in the job's recipe with FP32, tensor by tensor", &RunVerify);
   AddProbeFlags(registry, command, options.probe);
+  AddScriptArguments(command, options.probe.script_arguments);
   command.add_option("--atol", options.atol, "The absolute tolerance")->capture_default_str();
   command.add_option("--rtol", options.rtol, "The relative tolerance")->capture_default_str();
 }

@@ -49,8 +49,11 @@ def test_every_rpc_refuses_no_token_a_wrong_one_and_each_wrong_role(guarded):
 
     def code(service, method, header):
         call = channel.stream_stream(f"/{service}/{method}")
+        # A worker is known by its greeting, and this empty one is not a script's.
+        fields = pool.FindServiceByName(service).methods_by_name[method].input_type.fields_by_name
+        request = bytes([fields["hello"].number << 3 | 2, 0]) if "hello" in fields else b""
         stream = call(
-            iter([b""]), metadata=[("authorization", header)] if header else [], timeout=30
+            iter([request]), metadata=[("authorization", header)] if header else [], timeout=30
         )
         try:
             list(stream)
