@@ -9,7 +9,7 @@ from . import volume
 from .errors import Invalid
 from .job import Job, Settings, Status, assignments, to_json
 from .rows import Row, row
-from .rpc_channel import PathLike, RpcChannel
+from .rpc_channel import PathLike, RpcChannel, default_address
 from .volume import Transfer, on_volume
 
 
@@ -25,7 +25,7 @@ class Client:
         ca_file: PathLike | None = None,
     ) -> None:
         self._channel = RpcChannel(
-            address or os.environ.get("HALFSTEP_COORDINATOR") or "127.0.0.1:7420",
+            address or default_address(),
             token,
             token_file or os.environ.get("HALFSTEP_TOKEN_FILE"),
             ca_file or os.environ.get("HALFSTEP_CA_FILE"),

@@ -51,6 +51,10 @@ def _read(path: PathLike, what: str) -> str:
     return content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
 
 
+def default_address() -> str:
+    return os.environ.get("HALFSTEP_COORDINATOR") or "127.0.0.1:7420"
+
+
 class RpcChannel:
     """Calls one coordinator: adds the token, waits out rate limits and explains errors."""
 

@@ -9,7 +9,7 @@ import torch
 
 from ..worker.failures import first_sentence, is_out_of_memory
 from ..worker.session import Fields
-from .diagnosis import MAX_INVOLVED, Diagnosis, find_bad_weight, largest, make_fault
+from .diagnosis import Diagnosis, find_bad_weight, largest, make_fault
 from .fingerprints import bytes_of
 from .gradients import FIXED_POINT_LIMIT, GradientSum, extremes_of, peak_of
 from .group import Group
@@ -63,6 +63,7 @@ class Attempt:
         self._loader, self._sums, self._finite_weights = loader, sums, finite_weights
         self._group, self._source = sums.group, passes.program.train_set
         own = {drill.fault for drill in task.drills if drill.rank == self._group.rank}
+        self.has_corruption_drill = "corrupt_replica" in own
         self._drills = frozenset(own - {"corrupt_replica"})
         self._spans = self._source.spans(task.first_sample, task.samples, task.micro_size)
         self._ran: list[_Ran] = []
@@ -225,14 +226,14 @@ class Attempt:
             return {"fault": fault}
         # Without the peaks, any micro-batch may have had the bad gradient.
         suspects = [ran.piece for ran in (bad if self._tracks_peaks else bad or self._ran)]
+        diagnosis = self._diagnosis()
         try:
-            fault = self._diagnosis().find_fault(suspects, measures=self.task.wants_peak)
+            fault = diagnosis.find_fault(suspects, measures=self.task.wants_peak)
         except Exception as error:
             if not is_out_of_memory(error):  # Without it the coordinator still names a parameter.
                 raise
         if large := [ran for ran in bad if exact_limit <= ran.peak < math.inf and not fault]:
-            indices = large[0].piece.loaded.indices[:MAX_INVOLVED]
-            involved = [{"file": self._source.name, "index": index} for index in indices]
+            involved = diagnosis.locations(large[0].piece.loaded.indices)
             magnitude = large[0].peak / self._scale
             fault = make_fault("wire_overflow", "a parameter", magnitude, involved=involved)
         fields: Fields = {} if fault is None else {"fault": fault}

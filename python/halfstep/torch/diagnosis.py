@@ -89,7 +89,7 @@ class Diagnosis:
             [self._measure_overflow(piece) for piece, _ in overflows] if measures else [math.inf]
         )
         indices = [index for piece, _ in overflows for index in piece.loaded.indices]
-        involved = self._locations(indices)
+        involved = self.locations(indices)
         return make_fault("gradient_overflow", overflows[0][1].name, max(sizes), involved=involved)
 
     def _measure_overflow(self, piece: Piece) -> float:
@@ -106,7 +106,7 @@ class Diagnosis:
         first = next((r for r in bad if not r.high < math.inf), bad[0] if bad else None)
         name = "loss" if first is None else first.name
         overflowed = name != "loss" and first is not None and not math.isnan(first.high)
-        involved = self._locations(self._find_bad_samples(piece) or piece.loaded.indices)
+        involved = self.locations(self._find_bad_samples(piece) or piece.loaded.indices)
         cause = "forward_overflow" if overflowed else "forward_nan"
         return make_fault(cause, name, involved=involved)
 
@@ -129,7 +129,7 @@ class Diagnosis:
                     break
         return found
 
-    def _locations(self, indices: list[int]) -> list[Fields]:
+    def locations(self, indices: list[int]) -> list[Fields]:
         name = self._passes.program.train_set.name
         return [{"file": name, "index": index} for index in indices[:MAX_INVOLVED]]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -215,13 +216,15 @@ class GradientSum:
         """Waits for the sums. Returns for each of `flags` whether any rank has set it."""
         self._note_arrivals()
         count, end = len(self._parameters), self._buckets[-1].end
-        self._wire[end:] = torch.tensor([*self._marks[0], *self._marks[1], *self._marks[2], *flags])
+        self._wire[end:] = torch.tensor([*itertools.chain(*self._marks), *flags])
         while len(self._works) < len(self._buckets):
             self._launch()
         for work in self._works:
             self.group.wait(work)
         marks = self._wire[end:].tolist()
-        self._marks = [marks[kind * count : (kind + 1) * count] for kind in range(3)]
+        self._marks = [
+            marks[kind * count : (kind + 1) * count] for kind in range(self.KINDS_OF_MARK)
+        ]
         if self._narrows:
             self._sums.copy_(self._wire)
             self._scale *= self._wire_factor

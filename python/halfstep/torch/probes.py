@@ -14,7 +14,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from ..errors import Invalid
 from ..worker.agent import Task
 from ..worker.session import Fields
-from .attempt import Attempt
 from .devices import peak_bytes, reset_peak, synchronize
 from .group import Group
 from .monitor import floating_tensors, hooks
@@ -41,7 +40,6 @@ class _Trial:
 
     def attempt(self, step: int, recipe: str, scale: float, wants_peak: bool = False) -> Fields:
         replica, batch = self.replica, self.spec.batch
-        assert replica.sums is not None
         task = SimpleNamespace(
             step=step,
             recipe=recipe,
@@ -56,14 +54,7 @@ class _Trial:
             wants_segments=False,
             drills=[],
         )
-        replica.attempt = Attempt(
-            task,
-            self.spec,
-            replica.passes,
-            replica.loader,
-            replica.sums,
-            replica.state.finite_weights,
-        )
+        replica.attempt = replica.make_attempt(task)
         replica.attempt.prepare({})
         return replica.attempt.run()
 
@@ -172,7 +163,7 @@ def _bench(trial: _Trial, request: Any) -> Fields:
         step()
     timed = taken[2:]
     medians = {key: statistics.median(one[key] for one in timed) for key in timed[0]}
-    state = sum(tensor.nbytes for tensor in replica.state.take().tensors.values())
+    state = replica.state.take().nbytes
     state += sum(tensor.nbytes for tensor in replica.tensors.frozen.values())
     assert replica.sums is not None
     result = {

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from .gradients import GradientSum
 from .group import Group
 from .loader import Loader
 from .passes import Passes
-from .precision import swapped
+from .precision import Swaps, swapped
 from .program import Program, Update
 from .rates import Rates
 from .scores import Scores
@@ -145,7 +145,7 @@ class Replica:
         program, tensors = self.program, self.tensors
         micro_size, is_fixed = program.micro_size(spec)
         trained = sum(parameter.nbytes for parameter in tensors.trained.values())
-        held = sum(tensor.nbytes for tensor in self.state.take().tensors.values())
+        held = self.state.take().nbytes
         return {
             "defaults": {"batch": {"micro_size": micro_size}} if is_fixed else None,
             "parameters": tensors.count(frozen=False) + tensors.count(frozen=True),
@@ -160,22 +160,23 @@ class Replica:
             "notes": [*notes, *program.notes],
         }
 
+    def make_attempt(self, task: Any) -> Attempt:
+        assert self.sums is not None, "an attempt comes after its generation has formed"
+        weights = self.state.finite_weights
+        return Attempt(task, self.spec, self.passes, self.loader, self.sums, weights)
+
     def train(self, task: Any) -> Fields:
         """Carries out a TrainTask. Returns fields of the report."""
         assert self.group is not None, "a task comes after its generation has formed"
-        assert self.sums is not None
         self._is_pristine = False
         if task.recompute:
             self.passes.recompute()
         if task.HasField("validation_loss") and not self.program.makes_requests:
             self.rates.after_validation(task.step - 1, task.validation_loss)
-        attempt = Attempt(
-            task, self.spec, self.passes, self.loader, self.sums, self.state.finite_weights
-        )
+        attempt = self.make_attempt(task)
         if requests := attempt.prepare({} if task.requests_heard else self.program.requests()):
             return {"requests": requests}
-        drills = [drill.fault for drill in task.drills if drill.rank == self.group.rank]
-        if "corrupt_replica" in drills and (self.group.size > 1 or self.checks_updates):
+        if attempt.has_corruption_drill and (self.group.size > 1 or self.checks_updates):
             self._owes_corruption = True
         with self._unchanged_by("on_step_begin or on_epoch_begin", self.program.acts_before_steps):
             self.program.before_step(task.step)
@@ -243,15 +244,15 @@ class Replica:
         changed = self.checks_updates and self.state.has_changed(only_masters)
         return changed or (thoroughly and self.state.frozen_have_changed())
 
-    def _weights_of(self, folders: list[str]) -> contextlib.AbstractContextManager[None]:
+    def _mean_of(self, folders: Iterable[str | Path]) -> Swaps:
         checkpoints = [Checkpoint(Path(folder), self.tick) for folder in folders]
-        return swapped(mean_weights(checkpoints, self.tensors))
+        return mean_weights(checkpoints, self.tensors)
 
     def evaluate(self, task: Any) -> Fields:
         """Carries out an EvaluateTask. Returns fields of the report."""
         assert self.group is not None, "a task comes after its generation has formed"
         is_exact, whole = self.spec.precision.reduce == "exact", None
-        with self._weights_of(task.average):
+        with swapped(self._mean_of(task.average)):
             if not task.training_samples:
                 evaluating = functools.partial(self.passes.evaluating, task.recipe)
                 whole = self.program.validate(evaluating, is_current=not task.average)
@@ -277,8 +278,7 @@ class Replica:
         self._refuse_bad_weights()
         share = share_of(self.state.take(), self.group.rank, self.group.size)
         # The other workers on this machine see the same free memory, and want it at the same time.
-        wanted = sum(tensor.nbytes for tensor in share.tensors.values())
-        wanted *= min(self.group.size, MAX_WORKERS_ON_A_MACHINE)
+        wanted = share.nbytes * min(self.group.size, MAX_WORKERS_ON_A_MACHINE)
         is_copy = task.background and wanted < free_host_bytes() / 2
         if is_copy:
             copies = {name: t.to("cpu", copy=True) for name, t in share.tensors.items()}
@@ -291,13 +291,12 @@ class Replica:
         self._refuse_bad_weights()
         if self.group.rank != 0:
             return []
-        with self._weights_of(task.average):
+        with swapped(self._mean_of(task.average)):
             folder, dtype = Path(task.staging), self.spec.export.dtype
             return export_model(self.program, self.tensors, folder, dtype, self.tick)
 
     def take_result(self, folders: list[Path]) -> None:
         """Overwrites the weights with the mean of these checkpoints."""
-        checkpoints = [Checkpoint(folder, self.tick) for folder in folders]
         with torch.no_grad():
-            for tensor, mean in mean_weights(checkpoints, self.tensors):
+            for tensor, mean in self._mean_of(folders):
                 tensor.copy_(mean)

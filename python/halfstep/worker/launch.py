@@ -21,7 +21,7 @@ from typing import Any
 from ..errors import Error, Invalid, Unreachable
 from ..job import to_json
 from ..rows import Row, row
-from ..rpc_channel import PathLike, RpcChannel
+from ..rpc_channel import PathLike, RpcChannel, default_address
 from .agent import CHANNEL_OPTIONS
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -282,7 +282,7 @@ def choose_launch(folder: PathLike | None) -> Launch:
     if launch_file := os.environ.get("HALFSTEP_LAUNCH"):
         return Supervised(Path(launch_file))
     if job_name := os.environ.get("HALFSTEP_JOB"):
-        return OnCluster(os.environ.get("HALFSTEP_COORDINATOR") or "127.0.0.1:7420", job_name)
+        return OnCluster(default_address(), job_name)
     if folder is None:
         # A script that trains several models must not have each resume from the one before.
         number = next(_default_folders)
