@@ -185,3 +185,12 @@ def test_a_stored_checkpoint_goes_on_as_its_own_run_did(folder):
     output_of(sys.executable, folder / "train.py", folder, 6)
     expected = json.loads((folder / "next_losses.json").read_text())
     assert [a["loss"] for a in history(folder, "attempt")] == pytest.approx(expected, rel=1e-5)
+
+
+def test_bench_counts_frozen_weights_once():
+    script = [os.path.join(os.path.dirname(__file__), "scripts/plain.py"), "--json", "--seconds=0"]
+    flags = ["--recipes=fp32", f"--batch-sizes={SAMPLES}", "--", "tangled", "sgd", "{}", "."]
+    (case,) = json.loads(halfstep("bench", *script, *flags).stdout)
+    # Each of the 11 gradients is padded to 16 values and has 3 marks, and the sum has 3 flags.
+    trained, frozen, velocities, sums, counter_bytes = 63, 20, 57, 11 * (16 + 3) + 3, 8
+    assert case["state_bytes"] == 4 * (trained + frozen + velocities + sums) + counter_bytes

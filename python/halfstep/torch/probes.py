@@ -164,7 +164,7 @@ def _bench(trial: _Trial, request: Any) -> Fields:
     timed = taken[2:]
     medians = {key: statistics.median(one[key] for one in timed) for key in timed[0]}
     state = replica.state.take().nbytes
-    state += sum(tensor.nbytes for tensor in replica.tensors.frozen.values())
+    state += sum(tensor.nbytes for tensor in replica.tensors.unstored)
     assert replica.sums is not None
     result = {
         "steps": len(timed),

@@ -49,8 +49,7 @@ class State:
             for name, parameter in tensors.trained.items()
             if peak_of(extremes_of(parameter)) < float("inf")
         }
-        self._base = [] if tensors.stored_frozen else list(tensors.frozen.values())
-        self._base_sums = word_sums(self._base)
+        self._base_sums = word_sums(self._tensors.unstored)
         self._written: list[int] = []
         self.step = 0
 
@@ -101,7 +100,7 @@ class State:
         return sums[: len(weights)] + sorted(sums[len(weights) :])
 
     def digest(self) -> int:
-        return checksum_of(self._sums() + word_sums(self._base))
+        return checksum_of(self._sums() + word_sums(self._tensors.unstored))
 
     def note_written(self) -> int:
         """Remembers the state as it is, for `has_changed`. Returns its checksum."""
@@ -114,7 +113,7 @@ class State:
 
     def frozen_have_changed(self, forget: bool = False) -> bool:
         """Of those that no checkpoint has. With `forget`, they count as unchanged from now on."""
-        before, now = self._base_sums, word_sums(self._base)
+        before, now = self._base_sums, word_sums(self._tensors.unstored)
         if forget:
             self._base_sums = now
         return now != before

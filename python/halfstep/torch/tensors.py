@@ -103,6 +103,7 @@ class ModelTensors:
         is_plain = all(type(p) is torch.nn.Parameter for p in self.frozen.values())
         is_small = self.count(frozen=True) <= 2 * self.count(frozen=False)
         self.stored_frozen = self.frozen if is_plain and is_small else {}
+        self.unstored = [] if self.stored_frozen else list(self.frozen.values())
 
     def stored(self) -> dict[str, dict[str, torch.Tensor]]:
         """The model's tensors that are part of its state, by the sections of a checkpoint."""
