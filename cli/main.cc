@@ -29,6 +29,9 @@ void AddCommands(CommandRegistry& registry) {
   AddListFilesCommand(registry);
   AddRemoveCommand(registry);
   AddWorkersCommand(registry);
+  AddPreviewCommand(registry);
+  AddPrepareCommand(registry);
+  AddEvaluateCommand(registry);
   AddVerifyCommand(registry);
   AddGenerateCommand(registry);
   AddBenchCommand(registry);

@@ -11,4 +11,11 @@ enum class Objective : uint8_t {
   kTranslation,  // Each token of a target, from those before it and a whole source.
 };
 
+// Returns the value of a job's `task` that stands for `objective`.
+constexpr const char* TaskOf(Objective objective) {
+  return objective == Objective::kNextToken     ? "causal_lm"
+         : objective == Objective::kMaskedToken ? "masked_lm"
+                                                : "seq2seq";
+}
+
 }  // namespace halfstep

@@ -1,16 +1,32 @@
 #include "common/status.h"
 
+#include <absl/strings/cord.h>
+
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
 #include <system_error>
 
 namespace halfstep {
+namespace {
+
+constexpr const char* kUnsupportedMark = "halfstep/unsupported";
+
+}  // namespace
+
+Status AsUnsupported(Status status) {
+  status.SetPayload(kUnsupportedMark, absl::Cord());
+  return status;
+}
+
+bool IsUnsupported(const Status& status) { return status.GetPayload(kUnsupportedMark).has_value(); }
 
 std::string Message(const Status& status) { return std::string(status.message()); }
 
 Status Annotate(const Status& status, std::string_view context) {
-  return status.ok() ? status : Error(status.code(), "{}: {}", context, Message(status));
+  if (status.ok()) return status;
+  const Status annotated = Error(status.code(), "{}: {}", context, Message(status));
+  return IsUnsupported(status) ? AsUnsupported(annotated) : annotated;
 }
 
 Status ErrnoError(std::string_view what) {

@@ -29,6 +29,20 @@ Status Invalid(fmt::format_string<Args...> format, Args&&... args) {
   return Error(StatusCode::kInvalidArgument, format, std::forward<Args>(args)...);
 }
 
+// Returns `status` with the mark that the user's job may be right, and only beyond the native
+// engine. Under `engine: auto` such a job goes to the transformers engine. An OK status stays OK.
+Status AsUnsupported(Status status);
+// Returns whether `status` has that mark.
+bool IsUnsupported(const Status& status);
+
+// Returns kInvalidArgument with a message of its own, for an error that `cause` led to. The result
+// is unsupported if `cause` is.
+template <typename... Args>
+Status InvalidFor(const Status& cause, fmt::format_string<Args...> format, Args&&... args) {
+  const Status status = Invalid(format, std::forward<Args>(args)...);
+  return IsUnsupported(cause) ? AsUnsupported(status) : status;
+}
+
 // Returns the message of `status`, without its code.
 std::string Message(const Status& status);
 

@@ -42,16 +42,15 @@ bool IsLfsPointer(std::string_view head) {
 Status CheckIsText(std::string_view name, std::string_view head) {
   if (IsLfsPointer(head))
     return Invalid("{} is a Git LFS pointer; fetch the file with `git lfs pull`", name);
-  constexpr std::array kOthers = {
-      std::pair("\x28\xb5\x2f\xfd"sv, "compressed with zstd; unpack it, or use gzip"),
-      std::pair("\xfd\x37zXZ\0"sv, "compressed with xz; unpack it, or use gzip"),
-      std::pair("PK\3\4"sv, "a zip archive; unpack it"),
-      std::pair("PAR1\x15"sv, "a Parquet table; export it as JSON Lines"),
-      std::pair("\xff\xfe\0\0"sv, "UTF-32; save it as UTF-8"),
-      std::pair("\0\0\xfe\xff"sv, "UTF-32; save it as UTF-8")};
+  constexpr std::array kOthers = {std::pair("\x28\xb5\x2f\xfd"sv, "compressed with zstd"),
+                                  std::pair("\xfd\x37zXZ\0"sv, "compressed with xz"),
+                                  std::pair("PK\3\4"sv, "a zip archive"),
+                                  std::pair("PAR1\x15"sv, "a Parquet table")};
   for (const auto& [magic, what] : kOthers) {
-    if (head.starts_with(magic)) return Invalid("{} is {}", name, what);
+    if (head.starts_with(magic)) return AsUnsupported(Invalid("{} is {}", name, what));
   }
+  if (head.starts_with("\xff\xfe\0\0"sv) || head.starts_with("\0\0\xfe\xff"sv))
+    return Invalid("{} is UTF-32; save it as UTF-8", name);
   return OkStatus();
 }
 

@@ -89,6 +89,9 @@ struct Commit {
   std::optional<store::v1::Manifest> manifest;
   bool sets_aside = false;  // The checkpoint takes the first free name after `destination`.
   std::vector<v1::ExportedFile> exported_files;  // Of a model: what the job's exports have written.
+  // Of a model: where its PEFT adapter goes, and what the job's exports have written there.
+  Path adapter_destination;
+  std::vector<v1::ExportedFile> adapter_files;
 };
 
 // Moves a folder aside, so that it is never seen half deleted, and then deletes it unless `keep`.

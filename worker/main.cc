@@ -8,8 +8,10 @@
 #include "common/host.h"
 #include "common/process/command_line.h"
 #include "common/process/log.h"
+#include "common/process/python.h"
 #include "common/process/signals.h"
 #include "common/process/supervisor.h"
+#include "common/spec/engines.h"
 #include "common/spec/json.h"
 #include "common/spec/protocol.h"
 #include "common/text.h"
@@ -39,6 +41,9 @@ struct Options {
   std::string node;
   Credentials credentials = CredentialsFromEnvironment();
   int processes = 0;
+  std::string engine = kNativeEngine;
+  bool trusts_remote_code = false;
+  bool allows_downloads = false;
   double drain_seconds = 10;
 };
 
@@ -48,13 +53,22 @@ std::string HostName() {
   return host.data();
 }
 
+std::string NameOf(const Options& options) {
+  return Printable(options.name.empty() ? fmt::format("{}-{}", HostName(), getpid())
+                                        : options.name);
+}
+
+std::string NodeOf(const Options& options) {
+  return Printable(options.node.empty() ? HostName() : options.node);
+}
+
 worker::v1::Hello Introduce(const Options& options, const OpenedDevice& opened) {
   worker::v1::Hello hello;
   hello.set_protocol_version(kProtocolVersion);
   v1::Worker& worker = *hello.mutable_worker();
-  worker.set_name(
-      Printable(options.name.empty() ? fmt::format("{}-{}", HostName(), getpid()) : options.name));
-  worker.set_node(Printable(options.node.empty() ? HostName() : options.node));
+  worker.set_name(NameOf(options));
+  worker.set_node(NodeOf(options));
+  worker.set_engine(kNativeEngine);
   worker.set_device_kind(opened.device->traits().kind);
   worker.set_device(opened.device->traits().description);
   worker.set_device_reason(Printable(opened.reason));
@@ -145,6 +159,36 @@ Status StartProcesses(const Options& options, std::span<char*> arguments) {
   return SuperviseCopies(workers);
 }
 
+// Replaces this process with the Python worker, whose Options in python/halfstep/stock/worker.py
+// are the other side. Returns only if that fails.
+Status BecomeTransformersWorker(const Options& options) {
+  if (options.doctor || options.device.memory_limit_bytes != DeviceRequest().memory_limit_bytes)
+    return Invalid("--doctor and --memory-limit are for the native engine");
+  HS_RETURN_IF_ERROR(Address::Parse(options.coordinator).status());
+  HS_RETURN_IF_ERROR(Address::Parse(options.metrics).status());
+  HS_ASSIGN_OR_RETURN(Command command, EngineCommand("halfstep.stock.worker"));
+  HS_ASSIGN_OR_RETURN(std::vector<std::string> variables,
+                      PythonEnvironment(options.device.name, 0, options.device.local_rank));
+  if (!options.advertised_host.empty())
+    variables.push_back("HALFSTEP_ADVERTISE_HOST=" + options.advertised_host);
+  command.arguments.push_back(Dump({{"coordinator", options.coordinator},
+                                    {"name", NameOf(options)},
+                                    {"node", NodeOf(options)},
+                                    {"version", Version()},
+                                    {"device", options.device.name},
+                                    {"threads", options.device.threads},
+                                    {"metrics", options.metrics},
+                                    {"ready_file", options.ready_file},
+                                    {"token_file", options.credentials.token_file},
+                                    {"ca_file", options.credentials.ca_file},
+                                    {"drain_seconds", options.drain_seconds},
+                                    {"logs_json", LogsJson()},
+                                    {"trusts_remote_code", options.trusts_remote_code},
+                                    {"allows_downloads", options.allows_downloads}}));
+  RaiseFileLimit();
+  return ReplaceProcess(command.program, command.arguments, variables);
+}
+
 Status Serve(const Options& options) {
   CatchStopSignals();
   RaiseFileLimit();
@@ -179,6 +223,14 @@ Status Serve(const Options& options) {
   KeepConnected(hello, agent, engine, client);
 }
 
+Status Start(const Options& options, std::span<char*> arguments) {
+  if (options.engine == kNativeEngine && (options.trusts_remote_code || options.allows_downloads))
+    return Invalid("--trust-remote-code and --allow-downloads need --engine transformers");
+  if (options.processes > 0) return StartProcesses(options, arguments);
+  if (options.engine == kTransformersEngine) return BecomeTransformersWorker(options);
+  return options.doctor ? RunDoctor(options.device, options.json) : Serve(options);
+}
+
 }  // namespace
 }  // namespace halfstep
 
@@ -191,6 +243,14 @@ int main(int argc, char** argv) {
       ->type_name("HOST:PORT")
       ->envname("HALFSTEP_COORDINATOR")
       ->capture_default_str();
+  app.add_option("--engine", options.engine, "The jobs that it takes")
+      ->transform(
+          CLI::IsMember({halfstep::kNativeEngine, halfstep::kTransformersEngine}, CLI::ignore_case))
+      ->capture_default_str();
+  app.add_flag("--trust-remote-code", options.trusts_remote_code,
+               "For --engine transformers: run the code of any model that a job names");
+  app.add_flag("--allow-downloads", options.allows_downloads,
+               "For --engine transformers: download from the hub even where paths are confined");
   app.add_option("--device", options.device.name, "auto, cpu, cuda or cuda:N")
       ->capture_default_str();
   app.add_option("--local-rank", options.device.local_rank,
@@ -231,10 +291,6 @@ int main(int argc, char** argv) {
   halfstep::AddGroupWritable(app);
   if (const std::optional<int> exit_status = halfstep::ParseCommandLine(app, argc, argv))
     return *exit_status;
-  if (options.processes > 0)
-    return halfstep::Conclude(halfstep::kProgram,
-                              halfstep::StartProcesses(options, std::span(argv, argc).subspan(1)));
   return halfstep::Conclude(halfstep::kProgram,
-                            options.doctor ? halfstep::RunDoctor(options.device, options.json)
-                                           : halfstep::Serve(options));
+                            halfstep::Start(options, std::span(argv, argc).subspan(1)));
 }

@@ -80,7 +80,10 @@ Row BenchRow(const v1::JobSpec& spec, const StatusOr<v1::ProbeResult>& result) {
   const v1::Benchmark& benchmark = result->benchmark();
   row.insert(row.end(),
              {fmt::format("{:.2f} ms", 1000 * benchmark.step_seconds()),
-              Thousands(benchmark.tokens_per_second()),
+              Thousands(benchmark.tokens_per_second()) +
+                  (benchmark.targets_per_second() == benchmark.tokens_per_second()
+                       ? ""
+                       : fmt::format(" ({} predicted)", Thousands(benchmark.targets_per_second()))),
               benchmark.has_peak_flops()
                   ? fmt::format("{:.0f}%", 100 * benchmark.flops() / benchmark.peak_flops())
                   : "-",

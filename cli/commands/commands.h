@@ -41,6 +41,12 @@ void AddListFilesCommand(CommandRegistry& registry);
 void AddRemoveCommand(CommandRegistry& registry);
 // Adds `halfstep workers` to `registry`.
 void AddWorkersCommand(CommandRegistry& registry);
+// Adds `halfstep preview` to `registry`.
+void AddPreviewCommand(CommandRegistry& registry);
+// Adds `halfstep prepare` to `registry`.
+void AddPrepareCommand(CommandRegistry& registry);
+// Adds `halfstep evaluate` to `registry`.
+void AddEvaluateCommand(CommandRegistry& registry);
 // Adds `halfstep verify` to `registry`.
 void AddVerifyCommand(CommandRegistry& registry);
 // Adds `halfstep generate` to `registry`.

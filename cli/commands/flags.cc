@@ -1,6 +1,8 @@
 #include "cli/commands/flags.h"
 
 #include "cli/local/script_command.h"
+#include "cli/rpc/remote_volume.h"
+#include "common/storage/model_files.h"
 
 namespace halfstep::cli {
 
@@ -37,6 +39,11 @@ void AddControlFlags(CLI::App& command, ControlOptions& options) {
   command.add_flag("--no-wait", options.no_wait, "Return as soon as the job has accepted it");
 }
 
+void AddTrustFlag(CLI::App& command, WorkerOptions& options) {
+  command.add_flag("--trust-remote-code", options.trusts_remote_code,
+                   "On this machine: run the Python code that the model comes with");
+}
+
 void AddProbeFlags(CommandRegistry& registry, CLI::App& command, ProbeOptions& options) {
   command.footer("It runs on a cluster if one is named, and otherwise on this machine.");
   AddJobFile(command, options.job, options.overrides);
@@ -46,9 +53,11 @@ void AddProbeFlags(CommandRegistry& registry, CLI::App& command, ProbeOptions& o
       .add_option("--checkpoint", options.checkpoint,
                   "Take the weights from here, not the initial ones")
       ->type_name("DIR");
-  command.add_option("--device", options.device, "On this machine: auto, cpu, cuda or cuda:N")
+  AddTrustFlag(command, options.worker);
+  command
+      .add_option("--device", options.worker.device, "On this machine: auto, cpu, cuda or cuda:N")
       ->capture_default_str();
-  command.add_option("--threads", options.threads, "On this machine; default all cores")
+  command.add_option("--threads", options.worker.threads, "On this machine; default all cores")
       ->check(CLI::Range(1, 1024));
   registry.AddGlobalFlags(command);
   command.get_option("--coordinator")->description("Default $HALFSTEP_COORDINATOR");
@@ -64,9 +73,31 @@ StatusOr<Prober> OpenProber(const GlobalOptions& global, const ProbeOptions& opt
   if (IsScript(options.job) && !global.coordinator.empty())
     return Invalid("a script is tried out on this machine, so leave out --coordinator");
   if (!NamesCluster(global) || IsScript(options.job)) return Prober(std::nullopt, options);
-  HS_RETURN_IF_ERROR(CheckNoLocalFlags(options.device, options.threads));
+  HS_RETURN_IF_ERROR(CheckNoLocalFlags(options.worker.device, options.worker.threads));
+  if (options.worker.trusts_remote_code)
+    return Invalid(
+        "--trust-remote-code is for this machine; on a cluster it is a flag of the workers");
   HS_ASSIGN_OR_RETURN(Connection connection, Connect(global));
   return Prober(std::move(connection), options);
+}
+
+std::optional<ClusterJob> FindClusterJob(const GlobalOptions& global, const ProbeOptions& options) {
+  std::error_code error;
+  const bool has_local_flags =
+      options.worker.trusts_remote_code ||
+      !CheckNoLocalFlags(options.worker.device, options.worker.threads).ok();
+  if (std::filesystem::exists(options.job, error) || has_local_flags) return std::nullopt;
+  // The default cluster is not waited for, since the name is more likely a model's.
+  StatusOr<Connection> connection =
+      NamesCluster(global)
+          ? Connect(global)
+          : Connection::Open(*Address::Parse(kDefaultCoordinator), global.credentials);
+  if (!connection.ok()) return std::nullopt;
+  const StatusOr<v1::Job> job = connection->Get(options.job);
+  const Path config = Path(options.job) / kConfigFile;
+  if (!job.ok() || RemoteVolume(*connection).Stat(config).value_or(std::nullopt))
+    return std::nullopt;
+  return ClusterJob{*job, Prober(*std::move(connection), options)};
 }
 
 }  // namespace halfstep::cli

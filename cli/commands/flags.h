@@ -31,4 +31,15 @@ Status CheckNoLocalFlags(const std::string& device, int threads);
 // Returns a Prober on the cluster that `global` names, or else on this machine.
 StatusOr<Prober> OpenProber(const GlobalOptions& global, const ProbeOptions& options);
 
+// Adds --trust-remote-code.
+void AddTrustFlag(CLI::App& command, WorkerOptions& options);
+
+// A job that a command has named, with a Prober for its cluster.
+struct ClusterJob {
+  v1::Job job;
+  Prober prober;
+};
+// Returns the job whose name or id `options` have, unless that is also a file or a model's folder.
+std::optional<ClusterJob> FindClusterJob(const GlobalOptions& global, const ProbeOptions& options);
+
 }  // namespace halfstep::cli

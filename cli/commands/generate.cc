@@ -7,6 +7,7 @@
 #include "cli/commands/flags.h"
 #include "cli/local/prober.h"
 #include "cli/render/display.h"
+#include "common/storage/model_files.h"
 #include "common/text.h"
 #include "common/text_reader.h"
 
@@ -58,16 +59,9 @@ void ShowAnswers(const v1::SampleSpec& sample, const v1::Generated& generated, b
   }
 }
 
-Status RunGenerate(const GlobalOptions& global, const GenerateOptions& options) {
-  HS_ASSIGN_OR_RETURN(Prober prober, OpenProber(global, options.probe));
+Status Answer(const GlobalOptions& global, const GenerateOptions& options, Prober& prober,
+              v1::Probe probe) {
   HS_ASSIGN_OR_RETURN(const std::vector<std::string> prompts, ReadPrompts(options));
-  std::error_code error;
-  const bool is_job = std::filesystem::exists(options.probe.job, error) &&
-                      !std::filesystem::is_directory(options.probe.job, error);
-  HS_ASSIGN_OR_RETURN(v1::Probe probe, is_job ? prober.Prepare() : prober.PrepareForModel());
-  if (!probe.spec().model().has_pretrained() && probe.checkpoint().empty())
-    return Invalid("{} has no trained weights; name a model's folder, or add --checkpoint",
-                   options.probe.job);
   v1::SampleSpec& sample = *probe.mutable_generate();
   if (options.tokens) sample.set_tokens(*options.tokens);
   if (options.temperature) sample.set_temperature(*options.temperature);
@@ -86,6 +80,24 @@ Status RunGenerate(const GlobalOptions& global, const GenerateOptions& options) 
     ShowAnswers(sample, result.generated(), global.json);
   }
   return OkStatus();
+}
+
+Status RunGenerate(const GlobalOptions& global, const GenerateOptions& options) {
+  if (std::optional<ClusterJob> named = FindClusterJob(global, options.probe)) {
+    HS_ASSIGN_OR_RETURN(v1::Probe probe, named->prober.PrepareForJob(named->job));
+    return Answer(global, options, named->prober, std::move(probe));
+  }
+  ProbeOptions model = options.probe;
+  model.job = ModelIn(model.job);
+  HS_ASSIGN_OR_RETURN(Prober prober, OpenProber(global, model));
+  std::error_code error;
+  const bool is_job =
+      std::filesystem::exists(model.job, error) && !std::filesystem::is_directory(model.job, error);
+  HS_ASSIGN_OR_RETURN(v1::Probe probe, is_job ? prober.Prepare() : prober.PrepareForModel());
+  if (!probe.spec().model().has_pretrained() && probe.checkpoint().empty())
+    return Invalid("{} has no trained weights; name a model's folder, or add --checkpoint",
+                   model.job);
+  return Answer(global, options, prober, std::move(probe));
 }
 
 void AddPrompts(CLI::App& generate, GenerateOptions& options) {
@@ -116,10 +128,11 @@ void AddPrompts(CLI::App& generate, GenerateOptions& options) {
 }  // namespace
 
 void AddGenerateCommand(CommandRegistry& registry) {
-  const auto [command, options] = registry.Add(
-      "generate", "Continue prompts, translate them, or fill their masks", &RunGenerate);
+  const auto [command, options] =
+      registry.Add("generate", "Continue, translate, fill in or classify prompts", &RunGenerate);
   AddProbeFlags(registry, command, options.probe);
-  command.get_option("JOB")->description("A model's folder or its name on the hub; or a job file");
+  command.get_option("JOB")->description(
+      "A model's folder or its name on the hub; a job's name or its run folder; or a job file");
   AddPrompts(command, options);
 }
 

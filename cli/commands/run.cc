@@ -29,12 +29,13 @@ void AddRunCommand(CommandRegistry& registry) {
       ->check(CLI::Range(1, 256))
       ->capture_default_str();
   command
-      .add_option("--threads", options.threads,
+      .add_option("--threads", options.worker.threads,
                   "Threads for each worker; default an equal share of the cores")
       ->check(CLI::Range(1, 1024));
   AddFromStep(command, options.from_step);
-  command.add_option("--device", options.device, "auto, cpu, cuda or cuda:N")
+  command.add_option("--device", options.worker.device, "auto, cpu, cuda or cuda:N")
       ->capture_default_str();
+  AddTrustFlag(command, options.worker);
   registry.AddJsonFlag(command, "Print each event as a line of JSON");
 }
 

@@ -16,21 +16,17 @@ namespace {
 constexpr int kRunFormatVersion = 1;
 constexpr absl::Duration kStartTimeout = absl::Seconds(60);
 
-// A daemon that cannot start says why in its last line.
 Status StartFailure(const std::string& name, int wait_status, const Path& log) {
-  std::string last;
-  std::ifstream lines(log);
-  for (std::string line; std::getline(lines, line);) last = line;
   if (WIFSIGNALED(wait_status))
     return Error(StatusCode::kAborted, "{} {}; see {}", name, EndingText(wait_status),
                  log.string());
   return Error(WEXITSTATUS(wait_status) == 2 ? StatusCode::kInvalidArgument : StatusCode::kAborted,
-               "{} could not start: {}", name, last);
+               "{} could not start: {}", name, LastLineOf(log));
 }
 
 Status CheckRunFolderIsFree(const Path& folder) {
   std::error_code error;
-  if (std::filesystem::exists(folder / "state/coordinator.db", error)) return OkStatus();
+  if (LocalCluster::IsRunFolder(folder)) return OkStatus();
   HS_RETURN_IF_ERROR(CheckFolderIsFree({folder}));
   const Path path = folder / "run.json";
   const StatusOr<nlohmann::json> run = ParseJsonObject(ReadFile(path, 1 << 20).value_or(""));
@@ -43,6 +39,13 @@ Status CheckRunFolderIsFree(const Path& folder) {
 }
 
 }  // namespace
+
+std::string LastLineOf(const Path& log) {
+  std::string last;
+  std::ifstream lines(log);
+  for (std::string line; std::getline(lines, line);) last = line;
+  return last;
+}
 
 StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Path& folder) {
   HS_RETURN_IF_ERROR(CheckRunFolderIsFree(folder));
@@ -64,6 +67,11 @@ StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Path& folder) 
   return cluster;
 }
 
+bool LocalCluster::IsRunFolder(const Path& folder) {
+  std::error_code error;
+  return std::filesystem::exists(folder / "state/coordinator.db", error);
+}
+
 // The coordinator goes first, or it would record the others as lost. So they have no one to drain
 // to.
 LocalCluster::~LocalCluster() {
@@ -71,20 +79,32 @@ LocalCluster::~LocalCluster() {
   supervisor_.SignalAll(SIGKILL);
 }
 
+std::vector<std::string> LocalCluster::FlagsOfWorker(size_t index,
+                                                     std::vector<std::string> flags) const {
+  flags.insert(flags.end(), {"--name", fmt::format("worker-{}", index), "--local-rank",
+                             std::to_string(index), "--coordinator", address_.ToString(),
+                             // Its coordinator is restarted for as long as it takes.
+                             "--drain-timeout", "86400",
+                             // Whatever the environment says of some other cluster.
+                             "--token-file", "", "--ca-file", ""});
+  return flags;
+}
+
 Status LocalCluster::AddWorkers(int count, const std::vector<std::string>& flags) {
   for (int i = 0; i < count; ++i) {
-    const std::string name = fmt::format("worker-{}", daemons_.size() - 1);
-    Daemon worker{name, "halfstep-worker", flags};
-    worker.flags.insert(
-        worker.flags.end(),
-        {"--name", name, "--local-rank", std::to_string(i), "--coordinator", address_.ToString(),
-         // Its coordinator is restarted for as long as it takes.
-         "--drain-timeout", "86400",
-         // Whatever the environment says of some other cluster.
-         "--token-file", "", "--ca-file", ""});
-    HS_RETURN_IF_ERROR(Add(std::move(worker)));
+    const size_t index = daemons_.size() - 1;
+    HS_RETURN_IF_ERROR(
+        Add({fmt::format("worker-{}", index), "halfstep-worker", FlagsOfWorker(index, flags)}));
   }
   return WriteRunFile();
+}
+
+Status LocalCluster::ReplaceWorkers(const std::vector<std::string>& flags) {
+  for (size_t i = kCoordinator + 1; i < daemons_.size(); ++i) {
+    daemons_[i].flags = FlagsOfWorker(i - 1, flags);
+    supervisor_.Stop(i);
+  }
+  return RestartExited().failure;
 }
 
 Status LocalCluster::ListScriptWorkers(std::vector<ListedWorker> workers) {

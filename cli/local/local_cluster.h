@@ -9,6 +9,9 @@
 
 namespace halfstep::cli {
 
+// Returns the last line of a daemon's `log`, in which one that cannot start says why.
+std::string LastLineOf(const Path& log);
+
 // Runs the coordinator and the workers of one run folder, on free loopback ports. The daemons end
 // with the LocalCluster. Use it only from the main thread.
 class LocalCluster {
@@ -16,6 +19,9 @@ class LocalCluster {
   // Locks `folder` against another run, and starts the coordinator with `folder` as its volume.
   // Refuses a new folder in which someone's files have the names that a run uses.
   static StatusOr<std::unique_ptr<LocalCluster>> Start(const Path& folder);
+
+  // Returns whether a run has used `folder`.
+  static bool IsRunFolder(const Path& folder);
 
   ~LocalCluster();
 
@@ -37,6 +43,9 @@ class LocalCluster {
 
   // Starts `count` workers with `flags`, waits until each is ready, and writes run.json.
   Status AddWorkers(int count, const std::vector<std::string>& flags);
+
+  // Stops the workers, and starts as many again with `flags`.
+  Status ReplaceWorkers(const std::vector<std::string>& flags);
 
   // What one call of RestartExited did.
   struct RestartReport {
@@ -60,6 +69,8 @@ class LocalCluster {
     std::vector<std::string> flags;
     std::string metrics;
   };
+
+  std::vector<std::string> FlagsOfWorker(size_t index, std::vector<std::string> flags) const;
 
   LocalCluster(Path folder, File lock) : folder_(std::move(folder)), lock_(std::move(lock)) {}
   Status Add(Daemon daemon);

@@ -11,7 +11,6 @@
 #include "cli/render/display.h"
 #include "cli/render/follower.h"
 #include "cli/rpc/connection.h"
-#include "common/host.h"
 #include "common/process/signals.h"
 #include "common/spec/changes.h"
 #include "common/spec/job_file.h"
@@ -23,7 +22,7 @@ namespace halfstep::cli {
 namespace {
 
 constexpr absl::Duration kPollInterval = absl::Milliseconds(100);
-constexpr absl::Duration kJoinTimeout = absl::Seconds(60);
+constexpr absl::Duration kJoinTimeout = absl::Seconds(300);
 
 StatusOr<v1::JobSpec> CheckSpec(const RunOptions& options, JobFile file) {
   for (const std::string& note : file.notes) Remark(note);
@@ -48,25 +47,51 @@ class Runner {
 
   Status RunJobFile(const v1::JobSpec& spec) {
     HS_ASSIGN_OR_RETURN(const std::optional<v1::Job> earlier, StopEarlierJob());
-    const int threads =
-        options_.threads > 0 ? options_.threads : std::max(1, UsableCores() / options_.workers);
-    HS_RETURN_IF_ERROR(cluster_.AddWorkers(
-        options_.workers, {"--device", options_.device, "--threads", std::to_string(threads)}));
+    HS_ASSIGN_OR_RETURN(const v1::JobSpec resolved, ResolveSpec(spec));
+    // The native engine is asked first, unless the job's keys or its checkpoints rule that out.
+    const bool resumes = earlier && !earlier->checkpoints().empty() && options_.from_step != 0;
+    const EngineChoice choice =
+        resumes ? EngineChoice{earlier->engine(), earlier->engine_reason()}
+                : EngineByKeys(resolved).value_or(EngineChoice{kNativeEngine, ""});
+    HS_ASSIGN_OR_RETURN(const std::vector<std::string> flags, FlagsFor(choice));
+    HS_RETURN_IF_ERROR(cluster_.AddWorkers(options_.workers, flags));
     v1::Job job;
     return Train(earlier, spec, job);
   }
 
   Status RunScript() {
-    scripts_.emplace(cluster_,
-                     ScriptOptions{options_.job, options_.script_arguments, options_.workers,
-                                   options_.threads, options_.device, options_.mailbox},
-                     [this](const std::string& line) { Say(line); });
+    scripts_.emplace(
+        cluster_,
+        ScriptOptions{options_.job, options_.script_arguments, options_.workers,
+                      options_.worker.threads, options_.worker.device, options_.mailbox},
+        [this](const std::string& line) { Say(line); });
     v1::Job job;
     const Status outcome = TrainScript(*scripts_, job);
     return scripts_->Finish(outcome, job);
   }
 
  private:
+  StatusOr<std::vector<std::string>> FlagsFor(const EngineChoice& choice) {
+    HS_ASSIGN_OR_RETURN(std::vector<std::string> flags,
+                        WorkerFlags(choice, options_.worker, options_.workers));
+    if (choice.engine != kNativeEngine)
+      Say(fmt::format("engine: {}, because {}", choice.engine, choice.reason));
+    engine_ = choice.engine;
+    return flags;
+  }
+
+  // Gives `job` the workers of its engine, if that has turned out to be another.
+  Status FollowEngine(const v1::Job& job) {
+    if (job.engine().empty() || job.engine() == engine_ || HasEnded(job.state())) return OkStatus();
+    const StatusOr<std::vector<std::string>> flags = FlagsFor({job.engine(), job.engine_reason()});
+    if (!flags.ok()) {
+      connection_.Cancel(ById(job.id()), /*skip_checkpoint=*/true).IgnoreError();
+      return flags.status();
+    }
+    HS_RETURN_IF_ERROR(cluster_.ReplaceWorkers(*flags));
+    return AwaitWorkers();
+  }
+
   Status TrainScript(ScriptWorkers& scripts, v1::Job& job) {
     HS_ASSIGN_OR_RETURN(const std::optional<v1::Job> earlier, StopEarlierJob());
     HS_ASSIGN_OR_RETURN(const std::string text, scripts.Start());
@@ -91,7 +116,11 @@ class Runner {
                        : fmt::format("goes on from step {}", *job.checkpoints().rbegin()));
     }
     HS_RETURN_IF_ERROR(Outcome(job));
-    Say(fmt::format("done: the model is in {}", JobFolder{options_.folder}.model().string()));
+    const JobFolder folder{options_.folder};
+    Say(fmt::format("done: the model is in {}{}", folder.model().string(),
+                    job.adapter_files().empty()
+                        ? ""
+                        : ", and its PEFT adapter in " + folder.adapter().string()));
     return OkStatus();
   }
 
@@ -113,7 +142,9 @@ class Runner {
   }
 
   Status AwaitWorkers() {
-    for (const absl::Time deadline = absl::Now() + kJoinTimeout; absl::Now() < deadline;) {
+    const int max_restarts = restarts_ + 3 * (options_.workers + 1);
+    for (const absl::Time deadline = absl::Now() + kJoinTimeout;
+         absl::Now() < deadline && restarts_ <= max_restarts;) {
       HS_RETURN_IF_ERROR(RestartDaemons());
       const StatusOr<v1::ListWorkersResponse> joined = connection_.ListWorkers();
       if (joined.ok() && joined->workers_size() >= options_.workers) {
@@ -169,6 +200,7 @@ class Runner {
          {cluster_.RestartExited(),
           scripts_ ? scripts_->RestartExited() : LocalCluster::RestartReport()}) {
       for (const std::string& line : report.messages) Say(line);
+      restarts_ += static_cast<int>(report.messages.size());
       failure.Update(report.failure);
     }
     return failure;
@@ -200,6 +232,7 @@ class Runner {
       Status polled = Poll(job, seen);
       if (!polled.ok() && stop_.demands()) return absl::CancelledError("stopped");
       if (absl::IsInvalidArgument(polled)) return polled;
+      if (polled.ok()) HS_RETURN_IF_ERROR(FollowEngine(job));
       if (polled.ok() && seen < job.history_size()) {
         stop_.Await(absl::ZeroDuration());
         continue;
@@ -222,6 +255,8 @@ class Runner {
     seen = page.events().empty() ? job.history_size() : page.events().rbegin()->index();
     v1::WatchJobResponse update;
     *update.mutable_job() = job;
+    // The job waits for workers of another engine, which FollowEngine is about to start.
+    if (!job.engine().empty() && job.engine() != engine_) update.mutable_job()->clear_reason();
     update.mutable_events()->Swap(page.mutable_events());
     follower_.Show(update);
     return OkStatus();
@@ -232,6 +267,8 @@ class Runner {
   LocalCluster& cluster_;
   Connection connection_;
   Follower follower_;
+  std::string engine_;  // That the workers have.
+  int restarts_ = 0;
   StopRequest stop_;
   bool stop_announced_ = false;
   std::optional<bool> sent_skip_checkpoint_;  // Of the last cancellation that was accepted.
@@ -250,6 +287,9 @@ Status RunLocally(const RunOptions& options, bool json) {
     HS_ASSIGN_OR_RETURN(spec, CheckSpec(options, std::move(file)));
   }
   if (options.folder.empty()) return Invalid("--dir is empty");
+  if (!spec && options.worker.trusts_remote_code)
+    return Invalid("--trust-remote-code is for a job file; a script decides that itself");
+  if (spec) HS_RETURN_IF_ERROR(DownloadModels(*spec));
   CatchStopSignals();
   HS_ASSIGN_OR_RETURN(const std::unique_ptr<LocalCluster> cluster,
                       LocalCluster::Start(options.folder));

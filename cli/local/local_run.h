@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "common/status.h"
+#include "cli/local/local_engine.h"
 
 namespace halfstep::cli {
 
@@ -17,9 +17,8 @@ struct RunOptions {
   std::vector<std::string> overrides;
   std::string folder;
   int workers = 1;
-  int threads = 0;  // For each worker; 0 for an equal share of the cores.
+  WorkerOptions worker;
   std::optional<int64_t> from_step;
-  std::string device = "auto";
 };
 
 // Prints the job's progress, or with `json` its events. Returns kCancelled if a signal stopped it.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cli/local/local_cluster.h"
+#include "cli/local/local_engine.h"
 #include "cli/local/script_workers.h"
 #include "cli/rpc/connection.h"
 #include "common/spec/job_file.h"
@@ -19,8 +20,7 @@ struct ProbeOptions {
   std::vector<std::string> script_arguments;
   std::vector<std::string> overrides;
   std::string checkpoint;
-  std::string device = "auto";  // For a worker on this machine.
-  int threads = 0;              // For a worker on this machine; 0 for all cores.
+  WorkerOptions worker;  // For a worker on this machine.
 };
 
 // Runs probes on a cluster's worker, or on a local worker that is started when first needed.
@@ -38,19 +38,28 @@ class Prober {
   // Returns the part that is the same for any probe, from the pretrained model that the options
   // name.
   StatusOr<v1::Probe> PrepareForModel();
-  // Runs `probe` to its end, and prints any slow paths that the worker reports.
-  StatusOr<v1::ProbeResult> Run(const v1::Probe& probe);
+  // Returns the part that is the same for any probe, for the trained model of the cluster's `job`.
+  StatusOr<v1::Probe> PrepareForJob(const v1::Job& job);
+  // Runs `probe` to its end, on the native engine if that can do it, and prints any slow paths that
+  // the worker reports.
+  StatusOr<v1::ProbeResult> Run(v1::Probe probe);
 
  private:
   // The job's paths start beside `file`.
   StatusOr<v1::Probe> ProbeOf(const Path& file, StatusOr<JobFile> job);
-  // Returns the job that a script describes, or nothing for a native worker.
-  StatusOr<std::string> StartLocally();
+  StatusOr<v1::ProbeResult> RunOn(const EngineChoice& choice, const v1::Probe& probe);
+  // Returns the job that a script describes, or nothing for a worker that is started with `flags`.
+  StatusOr<std::string> StartLocally(const std::vector<std::string>& flags = {});
 
   ProbeOptions options_;
+  std::optional<EngineChoice> after_refusal_;  // Set once the native engine has declined the job.
+  std::string local_engine_;                   // Of the worker on this machine.
   std::unique_ptr<LocalCluster> local_;
   std::unique_ptr<ScriptWorkers> script_;
   std::optional<Connection> connection_;
 };
+
+// Puts the finished model `pretrained` in place of the model that the job `spec` trains.
+void UseTrainedModel(const std::string& pretrained, v1::JobSpec& spec);
 
 }  // namespace halfstep::cli

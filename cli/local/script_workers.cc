@@ -9,9 +9,9 @@
 #include <ranges>
 #include <utility>
 
-#include "cli/local/script_command.h"
 #include "common/host.h"
 #include "common/json_text.h"
+#include "common/process/python.h"
 #include "common/process/signals.h"
 #include "common/spec/json.h"
 #include "common/spec/spec.h"
@@ -58,7 +58,7 @@ StatusOr<Process> ScriptWorkers::Launch(size_t index) {
   HS_ASSIGN_OR_RETURN(const Path python, FindPython());
   HS_ASSIGN_OR_RETURN(
       std::vector<std::string> variables,
-      ScriptEnvironment(options_.device, options_.threads, static_cast<int>(index)));
+      PythonEnvironment(options_.device, options_.threads, static_cast<int>(index)));
   variables.push_back("HALFSTEP_LAUNCH=" + Mail(worker.name + ".launch").string());
   std::vector<std::string> arguments = {"--", options_.script};
   arguments.insert(arguments.end(), options_.arguments.begin(), options_.arguments.end());

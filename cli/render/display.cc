@@ -37,23 +37,6 @@ std::string StepText(const v1::Job& job) {
   return fmt::format("{}/{}", job.progress().step(), total > 0 ? std::to_string(total) : "?");
 }
 
-std::string ValidationText(const v1::ValidationEvent& validation) {
-  std::string text = fmt::format("loss {:.4f}", validation.loss());
-  // A script has only the metrics that it names.
-  if (!std::isnan(validation.perplexity()))
-    text += fmt::format(", perplexity {:.4g}, accuracy {:.1f}%", validation.perplexity(),
-                        100 * validation.accuracy());
-  for (const auto& [name, value] :
-       std::map<std::string, double>(validation.metrics().begin(), validation.metrics().end()))
-    text += fmt::format(", {} {:.4g}", name, value);
-  if (validation.has_bleu())
-    text += fmt::format(", BLEU {:.2f} ({:.2f} on subwords)", validation.bleu(),
-                        validation.subword_bleu());
-  if (validation.has_averaged())
-    text += fmt::format(", for the mean of {} checkpoints", validation.averaged());
-  return validation.stops() ? text + "; validate.patience has run out" : text;
-}
-
 std::string SampleText(const v1::SampleEvent& sample) {
   std::string text = fmt::format("step {}: sample", sample.step());
   for (const v1::Answer& answer : sample.answers()) {
@@ -188,17 +171,17 @@ std::string JobTable(const v1::ListJobsResponse& jobs) {
 }
 
 std::string WorkerTable(const v1::ListWorkersResponse& workers) {
-  std::vector<Row> rows = {{"NAME", "DEVICE", "VERSION", "JOB", "STATE", "NODE"}};
+  std::vector<Row> rows = {{"NAME", "DEVICE", "VERSION", "JOB", "STATE", "NODE", "ENGINE"}};
   for (const v1::Worker& worker : workers.workers()) {
     rows.push_back({worker.name(), fmt::format("{} ({})", worker.device_kind(), worker.device()),
                     worker.version(), worker.job_id().empty() ? "-" : worker.job_id(),
                     worker.draining()   ? "draining"
                     : worker.cordoned() ? "cordoned"
                                         : "ready",
-                    worker.node()});
+                    worker.node(), worker.has_script_folder() ? "script" : worker.engine()});
   }
   for (const std::string& name : workers.absent_cordoned())
-    rows.push_back({name, "-", "-", "-", "cordoned, not connected", "-"});
+    rows.push_back({name, "-", "-", "-", "cordoned, not connected", "-", "-"});
   return Table(std::move(rows));
 }
 
@@ -209,6 +192,11 @@ std::string JobStatus(const v1::Job& job) {
       {"state:", StateText(job) + (job.reason().empty() ? "" : ": " + job.reason())},
       {"progress:", ProgressText(job)}};
   if (!job.activity().empty()) rows.push_back({"activity:", job.activity()});
+  if (!job.engine_reason().empty())
+    rows.push_back({"engine:", fmt::format("{}, because {}",
+                                           job.engine().empty() ? "not chosen" : job.engine(),
+                                           job.engine_reason())});
+  if (progress.has_task()) rows.push_back({"task:", progress.task()});
   if (progress.has_validation()) {
     rows.push_back(
         {"validation:", fmt::format("{} at step {}", ValidationText(progress.validation()),
@@ -231,6 +219,33 @@ std::string JobStatus(const v1::Job& job) {
   rows.push_back({"folder:", job.folder()});
   rows.push_back({"submitted:", LocalTime(job.submit_time())});
   return Table(std::move(rows)) + "resolved job:\n" + Yaml(ToJson(job.spec()), "  ");
+}
+
+std::string ValidationText(const v1::ValidationEvent& validation) {
+  std::string text = fmt::format("loss {:.4f}", validation.loss());
+  // A script or a task with a loss of its own has only the metrics that it names.
+  if (!std::isnan(validation.perplexity()))
+    text += fmt::format(", perplexity {:.4g}, accuracy {:.1f}%", validation.perplexity(),
+                        100 * validation.accuracy());
+  for (const auto& [name, value] :
+       std::map<std::string, double>(validation.metrics().begin(), validation.metrics().end()))
+    text += fmt::format(", {} {:.4g}", name, value);
+  if (validation.has_bleu())
+    text += fmt::format(", BLEU {:.2f} ({:.2f} on subwords)", validation.bleu(),
+                        validation.subword_bleu());
+  if (validation.has_averaged())
+    text += fmt::format(", for the mean of {} checkpoints", validation.averaged());
+  return validation.stops() ? text + "; validate.patience has run out" : text;
+}
+
+std::string DataSummaryText(const v1::ProbeResult& result) {
+  const v1::DataSummary& data = result.data();
+  std::string text =
+      fmt::format("{}: {} of up to {} tokens; {} cut, {} left out\n", Printable(data.task()),
+                  Count(data.samples(), "sample"), result.spec().data().sequence_length(),
+                  data.cut(), data.left_out());
+  for (const std::string& note : data.notes()) text += "warning: " + Printable(note) + "\n";
+  return text;
 }
 
 std::string PrecisionText(const v1::AttemptEvent& attempt) {
@@ -271,6 +286,9 @@ std::string ProgressText(const v1::Job& job) {
   if (progress.has_tokens_per_second())
     text += fmt::format("  {} {}/s", Thousands(progress.tokens_per_second()),
                         job.spec().has_script() ? "targets" : "tokens");
+  if (progress.has_targets_per_second() &&
+      progress.targets_per_second() != progress.tokens_per_second())
+    text += fmt::format(" ({} predicted)", Thousands(progress.targets_per_second()));
   if (progress.has_seconds_left())
     text += fmt::format("  {} left", FormatSeconds(progress.seconds_left()));
   return text;

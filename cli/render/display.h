@@ -49,4 +49,9 @@ std::string ProgressText(const v1::Job& job);
 // Describes what a probe ran on, as in "tale on cpu, with its own data".
 std::string ProbeHeading(const v1::ProbeResult& result);
 
+// Describes the loss and the metrics of `validation`, on one line.
+std::string ValidationText(const v1::ValidationEvent& validation);
+// Describes the data of a preview or a preparation, with a line for each warning.
+std::string DataSummaryText(const v1::ProbeResult& result);
+
 }  // namespace halfstep::cli

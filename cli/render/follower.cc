@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "cli/render/display.h"
+#include "common/spec/engines.h"
 #include "common/spec/json.h"
 #include "common/text.h"
 
@@ -56,6 +57,8 @@ void Follower::Show(const v1::WatchJobResponse& update) {
   std::string reason = job.state() == v1::JOB_STATE_QUEUED || job.state() == v1::JOB_STATE_STARTING
                            ? job.reason()
                            : "";
+  if (job.state() == v1::JOB_STATE_QUEUED && !reason.empty() && job.engine() == kTransformersEngine)
+    reason += "; it needs that engine because " + job.engine_reason();
   if (job.state() == v1::JOB_STATE_PAUSED)
     reason = fmt::format("paused; `halfstep resume {}` goes on", job.id());
   if (std::exchange(last_reason_, reason) != reason && !reason.empty() && !json_)

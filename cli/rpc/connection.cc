@@ -69,8 +69,8 @@ StatusOr<v1::Job> Connection::Checkpoint(const std::string& job) {
   return JobOf(channel_->Call(&Service::CheckpointJob, About<v1::CheckpointJobRequest>(job)));
 }
 
-StatusOr<v1::Job> Connection::Export(const std::string& job) {
-  return JobOf(channel_->Call(&Service::ExportJob, About<v1::ExportJobRequest>(job)));
+StatusOr<v1::Job> Connection::Export(const v1::ExportJobRequest& request) {
+  return JobOf(channel_->Call(&Service::ExportJob, request));
 }
 
 StatusOr<v1::Job> Connection::Delete(const std::string& job) {

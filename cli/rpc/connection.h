@@ -46,7 +46,7 @@ class Connection {
   // Asks `job` to write a checkpoint.
   StatusOr<v1::Job> Checkpoint(const std::string& job);
   // Asks `job` to write its model.
-  StatusOr<v1::Job> Export(const std::string& job);
+  StatusOr<v1::Job> Export(const v1::ExportJobRequest& request);
   // Forgets `job`, which has ended, and waits until its files are removed.
   StatusOr<v1::Job> Delete(const std::string& job);
   // Asks `job` to change its settings by `amendment`.

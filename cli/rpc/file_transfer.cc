@@ -69,9 +69,9 @@ StatusOr<Json> TransferFiles(RemoteVolume& volume, const std::vector<FileTransfe
   return Json{{"files", items.size()}, {"bytes", total}, {"transferred_bytes", moved}};
 }
 
-Status DownloadModel(Connection& connection, const v1::Job& job, const std::string& to) {
+Status DownloadModel(Connection& connection, const Path& from, const std::string& to) {
   RemoteVolume volume(connection);
-  const std::string model = (Path(job.folder()) / "model").lexically_normal();
+  const std::string model = from.lexically_normal();
   HS_ASSIGN_OR_RETURN(const std::vector<v1::FileInfo> files,
                       volume.List(model, /*recursive=*/false));
   std::vector<FileTransfer> items;

@@ -28,8 +28,8 @@ struct FileTransfer {
 StatusOr<Json> TransferFiles(RemoteVolume& volume, const std::vector<FileTransfer>& items,
                              bool upload);
 
-// Downloads the exported model of `job` into the folder `to`. Files there that Halfstep did not
-// write are renamed rather than replaced.
-Status DownloadModel(Connection& connection, const v1::Job& job, const std::string& to);
+// Copies the exported model or adapter in the volume's folder `from` into the local folder `to`.
+// A file there that is in the way, and is not Halfstep's weights, is renamed.
+Status DownloadModel(Connection& connection, const Path& from, const std::string& to);
 
 }  // namespace halfstep::cli

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <limits>
 
+#include "common/spec/protocol.h"
 #include "common/spec/words.h"
 
 namespace halfstep {
@@ -95,6 +96,8 @@ AttemptMetrics::AttemptMetrics(SeriesSet& series, const std::string& prefix)
                                      "The last applied step's gradient norm, before clipping.")),
       learning_rate_(series.AddGauge(prefix + "learning_rate", "The last applied step's rate.")),
       tokens_(series.AddCounter(prefix + "tokens_total", "Target tokens in applied steps.")),
+      processed_tokens_(series.AddCounter(prefix + "processed_tokens_total",
+                                          "Tokens that the model read in applied steps.")),
       step_seconds_(
           series.AddSeconds(prefix + "step_seconds", "An attempt's time from plan to verdict.")),
       barrier_seconds_(series.AddSeconds(prefix + "barrier_seconds",
@@ -119,6 +122,7 @@ void AttemptMetrics::Observe(const v1::AttemptEvent& attempt) {
   gradient_norm_.Set(attempt.grad_norm());
   learning_rate_.Set(attempt.lr());
   tokens_.Increment(static_cast<double>(attempt.tokens()));
+  processed_tokens_.Increment(static_cast<double>(ProcessedTokens(attempt)));
 }
 
 }  // namespace halfstep

@@ -86,6 +86,7 @@ class AttemptMetrics {
   prometheus::Gauge& gradient_norm_;
   prometheus::Gauge& learning_rate_;
   prometheus::Counter& tokens_;
+  prometheus::Counter& processed_tokens_;
   prometheus::Histogram& step_seconds_;
   prometheus::Histogram& barrier_seconds_;
   std::map<v1::Verdict, prometheus::Counter*> attempts_;

@@ -33,7 +33,23 @@ std::vector<std::string> WithInherited(const std::vector<std::string>& variables
   return all;
 }
 
+void UnblockSignals() {
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+}
+
 }  // namespace
+
+Status ReplaceProcess(const Path& program, const std::vector<std::string>& arguments,
+                      const std::vector<std::string>& variables) {
+  std::vector<std::string> words = {program};
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  std::vector<std::string> environment = WithInherited(variables);
+  UnblockSignals();
+  execve(program.c_str(), PointersTo(words).data(), PointersTo(environment).data());
+  return ErrnoError(fmt::format("cannot run {}", program.string()));
+}
 
 StatusOr<Path> SiblingProgram(const std::string& name) {
   HS_ASSIGN_OR_RETURN(const Path self, RealPath("/proc/self/exe"));
@@ -64,9 +80,7 @@ StatusOr<Process> Process::Start(const Path& program, const std::vector<std::str
   if (output) dup2(output->descriptor(), STDOUT_FILENO);
   if (output) dup2(output->descriptor(), STDERR_FILENO);
   if (environment.is_foreign) {
-    sigset_t none;
-    sigemptyset(&none);
-    sigprocmask(SIG_SETMASK, &none, nullptr);
+    UnblockSignals();
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
   }
   if (getppid() == parent) execve(pointers.front(), pointers.data(), variable_pointers.data());
@@ -90,6 +104,12 @@ void Process::Stop() {
   while (!Poll()) {
     if (absl::Now() > deadline) kill(pid_, SIGKILL);
     absl::SleepFor(absl::Milliseconds(2));
+  }
+}
+
+int Process::Wait() {
+  for (;; absl::SleepFor(absl::Milliseconds(2))) {
+    if (const std::optional<int> ended = Poll()) return *ended;
   }
 }
 

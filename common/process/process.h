@@ -23,6 +23,11 @@ struct ProcessEnvironment {
   bool is_foreign = false;
 };
 
+// Runs `program`, which is not one of Halfstep's, in place of this process. `variables` are added
+// to the environment. Returns only if that fails.
+Status ReplaceProcess(const Path& program, const std::vector<std::string>& arguments,
+                      const std::vector<std::string>& variables);
+
 // A child process that cannot outlive this object, nor this process, however that ends. The child
 // has a process group of its own, so a Ctrl-C at the terminal reaches only the parent. Use it only
 // from the main thread.
@@ -40,6 +45,8 @@ class Process {
   pid_t pid() const { return pid_; }
   // Returns the child's wait status once the child has exited, without blocking.
   std::optional<int> Poll();
+  // Waits for the child to exit, and returns its wait status.
+  int Wait();
   // Sends the signal `number` to the child, unless the child has exited.
   void Signal(int number);
   // Asks the child to stop, kills the child if it has not within five seconds, and waits for it.

@@ -69,6 +69,12 @@ void ClearDependentKeys(const v1::JobSpec& set, v1::JobSpec& spec) {
     spec.mutable_batch()->clear_size();
     spec.mutable_batch()->clear_micro_size();
   }
+  if (set.schedule().has_warmup_ratio()) spec.mutable_schedule()->clear_warmup_steps();
+  if (set.schedule().has_warmup_steps()) spec.mutable_schedule()->clear_warmup_ratio();
+  const v1::ModelSpec& model = set.model();
+  if ((model.has_pretrained() && model.pretrained() != spec.model().pretrained()) ||
+      (model.has_revision() && model.revision() != spec.model().revision()))
+    spec.mutable_model()->clear_commit();
   if (set.has_steps()) spec.clear_epochs();
   if (set.has_epochs()) spec.clear_steps();
 }

@@ -23,6 +23,12 @@ struct ChangeRule {
 // The first rule that fits a key holds. A key that has none needs nothing.
 constexpr std::array kChangeRules = {
     ChangeRule{"model.recompute", ChangeNeeds::kNothing},
+    // A job file leaves it out, and so do the checkpoints of earlier releases.
+    ChangeRule{"model.commit", ChangeNeeds::kResume,
+               [](const v1::JobSpec& before, const v1::JobSpec& after) {
+                 return !before.model().has_commit() || !after.model().has_commit();
+               }},
+    ChangeRule{"model.lora.dropout", ChangeNeeds::kNothing},
     ChangeRule{"model.", ChangeNeeds::kNewModel},
     // These decide which tensors a checkpoint holds, or which samples its cursor has passed.
     ChangeRule{"seed", ChangeNeeds::kRestart},
@@ -42,6 +48,7 @@ constexpr std::array kChangeRules = {
         "batch.size", ChangeNeeds::kRestart,
         [](const v1::JobSpec& /*before*/, const v1::JobSpec& after) { return after.has_epochs(); }},
     // These can be refused only by a worker. Data is checked by its content, so files may move.
+    ChangeRule{"engine", ChangeNeeds::kResume}, ChangeRule{"task", ChangeNeeds::kResume},
     ChangeRule{"data.", ChangeNeeds::kResume}, ChangeRule{"batch.size", ChangeNeeds::kResume},
     ChangeRule{"batch.tokens", ChangeNeeds::kResume}, ChangeRule{"name", ChangeNeeds::kResume}};
 
@@ -95,6 +102,8 @@ StatusOr<v1::JobSpec> CarryOn(const v1::JobSpec& before, v1::JobSpec after, int6
   if (!after.data().has_sequence_length() && before.data().has_sequence_length()) {
     after.mutable_data()->set_sequence_length(before.data().sequence_length());
   }
+  if (!after.model().has_commit() && before.model().has_commit())
+    after.mutable_model()->set_commit(before.model().commit());
   if (!after.batch().has_micro_size() && before.batch().has_micro_size() &&
       after.batch().size() == before.batch().size()) {
     after.mutable_batch()->set_micro_size(before.batch().micro_size());

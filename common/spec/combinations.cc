@@ -18,6 +18,17 @@ bool Retries(const v1::JobSpec& spec) { return spec.loss_scale().on_overflow() =
 constexpr std::array kConflicts = {
     Conflict{[](const v1::JobSpec& spec) { return spec.has_steps() && spec.has_epochs(); },
              "steps and epochs both say how long to train; remove one"},
+    Conflict{
+        [](const v1::JobSpec& spec) {
+          return spec.schedule().warmup_steps() > 0 && spec.schedule().has_warmup_ratio();
+        },
+        "schedule.warmup_steps and schedule.warmup_ratio both say how long to warm up; remove one"},
+    Conflict{[](const v1::JobSpec& spec) {
+               return spec.has_steps() && spec.schedule().has_decay_steps() &&
+                      WarmupSteps(spec, spec.steps()) + spec.schedule().decay_steps() >
+                          spec.steps();
+             },
+             "the warm-up and schedule.decay_steps come to more than `steps`; shorten one"},
     Conflict{[](const v1::JobSpec& spec) {
                return spec.data().has_valid_fraction() && !spec.data().valid().empty();
              },
@@ -109,9 +120,9 @@ std::vector<IdleKey> FindIdleKeys(const v1::JobSpec& spec) {
   } else {
     note(spec.optimizer(), {"optimizer", "", "kind", kind}, {"momentum"});
   }
-  if (const std::string kind = chosen(spec.schedule().kind(), "constant"); kind == "constant") {
-    note(spec.schedule(), {"schedule", "", "kind", kind}, {"min_lr"});
-  }
+  const std::string schedule = chosen(spec.schedule().kind(), "constant");
+  if (schedule == "constant") note(spec.schedule(), {"schedule", "", "kind", schedule}, {"min_lr"});
+  if (schedule != "wsd") note(spec.schedule(), {"schedule", "", "kind", schedule}, {"decay_steps"});
   const std::string recipe = chosen(spec.precision().recipe(), "fp16");
   if (recipe != kFp32Recipe.name && spec.precision().tf32())
     note(spec.precision(), {"precision", "", "recipe", recipe}, {"tf32"});

@@ -1,5 +1,7 @@
 #include "common/spec/inputs.h"
 
+#include <absl/strings/str_split.h>
+
 #include <algorithm>
 
 #include "common/spec/section.h"
@@ -18,6 +20,44 @@ auto PathLists(v1::DataSpec& data) {
                     std::pair("valid_targets", data.mutable_valid_targets())};
 }
 
+// Whether data.chat_template is a file, and not a template's name or its own text.
+bool IsTemplateFile(const std::string& value) {
+  return Lowercase(value) != "chatml" && Lowercase(value) != "plain" &&
+         value.find("{%") == std::string::npos && value.find("{{") == std::string::npos;
+}
+
+void ResolveRevision(const v1::ModelSpec& model, Section& section) {
+  if ((model.has_revision() || model.has_commit()) && !IsHubName(model.pretrained()))
+    section.Refuse("revision", "is for a model.pretrained that is a name on the hub; remove it");
+  for (const std::string& part : std::vector<std::string>(absl::StrSplit(model.revision(), '/'))) {
+    if (model.has_revision() && !IsHubName(part))
+      section.Refuse("revision", "is \"{}\", which is no branch, tag or commit", model.revision());
+  }
+  if (model.has_commit() && !IsHubName(model.commit()))
+    section.Refuse("commit", "is \"{}\", which is no commit", model.commit());
+}
+
+void ResolveAdapters(v1::ModelSpec& model, Status& status) {
+  Section section(&model, "model.", status);
+  if (model.has_quantize()) section.Choice("quantize", {"nf4", "fp4"});
+  if (model.has_quantize() && !(model.has_pretrained() && HasAdapters(model)))
+    section.Refuse("quantize", "freezes a model.pretrained, so it needs that and model.lora");
+  if (model.has_adapter() && (!model.has_pretrained() || !model.layers().empty()))
+    section.Refuse("adapter", "needs the whole model that it was made for, as model.pretrained");
+  if (!model.has_lora()) return;
+  const v1::LoraSpec& given = model.lora();
+  Section lora(model.mutable_lora(), "model.lora.", status);
+  lora.Number("dropout", std::nullopt, kFraction);
+  if (model.has_adapter()) {
+    if (given.has_rank() || given.has_alpha() || !given.targets().empty())
+      section.Refuse("adapter", "has a rank, an alpha and targets; remove those of model.lora");
+    return;
+  }
+  lora.Number("rank", 8, {1, 4096});
+  lora.Number("alpha", 2.0 * model.lora().rank(), {0, 1e6, true});
+  lora.Globs("targets");
+}
+
 }  // namespace
 
 void ResolveModel(v1::JobSpec& spec, Status& status) {
@@ -32,11 +72,8 @@ void ResolveModel(v1::JobSpec& spec, Status& status) {
   if (model.layers_size() > kMaxBlocks ||
       (!model.layers().empty() && std::ranges::min(model.layers()) < 0))
     section.Refuse("layers", "must list up to {} blocks, counted from 0", kMaxBlocks);
-  if (!model.has_lora()) return;
-  Section lora(model.mutable_lora(), "model.lora.", status);
-  lora.Number("rank", 8, {1, 4096});
-  lora.Number("alpha", 2.0 * model.lora().rank(), {0, 1e6, true});
-  lora.Globs("targets");
+  ResolveRevision(model, section);
+  ResolveAdapters(model, status);
 }
 
 void ResolveData(v1::JobSpec& spec, Status& status) {
@@ -58,7 +95,14 @@ void ResolveData(v1::JobSpec& spec, Status& status) {
   section.Number("sequence_length", std::nullopt, {1, kLongestSequence});
   section.Number("valid_fraction", std::nullopt, {0, 1, true, true});
   if (data.has_format())
-    section.Choice("format", {"text", "jsonl", "tokens", "uint16", "uint32", "uint64"});
+    section.Choice("format",
+                   {"text", "jsonl", "csv", "tsv", "tokens", "uint16", "uint32", "uint64"});
+  if (!data.weights().empty() && data.weights_size() != data.train_size())
+    section.Refuse("weights", "lists {}, but data.train lists {}; give one for each",
+                   data.weights_size(), data.train_size());
+  if (!std::ranges::all_of(data.weights(),
+                           [](double weight) { return weight > 0 && weight <= 1e12; }))
+    section.Refuse("weights", "must each be above 0; to leave a source out, remove it");
 }
 
 void ResolveSample(v1::SampleSpec& sample, const std::string& prefix, int max_prompts,
@@ -80,7 +124,12 @@ void ForEachPath(v1::JobSpec& spec,
                  absl::FunctionRef<void(const std::string& key, std::string& path)> visit) {
   if (spec.model().has_pretrained())
     visit("model.pretrained", *spec.mutable_model()->mutable_pretrained());
+  if (spec.model().has_adapter()) visit("model.adapter", *spec.mutable_model()->mutable_adapter());
+  if (spec.model().has_generator())
+    visit("model.generator", *spec.mutable_model()->mutable_generator());
   v1::DataSpec& data = *spec.mutable_data();
+  if (data.has_chat_template() && IsTemplateFile(data.chat_template()))
+    visit("data.chat_template", *data.mutable_chat_template());
   if (!data.tokenizer().empty() && Lowercase(data.tokenizer()) != kByteTokenizer)
     visit("data.tokenizer", *data.mutable_tokenizer());
   for (const auto& [key, paths] : PathLists(data)) {
@@ -102,6 +151,22 @@ bool IsHubName(std::string_view name) {
   return !name.empty() && std::isalnum(static_cast<unsigned char>(name.front())) != 0 &&
          name.back() != '/' && std::ranges::all_of(name, is_allowed) &&
          std::ranges::count(name, '/') <= 1 && name.find("..") == std::string_view::npos;
+}
+
+bool IsUrl(std::string_view source) {
+  const size_t end = source.find("://");
+  return end != std::string_view::npos && source.find('/') > end && !source.starts_with("hf://");
+}
+
+bool NamesRemoteData(std::string_view source, const std::filesystem::path& folder) {
+  if (IsUrl(source) || source.starts_with("hf://")) return true;
+  const std::filesystem::path name = source.substr(0, source.find_first_of(":@"));
+  // A name on the hub may end in a version, such as "-v0.1", but not in a file's extension.
+  const std::string extension = name.extension();
+  std::error_code error;
+  return IsHubName(name.string()) && name.has_parent_path() &&
+         (extension.size() < 2 || std::isdigit(static_cast<unsigned char>(extension[1])) != 0) &&
+         !std::filesystem::exists(folder / name.parent_path(), error);
 }
 
 }  // namespace halfstep

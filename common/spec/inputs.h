@@ -3,6 +3,7 @@
 
 #include <absl/functional/function_ref.h>
 
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -15,7 +16,14 @@ namespace halfstep {
 inline constexpr std::string_view kByteTokenizer = "bytes";
 // What clients put before a path on the cluster's volume.
 inline constexpr std::string_view kVolumePrefix = "volume:";
+// The value of model.lora.targets, as PEFT has it, for every linear layer but the logits'.
+inline constexpr std::string_view kAllLinear = "all-linear";
 inline constexpr int kDefaultBeamSize = 5;
+
+// Returns whether a job trains LoRA adapters.
+inline bool HasAdapters(const v1::ModelSpec& model) {
+  return model.has_lora() || model.has_adapter();
+}
 
 // Checks the `model` keys of `spec` and fills in their defaults. Keeps the first error in `status`.
 void ResolveModel(v1::JobSpec& spec, Status& status);
@@ -36,5 +44,10 @@ std::vector<std::string> DataPaths(v1::JobSpec spec);
 // Returns whether `name` could be a model on the Hugging Face hub, as "gpt2" or "owner/model"
 // could.
 bool IsHubName(std::string_view name);
+// Returns whether `source` is a URL, other than the hub's own hf://.
+bool IsUrl(std::string_view source);
+// Returns whether `source`, an entry of data.train, is a URL or a data set on the hub and not a
+// path from `folder`. python/halfstep/stock/data/locations.py has the same rule.
+bool NamesRemoteData(std::string_view source, const std::filesystem::path& folder);
 
 }  // namespace halfstep

@@ -77,11 +77,14 @@ void DropSuperseded(YamlNode& root, const v1::JobSpec& spec, std::vector<std::st
     notes.push_back(fmt::format("the file's {}.{} is left out, since {} does not use it",
                                 idle.section, idle.key, idle.choice));
   }
-  if (!spec.has_steps() || !spec.has_epochs()) return;
-  YamlNode& steps = *Reach(root, {"steps"});
-  YamlNode& epochs = *Reach(root, {"epochs"});
-  if ((steps.line == 0) != (epochs.line == 0))
-    (steps.line == 0 ? epochs : steps).kind = Kind::kNull;
+  const auto keep_override = [](YamlNode& one, YamlNode& other) {
+    if ((one.line == 0) != (other.line == 0)) (one.line == 0 ? other : one).kind = Kind::kNull;
+  };
+  if (spec.has_steps() && spec.has_epochs())
+    keep_override(*Reach(root, {"steps"}), *Reach(root, {"epochs"}));
+  if (spec.schedule().has_warmup_steps() && spec.schedule().has_warmup_ratio())
+    keep_override(*Reach(root, {"schedule", "warmup_steps"}),
+                  *Reach(root, {"schedule", "warmup_ratio"}));
 }
 
 // `node` has passed as a message of this type, or is a model's config if that is null.
@@ -184,9 +187,10 @@ Status AnchorPaths(const Path& file, v1::JobSpec& spec) {
   HS_ASSIGN_OR_RETURN(const Path folder, RealPath(in_folder ? file.parent_path() / "." : "."));
   ForEachPath(spec, [&](const std::string& key, std::string& path) {
     const Path whole = folder / path;
-    const bool names_model = key == "model.pretrained" || key == "data.tokenizer";
-    if (names_model && IsHubName(path) && !path.ends_with(".json") &&
-        !std::filesystem::exists(whole, error))
+    const bool names_model = key.starts_with("model.") || key == "data.tokenizer";
+    if (names_model
+            ? IsHubName(path) && !path.ends_with(".json") && !std::filesystem::exists(whole, error)
+            : NamesRemoteData(path, folder))
       return;
     // The folder is resolved, so that the job compares equal from any working directory.
     const Path parent = std::filesystem::weakly_canonical(whole.parent_path(), error);

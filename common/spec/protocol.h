@@ -11,7 +11,7 @@ namespace halfstep {
 
 // A coordinator takes only workers that speak this version. Raise it with any change to the
 // messages that the other end could misread.
-inline constexpr int kProtocolVersion = 4;
+inline constexpr int kProtocolVersion = 5;
 
 // The most samples that a Fault, or a line of the history, names as involved.
 inline constexpr int kMaxSamplesInvolved = 16;
@@ -30,6 +30,11 @@ inline void AddToSum(worker::v1::Scores& scores, const std::string& name, double
   sum.set_name(name);
   sum.set_value(sum.value() + value);
   sum.set_weighted(weighted);
+}
+
+// The tokens that the model read in `attempt`. Of a script only the targets are known.
+inline int64_t ProcessedTokens(const v1::AttemptEvent& attempt) {
+  return attempt.has_processed_tokens() ? attempt.processed_tokens() : attempt.tokens();
 }
 
 // Whether a generation of this many `ranks` is to report digests with `plan`. State leaves a

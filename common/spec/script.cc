@@ -15,6 +15,9 @@ constexpr const char* kNeedsWholeModel =
 
 // The first row that fits a key holds.
 constexpr std::array kRefusedKeys = {
+    RefusedKey{"engine", "the script is its own worker"},
+    RefusedKey{"task", "the script computes the loss"},
+    RefusedKey{"preference.", "the script computes the loss"},
     RefusedKey{"model.recompute", nullptr},
     RefusedKey{"model.", "the script makes the model"},
     RefusedKey{"data.", "the script makes the data sets"},
@@ -60,8 +63,9 @@ void ResolveScript(v1::JobSpec& spec, Status& status) {
             "precision.recipe fp16_lean is not for a script, whose optimizer updates FP32 masters; "
             "use fp16");
   const std::string schedule = Lowercase(spec.schedule().kind());
-  refuse_if(script.has_scheduler() && (spec.schedule().warmup_steps() > 0 ||
-                                       (!schedule.empty() && schedule != "constant")),
+  refuse_if(script.has_scheduler() &&
+                (spec.schedule().warmup_steps() > 0 || spec.schedule().warmup_ratio() > 0 ||
+                 (!schedule.empty() && schedule != "constant")),
             "schedule has no effect, since the script has a scheduler of its own; remove one");
   refuse_if(script.is_endless() && (spec.has_epochs() || spec.validate().has_per_epoch() ||
                                     spec.checkpoint().has_per_epoch()),

@@ -3,10 +3,12 @@
 #include <absl/strings/str_split.h>
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "common/arithmetic.h"
 #include "common/spec/combinations.h"
+#include "common/spec/engines.h"
 #include "common/spec/policies.h"
 #include "common/spec/script.h"
 #include "common/spec/section.h"
@@ -83,8 +85,10 @@ void ResolveOptimizer(v1::OptimizerSpec& optimizer, Status& status) {
 
 void ResolveSchedule(v1::ScheduleSpec& schedule, double peak, Status& status) {
   Section section(&schedule, "schedule.", status);
-  section.Choice("kind", {"constant", "linear", "cosine", "inverse_sqrt"});
+  section.Choice("kind", {"constant", "linear", "cosine", "inverse_sqrt", "wsd"});
   section.Number("warmup_steps", 0, {0, kMaxSteps});
+  section.Number("warmup_ratio", std::nullopt, {0, 1});
+  section.Number("decay_steps", std::nullopt, {1, kMaxSteps});
   if (schedule.kind() == "constant") return;
   section.Number("min_lr", 0, kNotNegative);
   if (schedule.min_lr() > peak) {
@@ -202,7 +206,7 @@ void ResolveOutputs(v1::JobSpec& spec, Status& status) {
   validate.Number("length_penalty", std::nullopt, {-10, 10});
   validate.Number("patience", std::nullopt, {1, 1e6});
   if (spec.validate().has_metric() && !spec.has_script())
-    validate.Choice("metric", {"loss", "bleu"});
+    validate.Choice("metric", {"loss", "accuracy", "f1", "bleu"});
   if (spec.validate().has_goal()) validate.Choice("goal", {"min", "max"});
   if (!spec.validate().has_goal() && !GoalByName(StoppingMetric(spec))) {
     validate.Refuse("goal",
@@ -234,7 +238,8 @@ StatusOr<v1::JobSpec> Resolve(v1::JobSpec spec, bool needs_data) {
   ResolveTop(spec, status);
   if (!spec.has_script()) {
     if (needs_data && spec.data().train().empty())
-      status.Update(Invalid("data.train is required: a list of text files"));
+      status.Update(Invalid("data.train is required: a list of files, or a data set on the hub"));
+    ResolveEngine(spec, status);
     ResolveData(spec, status);
     ResolveOptimizer(*spec.mutable_optimizer(), status);
   }
@@ -247,6 +252,7 @@ StatusOr<v1::JobSpec> Resolve(v1::JobSpec spec, bool needs_data) {
   ResolveDrills(spec, status);
   HS_RETURN_IF_ERROR(status);
   HS_RETURN_IF_ERROR(CheckCombinations(spec));
+  HS_RETURN_IF_ERROR(CheckEngineHasSettings(spec));
   return spec;
 }
 
@@ -266,6 +272,13 @@ bool StopsAtMinimum(const v1::JobSpec& spec) {
 
 bool SumsExactly(const v1::JobSpec& spec) {
   return FindRow(kWireFormats, spec.precision().reduce())->dtype == DType::kI64;
+}
+
+int64_t WarmupSteps(const v1::JobSpec& spec, int64_t total_steps) {
+  if (!spec.schedule().has_warmup_ratio()) return spec.schedule().warmup_steps();
+  // The allowance keeps 0.07 of 100 steps from rounding up to 8.
+  return static_cast<int64_t>(
+      std::ceil(spec.schedule().warmup_ratio() * static_cast<double>(total_steps) * (1 - 1e-14)));
 }
 
 int64_t SharesOfBatch(const v1::JobSpec& spec, int64_t workers) {

@@ -37,6 +37,9 @@ inline bool Validates(const v1::JobSpec& spec) {
          spec.script().has_valid_set();
 }
 
+// The steps of the warm-up, in a job that has `total_steps`.
+int64_t WarmupSteps(const v1::JobSpec& spec, int64_t total_steps);
+
 // How many micro-batches keep this many workers busy.
 int64_t SharesOfBatch(const v1::JobSpec& spec, int64_t workers);
 

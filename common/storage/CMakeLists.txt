@@ -1,3 +1,3 @@
 halfstep_library(halfstep_common_storage
-  SOURCES folder.cc model_files.cc
+  SOURCES folder.cc hub_cache.cc model_files.cc
   PUBLIC halfstep_common_spec)

@@ -16,6 +16,7 @@ struct JobFolder {
 
   Path history() const { return root / "history.jsonl"; }
   Path model() const { return root / "model"; }
+  Path adapter() const { return root / "adapter"; }
   Path tensorboard() const { return root / "tensorboard"; }
   Path hypotheses() const { return root / "hypotheses"; }
   // Returns the file for the translations of the validation data at `step`.
@@ -41,7 +42,8 @@ struct JobFolder {
 
   // Returns all the paths that the job writes. The folder may hold other things too.
   std::vector<Path> entries() const {
-    return {history(), model(), tensorboard(), hypotheses(), checkpoints(), staging(), trash()};
+    return {history(),    model(),       adapter(), tensorboard(),
+            hypotheses(), checkpoints(), staging(), trash()};
   }
 
   // Returns the step of the folder `name` in checkpoints(), or nullopt if `name` is not a
@@ -52,10 +54,10 @@ struct JobFolder {
 // The format that this release writes, and the newest that it reads.
 inline constexpr int kCheckpointFormatVersion = 3;
 // Versions that TrainingState records. Raise kDataRules with any change to the tokens that a file
-// gives or to a schedule's rates, and kModelRules with any change to the model that a pretrained
-// folder gives.
+// gives or to a schedule's rates, and kModelRules with any change to the model or the task that
+// a pretrained folder gives.
 inline constexpr int kDataRules = 1;
-inline constexpr int kModelRules = 1;
+inline constexpr int kModelRules = 2;
 
 // Returns whether a job could have come to `state`.
 bool IsSound(const store::v1::TrainingState& state);

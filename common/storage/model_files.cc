@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/checksum.h"
+#include "common/storage/folder.h"
 
 namespace halfstep {
 namespace {
@@ -36,10 +37,31 @@ std::vector<std::string> CompanionNames() {
   return names;
 }
 
+// Moves the files `names` from `staging` into `model`, in place of those that were `written`.
+Status ReplaceWritten(const Path& staging, const std::vector<std::string>& names, const Path& model,
+                      std::span<const v1::ExportedFile> written) {
+  for (const std::string& name : names) {
+    if (Exists(model / name) && !IsAsWritten(model / name, written) &&
+        ChecksumAt(model / name) != ChecksumAt(staging / name))
+      HS_RETURN_IF_ERROR(SetAside(model / name));
+  }
+  for (const v1::ExportedFile& file : written) {
+    const Path path = model / file.name();
+    if (std::ranges::count(names, file.name()) > 0 || !Exists(path)) continue;
+    HS_RETURN_IF_ERROR(IsAsWritten(path, written) ? RemoveTree(path) : SetAside(path));
+  }
+  return MoveFilesInto(staging, model);
+}
+
 }  // namespace
 
 bool HasWeights(const Path& model) {
   return std::ranges::any_of(kWeightsFiles, [&](const char* name) { return Exists(model / name); });
+}
+
+Path ModelIn(const Path& folder) {
+  const Path exported = JobFolder{folder}.model();
+  return !HasWeights(folder) && HasWeights(exported) ? exported : folder;
 }
 
 Status InstallModel(const Path& staging, const Path& model,
@@ -58,17 +80,16 @@ Status InstallModel(const Path& staging, const Path& model,
       HS_RETURN_IF_ERROR(SetAsideOtherModelsFiles(model, names));
     return MoveFilesInto(staging, model);
   }
-  for (const std::string& name : names) {
-    if (Exists(model / name) && !IsAsWritten(model / name, written) &&
-        ChecksumAt(model / name) != ChecksumAt(staging / name))
-      HS_RETURN_IF_ERROR(SetAside(model / name));
-  }
-  for (const v1::ExportedFile& file : written) {
-    const Path path = model / file.name();
-    if (std::ranges::count(names, file.name()) > 0 || !Exists(path)) continue;
-    HS_RETURN_IF_ERROR(IsAsWritten(path, written) ? RemoveTree(path) : SetAside(path));
-  }
-  return MoveFilesInto(staging, model);
+  return ReplaceWritten(staging, names, model, written);
+}
+
+Status InstallAdapter(const Path& staging, const Path& adapter,
+                      std::span<const v1::ExportedFile> written) {
+  const Path staged = staging / kStagedAdapter;
+  if (!Exists(staged)) return written.empty() ? OkStatus() : RemoveModel(adapter, written);
+  HS_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(staged));
+  HS_RETURN_IF_ERROR(ReplaceWritten(staged, names, adapter, written));
+  return RemoveTree(staged);
 }
 
 Status SetAsideOtherModelsFiles(const Path& model, std::span<const std::string> names) {

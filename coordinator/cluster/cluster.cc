@@ -26,13 +26,19 @@ void TakeBack(Context& context, WorkerId id, const worker::v1::RejoinInfo& kept,
               WorkerRegistry& workers) {
   const v1::Worker& worker = workers.workers().at(id);
   Job* job = jobs.FindById(kept.task().job_id());
+  const auto is_like = [&](const Member& member) {
+    return workers.workers().at(member.id).device_kind() == worker.device_kind() &&
+           member.engine == worker.engine();
+  };
   bool readmitted = false;
   if (job != nullptr && ScriptFolderOf(job->view()) == ScriptFolderOf(worker) &&
-      (job->parts().members().empty() ||
-       workers.workers().at(job->parts().members().front().id).device_kind() ==
-           worker.device_kind())) {
-    const Member member{
-        .id = id, .name = worker.name(), .node = worker.node(), .leaving = worker.cordoned()};
+      job->parts().engine.Accepts(worker.engine()) &&
+      (job->parts().members().empty() || is_like(job->parts().members().front()))) {
+    const Member member{.id = id,
+                        .name = worker.name(),
+                        .node = worker.node(),
+                        .leaving = worker.cordoned(),
+                        .engine = worker.engine()};
     job->HandleIf(context, [&](Transaction& tx) { return readmitted = Readmit(tx, member, kept); });
   }
   if (readmitted) {
@@ -147,7 +153,7 @@ StatusOr<v1::ExportJobResponse> Cluster::Export(Context& context,
       context, request.job(), [&](Transaction& tx, auto& /*response*/) {
         if (tx.job.lifecycle.state() == Lifecycle::State::kEnded)
           HS_RETURN_IF_ERROR(jobs_.CheckRoom());
-        return RequestExport(tx);
+        return RequestExport(tx, request);
       });
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/spec/engines.h"
 #include "common/spec/spec.h"
 #include "common/text.h"
 #include "coordinator/cluster/scheduler.h"
@@ -11,18 +12,49 @@ namespace halfstep::coordinator {
 namespace {
 
 WorkerSlot SlotOf(WorkerId id, const v1::Worker& worker) {
-  return {id, worker.device_kind(), worker.node(), ScriptFolderOf(worker)};
+  return {id, worker.device_kind(), worker.node(), ScriptFolderOf(worker), worker.engine()};
+}
+
+// The engine to try for a job that leaves it open: the native one, unless only the other is there.
+std::string_view FirstEngine(const WorkerRegistry& workers) {
+  const auto is_connected = [&](std::string_view engine) {
+    return std::ranges::any_of(workers.workers(), [&](const auto& entry) {
+      return entry.second.engine() == engine && !entry.second.cordoned() &&
+             !entry.second.draining();
+    });
+  };
+  return !is_connected(kNativeEngine) && is_connected(kTransformersEngine) ? kTransformersEngine
+                                                                           : kNativeEngine;
+}
+
+std::string_view EngineOf(const JobParts& job, const WorkerRegistry& workers) {
+  if (!job.engine.is_open()) return job.engine.name();
+  return job.members().empty() ? FirstEngine(workers)
+                               : std::string_view(job.members().front().engine);
+}
+
+// Says which workers `request` is for, unless any of the usual ones would do.
+std::string WhichWorkers(const Job& job, const Request& request) {
+  if (request.script_folder)
+    return fmt::format(" started from its script with HALFSTEP_JOB={}",
+                       ShellWord(job.view().spec().name()));
+  return request.engine == kTransformersEngine ? " started with --engine transformers" : "";
 }
 
 Request RequestOf(const v1::Probe& probe, const WorkerRegistry& workers) {
   // A script is tried out by a cluster of its own, in which it has the volume's root.
   if (probe.spec().has_script()) return {.script_folder = "."};
-  if (!probe.has_doctor()) return {};
+  if (!probe.has_doctor()) {
+    const std::optional<EngineChoice> choice = EngineByKeys(probe.spec());
+    if (!choice) return {.engine = FirstEngine(workers)};
+    return {.engine = choice->engine == kNativeEngine ? kNativeEngine : kTransformersEngine};
+  }
   const int64_t asked = probe.doctor().workers();
   const int64_t connected = std::ranges::count_if(
-      workers.workers(), [](const auto& entry) { return !entry.second.has_script_folder(); });
+      workers.workers(), [](const auto& entry) { return entry.second.engine() == kNativeEngine; });
   return {.min = asked > 0 ? asked : std::clamp<int64_t>(connected, 1, 2),
-          .max = asked > 0 ? asked : kMaxWorkers};
+          .max = asked > 0 ? asked : kMaxWorkers,
+          .engine = kNativeEngine};
 }
 
 // Adds to `coming` the job's members that are leaving it, and will then be free.
@@ -31,7 +63,8 @@ Request RequestOf(const Job& job, const WorkerRegistry& workers, std::vector<Wor
   Request request{.min = std::min(parts.spec().workers().min(), job.MaxWorkers()),
                   .max = job.MaxWorkers(),
                   .unfit = &parts.membership.unfit(),
-                  .script_folder = ScriptFolderOf(job.view())};
+                  .script_folder = ScriptFolderOf(job.view()),
+                  .engine = EngineOf(parts, workers)};
   std::vector<WorkerSlot> newcomers;
   for (const Member& member : parts.members()) {
     const v1::Worker& worker = workers.workers().at(member.id);
@@ -59,7 +92,10 @@ void Lend(Context& context, int64_t probe, const Request& request, const WorkerR
                              request.min == 1 ? "none" : fmt::format("fewer than {}", request.min),
                              Count(std::ssize(workers.workers()), "connected worker"),
                              request.min == 1 ? "is" : "are",
-                             request.min == 1 ? "" : ", or ask for fewer with --workers"));
+                             request.min > 1 ? ", or ask for fewer with --workers"
+                             : request.engine == kTransformersEngine
+                                 ? ", which must have one with --engine transformers"
+                                 : ""));
 }
 
 void Grant(Context& context, Job& job, const Request& request, WorkerRegistry& workers) {
@@ -70,16 +106,15 @@ void Grant(Context& context, Job& job, const Request& request, WorkerRegistry& w
     std::vector<Member> joining;
     for (const WorkerId id : request.gains) {
       workers.Assign(id, job.view().id());
-      joining.push_back({id, workers.workers().at(id).name(), workers.workers().at(id).node()});
+      const v1::Worker& worker = workers.workers().at(id);
+      joining.push_back(
+          {.id = id, .name = worker.name(), .node = worker.node(), .engine = worker.engine()});
     }
     job.Handle(context, [&](Transaction& tx) { AddMembers(tx, std::move(joining)); });
   } else if (needed > 0 && job.view().state() == v1::JOB_STATE_QUEUED) {
     job.ExplainWait(fmt::format(
         "waiting for {}{} (workers.min is {}); {} free of {} connected{}{}",
-        Count(needed, request.held.empty() ? "worker" : "more worker"),
-        request.script_folder ? fmt::format(" started from its script with HALFSTEP_JOB={}",
-                                            ShellWord(job.view().spec().name()))
-                              : "",
+        Count(needed, request.held.empty() ? "worker" : "more worker"), WhichWorkers(job, request),
         job.view().spec().workers().min(), request.usable, workers.workers().size(),
         workers.cordons().workers().empty() ? ""
                                             : ", and some are cordoned (see `halfstep workers`)",

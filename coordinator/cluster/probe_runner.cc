@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/spec/engines.h"
 #include "common/spec/protocol.h"
 #include "common/spec/spec.h"
 #include "common/text.h"
@@ -18,7 +19,16 @@ StatusOr<v1::Probe> ProbeRunner::Resolve(v1::Probe probe) {
   }
   HS_ASSIGN_OR_RETURN(*probe.mutable_spec(), ResolveProbeSpec(probe.spec()));
   if (probe.kind_case() == v1::Probe::KIND_NOT_SET)
-    return Invalid("the probe has none of verify, bench, generate, plan and doctor");
+    return Invalid("the probe says nothing to do, such as verify or bench");
+  if (constexpr int kMaxSamples = 100;
+      probe.has_preview() &&
+      (probe.preview().samples() < 1 || probe.preview().samples() > kMaxSamples))
+    return Invalid("samples is {}, but must be from 1 to {}", probe.preview().samples(),
+                   kMaxSamples);
+  if ((probe.has_preview() || probe.has_prepare()) && probe.spec().data().train().empty())
+    return Invalid("data.train is required");
+  if (probe.has_evaluate() && !Validates(probe.spec()))
+    return Invalid("the job has no validation data; set data.valid or data.valid_fraction");
   if (probe.plan().memory_case() != v1::PlanProbe::MEMORY_NOT_SET &&
       probe.plan().gpu_bytes() <= 0 && probe.plan().cpu_bytes() <= 0)
     return Invalid("the memory to plan for must be above 0");
@@ -66,6 +76,7 @@ void ProbeRunner::Start(Context& context, int64_t number,
   Running& running = running_[number] = {.workers = workers};
   running.task.set_job_id(fmt::format("probe-{}", number));
   worker::v1::ProbeTask task = std::move(waiting_.extract(number).mapped());
+  running.may_decline = task.probe().may_decline() && !EngineByKeys(task.probe().spec());
   task.set_size(static_cast<int32_t>(workers.size()));
   for (const auto& [id, info] : workers) {
     borrowers_[id] = number;
@@ -96,6 +107,11 @@ void ProbeRunner::OnReport(Context& context, WorkerId worker, const worker::v1::
   const int64_t number = borrowers_.at(worker);
   Running& running = running_.at(number);
   const v1::Worker& info = running.workers.at(worker);
+  if (report.error().unsupported() && running.may_decline) {
+    v1::ProbeResult declined;
+    declined.set_declined(report.error().message());
+    return End(context, number, std::move(declined));
+  }
   if (report.error().code() == static_cast<int>(StatusCode::kInvalidArgument))
     return End(context, number, Invalid("{}", report.error().message()));
   if (!report.has_probed())

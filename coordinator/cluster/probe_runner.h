@@ -47,6 +47,7 @@ class ProbeRunner {
     worker::v1::TaskId task;
     std::map<WorkerId, v1::Worker> workers;  // By rank.
     std::map<WorkerId, v1::ProbeResult> results;
+    bool may_decline = false;  // As in the Probe message.
   };
 
   void OnReport(Context& context, WorkerId worker, const worker::v1::Report& report);

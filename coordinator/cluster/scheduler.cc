@@ -20,7 +20,7 @@ int64_t SizeOf(const Request& request) {
 
 bool Suits(const WorkerSlot& slot, const Request& request) {
   return request.kind.value_or(slot.kind) == slot.kind &&
-         request.script_folder == slot.script_folder &&
+         request.script_folder == slot.script_folder && request.engine == slot.engine &&
          (request.unfit == nullptr || !request.unfit->contains(slot.id));
 }
 

@@ -17,6 +17,7 @@ struct WorkerSlot {
   std::string_view kind;  // Of its device.
   std::string_view node;
   std::optional<std::string_view> script_folder;  // As in the Worker message.
+  std::string_view engine;                        // As in the Worker message.
 };
 
 // The workers that one job or probe asks for, and the scheduler's answer.
@@ -26,6 +27,7 @@ struct Request {
   const std::set<WorkerId>* unfit = nullptr;  // Workers that it cannot use, or null.
   std::optional<std::string_view> kind;       // The kind of device that its workers have, if any.
   std::optional<std::string_view> script_folder;  // Its workers must have the same, or none too.
+  std::string_view engine;                        // Its workers must have the same.
   std::vector<WorkerSlot> held;  // Its workers. Those that it can best spare come last.
 
   // The answer.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/spec/engines.h"
 #include "common/spec/protocol.h"
 #include "common/spec/spec.h"
 #include "common/text.h"
@@ -25,6 +26,8 @@ v1::Worker CleanCopy(const v1::Worker& given) {
   if (!given.node().empty()) info.set_node(label(given.node()));
   if (given.has_script_folder())
     info.set_script_folder(Abridge(given.script_folder(), kMaxFolderBytes));
+  else
+    info.set_engine(given.engine() == kTransformersEngine ? kTransformersEngine : kNativeEngine);
   return info;
 }
 

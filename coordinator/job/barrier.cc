@@ -53,7 +53,8 @@ Status ErrorIn(const worker::v1::Report& report, const worker::v1::Plan& plan) {
                       report.has_requests() && plan.has_train() && !plan.train().requests_heard();
   if (defers) return OkStatus();
   if (report.error().code() == 0) return absl::InternalError("its report does not fit the task");
-  return {static_cast<StatusCode>(report.error().code()), report.error().message()};
+  const Status error(static_cast<StatusCode>(report.error().code()), report.error().message());
+  return report.error().unsupported() ? AsUnsupported(error) : error;
 }
 
 }  // namespace

@@ -35,6 +35,8 @@ class CheckpointIndex {
   // The checkpoint that early stopping counts as the best, or else the one with the lowest
   // validation loss.
   std::optional<int64_t> best() const;
+  // The best checkpoint as the job shows it, which is known while the job is stopped too.
+  std::optional<int64_t> published_best() const { return published_best_; }
   // Of the checkpoints that were validated on the newest one's data: the state of the first with
   // the lowest loss. Null if there is none.
   const store::v1::TrainingState* lowest_loss() const;

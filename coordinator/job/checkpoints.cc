@@ -75,6 +75,8 @@ void StartSnapshot(Transaction& tx, const JobFacts& facts) {
                                .sets_aside = job.lifecycle.doubts_weights()};
   *checkpoint.manifest.mutable_spec() = job.spec();
   *checkpoint.manifest.mutable_state() = job.training().state;
+  if (job.members().front().engine == kTransformersEngine)
+    checkpoint.manifest.set_engine(kTransformersEngine);
   for (const Member& member : std::span(job.members()).first(facts.ranks))
     checkpoint.writers[member.id] = member.name;
   worker::v1::Plan plan;

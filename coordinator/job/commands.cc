@@ -7,6 +7,7 @@
 #include "common/spec/words.h"
 #include "coordinator/job/checkpoints.h"
 #include "coordinator/job/ending.h"
+#include "coordinator/job/engines.h"
 
 namespace halfstep::coordinator {
 namespace {
@@ -31,6 +32,21 @@ void AcceptCommand(Transaction& tx, Command command, const char* name) {
   tx.Note(CommandAt(tx.job.history.progress().step(), name));
   tx.job.checkpointer.ForgetFailures();
   tx.job.watchdog.ForgiveGenerations();
+}
+
+// The step of the checkpoint that `request` names, if it names one.
+StatusOr<std::optional<int64_t>> ChosenStep(const JobParts& job,
+                                            const v1::ExportJobRequest& request) {
+  const std::vector<int64_t>& steps = job.checkpoints.published();
+  if (request.best() && !job.checkpoints.published_best()) {
+    return Error(StatusCode::kFailedPrecondition, "{} has no checkpoint that was validated",
+                 job.id);
+  }
+  if (request.best()) return job.checkpoints.published_best();
+  if (!request.has_step()) return std::nullopt;
+  if (std::ranges::count(steps, request.step()) > 0) return request.step();
+  return Invalid("{} has no checkpoint at step {}{}{}", job.id, request.step(),
+                 steps.empty() ? "" : "; choose one of ", fmt::join(steps, ", "));
 }
 
 }  // namespace
@@ -76,9 +92,14 @@ Status RequestCheckpoint(Transaction& tx) {
   return OkStatus();
 }
 
-Status RequestExport(Transaction& tx) {
+Status RequestExport(Transaction& tx, const v1::ExportJobRequest& request) {
   JobParts& job = tx.job;
-  if (job.lifecycle.Pending(Command::kExport)) return OkStatus();
+  HS_ASSIGN_OR_RETURN(const std::optional<int64_t> step, ChosenStep(job, request));
+  if (job.lifecycle.Pending(Command::kExport)) {
+    if (job.lifecycle.export_step() == step) return OkStatus();
+    return Error(StatusCode::kFailedPrecondition,
+                 "{} is exporting other weights; try again when that is done", job.id);
+  }
   const bool stopped = job.lifecycle.stopped();
   if (!stopped) HS_RETURN_IF_ERROR(job.lifecycle.CheckOpenToCommands(job.id));
   const int64_t saved = job.checkpoints.saved_step();
@@ -92,6 +113,7 @@ Status RequestExport(Transaction& tx) {
         job.id);
   }
   AcceptCommand(tx, Command::kExport, "export");
+  job.lifecycle.ChooseExportStep(step);
   if (stopped) Enqueue(tx);
   return OkStatus();
 }
@@ -123,7 +145,12 @@ StatusOr<Changes> ResumeJob(Transaction& tx, const v1::ResumeJobRequest& request
     return Invalid("{} has no checkpoint at step {}; choose 0 for the start{}{}", job.id, from,
                    saved > 0 ? ", or one of " : "", fmt::join(job.checkpoints.published(), ", "));
   }
-  HS_ASSIGN_OR_RETURN(Changes changes, job.settings.Resume(request, from, saved > 0));
+  const bool keeps_engine = from > 0 && !job.engine.is_open();
+  HS_ASSIGN_OR_RETURN(
+      Changes changes, job.settings.Resume(request, from, saved > 0, [&](const v1::JobSpec& next) {
+        return keeps_engine ? CheckKeepsEngine(next, job.engine.name()) : OkStatus();
+      }));
+  if (!keeps_engine) job.engine.Reopen(job.spec());
   job.lifecycle.Reopen();
   job.membership.ForgetPast(/*with_size=*/true);
   job.consistency.ForgiveDivergences();

@@ -17,7 +17,7 @@ Status PauseJob(Transaction& tx);
 // Has the job save its steps so far.
 Status RequestCheckpoint(Transaction& tx);
 // Has the job write its model. One that has stopped gets workers for that.
-Status RequestExport(Transaction& tx);
+Status RequestExport(Transaction& tx, const v1::ExportJobRequest& request);
 // Changes the settings of a job that has not ended.
 StatusOr<Changes> UpdateJob(Transaction& tx, const v1::Amendment& amendment);
 // Queues a job that is paused or has ended, perhaps with other settings or from an earlier step.

@@ -5,6 +5,22 @@
 #include <utility>
 
 namespace halfstep::coordinator {
+namespace {
+
+// The names come from a worker, and are later deleted.
+std::vector<v1::ExportedFile> PlainFiles(
+    const google::protobuf::RepeatedPtrField<v1::ExportedFile>& files) {
+  constexpr int kMaxFiles = 256;
+  std::vector<v1::ExportedFile> plain;
+  for (const v1::ExportedFile& file : files) {
+    if (std::ssize(plain) < kMaxFiles && !Path(file.name()).has_parent_path() &&
+        !file.name().starts_with('.') && !file.name().empty())
+      plain.push_back(file);
+  }
+  return plain;
+}
+
+}  // namespace
 
 std::vector<int64_t> CheckpointsToAverage(const TrainingView& training,
                                           const CheckpointIndex& index) {
@@ -37,7 +53,8 @@ std::vector<int64_t> SourcesOfExport(const TrainingView& training, const Checkpo
 }
 
 Exporter::Exporter(const store::v1::JobRecord& record)
-    : model_files_(record.job().exported_files().begin(), record.job().exported_files().end()) {
+    : model_files_(record.job().exported_files().begin(), record.job().exported_files().end()),
+      adapter_files_(record.job().adapter_files().begin(), record.job().adapter_files().end()) {
   if (record.has_exported_loss()) model_loss_ = record.exported_loss();
   if (record.job().has_export_source()) model_source_ = record.job().export_source();
 }
@@ -45,8 +62,16 @@ Exporter::Exporter(const store::v1::JobRecord& record)
 void Exporter::WriteTo(store::v1::JobRecord& record) const {
   record.clear_exported_loss();
   if (model_loss_) record.set_exported_loss(*model_loss_);
+  record.mutable_job()->clear_export_source();
   if (model_source_) *record.mutable_job()->mutable_export_source() = *model_source_;
   record.mutable_job()->mutable_exported_files()->Assign(model_files_.begin(), model_files_.end());
+  record.mutable_job()->mutable_adapter_files()->Assign(adapter_files_.begin(),
+                                                        adapter_files_.end());
+}
+
+std::optional<int64_t> Exporter::chosen_step() const {
+  if (!staged_source_ || !staged_source_->is_chosen()) return std::nullopt;
+  return staged_source_->checkpoints(0);
 }
 
 void Exporter::OnFolderRead(bool has_model) {
@@ -88,22 +113,20 @@ void Exporter::CutShort() {
 }
 
 Commit Exporter::BeginCommit(const worker::v1::Saved& saved, Path destination) {
-  constexpr int kMaxFiles = 256;
   state_ = State::kCommitting;
-  staged_files_.clear();
-  for (const v1::ExportedFile& file : saved.exported_files()) {
-    if (std::ssize(staged_files_) < kMaxFiles && !Path(file.name()).has_parent_path() &&
-        !file.name().starts_with('.') && !file.name().empty())
-      staged_files_.push_back(file);
-  }
-  return {
-      .staging = staging_, .destination = std::move(destination), .exported_files = model_files_};
+  staged_files_ = PlainFiles(saved.exported_files());
+  staged_adapter_files_ = PlainFiles(saved.adapter_files());
+  return {.staging = staging_,
+          .destination = std::move(destination),
+          .exported_files = model_files_,
+          .adapter_files = adapter_files_};
 }
 
 void Exporter::Finish(bool committed) {
   state_ = State::kIdle;
   if (!committed) return;
   model_files_ = staged_files_;
+  adapter_files_ = staged_adapter_files_;
   model_source_ = staged_source_;
   model_loss_ = passed_ ? passed_->loss : 0;
 }

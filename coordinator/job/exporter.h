@@ -50,6 +50,8 @@ class Exporter {
   bool Passed(int64_t step) const { return passed_ && passed_->step == step; }
   // Whether the last export that began is the one that ends the job.
   bool is_final() const { return is_final_; }
+  // The checkpoint that a command named for that export, if one did.
+  std::optional<int64_t> chosen_step() const;
   // Where that export is written.
   const Path& staging() const { return staging_; }
 
@@ -63,7 +65,8 @@ class Exporter {
   // Forgets the last check, since the weights are being given up.
   void ForgetCheck() { passed_.reset(); }
 
-  // Begins an export, whose task is about to start. A script's job has a `source` to record.
+  // Begins an export, whose task is about to start. A script's export has a `source` to
+  // record, and so has one from a chosen checkpoint.
   void Begin(Path staging, bool is_final, std::optional<v1::ExportSource> source = std::nullopt);
   // Gives up an export whose task was cut short. One that is being committed goes on.
   void CutShort();
@@ -81,12 +84,14 @@ class Exporter {
   State state_ = State::kIdle;
   std::optional<double> model_loss_;  // As JobRecord.exported_loss.
   std::vector<v1::ExportedFile> model_files_;
+  std::vector<v1::ExportedFile> adapter_files_;
   std::optional<v1::ExportSource> model_source_;
   double guessing_loss_ = 0;
   std::optional<PassedCheck> passed_;
   Path staging_;
   bool is_final_ = false;
   std::vector<v1::ExportedFile> staged_files_;
+  std::vector<v1::ExportedFile> staged_adapter_files_;
   std::optional<v1::ExportSource> staged_source_;
 };
 

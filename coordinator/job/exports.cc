@@ -41,10 +41,13 @@ void OnWeightsChecked(Transaction& tx, const TaskOutcome& outcome) {
 void StartExport(Transaction& tx, bool is_final) {
   JobParts& job = tx.job;
   const worker::v1::TaskId task = job.barrier.NextTask();
-  std::vector<int64_t> sources = SourcesOfExport(job.training(), job.checkpoints);
+  const std::optional<int64_t> chosen = job.lifecycle.export_step();
+  std::vector<int64_t> sources =
+      chosen ? std::vector{*chosen} : SourcesOfExport(job.training(), job.checkpoints);
   std::optional<v1::ExportSource> source;
-  if (job.spec().has_script()) {
+  if (job.spec().has_script() || chosen) {
     source.emplace().set_worker(job.members().front().name);
+    source->set_is_chosen(chosen.has_value());
     source->mutable_checkpoints()->Assign(sources.begin(), sources.end());
   }
   job.exporter.Begin(job.folder.staging(task.generation(), task.sequence()), is_final,
@@ -57,6 +60,9 @@ void StartExport(Transaction& tx, bool is_final) {
         sources.empty() ? "the last weights alone"
                         : fmt::format("the mean of the {} that there are", sources.size())));
   }
+  if (chosen && !job.checkpoints.steps().contains(*chosen))
+    return OnExportEnded(
+        tx, Error(StatusCode::kNotFound, "the checkpoint at step {} is gone", *chosen));
   if (IsSplit(job.spec()) && sources.empty()) {
     if (job.checkpoints.saved_step() != job.step()) {
       return OnExportEnded(
@@ -76,19 +82,22 @@ void StartExport(Transaction& tx, bool is_final) {
 void CommitExport(Transaction& tx, const worker::v1::Saved& saved) {
   Commit commit = tx.job.exporter.BeginCommit(saved, tx.job.folder.model());
   commit.job_id = tx.job.id;
+  commit.adapter_destination = tx.job.folder.adapter();
   tx.Emit(std::move(commit));
 }
 
 void OnExportEnded(Transaction& tx, const Status& status) {
   JobParts& job = tx.job;
   const bool is_final = job.exporter.is_final();
+  const std::optional<int64_t> chosen = job.exporter.chosen_step();
   job.lifecycle.Clear(Lifecycle::Command::kExport);
   job.exporter.Finish(status.ok());
   if (status.ok()) {
     if (is_final) WarnOfDrillsLeft(tx);
     const bool is_best = job.progress.active() && ExportsBest(job.training(), job.checkpoints);
     v1::Event event;
-    event.mutable_export_()->set_step(is_best ? job.checkpoints.best().value_or(0) : job.step());
+    event.mutable_export_()->set_step(
+        chosen.value_or(is_best ? job.checkpoints.best().value_or(0) : job.step()));
     tx.Note(std::move(event));
     if (is_final) EndJob(tx, v1::JOB_STATE_SUCCEEDED);
     return;

@@ -6,6 +6,7 @@
 #include "common/spec/spec.h"
 #include "coordinator/job/checkpoints.h"
 #include "coordinator/job/ending.h"
+#include "coordinator/job/engines.h"
 #include "coordinator/job/members.h"
 #include "coordinator/training/starting_state.h"
 
@@ -105,7 +106,7 @@ void ReadFolder(Transaction& tx) {
   open.folder = job.folder;
   open.first_start = job.membership.generation() == 0;
   if (const v1::ModelSpec& model = job.spec().model();
-      model.has_pretrained() && (model.has_lora() || !model.trainable().empty()))
+      model.has_pretrained() && (HasAdapters(model) || !model.trainable().empty()))
     open.frozen_base = job.sandbox.volume / model.pretrained();
   tx.Emit(std::move(open));
 }
@@ -137,6 +138,10 @@ void OnFolderRead(Transaction& tx, StatusOr<FolderContents> contents) {
 
 void FormGeneration(Transaction& tx) {
   JobParts& job = tx.job;
+  if (!job.holds_state()) {
+    const StatusOr<RestorePoint> point = job.restorer.point();
+    if (point.ok() && *point && !HasEngineFor(tx, **point)) return;
+  }
   worker::v1::Plan plan;
   worker::v1::FormTask& form = *plan.mutable_form();
   Status status = ActivateTraining(job, form);
@@ -210,6 +215,7 @@ void OnFormed(Transaction& tx, const TaskOutcome& outcome) {
   event.mutable_generation()->set_workers(static_cast<int32_t>(outcome.reports.size()));
   tx.Note(std::move(event));
   job.settings.Confirm();
+  ConfirmEngine(tx);
   tx.Enter(v1::JOB_STATE_RUNNING);
   if (job.restorer.setbacks().retiring()) ReadFolder(tx);
 }

@@ -1,5 +1,7 @@
 #include "coordinator/job/history.h"
 
+#include "common/spec/protocol.h"
+
 namespace halfstep::coordinator {
 namespace {
 
@@ -59,6 +61,7 @@ void History::Append(absl::Time now, v1::Event& event) {
 void History::ShowModel(const worker::v1::Formed& formed, int64_t total_steps) {
   v1::Progress& progress = *shown_.mutable_progress();
   progress.set_parameters(formed.parameters());
+  if (!formed.task().empty()) progress.set_task(Abridge(Printable(formed.task()), 40));
   progress.clear_trained_parameters();
   if (formed.frozen_parameters() > 0)
     progress.set_trained_parameters(formed.parameters() - formed.frozen_parameters());
@@ -71,8 +74,10 @@ void History::ObserveSpeed(const v1::AttemptEvent& attempt, int64_t steps_left) 
   seconds_ = seconds_ * kDecay + attempt.seconds();
   steps_ = steps_ * kDecay + applied;
   weight_ = weight_ * kDecay + applied * static_cast<double>(attempt.tokens());
+  tokens_ = tokens_ * kDecay + applied * static_cast<double>(ProcessedTokens(attempt));
   v1::Progress& progress = *shown_.mutable_progress();
-  if (seconds_ > 0) progress.set_tokens_per_second(weight_ / seconds_);
+  if (seconds_ > 0) progress.set_tokens_per_second(tokens_ / seconds_);
+  if (seconds_ > 0) progress.set_targets_per_second(weight_ / seconds_);
   if (steps_ > 0) progress.set_seconds_left(static_cast<double>(steps_left) * seconds_ / steps_);
 }
 

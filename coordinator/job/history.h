@@ -52,6 +52,7 @@ class History {
   double seconds_ = 0;
   double steps_ = 0;
   double weight_ = 0;
+  double tokens_ = 0;
   std::set<std::string> slow_paths_;
 };
 

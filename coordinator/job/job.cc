@@ -78,7 +78,7 @@ bool Act(Transaction& tx, Action action, const JobFacts& facts) {
       StartSnapshot(tx, facts);
       break;
     case Action::kExport:
-      StartExport(tx, IsFinishing(facts));
+      StartExport(tx, IsFinishing(facts) && !job.lifecycle.export_step());
       break;
     case Action::kKeepModel:
       KeepModel(tx, IsFinishing(facts));

@@ -44,8 +44,9 @@ void AddTrainingFacts(const JobParts& job, JobFacts& facts) {
   facts.step_must_be_kept = StepMustBeKept(training);
   facts.complete = IsComplete(training);
 
-  facts.weights_need_check =
-      !ExportsBest(training, job.checkpoints) && !job.exporter.Passed(facts.step);
+  facts.weights_need_check = !job.lifecycle.export_step() &&
+                             !ExportsBest(training, job.checkpoints) &&
+                             !job.exporter.Passed(facts.step);
   facts.average_needs_score =
       SourcesOfExport(training, job.checkpoints).size() > 1 && AveragedValidationOwed(training);
   const int64_t best = training.state.best_step();
@@ -63,6 +64,7 @@ JobParts::JobParts(const store::v1::JobRecord& record, worker::v1::ProgressRecor
       folder{(sandbox.volume / record.job().folder()).lexically_normal()},
       lifecycle(record),
       settings(record),
+      engine(record, settings.spec()),
       history(record.job()),
       membership(record),
       barrier(id),
@@ -79,6 +81,7 @@ void JobParts::WriteTo(store::v1::JobRecord& record) const {
 
 void JobParts::WriteAllButSettingsTo(store::v1::JobRecord& record) const {
   lifecycle.WriteTo(record);
+  engine.WriteTo(record);
   membership.WriteTo(record);
   checkpoints.WriteTo(record);
   restorer.WriteTo(record);

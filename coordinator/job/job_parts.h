@@ -6,6 +6,7 @@
 #include "coordinator/job/barrier.h"
 #include "coordinator/job/checkpointer.h"
 #include "coordinator/job/consistency_checker.h"
+#include "coordinator/job/engine_selector.h"
 #include "coordinator/job/exporter.h"
 #include "coordinator/job/history.h"
 #include "coordinator/job/lifecycle.h"
@@ -59,6 +60,7 @@ struct JobParts {
 
   Lifecycle lifecycle;
   Settings settings;
+  EngineSelector engine;
   History history;
   Membership membership;
   RejoinWait rejoin;

@@ -14,6 +14,7 @@ Lifecycle::Lifecycle(const store::v1::JobRecord& record)
   if (job.pending().pause()) pending_ |= Bit(Command::kPause);
   if (job.pending().checkpoint()) pending_ |= Bit(Command::kCheckpoint);
   if (job.pending().export_()) pending_ |= Bit(Command::kExport);
+  if (job.pending().has_export_step()) export_step_ = job.pending().export_step();
   if (record.has_ending()) ending_ = {record.ending(), record.ending_invalid()};
 }
 
@@ -26,6 +27,9 @@ void Lifecycle::WriteTo(store::v1::JobRecord& record) const {
   job.mutable_pending()->set_pause(Pending(Command::kPause));
   job.mutable_pending()->set_checkpoint(Pending(Command::kCheckpoint));
   job.mutable_pending()->set_export_(Pending(Command::kExport));
+  job.mutable_pending()->clear_export_step();
+  if (const std::optional<int64_t> step = export_step())
+    job.mutable_pending()->set_export_step(*step);
   record.clear_ending();
   if (ending_) *record.mutable_ending() = ending_->event;
   record.set_ending_invalid(ending_ && ending_->invalid);

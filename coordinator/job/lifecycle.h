@@ -52,6 +52,10 @@ class Lifecycle {
   bool stopped() const;
   // Whether `command` has been accepted and not yet carried out.
   bool Pending(Command command) const { return (pending_ & Bit(command)) != 0; }
+  // The checkpoint that the pending export is to be made from, if its command named one.
+  std::optional<int64_t> export_step() const {
+    return Pending(Command::kExport) ? export_step_ : std::nullopt;
+  }
   // Set from when the job's end is decided until its last files are written.
   const std::optional<Ending>& ending() const { return ending_; }
   // Whether the job fails for weights that look broken, which no resume is to start from.
@@ -67,6 +71,8 @@ class Lifecycle {
   void Explain(std::string reason) { reason_ = std::move(reason); }
   // Accepts a command. A job that has stopped returns to its state after an export.
   void Request(Command command);
+  // Says which checkpoint the export that was just accepted is to be made from, if any.
+  void ChooseExportStep(std::optional<int64_t> step) { export_step_ = step; }
   // Forgets a command that has been carried out, or cannot be.
   void Clear(Command command) { pending_ &= ~Bit(command); }
   // Decides the job's end. An export that was pending is dropped.
@@ -85,6 +91,7 @@ class Lifecycle {
   std::string reason_;
   bool invalid_;
   unsigned pending_ = 0;  // A bit for each Command.
+  std::optional<int64_t> export_step_;
   std::optional<Ending> ending_;
   bool doubts_weights_;
 };

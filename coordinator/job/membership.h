@@ -23,6 +23,7 @@ struct Member {
   WeightVersion gradient;  // The attempt whose gradient it came back with, undecided.
   bool leaving = false;    // It is to go, at the first barrier at which that loses nothing.
   ParallelRank parallel;   // The place in which it got its replica.
+  std::string engine;      // As in the Worker message.
 
   // Whether its replica has the job's `current` weights.
   bool Has(const WeightVersion& current) const {

@@ -7,6 +7,7 @@
 #include "common/text.h"
 #include "coordinator/job/attempts.h"
 #include "coordinator/job/ending.h"
+#include "coordinator/job/engines.h"
 #include "coordinator/job/evaluations.h"
 #include "coordinator/job/exports.h"
 #include "coordinator/job/generations.h"
@@ -79,6 +80,8 @@ void OnTaskFailed(Transaction& tx, const TaskOutcome& outcome) {
   if (absl::IsDataLoss(error) && outcome.plan.form().has_checkpoint()) {
     job.checkpoints.MarkDamaged(job.step(), error);
     tx.ForgetReplicas();
+  } else if (IsUnsupported(error) && job.engine.is_open()) {
+    OnNativeEngineDeclined(tx, error);
   } else if (absl::IsUnavailable(error)) {
     tx.Warn(Message(error));
   } else if (outcome.copies_from_peers && !job.IsCurrent(job.members()[outcome.error_rank])) {

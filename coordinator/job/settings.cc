@@ -66,7 +66,8 @@ StatusOr<Changes> Settings::ApplyPending(int64_t saved_step) {
 }
 
 StatusOr<Changes> Settings::Resume(const v1::ResumeJobRequest& request, int64_t from_step,
-                                   bool has_checkpoint) {
+                                   bool has_checkpoint,
+                                   absl::FunctionRef<Status(const v1::JobSpec&)> check) {
   Stored& stored = stored_.Edit();
   HS_ASSIGN_OR_RETURN(v1::JobSpec next,
                       ResolveSpec(request.has_spec() ? request.spec() : stored.spec));
@@ -74,6 +75,7 @@ StatusOr<Changes> Settings::Resume(const v1::ResumeJobRequest& request, int64_t 
   if (from_step > 0) {
     HS_ASSIGN_OR_RETURN(next, CarryOn(stored.spec, next, from_step));
   }
+  HS_RETURN_IF_ERROR(check(next));
   Changes changes = DescribeChanges(stored.spec, next);
   if (request.spec().batch().has_micro_size() || request.amendment().set().batch().has_micro_size())
     stored.chooses_micro_size = false;

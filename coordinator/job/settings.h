@@ -1,5 +1,7 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -50,9 +52,10 @@ class Settings {
   // Forgets the pending spec.
   void DropPending() { stored_.Edit().pending.reset(); }
   // Checks the spec of a resume from the checkpoint at `from_step`, or from the start if that is 0,
-  // and takes it. It is on trial if the job `has_checkpoint` to lose.
+  // and takes it. It is on trial if the job `has_checkpoint` to lose. `check` may refuse it too.
   StatusOr<Changes> Resume(const v1::ResumeJobRequest& request, int64_t from_step,
-                           bool has_checkpoint);
+                           bool has_checkpoint,
+                           absl::FunctionRef<Status(const v1::JobSpec&)> check);
   // Ends a trial, since a generation has formed.
   void Confirm() { stored_.Edit().fallback.reset(); }
   // Ends a trial by going back to the earlier spec. Returns whether the job then trains on, as it

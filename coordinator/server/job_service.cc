@@ -70,7 +70,7 @@ class JobService final : public v1::JobService::Service {
 
   grpc::Status ExportJob(grpc::ServerContext* call, const v1::ExportJobRequest* request,
                          v1::ExportJobResponse* response) override {
-    return Command(*call, &Cluster::Export, *request, response);
+    return Answer(*call, Role::kSubmitter, response, [&] { return Export(*request); });
   }
 
   grpc::Status UpdateJob(grpc::ServerContext* call, const v1::UpdateJobRequest* request,
@@ -159,8 +159,13 @@ class JobService final : public v1::JobService::Service {
   // Workers check again, but could not tell the caller at once.
   StatusOr<v1::SubmitJobResponse> Submit(const v1::SubmitJobRequest& request) {
     const Sandbox& sandbox = loop_.sandbox();
-    for (const std::string& path : DataPaths(request.spec()))
+    for (const std::string& path : DataPaths(request.spec())) {
+      if (sandbox.confines() && IsUrl(path))
+        return Invalid(
+            "{} is a URL, which jobs may not read here; `halfstep cp` puts files on the volume",
+            path);
       HS_RETURN_IF_ERROR(sandbox.LocateInput(path).status());
+    }
     if (!request.folder().empty()) {
       const JobFolder folder{sandbox.volume / request.folder()};
       HS_RETURN_IF_ERROR(CheckWritable(sandbox, folder));
@@ -174,6 +179,8 @@ class JobService final : public v1::JobService::Service {
   Status CheckModelIsUnused(const std::string& job) {
     HS_ASSIGN_OR_RETURN(const v1::WatchJobResponse read, loop_.Read(job, 0, 0));
     const JobFolder folder{loop_.sandbox().volume / read.job().folder()};
+    HS_RETURN_IF_ERROR(
+        CheckNotRead(loop_.sandbox(), loop_.Uses(), folder.adapter(), read.job().id()));
     return CheckNotRead(loop_.sandbox(), loop_.Uses(), folder.model(), read.job().id());
   }
 
@@ -181,6 +188,12 @@ class JobService final : public v1::JobService::Service {
     HS_RETURN_IF_ERROR(CheckModelIsUnused(request.job()));
     return loop_.Call(
         [&](Cluster& cluster, Context& context) { return cluster.Resume(context, request); });
+  }
+
+  StatusOr<v1::ExportJobResponse> Export(const v1::ExportJobRequest& request) {
+    HS_RETURN_IF_ERROR(CheckModelIsUnused(request.job()));
+    return loop_.Call(
+        [&](Cluster& cluster, Context& context) { return cluster.Export(context, request); });
   }
 
   StatusOr<v1::DeleteJobResponse> Delete(const v1::DeleteJobRequest& request) {

@@ -9,6 +9,8 @@
 #include <bit>
 #include <cmath>
 
+#include "common/spec/protocol.h"
+
 namespace halfstep::coordinator {
 namespace {
 
@@ -103,7 +105,8 @@ std::pair<int64_t, Scalars> ScalarsOf(const v1::Event& event) {
       {"train/accuracy", attempt.accuracy()},
       {"train/gradient_norm", attempt.grad_norm()},
       {"train/learning_rate", attempt.lr()},
-      {"train/tokens_per_second", static_cast<double>(attempt.tokens()) / attempt.seconds()},
+      {"train/tokens_per_second",
+       static_cast<double>(ProcessedTokens(attempt)) / attempt.seconds()},
       {"precision/log2_loss_scale", std::log2(attempt.loss_scale())},
       {"precision/unapplied_attempts", static_cast<double>(attempt.attempt() - attempt.step())}};
   return {attempt.step(), WithNamed(std::move(scalars), "train/", attempt.metrics())};

@@ -118,6 +118,8 @@ Status CarryOut(const Commit& commit) {
     HS_RETURN_IF_ERROR(MoveIntoPlace(
         commit.staging, commit.sets_aside ? UnusedPath(commit.destination) : commit.destination));
   } else {
+    HS_RETURN_IF_ERROR(
+        InstallAdapter(commit.staging, commit.adapter_destination, commit.adapter_files));
     HS_RETURN_IF_ERROR(InstallModel(commit.staging, commit.destination, commit.exported_files));
   }
   // The area itself stays, or a worker on NFS might go on looking in the old one.
@@ -150,6 +152,9 @@ Status RemoveJobFiles(const Sandbox& sandbox, const v1::Job& job) {
   const std::vector<v1::ExportedFile> exported(job.exported_files().begin(),
                                                job.exported_files().end());
   if (trained) status.Update(RemoveModel(own.model(), exported));
+  const std::vector<v1::ExportedFile> adapter(job.adapter_files().begin(),
+                                              job.adapter_files().end());
+  if (!adapter.empty()) status.Update(RemoveModel(own.adapter(), adapter));
   if (job.folder() != ".") rmdir(own.root.c_str());
   return status;
 }

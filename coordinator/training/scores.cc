@@ -1,5 +1,6 @@
 #include "coordinator/training/scores.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "common/spec/protocol.h"
@@ -9,12 +10,18 @@ namespace {
 
 constexpr size_t kMaxMetricNameBytes = 128;
 
+// Such a loss may be of any kind, and its metrics on any scale.
+bool HasOwnLoss(const v1::JobSpec& spec, const Totals& totals) {
+  return spec.has_script() || totals.has_own_loss;
+}
+
 template <typename Event>
 void ShowCommonKeys(const v1::JobSpec& spec, const Totals& totals, Event& event) {
   event.set_tokens(std::llround(totals.weight));
   event.set_loss(totals.loss);
-  event.set_accuracy(totals.Find("accuracy").value_or(spec.has_script() ? NAN : 0 / totals.weight));
-  if (!spec.has_script()) return;
+  event.set_accuracy(
+      totals.Find("accuracy").value_or(HasOwnLoss(spec, totals) ? NAN : 0 / totals.weight));
+  if (!HasOwnLoss(spec, totals)) return;
   for (const auto& [name, value] : totals.metrics) {
     if (!name.starts_with('_') && event.metrics_size() < kMaxNamedSums)
       (*event.mutable_metrics())[Abridge(Printable(name), kMaxMetricNameBytes)] = value;
@@ -37,6 +44,8 @@ Totals TotalScores(Reports reports) {
         report.has_trained() ? report.trained().scores() : report.evaluated();
     totals.loss += own.loss_sum();
     totals.weight += own.weight();
+    totals.processed_tokens += std::clamp<int64_t>(own.processed_tokens(), 0, int64_t{1} << 48);
+    totals.has_own_loss |= own.has_own_loss();
     for (const worker::v1::NamedSum& sum : own.sums())
       (sum.weighted() ? weighted : totals.metrics)[sum.name()] += sum.value();
   }
@@ -47,13 +56,13 @@ Totals TotalScores(Reports reports) {
 
 void ShowScores(const v1::JobSpec& spec, const Totals& totals, v1::AttemptEvent& event) {
   ShowCommonKeys(spec, totals, event);
+  if (totals.processed_tokens > 0) event.set_processed_tokens(totals.processed_tokens);
 }
 
 void ShowScores(const v1::JobSpec& spec, const Totals& totals, v1::ValidationEvent& event) {
   ShowCommonKeys(spec, totals, event);
-  // A script's loss may be of any kind, and its metrics on any scale.
-  event.set_perplexity(spec.has_script() ? NAN : std::exp(totals.loss));
-  if (spec.has_script()) return;
+  event.set_perplexity(HasOwnLoss(spec, totals) ? NAN : std::exp(totals.loss));
+  if (HasOwnLoss(spec, totals)) return;
   // Any other metric goes to the optional key of its name, if the history has one.
   for (const auto& [name, value] : totals.metrics) {
     const auto* key = v1::ValidationEvent::descriptor()->FindFieldByName(name);

@@ -12,8 +12,10 @@ namespace halfstep::coordinator {
 
 // The ranks' scores, added up.
 struct Totals {
-  double loss = 0;    // The mean: the sum of the ranks' losses, divided by `weight`.
-  double weight = 0;  // The sum of the ranks' weights.
+  double loss = 0;               // The mean: the sum of the ranks' losses, divided by `weight`.
+  double weight = 0;             // The sum of the ranks' weights.
+  int64_t processed_tokens = 0;  // As in Scores.
+  bool has_own_loss = false;     // As in Scores.
   std::map<std::string, double> metrics;  // Each named sum. One that is weighted is a mean here.
 
   // The value of the metric `name`, which may be "loss". None if no rank reported it.

@@ -206,20 +206,38 @@ class Job:
             self._call("ResumeJob", amendment=self._amendment(set), from_step=from_step).job
         )
 
-    def download(self, folder: PathLike, progress: bool = True) -> Path:
-        """Fetches the model as it is now, for `transformers`, and returns the folder."""
+    def download(
+        self,
+        folder: PathLike,
+        progress: bool = True,
+        *,
+        step: int | None = None,
+        best: bool = False,
+    ) -> Path:
+        """Fetches the model for `transformers`, with any PEFT adapter in adapter/.
+
+        It has the weights as they are now, those of the checkpoint at `step`, or those that
+        validated `best`. Returns the folder.
+        """
+        if best and step is not None:
+            raise Invalid("step and best both choose the weights; give one")
+        choice: Row = {"best": True} if best else {} if step is None else {"step": step}
         status = self.status()
         model = PurePosixPath(status.folder) / "model"
         names = [file["name"] for file in status.details.get("exported_files", [])]
         name = next((name for name in names if name.endswith(".safetensors")), "model.safetensors")
         weights = self._channel.call("VolumeService/StatFile", path=f"{model}/{name}")
-        if status.state != "succeeded" or not weights.HasField("file"):
+        was_chosen = status.details.get("export_source", {}).get("is_chosen")
+        if status.state != "succeeded" or not weights.HasField("file") or choice or was_chosen:
             before = status.details["history_size"]
-            self._order("ExportJob", "export_failed")
+            self._order("ExportJob", "export_failed", **choice)
             if all(line["event"] != "export" for line in self._events(before)):
                 raise Error(f"{self.id} could not export: {self.status().reason}")
         target = Path(folder).expanduser().absolute()
         volume.download_model(self._channel, str(model), target, progress)
+        if self.status().details.get("adapter_files"):
+            adapter = str(model.with_name("adapter"))
+            volume.download_model(self._channel, adapter, target / "adapter", progress)
         return target
 
     def delete(self) -> None:

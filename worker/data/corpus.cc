@@ -8,6 +8,7 @@
 #include <cmath>
 #include <set>
 
+#include "common/spec/inputs.h"
 #include "common/text.h"
 #include "common/text_reader.h"
 #include "worker/data/file_kinds.h"
@@ -30,6 +31,7 @@ class Records final : public Examples {
     const std::string fingerprint = cache.fingerprint();
     checksum_.Add(std::as_bytes(std::span(fingerprint)));
     tally_.Add(cache.tally());
+    uniform_ &= cache.preparation().windows;
     starts_.push_back(size() + cache.records());
     files_.push_back({std::move(path), std::move(cache)});
   }
@@ -37,7 +39,7 @@ class Records final : public Examples {
   const Tally& tally() const { return tally_; }
   int64_t size() const override { return starts_.back(); }
   std::string fingerprint() const override { return checksum_.Hex(); }
-  bool uniform() const override { return false; }
+  bool uniform() const override { return uniform_; }
 
   Size SizeOf(int64_t example) const override {
     const auto [file, found] = Find(example);
@@ -57,6 +59,8 @@ class Records final : public Examples {
         objective_ == Objective::kTranslation
             ? std::max<int64_t>(context, record.predicted) <= length_
             : record.tokens <= length_ + (objective_ == Objective::kNextToken ? 1 : 0);
+    if (uniform_ && objective_ == Objective::kNextToken && context != 1)
+      return file->cache.Damaged();
     if (!fits || record.predicted < 1 || context < 0) return file->cache.Damaged();
     tokens.resize(record.tokens);
     HS_RETURN_IF_ERROR(file->cache.Read(record.begin, tokens));
@@ -92,6 +96,7 @@ class Records final : public Examples {
   const int64_t length_;
   std::vector<Source> files_;
   std::vector<int64_t> starts_ = {0};
+  bool uniform_ = true;
   Tally tally_;
   Checksum checksum_;
   mutable std::atomic<const Source*> damaged_ = nullptr;
@@ -228,6 +233,41 @@ void Describe(const DataOptions& options, const Records& records, const std::str
                     key));
 }
 
+Status CheckIsReadNatively(const Sandbox& sandbox, const std::string& source) {
+  if (NamesRemoteData(source, sandbox.volume))
+    return AsUnsupported(Invalid("{} is not a file here, but may be {}", source,
+                                 IsUrl(source) ? "downloaded" : "a data set on the hub"));
+  HS_ASSIGN_OR_RETURN(const Path path, sandbox.LocateInput(source));
+  std::error_code error;
+  return std::filesystem::is_directory(path, error)
+             ? AsUnsupported(Invalid("{} is a folder", path.string()))
+             : OkStatus();
+}
+
+StatusOr<SharedExamples> OpenPrepared(const DataOptions& options, const std::vector<Path>& paths,
+                                      Tally& tally) {
+  auto records = std::make_shared<Records>(options);
+  for (const Path& path : paths) {
+    if (!TokenCache::IsPrepared(path))
+      return Invalid("{} is not from `halfstep prepare`, and cannot be mixed with files that are",
+                     path.string());
+    HS_ASSIGN_OR_RETURN(TokenCache cache,
+                        TokenCache::OpenPrepared(path, options.vocabulary, *options.progress));
+    const Preparation& made = cache.preparation();
+    if (made.task != TaskOf(options.objective) || made.sequence_length != options.sequence_length ||
+        made.vocabulary > options.vocabulary)
+      return Invalid(
+          "{} was prepared for {} with a data.sequence_length of {} and ids below {}, but this job "
+          "has {}, {} and {}",
+          path.string(), made.task, made.sequence_length, made.vocabulary,
+          TaskOf(options.objective), options.sequence_length, options.vocabulary);
+    records->Add(path, std::move(cache));
+  }
+  tally.Add(records->tally());
+  if (records->size() == 0) return Invalid("it has no sample to learn from");
+  return records;
+}
+
 StatusOr<SharedExamples> OpenFiles(const DataOptions& options, const CorpusFiles& files,
                                    CorpusFindings& findings) {
   // Parallel text goes file for file, so none may be left out.
@@ -237,6 +277,8 @@ StatusOr<SharedExamples> OpenFiles(const DataOptions& options, const CorpusFiles
                           : ExpandAll(options.sandbox, files.patterns));
   HS_ASSIGN_OR_RETURN(const std::vector<Path> translations,
                       ExpandAll(options.sandbox, files.translations));
+  if (translations.empty() && std::ranges::any_of(paths, &TokenCache::IsPrepared))
+    return OpenPrepared(options, paths, findings.tally);
   const auto is_json = [&](const Path& path) { return IsJsonLines(options, path); };
   const bool translates = options.objective == Objective::kTranslation;
   const bool parallel = !translations.empty();
@@ -251,8 +293,8 @@ StatusOr<SharedExamples> OpenFiles(const DataOptions& options, const CorpusFiles
                    lines->string(), files.key);
   if (const auto other = std::ranges::find_if_not(paths, is_json);
       lines != paths.end() && other != paths.end())
-    return Invalid("{} is JSON Lines and {} is not, and the two cannot be mixed", lines->string(),
-                   other->string());
+    return AsUnsupported(Invalid("{} is JSON Lines and {} is not, and the two cannot be mixed",
+                                 lines->string(), other->string()));
   const bool names_fields = !(options.text_field + options.target_field).empty();
   if (lines == paths.end() && !parallel && !translates && !names_fields)
     return OpenTextWindows(options, paths, findings.tally);
@@ -292,9 +334,11 @@ StatusOr<SharedExamples> OpenFiles(const DataOptions& options, const CorpusFiles
 
 StatusOr<SharedExamples> OpenCorpus(const DataOptions& options, const CorpusFiles& files,
                                     CorpusFindings& findings) {
+  for (const std::string& source : files.patterns)
+    HS_RETURN_IF_ERROR(Annotate(CheckIsReadNatively(options.sandbox, source), files.key));
   StatusOr<SharedExamples> examples = OpenFiles(options, files, findings);
   if (examples.ok() || absl::IsResourceExhausted(examples.status())) return examples;
-  return Invalid("{}: {}", files.key, Message(examples.status()));
+  return InvalidFor(examples.status(), "{}: {}", files.key, Message(examples.status()));
 }
 
 std::optional<Path> FindSharedFile(const Sandbox& sandbox, const CorpusFiles& one,

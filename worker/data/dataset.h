@@ -84,6 +84,8 @@ class Dataset {
 
   // Returns how many targets of `sample` count towards the loss, which is at least 1.
   virtual int64_t CountTargets(int64_t sample) const = 0;
+  // Returns how many tokens of `sample` the model reads. By default each has a target.
+  virtual int64_t CountInputs(int64_t sample) const { return CountTargets(sample); }
   // Adds `sample` to `batch`. All that is random about the sample comes from `key`.
   virtual Status Append(int64_t sample, uint64_t key, HostBatch& batch) const = 0;
   // Returns where a sample starts, or nullopt if the samples come from no file.

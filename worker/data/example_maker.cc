@@ -40,7 +40,8 @@ Status ExampleMaker::Add(const Piece& piece, TokenBlock& block) {
   if (form_ == TextForm::kJsonLines && Trimmed(piece.text).empty()) return OkStatus();
   if (const Status status = Make(piece); !status.ok()) {
     const std::string_view sound = std::string_view(piece.text).substr(0, Utf8Prefix(piece.text));
-    return Invalid("line {} {}", piece.line + std::ranges::count(sound, '\n'), Message(status));
+    return InvalidFor(status, "line {} {}", piece.line + std::ranges::count(sound, '\n'),
+                      Message(status));
   }
   const auto outside = std::ranges::find_if(
       tokens_, [&](int32_t token) { return IdIn(token) >= options_.vocabulary; });
@@ -101,17 +102,24 @@ Status ExampleMaker::FromStream(const Piece& piece) {
 
 Status ExampleMaker::FromJson(std::string_view line) {
   if (Trimmed(line).starts_with('['))
-    return Invalid(
+    return AsUnsupported(Invalid(
         "starts a list, but JSON Lines has an object to a line; convert the file with `jq -c "
-        "'.[]'`");
+        "'.[]'`"));
   if (Trimmed(line) == "{")
-    return Invalid(
+    return AsUnsupported(Invalid(
         "starts an object that goes on over several lines, but JSON Lines has one to a line; "
-        "convert the file with `jq -c .`");
+        "convert the file with `jq -c .`"));
   HS_ASSIGN_OR_RETURN(const LineFields::Json object, ParseOrderedJsonObject(line));
   LineFields fields(object, /*has_targets=*/options_.objective != Objective::kMaskedToken);
-  HS_RETURN_IF_ERROR(options_.objective == Objective::kNextToken ? FromDocument(fields)
-                                                                 : FromTwoTexts(fields));
+  const Status made =
+      options_.objective == Objective::kNextToken ? FromDocument(fields) : FromTwoTexts(fields);
+  // The transformers engine knows more forms of data, but has no other fields than those named.
+  const auto lacks = [&](const std::string& name) {
+    return !name.empty() && !fields.Has(name) && name.find('+') == std::string::npos;
+  };
+  if (!made.ok() && (lacks(options_.text_field) || lacks(options_.target_field)))
+    return Invalid("{}", Message(made));
+  HS_RETURN_IF_ERROR(made);
   for (std::string& name : fields.Unused()) tally_.unused_fields.insert(std::move(name));
   return OkStatus();
 }
@@ -169,7 +177,8 @@ Status ExampleMaker::FromDocument(LineFields& fields) {
 Status ExampleMaker::FromChat(LineFields& fields) {
   const StatusOr<text::ChatFormat>& format =
       codec_.tool_chat && fields.Has("tools") ? *codec_.tool_chat : codec_.chat;
-  if (!format.ok()) return Invalid("has `messages`, but {}", Message(format.status()));
+  if (!format.ok())
+    return InvalidFor(format.status(), "has `messages`, but {}", Message(format.status()));
   HS_ASSIGN_OR_RETURN(const text::ChatFormat::Encoded chat,
                       format->Encode(fields.object(), encoder_));
   for (const char* key : {"messages", "tools", "documents"}) {

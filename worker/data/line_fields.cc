@@ -57,13 +57,16 @@ StatusOr<std::string> LineFields::Text(const std::string& name, std::string_view
   const std::vector<std::string> parts =
       Has(name) ? std::vector{name} : std::vector<std::string>(absl::StrSplit(name, '+'));
   if (std::ranges::none_of(parts, [&](const std::string& part) { return Has(part); }))
-    return Missing(name, setting);
+    return AsUnsupported(Missing(name, setting));
   std::string text;
   for (const std::string& part : parts) {
     const Json* field = FieldOf(object_, part);
     if (field == nullptr) continue;
-    if (!field->is_string())
-      return Invalid("has a `{}` that is a JSON {}, but must be text", part, field->type_name());
+    if (!field->is_string()) {
+      const Status refusal =
+          Invalid("has a `{}` that is a JSON {}, but must be text", part, field->type_name());
+      return field->is_array() ? AsUnsupported(refusal) : refusal;
+    }
     used_.insert(part);
     MarkUsed(part);
     text += texts_.emplace_back(field->get_ref<const std::string&>());

@@ -17,6 +17,7 @@ class FromExamples : public Dataset {
   int64_t CountTargets(int64_t sample) const override {
     return examples_->SizeOf(sample).predicted;
   }
+  int64_t CountInputs(int64_t sample) const override { return examples_->SizeOf(sample).tokens; }
 
   Status Append(int64_t sample, uint64_t key, HostBatch& batch) const final {
     HS_RETURN_IF_ERROR(examples_->Read(sample, batch.scratch));
@@ -41,6 +42,11 @@ class FromExamples : public Dataset {
 class NextTokens final : public FromExamples {
  public:
   using FromExamples::FromExamples;
+
+  // The last token is only a target.
+  int64_t CountInputs(int64_t sample) const override {
+    return examples().SizeOf(sample).tokens - 1;
+  }
 
  private:
   void Lay(std::span<int32_t> tokens, uint64_t key, HostBatch& batch) const override {
@@ -128,6 +134,13 @@ class Packs final : public Dataset {
     for (int64_t at = starts_[sample]; at < starts_[sample + 1]; ++at)
       targets += inner_->CountTargets(at);
     return targets;
+  }
+
+  int64_t CountInputs(int64_t sample) const override {
+    int64_t inputs = 0;
+    for (int64_t at = starts_[sample]; at < starts_[sample + 1]; ++at)
+      inputs += inner_->CountInputs(at);
+    return inputs;
   }
 
   Status Append(int64_t sample, uint64_t key, HostBatch& batch) const override {

@@ -33,6 +33,21 @@ Status AppendFile(const Path& from, absl::FunctionRef<Status(std::span<const std
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Tally, cut, cut_tokens, empty, too_long, chats, reread,
                                    unused_fields, added_tokens)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Preparation, task, sequence_length, vocabulary, windows)
+
+bool TokenCache::IsPrepared(const Path& path) {
+  const StatusOr<File> file = File::OpenToRead(path);
+  const int64_t size = file.ok() ? file->Size().value_or(0) : 0;
+  std::array<char, 8> end{};
+  return size >= std::ssize(end) &&
+         file->ReadAt(size - std::ssize(end), std::as_writable_bytes(std::span(end))).ok() &&
+         end == Footer().magic;
+}
+
+StatusOr<TokenCache> TokenCache::OpenPrepared(const Path& path, int64_t vocabulary,
+                                              LoadProgress& progress) {
+  return Load(path, vocabulary, progress, /*is_prepared=*/true);
+}
 
 StatusOr<TokenCache> TokenCache::Open(const Path& folder, const std::string& key,
                                       int64_t vocabulary, LoadProgress& progress,
@@ -62,11 +77,12 @@ StatusOr<TokenCache> TokenCache::Open(const Path& folder, const std::string& key
   }
 }
 
-StatusOr<TokenCache> TokenCache::Load(const Path& path, int64_t vocabulary,
-                                      LoadProgress& progress) {
+StatusOr<TokenCache> TokenCache::Load(const Path& path, int64_t vocabulary, LoadProgress& progress,
+                                      bool is_prepared) {
   HS_ASSIGN_OR_RETURN(File file, File::OpenToRead(path));
-  MarkTokenCacheInUse(file);
+  if (!is_prepared) MarkTokenCacheInUse(file);
   TokenCache cache;
+  cache.is_prepared_ = is_prepared;
   cache.vocabulary_ = vocabulary;
   HS_ASSIGN_OR_RETURN(cache.file_, CheckedFile::Open(std::move(file)));
   const int64_t body = cache.file_.size() - static_cast<int64_t>(sizeof(Footer));
@@ -83,7 +99,9 @@ StatusOr<TokenCache> TokenCache::Load(const Path& path, int64_t vocabulary,
   HS_ASSIGN_OR_RETURN(const std::string tally,
                       cache.file_.ReadUpTo(body - footer.tally_bytes, footer.tally_bytes));
   try {
-    nlohmann::json::parse(tally).get_to(cache.tally_);
+    const nlohmann::json counts = nlohmann::json::parse(tally);
+    counts.get_to(cache.tally_);
+    if (is_prepared) cache.preparation_ = counts.at("prepared").get<Preparation>();
   } catch (const nlohmann::json::exception&) {
     return cache.Damaged();
   }
@@ -167,6 +185,10 @@ StatusOr<std::string> TokenCache::ReferenceOf(const Record& record) const {
 }
 
 Status TokenCache::Damaged() const {
+  if (is_prepared_)
+    return Invalid(
+        "{} is damaged, or is from a later release; make it again with `halfstep prepare`",
+        file_.path().string());
   return Invalid("the token cache {} is damaged; resume the job, and it will be made again",
                  file_.path().string());
 }

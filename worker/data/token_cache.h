@@ -31,6 +31,14 @@ struct TokenBlock {
   Tally tally;
 };
 
+// What a file from `halfstep prepare` was made for.
+struct Preparation {
+  std::string task;
+  int64_t sequence_length = 0;
+  int64_t vocabulary = 0;  // One more than its largest id.
+  bool windows = false;    // Its examples are cut from one text, and all have one size.
+};
+
 // One cache file, open for reading. RecordAt, Read and ReferenceOf refuse a file that has changed
 // since it was opened.
 class TokenCache {
@@ -43,6 +51,14 @@ class TokenCache {
   static StatusOr<TokenCache> Open(const Path& folder, const std::string& key, int64_t vocabulary,
                                    LoadProgress& progress, absl::FunctionRef<Status(Sink)> make);
 
+  // Returns whether the file `path` ends as a cache does, and so came from `halfstep prepare`.
+  static bool IsPrepared(const Path& path);
+  // Opens such a file.
+  static StatusOr<TokenCache> OpenPrepared(const Path& path, int64_t vocabulary,
+                                           LoadProgress& progress);
+
+  // Returns what `halfstep prepare` has said of its file.
+  const Preparation& preparation() const { return preparation_; }
   // Returns the number of 32-bit words that hold tokens and references.
   int64_t words() const { return footer_.words; }
   // Returns the number of records.
@@ -73,13 +89,16 @@ class TokenCache {
     std::array<char, 8> magic = {'H', 'S', 'T', 'O', 'K', 'E', 'N', 'S'};
   };
 
-  static StatusOr<TokenCache> Load(const Path& path, int64_t vocabulary, LoadProgress& progress);
+  static StatusOr<TokenCache> Load(const Path& path, int64_t vocabulary, LoadProgress& progress,
+                                   bool is_prepared = false);
   Status Verify(LoadProgress& progress) const;
   static Status Write(const Path& path, absl::FunctionRef<Status(Sink)> make);
 
   CheckedFile file_;
   Footer footer_;
   Tally tally_;
+  Preparation preparation_;
+  bool is_prepared_ = false;
   int64_t vocabulary_ = 0;
 };
 

@@ -71,7 +71,8 @@ class Tokenizing {
         HS_RETURN_IF_ERROR(Fill(tasks.emplace_back()));
       Work(tasks);
       for (const TokenizingTask& task : tasks) {
-        if (!task.status.ok()) return Invalid("{} {}", path_.string(), Message(task.status));
+        if (!task.status.ok())
+          return InvalidFor(task.status, "{} {}", path_.string(), Message(task.status));
         HS_RETURN_IF_ERROR(sink(task.block));
       }
       Report();

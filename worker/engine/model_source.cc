@@ -2,9 +2,11 @@
 
 #include <absl/strings/ascii.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "common/spec/changes.h"
+#include "common/spec/engines.h"
 #include "common/spec/inputs.h"
 #include "common/spec/json.h"
 #include "common/storage/folder.h"
@@ -16,7 +18,7 @@ namespace halfstep {
 namespace {
 
 Status AboutKey(const char* key, const Status& status) {
-  return status.ok() ? status : Invalid("{}: {}", key, Message(status));
+  return status.ok() ? status : InvalidFor(status, "{}: {}", key, Message(status));
 }
 
 // So that `transformers` takes a tokenizer.json that came alone as it is, and generation ends where
@@ -45,15 +47,22 @@ class SourceReader {
         notes_(notes),
         overrides_(ConfigJson(ToJson(spec.model().config()))),
         config_(overrides_),
+        options_(OptionsOf(spec.model())),
         source_{.weights = WeightSource(spec.seed())} {}
 
   StatusOr<ModelSource> Read() {
+    if (const std::optional<std::string> setting = FindSettingBeyond(kNativeEngine, spec_))
+      return AsUnsupported(Invalid("the native engine does not have {}", *setting));
+    if (spec_.model().has_adapter()) HS_RETURN_IF_ERROR(AboutKey("model.adapter", OpenAdapter()));
     HS_RETURN_IF_ERROR(spec_.model().has_pretrained() ? OpenPretrained() : BuildAndCheck());
     HS_ASSIGN_OR_RETURN(const std::shared_ptr<text::Codec> codec, ReadCodec());
     if (tensors_) {
       if (checks_ && codec) HS_RETURN_IF_ERROR(MakeRoomForAddedTokens(codec->tokenizer));
       HS_RETURN_IF_ERROR(AboutKey("model.pretrained", UseWeights()));
     }
+    if (adapter_)
+      HS_RETURN_IF_ERROR(
+          AboutKey("model.adapter", UseAdapter(*std::exchange(adapter_, std::nullopt))));
     if (codec && names_tokenizer()) DescribeTokenizer(*codec, *source_.model, source_.files);
     return std::move(source_);
   }
@@ -63,29 +72,59 @@ class SourceReader {
     return !spec_.data().tokenizer().empty() && spec_.data().tokenizer() != kByteTokenizer;
   }
 
+  Status OpenAdapter() {
+    HS_ASSIGN_OR_RETURN(const ModelFolder folder,
+                        ModelFolder::Find(spec_.model().adapter(), sandbox_));
+    HS_ASSIGN_OR_RETURN(PeftAdapter adapter, PeftAdapter::Read(folder));
+    options_.lora = adapter.lora;
+    std::ranges::copy(adapter.whole_parameters, std::back_inserter(options_.trainable));
+    adapter_ = std::move(adapter);
+    return OkStatus();
+  }
+
+  Status UseAdapter(PeftAdapter adapter) {
+    // No key of the job has the adapter's scale, so this is what keeps it the same.
+    source_.model->config_fingerprint += fmt::format(":{}", adapter.lora.alpha);
+    return source_.weights.UseAdapter(*source_.model, std::move(adapter));
+  }
+
   Status Build() {
-    StatusOr<std::unique_ptr<Model>> model = BuildModel(config_, OptionsOf(spec_.model()));
+    StatusOr<std::unique_ptr<Model>> model = BuildModel(config_, options_);
     if (model.ok()) source_.model.swap(*model);
-    if (!spec_.model().has_pretrained() ||
-        Message(model.status()).find("is not a key of this model") == std::string::npos)
-      return model.status();
-    return Invalid(
-        "{} (if the key is in config.json and does not change the maths, set it to null in "
-        "model.config)",
-        Message(model.status()));
+    if (model.ok() || !spec_.model().has_pretrained()) return model.status();
+    const std::string why = Message(model.status());
+    const bool is_unknown_key = why.find("is not a key of this model") != std::string::npos;
+    const Status failure =
+        InvalidFor(model.status(), "{}{}", why,
+                   is_unknown_key ? " (if the key is in config.json and does not change the maths, "
+                                    "set it to null in model.config)"
+                                  : "");
+    // What a folder has came from `transformers`. What the job adds may be a mistake.
+    const bool blames_job = !adapter_ && BuildModel(folder_config_).ok();
+    return blames_job ? failure : AsUnsupported(failure);
   }
 
   Status BuildAndCheck() {
     HS_RETURN_IF_ERROR(Build());
+    if (const char* task = TaskOf(source_.model->objective);
+        spec_.task() != "auto" && spec_.task() != task)
+      return AsUnsupported(Invalid("task is {}, but the native engine trains this model for {}",
+                                   spec_.task(), task));
     return checks_ ? CheckArchitecture(config_, *source_.model) : OkStatus();
   }
 
   Status OpenPretrained() {
-    const StatusOr<ModelFolder> folder = ModelFolder::Find(spec_.model().pretrained(), sandbox_);
+    const v1::ModelSpec& model = spec_.model();
+    const StatusOr<ModelFolder> folder = ModelFolder::Find(
+        model.pretrained(), sandbox_, model.has_commit() ? model.commit() : model.revision());
     HS_RETURN_IF_ERROR(AboutKey("model.pretrained", folder.status()));
+    source_.commit = folder->commit();
+    if (model.has_revision() && source_.commit.empty())
+      return Invalid("model.revision is for a model on the hub, but model.pretrained is a folder");
     const StatusOr<ConfigJson> config = folder->ReadConfig();
     HS_RETURN_IF_ERROR(AboutKey("model.pretrained", config.status()));
-    config_ = checks_ ? OverrideConfig(WithoutIgnoredKeys(*config), overrides_) : *config;
+    folder_config_ = WithoutIgnoredKeys(*config);
+    config_ = checks_ ? OverrideConfig(folder_config_, overrides_) : *config;
     // A job that began under rules 0 was trained with each override replacing its key whole.
     for (const auto& [key, value] : overrides_.items()) {
       if (!checks_) value.is_null() ? void(config_.erase(key)) : void(config_[key] = value);
@@ -101,8 +140,8 @@ class SourceReader {
     if (spec_.data().tokenizer().empty())
       HS_RETURN_IF_ERROR(folder.ReadTokenizerFiles(source_.files));
     if (!checks_) return OkStatus();
-    HS_RETURN_IF_ERROR(
-        CheckFolderFits(folder, *tensors_, source_.files, overrides_, *source_.model));
+    HS_RETURN_IF_ERROR(CheckFolderFits(folder, *tensors_, source_.files, overrides_,
+                                       adapter_.has_value(), *source_.model));
     return KeepOwnHead(*tensors_);
   }
 
@@ -126,10 +165,10 @@ class SourceReader {
     if (name.empty()) return OkStatus();
     config_["tie_word_embeddings"] = false;
     if (!Build().ok())
-      return Invalid(
-          "its {} differs from the weight that this kind of model ties it to, which is not "
-          "supported; to leave it out, set model.config.tie_word_embeddings to true",
-          name);
+      return AsUnsupported(
+          Invalid("its {} differs from the weight that this kind of model ties it to, which is not "
+                  "supported; to leave it out, set model.config.tie_word_embeddings to true",
+                  name));
     notes_.push_back(fmt::format(
         "model.pretrained has a {} of its own, so that is not tied, whatever its config says",
         name));
@@ -148,13 +187,17 @@ class SourceReader {
         (source_.model->vocabulary > 256 || files.contains("tokenizer_config.json"))) {
       source_.codec =
           Invalid("model.pretrained has no tokenizer.json; set data.tokenizer to one, or to bytes");
+      const auto is_there = [&](const char* name) { return files.contains(name); };
+      if (std::ranges::any_of(kTokenizerFiles, is_there))
+        source_.codec = AsUnsupported(source_.codec.status());
       return nullptr;
     }
     StatusOr<text::Codec> made =
         text::Codec::Create(files, ConfigJson::parse(source_.model->config_json));
-    if (names_tokenizer()) HS_RETURN_IF_ERROR(AboutKey("data.tokenizer", made.status()));
+    if (names_tokenizer())
+      HS_RETURN_IF_ERROR(AboutKey("data.tokenizer", AsUnsupported(made.status())));
     if (!made.ok()) {
-      source_.codec = AboutKey("model.pretrained", made.status());
+      source_.codec = AboutKey("model.pretrained", AsUnsupported(made.status()));
       return nullptr;
     }
     auto codec = std::make_shared<text::Codec>(*std::move(made));
@@ -198,6 +241,9 @@ class SourceReader {
   std::vector<std::string>& notes_;
   const ConfigJson overrides_;
   ConfigJson config_;
+  ConfigJson folder_config_;  // Without the job's overrides.
+  ModelOptions options_;
+  std::optional<PeftAdapter> adapter_;
   ModelSource source_;
   std::optional<StoredTensors> tensors_;
   bool grows_ = false;
@@ -222,9 +268,11 @@ Status CheckIsModelOf(const store::v1::TrainingState& state, const ModelSource& 
 
 ModelOptions OptionsOf(const v1::ModelSpec& model) {
   const v1::LoraSpec& lora = model.lora();
+  std::vector<std::string> targets(lora.targets().begin(), lora.targets().end());
+  std::ranges::replace(targets, std::string(kAllLinear), std::string("*"));
   return {.layers = {model.layers().begin(), model.layers().end()},
           .trainable = {model.trainable().begin(), model.trainable().end()},
-          .lora = {lora.rank(), lora.alpha(), {lora.targets().begin(), lora.targets().end()}}};
+          .lora = {lora.rank(), lora.alpha(), std::move(targets)}};
 }
 
 StatusOr<ModelSource> ModelSource::Open(const v1::JobSpec& spec, const Options& options,
@@ -235,13 +283,18 @@ StatusOr<ModelSource> ModelSource::Open(const v1::JobSpec& spec, const Options& 
   HS_ASSIGN_OR_RETURN(const Path folder, options.sandbox.LocateFolder(options.checkpoint));
   const StatusOr<store::v1::Manifest> manifest = ReadManifest(folder);
   HS_RETURN_IF_ERROR(AboutKey(kFlag, manifest.status()));
+  if (manifest->has_engine())
+    return AsUnsupported(Invalid("the {} engine wrote this checkpoint", manifest->engine()));
+  v1::JobSpec pinned = spec;
+  if (!spec.model().has_commit() && manifest->spec().model().has_commit())
+    pinned.mutable_model()->set_commit(manifest->spec().model().commit());
   for (const FieldChange& change : ListChanges(manifest->spec(), spec)) {
     if (change.needs == ChangeNeeds::kNewModel)
       return Invalid("{}: this one is of another model ({})", kFlag, change.Text());
   }
   HS_ASSIGN_OR_RETURN(
       ModelSource source,
-      SourceReader(spec, options.sandbox, manifest->state().model_rules(), notes).Read());
+      SourceReader(pinned, options.sandbox, manifest->state().model_rules(), notes).Read());
   HS_RETURN_IF_ERROR(
       AboutKey(kFlag, source.weights.UseCheckpoints(*source.model, std::span(&folder, 1))));
   HS_RETURN_IF_ERROR(CheckIsModelOf(manifest->state(), source));

@@ -30,6 +30,7 @@ struct ModelSource {
 
   std::unique_ptr<Model> model;
   WeightSource weights;
+  std::string commit;  // Of a pretrained model from the Hugging Face cache.
   // The tokenizer, or why there is none. A model that reads only token files can do without one.
   StatusOr<std::shared_ptr<const text::Codec>> codec = Invalid("the model has no tokenizer");
   SmallFiles files;  // Copied into the export beside the weights.

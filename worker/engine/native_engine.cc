@@ -20,6 +20,7 @@ v1::AttemptEvent OwnViewOfAttempt(const worker::v1::TrainTask& task,
   attempt.set_loss_scale(task.loss_scale());
   attempt.set_loss(scores.loss_sum() / scores.weight());
   attempt.set_tokens(std::llround(scores.weight()));
+  attempt.set_processed_tokens(scores.processed_tokens());
   attempt.set_grad_norm(report.trained().grad_norm());
   attempt.set_seconds(report.busy_seconds());
   return attempt;
@@ -28,6 +29,7 @@ v1::AttemptEvent OwnViewOfAttempt(const worker::v1::TrainTask& task,
 void SetError(const Status& status, worker::v1::Report& report) {
   LogLine(Severity::kWarning, Message(status));
   report.mutable_error()->set_code(static_cast<int32_t>(status.code()));
+  report.mutable_error()->set_unsupported(IsUnsupported(status));
   report.mutable_error()->set_message(Abridge(Printable(Message(status)), 1500));
 }
 

@@ -48,10 +48,11 @@ bool Serves(const std::string& given, const std::string& built) {
 }
 
 Status RefuseHead(const std::string& what, const Model& model) {
-  return Invalid(
-      "{0}, but Halfstep would train and export a {1}; to do that, and leave the other head out, "
-      "set model.config.architectures to [{1}]",
-      what, ArchitectureOf(model));
+  return AsUnsupported(
+      Invalid("{0}, but the native engine would train and export a {1}; to do that, and leave the "
+              "other head out, "
+              "set model.config.architectures to [{1}]",
+              what, ArchitectureOf(model)));
 }
 
 }  // namespace
@@ -86,18 +87,20 @@ Status CheckArchitecture(const ConfigJson& config, const Model& model) {
       return RefuseHead("the config describes a " + name.get<std::string>(), model);
   }
   if (config.value("auto_map", ConfigJson()).empty()) return OkStatus();
-  return Invalid(
-      "the config's auto_map names code of the folder's own, which Halfstep does not run; if the "
-      "model is a stock {} all the same, set model.config.auto_map to null",
-      ArchitectureOf(model));
+  return AsUnsupported(
+      Invalid("the config's auto_map names code of the folder's own, which the native engine does "
+              "not run; if the "
+              "model is a stock {} all the same, set model.config.auto_map to null",
+              ArchitectureOf(model)));
 }
 
 Status CheckFolderFits(const ModelFolder& folder, const StoredTensors& tensors,
-                       const SmallFiles& files, const ConfigJson& overrides, const Model& model) {
-  if (folder.Has("adapter_config.json"))
+                       const SmallFiles& files, const ConfigJson& overrides, bool has_adapter,
+                       const Model& model) {
+  if (folder.Has(kAdapterConfigFile) && !has_adapter)
     return Invalid(
-        "it has PEFT adapters beside its weights, which would be left out; merge them into the "
-        "model, or move adapter_config.json away");
+        "it has PEFT adapters beside its weights, which would be left out; name the folder as "
+        "model.adapter too, or move adapter_config.json away");
   const std::vector<std::string> heads = {"classifier.*", "score.*", "qa_outputs.*",
                                           "classification_head.*"};
   for (const std::string& name : tensors.Names()) {
@@ -108,9 +111,10 @@ Status CheckFolderFits(const ModelFolder& folder, const StoredTensors& tensors,
                       text::ReadCompanion(files, "tokenizer_config.json"));
   if (settings.value("auto_map", ConfigJson()).empty() || overrides.contains("auto_map"))
     return OkStatus();
-  return Invalid(
+  return AsUnsupported(Invalid(
       "its tokenizer_config.json has an auto_map that names code of the folder's own, which "
-      "Halfstep does not run; to use tokenizer.json as it is, set model.config.auto_map to null");
+      "the native engine does not run; to use tokenizer.json as it is, set model.config.auto_map "
+      "to null"));
 }
 
 }  // namespace halfstep

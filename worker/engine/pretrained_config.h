@@ -27,7 +27,7 @@ Status CheckArchitecture(const nlohmann::json& config, const Model& model);
 // adapters, or a tokenizer with code of its own. `overrides` may say that the head or the code is
 // to be left out.
 Status CheckFolderFits(const ModelFolder& folder, const StoredTensors& tensors,
-                       const SmallFiles& files, const nlohmann::json& overrides,
+                       const SmallFiles& files, const nlohmann::json& overrides, bool has_adapter,
                        const Model& model);
 
 }  // namespace halfstep

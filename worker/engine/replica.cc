@@ -103,6 +103,9 @@ Status Replica::Describe(worker::v1::Formed& result) {
   result.set_parameters(trained + result.frozen_parameters());
   result.set_checkpoint_bytes(4 * trained * std::ssize(workload_.store->StateBuffers()));
   result.mutable_defaults()->mutable_data()->set_sequence_length(workload_.sequence_length);
+  if (!workload_.commit.empty())
+    result.mutable_defaults()->mutable_model()->set_commit(workload_.commit);
+  result.set_task(TaskOf(workload_.model->objective));
   result.set_data_fingerprint(workload_.train->fingerprint());
   if (workload_.valid) result.set_valid_fingerprint(workload_.valid->fingerprint());
   result.set_config_fingerprint(workload_.model->config_fingerprint);
@@ -264,12 +267,22 @@ Status Replica::Export(const worker::v1::SaveTask& task, worker::v1::Saved& save
   HS_ASSIGN_OR_RETURN(const WeightSource source, MeanOf(task.average()));
   // Before its first step, the source has what a model that is split would.
   const bool on_device = task.average().empty() && groups_->parallel().parts() == 1;
-  HS_ASSIGN_OR_RETURN(
-      const std::vector<v1::ExportedFile> files,
-      ExportModel(device_, *workload_.model, source,
-                  on_device ? Trained::kOnDevice : Trained::kInSource, frozen_fingerprint_,
-                  export_type_, workload_.files, task.staging()));
+  const Trained trained = on_device ? Trained::kOnDevice : Trained::kInSource;
+  const Model& model = *workload_.model;
+  HS_ASSIGN_OR_RETURN(const std::vector<v1::ExportedFile> files,
+                      ExportModel(device_, model, source, trained, frozen_fingerprint_,
+                                  export_type_, workload_.files, task.staging()));
   saved.mutable_exported_files()->Add(files.begin(), files.end());
+  // An adapter is of use only beside a base model that can be loaded as it is.
+  if (model.adapters.empty() || !spec_.model().has_pretrained() || !spec_.model().layers().empty())
+    return OkStatus();
+  SmallFiles companions = workload_.files;
+  companions[kAdapterConfigFile] =
+      PeftConfigOf(model, spec_.model().pretrained(), workload_.commit);
+  HS_ASSIGN_OR_RETURN(const std::vector<v1::ExportedFile> adapter,
+                      ExportAdapter(device_, model, source, trained, export_type_, companions,
+                                    Path(task.staging()) / kStagedAdapter));
+  saved.mutable_adapter_files()->Add(adapter.begin(), adapter.end());
   return OkStatus();
 }
 

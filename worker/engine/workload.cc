@@ -98,6 +98,24 @@ Status HeedTokens(const v1::JobSpec& spec, const Tally& tally, Workload& workloa
   return OkStatus();
 }
 
+// Under `task: auto`, a field that the model's own task would leave out may call for another task.
+Status CheckTaskIsClear(const v1::JobSpec& spec, const Model& model, const Tally& tally) {
+  if (spec.task() != "auto" || spec.data().has_target_field()) return OkStatus();
+  for (const std::string& field : tally.unused_fields) {
+    const std::string name = Lowercase(field);
+    const bool is_label = name == "label" || name == "labels";
+    if (is_label && model.objective == Objective::kMaskedToken)
+      return AsUnsupported(Invalid(
+          "data.train has `{}`, so the task is classification, unless it is set to masked_lm",
+          field));
+    if (model.objective == Objective::kNextToken && (name == "label" || name == "rejected"))
+      return Invalid(
+          "data.train has `{}`, so the task could be {} or causal_lm; set `task` to one of them",
+          field, is_label ? "classification" : "preference");
+  }
+  return OkStatus();
+}
+
 }  // namespace
 
 Status CheckSettingsFit(const v1::JobSpec& spec, const Model& model) {
@@ -119,6 +137,7 @@ StatusOr<Workload> Workload::Open(const v1::JobSpec& spec, const Options& option
   workload.model = std::move(source.model);
   workload.weights = std::move(source.weights);
   workload.files = std::move(source.files);
+  workload.commit = source.commit;
   workload.codec = source.codec.value_or(nullptr);
   const Model& model = *workload.model;
   // Even to list the parts of one would take more memory than a machine has.
@@ -139,20 +158,21 @@ StatusOr<Workload> Workload::Open(const v1::JobSpec& spec, const Options& option
   if (model.objective == Objective::kTranslation) {
     HS_ASSIGN_OR_RETURN(workload.beams, BeamOptionsFor(spec, model, *workload.codec));
   }
-  HS_ASSIGN_OR_RETURN(const Tally tally, OpenData(spec,
-                                                  {.sandbox = options.sandbox,
-                                                   .codec = source.codec,
-                                                   .objective = model.objective,
-                                                   .sequence_length = workload.sequence_length,
-                                                   .vocabulary = model.vocabulary,
-                                                   .token_types = model.token_types,
-                                                   .format = spec.data().format(),
-                                                   .text_field = spec.data().text_field(),
-                                                   .target_field = spec.data().target_field(),
-                                                   .cache = TokenCacheFolder(options.sandbox),
-                                                   .progress = options.progress},
-                                                  workload));
-  HS_RETURN_IF_ERROR(HeedTokens(spec, tally, workload));
+  HS_ASSIGN_OR_RETURN(workload.tally, OpenData(spec,
+                                               {.sandbox = options.sandbox,
+                                                .codec = source.codec,
+                                                .objective = model.objective,
+                                                .sequence_length = workload.sequence_length,
+                                                .vocabulary = model.vocabulary,
+                                                .token_types = model.token_types,
+                                                .format = spec.data().format(),
+                                                .text_field = spec.data().text_field(),
+                                                .target_field = spec.data().target_field(),
+                                                .cache = TokenCacheFolder(options.sandbox),
+                                                .progress = options.progress},
+                                               workload));
+  if (options.model_rules >= 2) HS_RETURN_IF_ERROR(CheckTaskIsClear(spec, model, workload.tally));
+  HS_RETURN_IF_ERROR(HeedTokens(spec, workload.tally, workload));
   return workload;
 }
 

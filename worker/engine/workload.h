@@ -37,6 +37,8 @@ struct Workload {
   // Warnings for the user about the model and the data.
   std::vector<std::string> notes;
   bool data_rules_matter = false;  // As in Formed.
+  Tally tally;                     // Of the training data.
+  std::string commit;              // As in ModelSource.
   std::unique_ptr<Model> model;
   WeightSource weights;
   std::shared_ptr<const text::Codec> codec;  // Null if the job needs none.

@@ -39,7 +39,7 @@ std::optional<int64_t> MarkAt(const Tokenizer& tokenizer, std::span<const int32_
 StatusOr<ChatFormat> ChatFormat::Create(const std::string& source, const Tokenizer& tokenizer,
                                         ChatJson names) {
   StatusOr<Template> parsed = Template::Parse(source);
-  HS_RETURN_IF_ERROR(Annotate(parsed.status(), "the chat template cannot be read"));
+  HS_RETURN_IF_ERROR(Annotate(AsUnsupported(parsed.status()), "the chat template cannot be read"));
   ChatFormat format;
   format.source_ = source;
   format.template_ = *std::move(parsed);
@@ -54,7 +54,7 @@ Status ChatFormat::FindTurnEnds(const Tokenizer& tokenizer) {
   const auto around =
       [&](std::initializer_list<ChatJson> turns) -> StatusOr<std::pair<std::string, std::string>> {
     const StatusOr<Rendered> chat = Render({{"messages", ChatJson(std::vector(turns))}});
-    if (!chat.ok()) return Invalid("a plain chat {}", Message(chat.status()));
+    if (!chat.ok()) return InvalidFor(chat.status(), "a plain chat {}", Message(chat.status()));
     const std::string& text = chat->output.text;
     const size_t at = text.find(kProbe);
     if (at == std::string::npos) return std::pair(text, "");
@@ -97,7 +97,8 @@ StatusOr<ChatJson> ChatFormat::VariablesFor(const ChatJson& chat, bool prompts) 
     if (const ChatJson given = chat.value(key, ChatJson()); !given.is_null())
       variables[key] = given;
     if (variables[key].is_string())
-      return Invalid("has `{}` as text, but a template takes a list; parse the JSON in it", key);
+      return AsUnsupported(
+          Invalid("has `{}` as text, but a template takes a list; parse the JSON in it", key));
   }
   variables["add_generation_prompt"] = prompts;
   return StatusOr<ChatJson>(absl::in_place, std::move(variables));
@@ -105,7 +106,8 @@ StatusOr<ChatJson> ChatFormat::VariablesFor(const ChatJson& chat, bool prompts) 
 
 StatusOr<Template::Output> ChatFormat::Run(const ChatJson& variables) const {
   StatusOr<Template::Output> output = template_.Render(variables);
-  HS_RETURN_IF_ERROR(Annotate(output.status(), "does not go through the chat template"));
+  HS_RETURN_IF_ERROR(
+      Annotate(AsUnsupported(output.status()), "does not go through the chat template"));
   return output;
 }
 

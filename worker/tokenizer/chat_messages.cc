@@ -36,7 +36,8 @@ StatusOr<std::string> ReadRole(const std::string& given) {
   const std::vector<std::string> assistant = {"assistant"};
   const std::array synonyms = {"gpt", "chatgpt", "bot", "chatbot", "model", "ai"};
   if (std::ranges::count(synonyms, role) > 0 || Suggest(role, assistant).starts_with("did you"))
-    return Invalid("has the role \"{}\", but only \"assistant\" is learnt; rename it", given);
+    return AsUnsupported(
+        Invalid("has the role \"{}\", but only \"assistant\" is learnt; rename it", given));
   return given;
 }
 
@@ -47,7 +48,7 @@ Status CheckMessage(const ChatJson& message) {
   if (!has_text("role") ||
       !(has_text("content") ||
         (HasToolCalls(message) && message.value("content", ChatJson()).is_null())))
-    return Invalid("without a `role` and a `content` that are text");
+    return AsUnsupported(Invalid("without a `role` and a `content` that are text"));
   for (const auto& [key, leaves_out] : kMarks) {
     if (!message.value(key, ChatJson()).is_null() && !MarkOf(message, key))
       return Invalid("whose `{}` is {}, but a turn is either learnt or not; use 1 or 0", key,
@@ -58,7 +59,8 @@ Status CheckMessage(const ChatJson& message) {
         "with a `mask`, which some tools set to learn a turn and others to leave it out; rename "
         "it to `train` or to `masked`");
   if (!message.value("function_call", ChatJson()).is_null())
-    return Invalid("with a `function_call`, which templates leave out; put it in `tool_calls`");
+    return AsUnsupported(
+        Invalid("with a `function_call`, which templates leave out; put it in `tool_calls`"));
   return OkStatus();
 }
 
@@ -66,14 +68,14 @@ Status CheckMessage(const ChatJson& message) {
 
 StatusOr<ChatJson> ReadMessages(const ChatJson& messages) {
   if (!messages.is_array() || messages.empty())
-    return Invalid("has `messages` that is not a list of turns");
+    return AsUnsupported(Invalid("has `messages` that is not a list of turns"));
   if (messages.size() > kMaxChatMessages)
     return Invalid("has {} messages, but the limit is {}; split the chat", messages.size(),
                    kMaxChatMessages);
   ChatJson read = messages;
   for (size_t i = 0; i < read.size(); ++i) {
     if (const Status status = CheckMessage(read[i]); !status.ok())
-      return Invalid("has a message, number {}, {}", i + 1, Message(status));
+      return InvalidFor(status, "has a message, number {}, {}", i + 1, Message(status));
     HS_ASSIGN_OR_RETURN(read[i]["role"], ReadRole(read[i]["role"]));
   }
   return StatusOr<ChatJson>(absl::in_place, std::move(read));

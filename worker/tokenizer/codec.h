@@ -32,7 +32,9 @@ struct Codec {
   std::vector<int32_t> stops;  // Those that end generation.
   std::optional<int32_t> mask;
   std::optional<int32_t> decoder_start;
-  StatusOr<ChatFormat> chat = Invalid("the tokenizer has no chat template");
+  StatusOr<ChatFormat> chat = Invalid(
+      "the tokenizer has no chat template; set data.chat_template to `plain`, or to one of your "
+      "own");
   // The template named "tool_use", which takes the place of `chat` for a chat that has `tools`.
   std::optional<StatusOr<ChatFormat>> tool_chat;
 };

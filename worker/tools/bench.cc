@@ -86,7 +86,8 @@ Status Bench(Device& device, const worker::v1::ProbeTask& task, const std::funct
   v1::Benchmark& out = *result.mutable_benchmark();
   out.set_steps(std::ssize(seconds));
   out.set_step_seconds(median);
-  out.set_tokens_per_second(first.scores().weight() / median);
+  out.set_tokens_per_second(static_cast<double>(first.scores().processed_tokens()) / median);
+  out.set_targets_per_second(first.scores().weight() / median);
   out.set_flops((device.operations() - operations_before) / static_cast<double>(seconds.size()) /
                 median);
   if (const double peak =

@@ -3,6 +3,8 @@
 #include "worker/engine/memory_plan.h"
 #include "worker/engine/workload.h"
 #include "worker/tools/bench.h"
+#include "worker/tools/evaluate.h"
+#include "worker/tools/preview.h"
 #include "worker/tools/verify.h"
 
 namespace halfstep {
@@ -57,6 +59,10 @@ Status RunProbe(Device& device, const worker::v1::ProbeTask& task,
   if (task.probe().has_verify()) return Verify(device, task, result);
   if (task.probe().has_bench()) return Bench(device, task, wanted, result);
   if (task.probe().has_generate()) return Generate(device, task, wanted, result);
+  if (task.probe().has_evaluate()) return EvaluateModel(device, task, result);
+  if (task.probe().has_preview()) return Preview(task, result);
+  if (task.probe().has_prepare())
+    return AsUnsupported(Invalid("only the transformers engine prepares token files"));
   if (task.probe().has_plan()) return Plan(device, task, result);
   return absl::UnimplementedError("this worker does not know the probe");
 }

@@ -134,7 +134,8 @@ class Attempt:
         self.buffers = self._share_buffers() if buffers_changed and not any_bad else None
         norms = self._sums.norms()
         self.grad_norm = math.nan if any_bad else math.hypot(*norms)
-        trained = {"scores": scores.fields(), "grad_norm": self.grad_norm}
+        own_loss = {"has_own_loss": self._passes.program.has_own_loss}
+        trained = {"scores": scores.fields() | own_loss, "grad_norm": self.grad_norm}
         trained |= {"worked": bool(self._ran), **self._describe_sum(norms)}
         forward = min(self._passes.take_forward_seconds(), passed - started)
         trained["timings"] = {
@@ -182,6 +183,7 @@ class Attempt:
             if (result := ran.result) is not None:
                 weight = share.of_step * share.targets
                 scores.add(result.loss, result.metrics, weight, ran.piece.loaded.targets)
+                scores.processed_tokens += ran.piece.loaded.tokens
         return scores
 
     def _share_buffers(self) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""A script's checkpoints: state.json, and a safetensors file from each rank."""
+"""A PyTorch worker's checkpoints: state.json, and a safetensors file from each rank."""
 
 import json
 from collections.abc import Callable
@@ -68,7 +68,7 @@ class Checkpoint:
             raise TaskError(DATA_LOSS, f"{error.filename} is missing") from None
         names = [shard["file"] for shard in shards]
         if STATE_FILE not in names:
-            raise Invalid(f"{folder} is a job file's checkpoint, which a script cannot load")
+            raise Invalid(f"{folder} is a checkpoint of the native engine, which alone can load it")
         stored = json.loads((folder / STATE_FILE).read_bytes())
         if stored["format_version"] > FORMAT_VERSION:
             raise Invalid(

@@ -130,8 +130,7 @@ class Diagnosis:
         return found
 
     def locations(self, indices: list[int]) -> list[Fields]:
-        name = self._passes.program.train_set.name
-        return [{"file": name, "index": index} for index in indices[:MAX_INVOLVED]]
+        return list(map(self._passes.program.train_set.locate, indices[:MAX_INVOLVED]))
 
     def find_peak(self, pieces: list[Piece]) -> Reading | None:
         """The largest gradient of any tensor. None if all would be zero at any scale."""

@@ -1,22 +1,21 @@
 """Gives a replica the work that the agent brings, and turns what happens into reports."""
 
+import abc
 import logging
 import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import Any
 
-from ..errors import Invalid
-from ..rows import Row
+import torch
+
 from ..worker.agent import Task
 from ..worker.failures import UNAVAILABLE, UNKNOWN, task_error
-from ..worker.launch import find_difference
 from ..worker.metrics import OwnAttempt, WorkerMetrics
 from ..worker.session import Fields, Settle
 from .devices import synchronize
 from .group import Group
-from .probes import run_probe
 from .replica import Replica
 
 VERDICT_APPLY = 1
@@ -24,11 +23,13 @@ VERDICT_APPLY = 1
 log = logging.getLogger("halfstep")
 
 
-class TorchEngine:
-    """`description` is the script's own ScriptSpec, which every job that it forms must have."""
+class TorchEngine(abc.ABC):
+    """A subclass says where the replica comes from: a script, or a job file."""
 
-    def __init__(self, replica: Replica, description: Row, metrics: WorkerMetrics) -> None:
-        self._replica, self._description, self._metrics = replica, description, metrics
+    _replica: Replica  # Set from a FormTask that succeeds until the replica is dropped.
+
+    def __init__(self, device: torch.device, metrics: WorkerMetrics) -> None:
+        self._device, self._metrics = device, metrics
         self._writer = ThreadPoolExecutor(1)
         self._own_attempt: OwnAttempt | None = None
         self._update_seconds = 0.0
@@ -39,14 +40,23 @@ class TorchEngine:
         self.failure: Exception | None = None
         self.refusal: Exception | None = None
 
+    @abc.abstractmethod
+    def _open(self, form: Any) -> None:
+        """Makes `_replica` one of the job that the FormTask `form` has."""
+
+    @abc.abstractmethod
+    def _probe(self, task: Task) -> Fields:
+        """Carries out a ProbeTask. Returns the fields of a ProbeResult."""
+
+    @abc.abstractmethod
+    def drop(self) -> None:
+        """Lets go of the generation."""
+
     def close(self) -> None:
         self._writer.shutdown()
 
-    def drop(self) -> None:
-        self._replica.leave()
-
     def run(self, task: Task) -> None:
-        plan, replica, started = task.plan, self._replica, time.monotonic()
+        plan, started = task.plan, time.monotonic()
         kind = plan.WhichOneof("task")
         report: Fields = {}
         then: Callable[[], object] | None = None
@@ -57,14 +67,7 @@ class TorchEngine:
         # Also after a failure to save, which a corrupt replica may be the cause of.
         saves = kind in ("snapshot", "export")
         if kind != "probe" and ("error" not in report or saves):
-            if kind != "evaluate":
-                report["state_damaged"] = replica.is_damaged(thoroughly=kind != "train")
-            report["update_checksum"] = replica.update_checksum
-            report["digest"] = replica.state.digest() if plan.wants_digest else None
-        for source in (replica.loader, replica.group):
-            if source is not None and source.slow_paths:
-                report["slow_paths"] = [*report.get("slow_paths", []), *source.slow_paths]
-                source.slow_paths.clear()
+            report |= self._describe_replica(kind, plan.wants_digest)
         now = time.monotonic()
         report["busy_seconds"] = now - started + self._update_seconds
         if trained := report.get("trained"):
@@ -72,21 +75,36 @@ class TorchEngine:
             scores, scale = trained["scores"], plan.train.loss_scale
             targets = scores.get("weight", 0)
             loss = scores["loss_sum"] / targets if targets else float("nan")
-            self._own_attempt = OwnAttempt(scale, loss, targets, trained["grad_norm"], started, now)
+            tokens, norm = scores.get("processed_tokens") or targets, trained["grad_norm"]
+            self._own_attempt = OwnAttempt(scale, loss, targets, tokens, norm, started, now)
         self._update_seconds = 0
         task.finish(report)
         if then is not None:
             then()
 
+    def _describe_replica(self, kind: str, wants_digest: bool) -> Fields:
+        replica = self._replica
+        fields: Fields = {"update_checksum": replica.update_checksum, "slow_paths": []}
+        if kind not in ("evaluate", "sample"):
+            fields["state_damaged"] = replica.is_damaged(thoroughly=kind != "train")
+        if wants_digest:
+            fields["digest"] = replica.state.digest()
+        for source in (replica.loader, replica.group):
+            if source is not None:
+                fields["slow_paths"] += source.slow_paths
+                source.slow_paths.clear()
+        return fields
+
     def _perform(self, kind: str, task: Task) -> tuple[Fields, Callable[[], object] | None]:
         """Returns the report's result, and what is to follow the report."""
-        plan, replica = task.plan, self._replica
+        plan = task.plan
         if kind in ("form", "train"):
             self._has_final_weights = False
         if kind == "form":
             return {"formed": self._form(task)}, None
         if kind == "probe":
-            return {"probed": run_probe(replica, task)}, None
+            return {"probed": self._probe(task)}, None
+        replica = self._replica
         if kind == "snapshot":
             return self._snapshot(task)
         if kind == "compare":
@@ -100,15 +118,16 @@ class TorchEngine:
             return replica.train(plan.train), None
         if kind == "evaluate":
             return replica.evaluate(plan.evaluate), None
-        files = replica.export(plan.export)
+        if kind == "sample":
+            return {"generated": replica.sample(plan.sample)}, None
+        saved = replica.export(plan.export)
         self._has_final_weights = True
-        return {"saved": {"exported_files": files}}, None
+        return {"saved": saved}, None
 
     def _form(self, task: Task) -> Fields:
-        form, device = task.plan.form, self._replica.tensors.device
+        form, device = task.plan.form, self._device
         self.refusal = None
-        if difference := find_difference(self._description, form.spec.script):
-            raise Invalid(f"{difference}; start all its workers from the same script")
+        self._open(form)
         self._metrics.begin_job(task.plan.id.job_id, form.spec.name)
         return self._replica.form(
             form, lambda: Group(task.rendezvous, form.rank, form.size, task.host, device)
@@ -134,7 +153,7 @@ class TorchEngine:
         if fields["code"] == UNAVAILABLE:
             return fields
         try:
-            synchronize(self._replica.tensors.device)
+            synchronize(self._device)
         except RuntimeError:
             # With no report, the job goes on without this worker instead of failing with it.
             log.exception("stopping: the GPU has failed in a way that only a new process cures")
@@ -166,11 +185,3 @@ class TorchEngine:
             self._deferred = (decision.step + 1, error)
         self._update_seconds = time.monotonic() - started
         return True
-
-    def take_result(self, job: Row, volume: str) -> None:
-        """Gives the model the weights that the `job`, which has succeeded, has exported."""
-        checkpoints = Path(volume, job["folder"], "checkpoints")
-        if not self._has_final_weights:  # It came late, or was not needed.
-            self._replica.load(checkpoints / f"step-{job['progress']['step']}")
-        steps = job["export_source"]["checkpoints"]
-        self._replica.take_result([checkpoints / f"step-{step}" for step in steps])

@@ -1,43 +1,22 @@
-"""Writes the model for use without Halfstep."""
+"""Has a program write its model, and makes the files durable."""
 
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from ..worker.session import Fields
-from .files import hash_file, safetensors_blocks, sync, write_file
-from .precision import swapped
+from .files import hash_file, sync
 from .program import Program
-from .tensors import ModelTensors, plain_name, uncompiled
 
 EXPORT_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+STAGED_ADAPTER = ".adapter"  # The subfolder for a PEFT adapter that goes beside the model.
 
 
-def export_model(
-    program: Program,
-    tensors: ModelTensors,
-    folder: Path,
-    dtype: str,
-    on_progress: Callable[[], None],
-) -> list[Fields]:
-    """Returns the files as ExportedFile messages. With no `dtype`, the weights keep their types."""
+def export_model(program: Program, folder: Path, dtype: str) -> Fields:
+    """Returns the fields of a Saved message. `dtype` is export.dtype."""
     folder.mkdir(parents=True, exist_ok=True)
-    model = uncompiled(program.model)
-    parameters = [p for p in (tensors.trained | tensors.frozen).values() if p.is_floating_point()]
-    narrowed = [(p, p.detach().to(EXPORT_TYPES[dtype])) for p in parameters if dtype]
-    with swapped(narrowed):
-        if hasattr(model, "save_pretrained"):
-            model.save_pretrained(str(folder))
-        else:
-            weights = {
-                plain_name(name): tensor
-                for name, tensor in model.state_dict().items()
-                if isinstance(tensor, torch.Tensor)
-            }
-            write_file(folder / "model.safetensors", safetensors_blocks(weights), on_progress)
-    program.save_companions(folder)
+    program.save(folder, EXPORT_TYPES.get(dtype))
     # The safetensors library makes files that only their owner can read.
     ordinary = folder / ".mode"
     ordinary.touch()
@@ -46,5 +25,12 @@ def export_model(
     ordinary.unlink()
     for path in (*folder.rglob("*"), folder):
         sync(path)
-    files = sorted(path for path in folder.iterdir() if path.is_file())
-    return [{"name": path.name, "xxh3": hash_file(path, on_progress)} for path in files]
+
+    def list_files(place: Path) -> list[Fields]:
+        files = sorted(path for path in place.glob("*") if path.is_file())
+        return [{"name": path.name, "xxh3": hash_file(path, program.tick)} for path in files]
+
+    return {
+        "exported_files": list_files(folder),
+        "adapter_files": list_files(folder / STAGED_ADAPTER),
+    }

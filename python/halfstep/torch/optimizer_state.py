@@ -74,8 +74,11 @@ class OptimizerState:
             self._optimizer.state.clear()
             for name, entry in sections["optimizer"]["dict"].items():
                 self._load_entry(name, join(entry))
+        changes = join(sections["groups"])
+        if not any(changes):  # A job file may have regrouped its parameters since.
+            changes = [{} for _ in self._first_groups]
         for group, first, changed in zip(
-            self._optimizer.param_groups, self._first_groups, join(sections["groups"]), strict=True
+            self._optimizer.param_groups, self._first_groups, changes, strict=True
         ):
             for key in set(group) - {"params", *first}:
                 del group[key]

@@ -1,4 +1,4 @@
-"""`halfstep verify` and `halfstep bench` on a script. Both take steps without a job."""
+"""`halfstep verify` and `halfstep bench` on a PyTorch worker. Both take steps without a job."""
 
 import functools
 import math
@@ -24,15 +24,17 @@ MAX_SCALE_TRIES = 12
 MAX_KERNELS = 20
 
 
-class _Trial:
-    """Plays the coordinator for one worker."""
+class Trial:
+    """Plays the coordinator for one worker. Unless it `trains`, there is no room for gradients."""
 
-    def __init__(self, replica: Replica, task: Task) -> None:
+    def __init__(self, replica: Replica, task: Task, trains: bool = True) -> None:
         probe = task.plan.probe.probe
         self.replica, self.spec = replica, probe.spec
         replica.configure(self.spec)
         replica.load(Path(probe.checkpoint) if probe.checkpoint else None)
-        replica.join(Group(task.rendezvous, 0, 1, task.host, replica.tensors.device))
+        replica.group = Group(task.rendezvous, 0, 1, task.host, replica.tensors.device)
+        if trains:
+            replica.join(replica.group)
         if not self.spec.batch.HasField("micro_size"):
             self.spec.batch.micro_size = replica.program.micro_size(self.spec)[0]
         self.recipe = self.spec.precision.recipe
@@ -74,7 +76,7 @@ class _Trial:
                 return
 
 
-def _capture(trial: _Trial, recipe: str, scale: float) -> dict[tuple[str, str], torch.Tensor]:
+def _capture(trial: Trial, recipe: str, scale: float) -> dict[tuple[str, str], torch.Tensor]:
     """The first micro-batch's outputs, and then the whole batch's gradients."""
     replica = trial.replica
     assert replica.sums is not None
@@ -107,7 +109,7 @@ def _capture(trial: _Trial, recipe: str, scale: float) -> dict[tuple[str, str], 
     return found
 
 
-def _verify(trial: _Trial, limits: Any) -> Fields:
+def _verify(trial: Trial, limits: Any) -> Fields:
     trial.find_scale()
     actual = _capture(trial, trial.recipe, trial.scale)
     comparisons = []
@@ -131,7 +133,7 @@ def _verify(trial: _Trial, limits: Any) -> Fields:
     return {"loss_scale": trial.scale, "tensors": comparisons}
 
 
-def _bench(trial: _Trial, request: Any) -> Fields:
+def _bench(trial: Trial, request: Any) -> Fields:
     replica, device = trial.replica, trial.replica.tensors.device
     follows_peak = trial.recipe in FP16_RECIPES and trial.spec.loss_scale.policy == "adaptive"
     taken: list[Fields] = []
@@ -150,7 +152,9 @@ def _bench(trial: _Trial, request: Any) -> Fields:
         synchronize(device)
         ended = time.perf_counter()
         times = {"update_seconds": ended - summed, "step_seconds": ended - started}
-        taken.append(trained["timings"] | times | {"targets": trained["scores"]["weight"]})
+        scores = trained["scores"]
+        tokens = scores["processed_tokens"] or scores["weight"]
+        taken.append(trained["timings"] | times | {"targets": scores["weight"], "tokens": tokens})
 
     trial.find_scale()
     with FlopCounterMode(display=False) as counter, torch.compiler.set_stance("force_eager"):
@@ -169,7 +173,8 @@ def _bench(trial: _Trial, request: Any) -> Fields:
     result = {
         "steps": len(timed),
         "step_seconds": medians["step_seconds"],
-        "tokens_per_second": medians["targets"] / medians["step_seconds"],
+        "tokens_per_second": medians["tokens"] / medians["step_seconds"],
+        "targets_per_second": medians["targets"] / medians["step_seconds"],
         "flops": counter.get_total_flops() / medians["step_seconds"],
         "peak_memory_bytes": peak_bytes(device),
         "state_bytes": state + replica.sums.bytes + replica.passes.precision.copy_bytes,
@@ -197,7 +202,7 @@ def run_probe(replica: Replica, task: Task) -> Fields:
     kind = probe.WhichOneof("kind")
     if kind not in ("verify", "bench"):
         raise Invalid("of the probes, a script has only `verify` and `bench`")
-    trial = _Trial(replica, task)
+    trial = Trial(replica, task)
     if kind == "verify":
         return {"verification": _verify(trial, probe.verify), "spec": trial.spec}
     return {"benchmark": _bench(trial, probe.bench), "spec": trial.spec}

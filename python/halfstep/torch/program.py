@@ -9,7 +9,10 @@ from typing import Any
 
 import torch
 
+from .files import safetensors_blocks, write_file
+from .precision import swapped
 from .sources import Source
+from .tensors import plain_name, uncompiled
 
 # Returns a context in which the model is ready to be validated.
 Evaluating = Callable[[], AbstractContextManager[None]]
@@ -43,6 +46,8 @@ class Program(abc.ABC):
     """`fit` needs only `loss`. The other methods are for a framework that has a loop of its own."""
 
     exports_best = False
+    has_own_loss = True  # As in the Scores message.
+    goes_back_to_start = True  # Otherwise a job that does so gets a new program.
     makes_requests = False
     acts_before_steps = False  # `before_step` runs code of the user's.
 
@@ -97,6 +102,18 @@ class Program(abc.ABC):
         """Scores the whole validation set, with the "loss". None leaves that to the engine."""
         return None
 
+    def finish_validation(self, task: Any, group: Any, evaluating: Evaluating) -> dict[str, float]:
+        """Comes on every rank after the engine's scoring. Returns metrics of the whole set."""
+        return {}
+
+    def answer_prompts(self) -> list[str]:
+        """Answers the job's sample.prompts, within `evaluating`."""
+        return []
+
+    def describe(self) -> dict[str, Any]:
+        """Fields of the Formed message that the program knows better than the engine."""
+        return {}
+
     def state(self) -> Any:
         """All else that must rewind with the weights."""
         return None
@@ -104,5 +121,20 @@ class Program(abc.ABC):
     def load_state(self, state: Any) -> None:  # noqa: B027
         """Takes what `state` returned, perhaps on another worker."""
 
-    def save_companions(self, folder: Path) -> None:  # noqa: B027
-        """Adds files, such as a tokenizer's, to an export."""
+    def save(self, folder: Path, dtype: torch.dtype | None) -> None:
+        """Writes the model for use without Halfstep. With no `dtype`, weights keep their types."""
+        model = uncompiled(self.model)
+        parameters = [p for p in model.parameters() if p.is_floating_point()] if dtype else []
+        with swapped([(p, p.detach().to(dtype)) for p in parameters]):
+            if hasattr(model, "save_pretrained"):
+                model.save_pretrained(str(folder))
+                return
+            weights = {
+                plain_name(name): tensor
+                for name, tensor in model.state_dict().items()
+                if isinstance(tensor, torch.Tensor)
+            }
+            write_file(folder / "model.safetensors", safetensors_blocks(weights), self.tick)
+
+    def tick(self) -> None:
+        self.activity += 1

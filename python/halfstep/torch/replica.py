@@ -1,4 +1,4 @@
-"""A script's copy of the model and the optimizer, and the tasks that a job gives it."""
+"""A worker's copy of the model and the optimizer, and the tasks that a job gives it."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..errors import Invalid
-from ..worker.failures import ABORTED, TaskError
+from ..worker.failures import ABORTED, TaskError, first_sentence
 from ..worker.session import Fields
 from . import evaluation
 from .attempt import FLAGS, Attempt
@@ -42,7 +42,7 @@ class Replica:
         self.program, self.tensors, self.loader = program, tensors, loader
         self.rates = Rates(program.optimizer, program.scheduler)
         self.state = State(program, tensors, self.rates)
-        self._initial = InitialState(self.state.take())
+        self._initial = InitialState(self.state.take()) if program.goes_back_to_start else None
         self._is_pristine = True  # The state is still the initial one.
         self._settings = DeviceSettings(tensors.device, threads)
         self.passes = Passes(program, tensors)
@@ -60,7 +60,8 @@ class Replica:
         self.leave()
         self.passes.close()
         self._settings.close()
-        self._initial.close()
+        if self._initial is not None:
+            self._initial.close()
 
     def leave(self) -> None:
         """Lets go of the generation. The weights stay, as they may be the job's last."""
@@ -68,16 +69,14 @@ class Replica:
             self.group.close()
         self.group = self.sums = self.attempt = None
 
-    def tick(self) -> None:
-        self.program.activity += 1
-
     @property
     def checks_updates(self) -> bool:
         return bool(self.spec.workers.compare_every_steps == 1)
 
     def configure(self, spec: Any) -> None:
         """Takes a job's settings. State must be loaded afterwards."""
-        if self.rates.peak == 0 and (spec.optimizer.lr > 0 or spec.schedule.warmup_steps > 0):
+        warms_up = spec.schedule.warmup_steps > 0 or spec.schedule.warmup_ratio > 0
+        if self.rates.peak == 0 and (spec.optimizer.lr > 0 or warms_up):
             raise Invalid("optimizer.lr and schedule scale the optimizer's rates, but it has none")
         self.spec, self.passes.seed, self.rates.job_lr = spec, spec.seed, spec.optimizer.lr
         self._settings.apply(spec)
@@ -96,9 +95,10 @@ class Replica:
             )
         was_pristine, self._is_pristine = self._is_pristine, False
         if checkpoint is not None:
-            stored = Checkpoint(checkpoint, self.tick)
+            stored = Checkpoint(checkpoint, self.program.tick)
             self.state.load(stored.tree, stored.read)
         elif not was_pristine:
+            assert self._initial is not None, "this program is made anew for a job's start"
             self._initial.load_into(self.state)
 
     def join(self, group: Group) -> None:
@@ -137,7 +137,7 @@ class Replica:
         """A script that sets no seed has other initial weights in each process."""
         before = self.state.digest()
         copy_from_peer(self.state, group, 0, needs_it=True)
-        if self.state.digest() != before:
+        if self._initial is not None and self.state.digest() != before:
             self._initial.close()
             self._initial = InitialState(self.state.take())
 
@@ -158,7 +158,7 @@ class Replica:
             "checkpoint_bytes": held if program.optimizer.state else held + 2 * trained,
             "guessing_loss": float("inf"),  # Nothing is known of a script's loss.
             "notes": [*notes, *program.notes],
-        }
+        } | program.describe()
 
     def make_attempt(self, task: Any) -> Attempt:
         assert self.sums is not None, "an attempt comes after its generation has formed"
@@ -245,28 +245,44 @@ class Replica:
         return changed or (thoroughly and self.state.frozen_have_changed())
 
     def _mean_of(self, folders: Iterable[str | Path]) -> Swaps:
-        checkpoints = [Checkpoint(Path(folder), self.tick) for folder in folders]
+        checkpoints = [Checkpoint(Path(folder), self.program.tick) for folder in folders]
         return mean_weights(checkpoints, self.tensors)
 
     def evaluate(self, task: Any) -> Fields:
         """Carries out an EvaluateTask. Returns fields of the report."""
         assert self.group is not None, "a task comes after its generation has formed"
         is_exact, whole = self.spec.precision.reduce == "exact", None
+        evaluating = functools.partial(self.passes.evaluating, task.recipe)
         with swapped(self._mean_of(task.average)):
             if not task.training_samples:
-                evaluating = functools.partial(self.passes.evaluating, task.recipe)
                 whole = self.program.validate(evaluating, is_current=not task.average)
             if whole is None:
                 scores = evaluation.score(task, self.passes, self.loader, self.group, is_exact)
+            if whole is None and not task.training_samples:
+                metrics = self.program.finish_validation(task, self.group, evaluating)
+                scores.whole = metrics if self.group.rank == 0 else {}
         if whole is not None:
             scores, samples = Scores(is_exact=False), whole.pop("_samples", 1)
             if self.group.rank == 0:
                 scores.add(whole.pop("loss"), whole, samples, samples)
         metric = self.spec.validate.metric or "loss"
-        if scores.weight and not task.training_samples and not scores.has(metric):
+        is_known = scores.has(metric) or self.group.rank != 0
+        if scores.weight and not task.training_samples and not is_known:
             raise Invalid(f"validate.metric is {metric}, but the script names no such metric")
         is_best = self.program.requests().get("best", False)
-        return {"evaluated": scores.fields(), "requests": {"best": is_best}}
+        evaluated = scores.fields() | {"has_own_loss": self.program.has_own_loss}
+        return {"evaluated": evaluated, "requests": {"best": is_best}}
+
+    def sample(self, task: Any) -> Fields:
+        """Carries out a SampleTask. Returns the fields of a Generated message."""
+        assert self.group is not None, "a task comes after its generation has formed"
+        if self.group.rank != 0:
+            return {}
+        try:
+            with self.passes.evaluating(task.recipe):
+                return {"texts": self.program.answer_prompts()}
+        except Exception as error:  # No reason to stop training.
+            return {"failure": first_sentence(error)}
 
     def _refuse_bad_weights(self) -> None:
         if fault := find_bad_weight(self.state.finite_weights, "fp32"):
@@ -284,16 +300,18 @@ class Replica:
             copies = {name: t.to("cpu", copy=True) for name, t in share.tensors.items()}
             share = Snapshot(share.tree, copies)
         folder = Path(task.staging)
-        return functools.partial(write_share, share, folder, self.group.rank, self.tick), is_copy
+        return functools.partial(
+            write_share, share, folder, self.group.rank, self.program.tick
+        ), is_copy
 
-    def export(self, task: Any) -> list[Fields]:
+    def export(self, task: Any) -> Fields:
+        """Carries out an export's SaveTask. Returns the fields of a Saved message."""
         assert self.group is not None, "a task comes after its generation has formed"
         self._refuse_bad_weights()
         if self.group.rank != 0:
-            return []
+            return {}
         with swapped(self._mean_of(task.average)):
-            folder, dtype = Path(task.staging), self.spec.export.dtype
-            return export_model(self.program, self.tensors, folder, dtype, self.tick)
+            return export_model(self.program, Path(task.staging), self.spec.export.dtype)
 
     def take_result(self, folders: list[Path]) -> None:
         """Overwrites the weights with the mean of these checkpoints."""

@@ -17,12 +17,12 @@ from ..worker.launch import choose_launch, script_file
 from ..worker.metrics import WorkerMetrics
 from ..worker.serve import serve
 from .devices import describe_device, gpu_bytes, held_bytes, move_to_gpu
-from .engine import TorchEngine
 from .fingerprints import fingerprint
 from .loader import Loader
 from .program import Program
 from .rates import follows_metric
 from .replica import Replica
+from .script_engine import ScriptEngine
 from .tensors import ModelTensors, refuse_unsupported
 
 MAX_LOADERS = 256
@@ -123,20 +123,15 @@ def run_program(
 
         worker = {"name": launch.name, "node": socket.gethostname(), "version": _version()}
         worker |= describe_device(tensors.device)
-        metrics = closed_later(
-            WorkerMetrics(
-                launch.metrics_address,
-                worker,
-                lambda: held_bytes(tensors.device),
-                gpu_bytes(tensors.device),
-            )
-        )
-        engine = closed_later(TorchEngine(replica, description, metrics))
+        metrics = closed_later(WorkerMetrics(launch.metrics_address))
+        metrics.describe(worker, lambda: held_bytes(tensors.device), gpu_bytes(tensors.device))
+        engine = closed_later(ScriptEngine(replica, description, metrics))
         channel, worker["script_folder"] = launch.start(
             {**job, "script": description}, metrics.address
         )
         closed_later(channel)
         agent = stack.enter_context(Agent(channel, worker, lambda: program.activity))
+        metrics.is_ready = lambda: agent.connected
         ended = serve(engine, agent, launch).job
         volume = agent.volume or ""
         run_folder = Path(volume, ended["folder"])

@@ -14,6 +14,8 @@ class Scores:
         self._is_exact = is_exact
         self.loss_sum = self.weight = 0.0
         self._sums: dict[str, float] = {}
+        self.processed_tokens = 0
+        self.whole: dict[str, float] = {}  # Metrics of all ranks' samples, on one rank alone.
 
     def _term(self, value: Any, weight: float) -> float:
         term = float(value) * weight
@@ -28,11 +30,13 @@ class Scores:
             self._sums[name] = self._sums.get(name, 0) + term
 
     def has(self, name: str) -> bool:
-        return name == "loss" or name in self._sums
+        return name == "loss" or name in self._sums or name in self.whole
 
     def fields(self) -> Fields:
         sums = [
             {"name": name, "value": value, "weighted": not name.startswith("_")}
             for name, value in self._sums.items()
         ]
-        return {"loss_sum": self.loss_sum, "weight": self.weight, "sums": sums}
+        sums += [{"name": name, "value": value} for name, value in self.whole.items()]
+        counts = {"weight": self.weight, "processed_tokens": self.processed_tokens}
+        return {"loss_sum": self.loss_sum, "sums": sums, **counts}

@@ -35,6 +35,7 @@ class MicroBatch:
     batch: Any  # As it was collated.
     targets: float
     indices: list[int]  # Of its samples, in the data set.
+    tokens: int = 0  # That the model reads, if that is known.
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,14 @@ class Source(abc.ABC):
             for start in range(first, end, micro_size)
         ]
 
+    def locate(self, index: int) -> dict[str, Any]:
+        """Returns the fields of a SampleLocation."""
+        return {"file": self.name, "index": index}
+
+    def count_tokens(self, batch: Any) -> int:
+        """Returns how many tokens the model reads in a batch, or 0 if that is not known."""
+        return 0
+
     def load(self, seed: int, span: Span) -> MicroBatch | None:
         """Returns None for a span that is past the end."""
         found = self._samples(seed, span)
@@ -86,7 +95,7 @@ class Source(abc.ABC):
         targets = float(len(found) if self.count is None else self.count(batch))
         if not 0 <= targets < 2**40:
             raise Invalid(f"count returned {targets}, but must return a batch's number of targets")
-        return MicroBatch(batch, targets, [index for index, _ in found])
+        return MicroBatch(batch, targets, [index for index, _ in found], self.count_tokens(batch))
 
 
 class IndexedSource(Source):

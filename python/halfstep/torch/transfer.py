@@ -12,7 +12,8 @@ from .group import Group
 from .state import Snapshot, State
 
 
-def _broadcast_text(group: Group, text: str, root: int) -> str:
+def broadcast_text(group: Group, text: str, root: int) -> str:
+    """Returns the `text` of the rank `root`, which is not empty. The others give an empty one."""
     content = bytearray(text.encode())
     length = int(group.broadcast(torch.tensor([len(content)], device=group.device), root))
     row = torch.frombuffer(content or bytearray(length), dtype=torch.uint8).to(group.device)
@@ -26,11 +27,11 @@ def copy_from_peer(state: State, group: Group, root: int, needs_it: bool) -> Non
     if group.rank == root:
         snapshot = state.take()
         layout = {name: describe_tensor(name, t) for name, t in snapshot.tensors.items()}
-        _broadcast_text(group, json.dumps([snapshot.tree, layout]), root)
+        broadcast_text(group, json.dumps([snapshot.tree, layout]), root)
         for tensor in snapshot.tensors.values():
             group.broadcast(bytes_of(tensor).to(group.device), root)
         return
-    tree, layout = json.loads(_broadcast_text(group, "", root))
+    tree, layout = json.loads(broadcast_text(group, "", root))
     coming = iter(layout)
 
     def receive(name: str | None) -> torch.Tensor:

@@ -324,7 +324,8 @@ class TrainerProgram(Program):
         trainer.control.should_training_stop = False
         self._begun_step = 0
 
-    def save_companions(self, folder: Path) -> None:
+    def save(self, folder: Path, dtype: torch.dtype | None) -> None:
+        super().save(folder, dtype)
         trainer = self._trainer
         processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
         if processor is not None:

@@ -16,7 +16,7 @@ from ..rpc_channel import RpcChannel
 from .rendezvous import Rendezvous
 from .session import Drop, Effect, Fields, Leave, Reply, Run, Session, Settle
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 # A worker must notice a dead coordinator while its successor is still waiting.
 CHANNEL_OPTIONS = {
     "grpc.keepalive_time_ms": 4000,
@@ -48,8 +48,14 @@ class Agent:
     One other thread takes the work from `next_work`, and does it in that order.
     """
 
-    def __init__(self, channel: RpcChannel, worker: Fields, activity: Callable[[], int]) -> None:
-        self._channel, self._worker, self._activity = channel, worker, activity
+    def __init__(
+        self,
+        channel: RpcChannel,
+        worker: Fields,
+        activity: Callable[[], int],
+        note: Callable[[], str] = str,
+    ) -> None:
+        self._channel, self._worker, self._activity, self._note = channel, worker, activity, note
         self._session = Session()
         self._lock = threading.RLock()
         self._work: queue.SimpleQueue[Work] = queue.SimpleQueue()
@@ -170,7 +176,7 @@ class Agent:
                 waiting = self._rendezvous.waiting and not self._rendezvous.cancelled
                 beat = {"activity": self._activity(), "waiting": waiting, "draining": self.draining}
                 last_beat = time.monotonic()
-                yield {"heartbeat": beat}
+                yield {"heartbeat": beat | {"note": self._note()}}
                 continue
             try:
                 message = outbox.get(timeout=left)

@@ -58,28 +58,33 @@ def find_difference(own: Row, job: Any) -> str | None:
     return None
 
 
-class Launch(abc.ABC):
-    """How this process finds its coordinator and its job, and learns that the job has ended."""
+class Tenure:
+    """How long a worker stays. This one stays for any number of jobs, until it is told to stop."""
+
+    is_supervised = False  # If it exits, it is started again.
+    exits_when_turned_away = False  # Otherwise it waits for the job's end.
+    drain_seconds: float = 10  # How long a worker that is leaving waits for a lost coordinator.
+
+    def outcome(self) -> Outcome | None:
+        """Returns how the worker's own job has ended, if it has. It may be called often."""
+        return None
+
+    def pass_on_signal(self, number: int) -> bool:
+        """Gives a stop signal to whoever stops the job. False if only this worker is to stop."""
+        return False
+
+
+class Launch(Tenure, abc.ABC):
+    """How a script finds its coordinator and its job, and learns that the job has ended."""
 
     name: str
     metrics_address: str | None = "127.0.0.1:0"
     threads: int | None = None  # Its share of the machine's cores, if others are known to be there.
     wants_gpu = False
-    is_supervised = False  # If it exits, it is started again.
-    exits_when_turned_away = False  # Otherwise it waits for the job's end.
-    drain_seconds: float = 10  # How long a worker that is leaving waits for a lost coordinator.
 
     @abc.abstractmethod
     def start(self, job: Row, metrics_address: str) -> tuple[RpcChannel, str]:
         """Offers the script's `job`. Returns a channel to the coordinator, and the job's folder."""
-
-    @abc.abstractmethod
-    def outcome(self) -> Outcome | None:
-        """Returns how the job has ended, if it has. It may be called often."""
-
-    def pass_on_signal(self, number: int) -> bool:
-        """Gives a stop signal to whoever stops the job. False if only this worker is to stop."""
-        return False
 
     @abc.abstractmethod
     def close(self) -> None:

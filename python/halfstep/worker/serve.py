@@ -1,4 +1,4 @@
-"""The loop in which a script's own thread does a worker's work, until the job ends."""
+"""The loop in which a worker's main thread does its work, until its job ends or it is stopped."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from typing import Protocol
 from ..errors import Error
 from .agent import Agent, Task
 from .failures import raise_for
-from .launch import Launch, Outcome
+from .launch import Outcome, Tenure
 from .session import Settle
 
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
@@ -37,13 +37,13 @@ class Engine(Protocol):
 
 
 @contextlib.contextmanager
-def _draining_on_signals(agent: Agent, launch: Launch) -> Iterator[None]:
+def _draining_on_signals(agent: Agent, tenure: Tenure) -> Iterator[None]:
     """Takes the stop signals that the script has left at their defaults."""
     first = float("inf")
 
     def on_signal(number: int, _: object) -> None:
         nonlocal first
-        if launch.pass_on_signal(number):
+        if tenure.pass_on_signal(number):
             return
         first, agent.draining = min(first, time.monotonic()), True
         if number == signal.SIGINT and time.monotonic() - first > SETTLING_SECONDS:
@@ -61,14 +61,14 @@ def _draining_on_signals(agent: Agent, launch: Launch) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def serve(engine: Engine, agent: Agent, launch: Launch) -> Outcome:
+def serve(engine: Engine, agent: Agent, tenure: Tenure) -> Outcome:
     """Returns once the job has succeeded, and otherwise raises.
 
     A worker that has been asked to stop raises SystemExit when it has handed over its work.
     """
     last_connected = time.monotonic()
     outcome = None
-    with _draining_on_signals(agent, launch):
+    with _draining_on_signals(agent, tenure):
         while True:
             work = agent.next_work(IDLE_SECONDS)
             if isinstance(work, Task):
@@ -86,16 +86,16 @@ def serve(engine: Engine, agent: Agent, launch: Launch) -> Outcome:
                 raise agent.failure
             is_needed, silence = agent.is_member, time.monotonic() - last_connected
             if outcome is None and not (is_needed and agent.connected):
-                outcome = launch.outcome()
+                outcome = tenure.outcome()
             if outcome is not None and outcome.kind != "succeeded":
-                raise_for(outcome, engine.failure, launch.is_supervised)
+                raise_for(outcome, engine.failure, tenure.is_supervised)
             if outcome is not None and agent.volume is not None:
                 return outcome
             if outcome is not None and silence > 30:
                 raise Error("the job has succeeded, but its coordinator has gone")
             if agent.dismissed or (
-                agent.draining and (not is_needed or silence > launch.drain_seconds)
+                agent.draining and (not is_needed or silence > tenure.drain_seconds)
             ):
                 raise SystemExit(0)
-            if engine.refusal is not None and not is_needed and launch.exits_when_turned_away:
+            if engine.refusal is not None and not is_needed and tenure.exits_when_turned_away:
                 raise engine.refusal

@@ -1,18 +1,17 @@
 #include "worker/engine/checkpoint/model_folder.h"
 
-#include <absl/strings/ascii.h>
-#include <absl/strings/str_replace.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <cstring>
 #include <set>
 
+#include "common/checksum.h"
 #include "common/float16.h"
 #include "common/json_text.h"
 #include "common/spec/inputs.h"
+#include "common/storage/hub_cache.h"
 #include "common/text.h"
 #include "common/text_reader.h"
 #include "worker/engine/checkpoint/checkpoint.h"
@@ -24,19 +23,6 @@ constexpr const char* kTemplateFolder = "additional_chat_templates";
 constexpr int64_t kMaxSmallFileBytes = 128 << 20;
 constexpr size_t kMaxWeightFiles = 1000;
 constexpr const char* kIndexName = "model.safetensors.index.json";
-
-// As huggingface_hub finds it.
-Path HubCache() {
-  for (const auto& [variable, below] : {std::pair("HF_HUB_CACHE", "."),
-                                        {"HUGGINGFACE_HUB_CACHE", "."},
-                                        {"HF_HOME", "hub"},
-                                        {"XDG_CACHE_HOME", "huggingface/hub"},
-                                        {"HOME", ".cache/huggingface/hub"}}) {
-    if (const char* value = std::getenv(variable); value != nullptr && *value != '\0')
-      return (Path(value) / below).lexically_normal();
-  }
-  return "/.cache/huggingface/hub";
-}
 
 Status Narrow(const TensorInfo& tensor, std::span<const float> values, std::span<std::byte> out) {
   for (size_t i = 0; i < values.size(); ++i) {
@@ -53,7 +39,8 @@ Status Narrow(const TensorInfo& tensor, std::span<const float> values, std::span
 
 }  // namespace
 
-StatusOr<ModelFolder> ModelFolder::Find(const std::string& name, const Sandbox& sandbox) {
+StatusOr<ModelFolder> ModelFolder::Find(const std::string& name, const Sandbox& sandbox,
+                                        const std::string& revision) {
   HS_ASSIGN_OR_RETURN(const Path path, sandbox.LocateInput(name));
   std::error_code error;
   if (std::filesystem::is_directory(path, error)) return ModelFolder(path, sandbox);
@@ -61,21 +48,21 @@ StatusOr<ModelFolder> ModelFolder::Find(const std::string& name, const Sandbox& 
     return Invalid("{} is a file; name the folder that has config.json", path.string());
   if (!IsHubName(name)) return Invalid("there is no folder {}", path.string());
 
-  const Path repository = HubCache() / ("models--" + absl::StrReplaceAll(name, {{"/", "--"}}));
-  const std::string commit(
-      absl::StripAsciiWhitespace(ReadFile(repository / "refs/main", 100).value_or("")));
-  const StatusOr<Path> root = RealPath(repository);
-  if (!IsHubName(commit) || !root.ok() ||
-      !std::filesystem::is_directory(*root / "snapshots" / commit, error)) {
-    return Invalid(
+  const std::optional<Path> snapshot = FindInHubCache(name, revision);
+  if (!snapshot) {
+    const Status missing = Invalid(
         "{0} is neither a folder nor in the Hugging Face cache at {1}; download it with `hf "
         "download {0} --include '*.json' --include '*.safetensors' --include '*.jinja'`",
         name, HubCache().string());
+    // Under a folder that exists, it is more likely a mistyped path than a name.
+    const bool has_parent =
+        Path(name).has_parent_path() && std::filesystem::exists(path.parent_path(), error);
+    return has_parent ? missing : AsUnsupported(missing);
   }
   // The cache is the operator's choice, as the roots are.
   Sandbox wider = sandbox;
-  if (wider.confines()) wider.roots.push_back(*root);
-  return ModelFolder(*root / "snapshots" / commit, std::move(wider));
+  if (wider.confines()) wider.roots.push_back(snapshot->parent_path().parent_path());
+  return ModelFolder(*snapshot, std::move(wider), snapshot->filename());
 }
 
 bool ModelFolder::Has(const std::string& name) const {
@@ -102,9 +89,11 @@ StatusOr<nlohmann::json> ModelFolder::ReadJson(const std::string& name) const {
 }
 
 StatusOr<nlohmann::json> ModelFolder::ReadConfig() const {
-  if (!Has("config.json") && Has("adapter_config.json"))
-    return Invalid("{} holds only PEFT adapters; merge them into their model first",
-                   path_.string());
+  if (!Has("config.json") && Has(kAdapterConfigFile))
+    return AsUnsupported(
+        Invalid("{} holds only PEFT adapters; name it as model.adapter, and their model as "
+                "model.pretrained",
+                path_.string()));
   if (!Has("config.json") && Has("model/config.json"))
     return Invalid("{0} is a job's folder; its model is in {0}/model", path_.string());
   return ReadJson("config.json");
@@ -120,10 +109,10 @@ Status ModelFolder::ExplainMissingWeights() const {
     return Invalid("{} has {}, but not {}; download that too", path_.string(), *shard, kIndexName);
   if (const auto pickle = first({"pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt"});
       pickle != names.end()) {
-    return Invalid(
+    return AsUnsupported(Invalid(
         "{} has only pickled weights ({}), which can run code and are not read; download its "
         "safetensors, or load it with transformers and call save_pretrained",
-        path_.string(), *pickle);
+        path_.string(), *pickle));
   }
   return Invalid("{} has no {}", path_.string(), kWeightsFile);
 }
@@ -142,7 +131,8 @@ StatusOr<StoredTensors> ModelFolder::OpenWeights() const {
       names.insert(name.get<std::string>());
     }
   } else {
-    return ExplainMissingWeights();
+    // The transformers engine downloads what the cache lacks.
+    return commit_.empty() ? ExplainMissingWeights() : AsUnsupported(ExplainMissingWeights());
   }
   std::vector<Path> files;
   for (const std::string& name : names) {
@@ -152,6 +142,13 @@ StatusOr<StoredTensors> ModelFolder::OpenWeights() const {
   if (absl::IsDataLoss(tensors.status()) || absl::IsNotFound(tensors.status()))
     return Invalid("{}; download it again", Message(tensors.status()));
   return tensors;
+}
+
+StatusOr<StoredTensors> ModelFolder::OpenAdapterWeights() const {
+  if (!Has(kAdapterWeightsFile))
+    return AsUnsupported(Invalid("{} has no {}", path_.string(), kAdapterWeightsFile));
+  HS_ASSIGN_OR_RETURN(const Path file, sandbox_.LocateInput(path_ / kAdapterWeightsFile));
+  return StoredTensors::Open(std::span(&file, 1));
 }
 
 Status ModelFolder::ReadTokenizerFiles(SmallFiles& files) const {
@@ -196,11 +193,15 @@ Status ReadTokenizerFiles(const std::string& name, const Sandbox& sandbox, Small
   HS_ASSIGN_OR_RETURN(const ModelFolder folder,
                       ModelFolder::Find(is_file ? path.parent_path().string() : name, sandbox));
   HS_RETURN_IF_ERROR(folder.ReadTokenizerFiles(files));
-  return files.contains("tokenizer.json") ? OkStatus() : Invalid("{} has no tokenizer.json", name);
+  return files.contains("tokenizer.json")
+             ? OkStatus()
+             : AsUnsupported(Invalid("{} has no tokenizer.json", name));
 }
 
-StatusOr<std::string> WriteModelFolder(const Path& folder, std::span<const TensorInfo> tensors,
-                                       const FloatSource& source, const SmallFiles& files) {
+StatusOr<std::vector<v1::ExportedFile>> WriteModelFolder(const Path& weights,
+                                                         std::span<const TensorInfo> tensors,
+                                                         const FloatSource& source,
+                                                         const SmallFiles& files) {
   std::vector<float> values;
   const auto convert = [&](size_t index, int64_t offset, std::span<std::byte> out) {
     const TensorInfo& tensor = tensors[index];
@@ -210,11 +211,16 @@ StatusOr<std::string> WriteModelFolder(const Path& folder, std::span<const Tenso
     std::memcpy(out.data(), values.data(), out.size());
     return OkStatus();
   };
-  HS_ASSIGN_OR_RETURN(const WrittenFile weights,
-                      WriteIfThereIsRoom(folder / kWeightsFile, tensors, convert));
-  for (const auto& [name, content] : files)
-    HS_RETURN_IF_ERROR(WriteFileAtomically(folder / name, content));
-  return weights.checksum;
+  HS_ASSIGN_OR_RETURN(const WrittenFile file, WriteIfThereIsRoom(weights, tensors, convert));
+  std::vector<v1::ExportedFile> written(1);
+  written[0].set_name(weights.filename());
+  written[0].set_xxh3(file.checksum);
+  for (const auto& [name, content] : files) {
+    HS_RETURN_IF_ERROR(WriteFileAtomically(weights.parent_path() / name, content));
+    written.emplace_back().set_name(name);
+    written.back().set_xxh3(ChecksumOf(content));
+  }
+  return written;
 }
 
 }  // namespace halfstep

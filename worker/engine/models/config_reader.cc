@@ -115,8 +115,9 @@ void ConfigReader::Set(const std::string& key, Json value) {
 void ConfigReader::Require(const std::string& key, const Json& value) {
   known_.push_back(key);
   if (Has(key) && config_[key] != value)
-    Refuse(key, value.is_null() ? "is not supported"
-                                : fmt::format("is not supported, other than as {}", value.dump()));
+    RefuseAsUnsupported(key, value.is_null()
+                                 ? "is not supported"
+                                 : fmt::format("is not supported, other than as {}", value.dump()));
 }
 
 int64_t ConfigReader::DivideAmong(const std::string& heads_key, const std::string& total_key) {
@@ -171,8 +172,8 @@ std::string ConfigReader::Choice(const std::string& key, const std::string& fall
   const Json& value = Take(key, fallback);
   std::string choice = value.is_string() ? Lowercase(value.get<std::string>()) : value.dump();
   if (std::ranges::find(choices, choice) == choices.end()) {
-    Refuse(key, fmt::format("is {}, which is not supported; {}", value.dump(),
-                            Suggest(choice, choices)));
+    RefuseAsUnsupported(key, fmt::format("is {}, which is not supported; {}", value.dump(),
+                                         Suggest(choice, choices)));
     return fallback;
   }
   config_[key] = choice;
@@ -206,6 +207,10 @@ void ConfigReader::Refuse(const std::string& key, const std::string& why) {
   status_.Update(Invalid("model.config.{} {}", key, why));
 }
 
+void ConfigReader::RefuseAsUnsupported(const std::string& key, const std::string& why) {
+  status_.Update(AsUnsupported(Invalid("model.config.{} {}", key, why)));
+}
+
 void ConfigReader::RefuseValue(const std::string& key, const std::string& wanted) {
   Refuse(key, fmt::format("is {}, but must be {}{}", config_[key].dump(), wanted,
                           config_[key].is_string() ? ", without quotes" : ""));
@@ -215,7 +220,9 @@ Status ConfigReader::Finish() const {
   // A misspelt key first: other faults may only follow from the default that took its place.
   for (const auto& [key, value] : config_.items()) {
     if (std::ranges::find(known_, key) != known_.end() || key.starts_with('_')) continue;
-    return Invalid("model.config.{} is not a key of this model; {}", key, Suggest(key, known_));
+    // Its keys may be those of the value that is unsupported.
+    return InvalidFor(status_, "model.config.{} is not a key of this model; {}", key,
+                      Suggest(key, known_));
   }
   return status_;
 }

@@ -63,6 +63,8 @@ class ConfigReader {
 
   // Records the fault "model.config.`key` `why`", unless there is an earlier fault.
   void Refuse(const std::string& key, const std::string& why);
+  // As Refuse, for a value that `transformers` may well take.
+  void RefuseAsUnsupported(const std::string& key, const std::string& why);
   // Returns the first fault so far, without looking for unknown keys.
   const Status& status() const { return status_; }
 

@@ -113,8 +113,9 @@ std::optional<int64_t> ReadSlidingWindow(ConfigReader& reader) {
   const nlohmann::json window = reader.Peek("sliding_window", 4096);
   if (window.is_number_integer() && window >= 1) return window.get<int64_t>();
   if (!window.is_null())
-    reader.Refuse("sliding_window",
-                  fmt::format("is {}, but must be a whole number from 1, or null", window.dump()));
+    reader.RefuseAsUnsupported(
+        "sliding_window",
+        fmt::format("is {}, but must be a whole number from 1, or null", window.dump()));
   return std::nullopt;
 }
 

@@ -8,9 +8,10 @@ namespace halfstep {
 
 Status BuildMistral(ConfigReader& reader, Model& model) {
   if (!reader.Remove("layer_types").is_null())
-    reader.Refuse("layer_types",
-                  "makes this a Ministral model, which is not supported; set it to null to train a "
-                  "Mistral model, whose layers are all alike");
+    reader.RefuseAsUnsupported(
+        "layer_types",
+        "makes this a Ministral model, which is not supported; set it to null to train a "
+        "Mistral model, whose layers are all alike");
   DecoderConfig config = ReadDecoderConfig(reader, {.vocab_size = 32000,
                                                     .max_position_embeddings = 131072,
                                                     .intermediate_size = 14336,

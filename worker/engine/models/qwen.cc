@@ -40,9 +40,10 @@ void ReadWindows(ConfigReader& reader, std::vector<DecoderLayerConfig>& layers) 
     return type == "full_attention" || (window && type == "sliding_attention");
   };
   if (!types.is_array() || !std::ranges::all_of(types, is_supported)) {
-    reader.Refuse("layer_types",
-                  "is not supported, other than as a list of full_attention, and of "
-                  "sliding_attention if use_sliding_window is true and sliding_window is not null");
+    reader.RefuseAsUnsupported(
+        "layer_types",
+        "is not supported, other than as a list of full_attention, and of "
+        "sliding_attention if use_sliding_window is true and sliding_window is not null");
     return;
   }
   for (size_t index = 0; index < std::min(layers.size(), types.size()); ++index) {

@@ -17,6 +17,15 @@ class WeightReader {
   WeightReader(Device& device, const Model& model, const WeightSource& source, Trained trained)
       : device_(device), model_(model), source_(source), trained_(trained) {}
 
+  Status Read(const Parameter& parameter, int64_t first, std::span<float> out) {
+    if (parameter.frozen || trained_ == Trained::kInSource)
+      return source_.Read(parameter, first, out);
+    const Tensor row =
+        Tensor::Dense(parameter.master.data, parameter.master.dtype, 1, parameter.elements());
+    return DownloadAsFloats(device_, row.Columns({first, first + std::ssize(out)}),
+                            std::as_writable_bytes(out));
+  }
+
   Status ReadMerged(const Parameter& parameter, int64_t first, std::span<float> out) {
     HS_RETURN_IF_ERROR(Read(parameter, first, out));
     if (parameter.frozen) {
@@ -35,15 +44,6 @@ class WeightReader {
   uint64_t frozen_fingerprint() const { return frozen_fingerprint_; }
 
  private:
-  Status Read(const Parameter& parameter, int64_t first, std::span<float> out) {
-    if (parameter.frozen || trained_ == Trained::kInSource)
-      return source_.Read(parameter, first, out);
-    const Tensor row =
-        Tensor::Dense(parameter.master.data, parameter.master.dtype, 1, parameter.elements());
-    return DownloadAsFloats(device_, row.Columns({first, first + std::ssize(out)}),
-                            std::as_writable_bytes(out));
-  }
-
   StatusOr<Array> InFloats(const Parameter& parameter) {
     std::vector<float> values(parameter.elements());
     HS_RETURN_IF_ERROR(Read(parameter, 0, values));
@@ -115,19 +115,34 @@ StatusOr<std::vector<v1::ExportedFile>> ExportModel(Device& device, const Model&
                 out.begin());
     return OkStatus();
   };
-  HS_ASSIGN_OR_RETURN(const std::string checksum, WriteModelFolder(folder, infos, read, files));
+  HS_ASSIGN_OR_RETURN(std::vector<v1::ExportedFile> written,
+                      WriteModelFolder(folder / kWeightsFile, infos, read, files));
   if (reader.frozen_fingerprint() != frozen_fingerprint)
     return Invalid(
         "model.pretrained no longer has the frozen weights that the job trained with; put them "
         "back, and resume the job");
-  std::vector<v1::ExportedFile> written(1);
-  written[0].set_name(kWeightsFile);
-  written[0].set_xxh3(checksum);
-  for (const auto& [name, content] : files) {
-    written.emplace_back().set_name(name);
-    written.back().set_xxh3(ChecksumOf(content));
-  }
   return written;
+}
+
+StatusOr<std::vector<v1::ExportedFile>> ExportAdapter(Device& device, const Model& model,
+                                                      const WeightSource& source, Trained trained,
+                                                      DType dtype, const SmallFiles& files,
+                                                      const Path& folder) {
+  std::vector<const Parameter*> parameters;
+  std::vector<TensorInfo> infos;
+  for (const Parameter* parameter : model.parameters()) {
+    const bool has_grown =
+        source.first_new_token() && std::ranges::count(model.by_token, parameter) > 0;
+    if (parameter->frozen && !has_grown) continue;
+    parameters.push_back(parameter);
+    infos.push_back({PeftNameOf(model, *parameter), dtype, parameter->shape});
+  }
+  WeightReader reader(device, model, source, trained);
+  const auto read = [&](size_t index, int64_t first, std::span<float> out) {
+    device.NoteActivity();
+    return reader.Read(*parameters[index], first, out);
+  };
+  return WriteModelFolder(folder / kAdapterWeightsFile, infos, read, files);
 }
 
 }  // namespace halfstep

@@ -9,6 +9,13 @@ namespace halfstep {
 // Where an export's trained parameters are. Frozen ones always come from the source.
 enum class Trained : uint8_t { kOnDevice, kInSource };
 
+// Writes the adapters of `model` into `folder` for PEFT, with any other parameters that differ from
+// the pretrained model's, and `files`. Returns every file's name and checksum.
+StatusOr<std::vector<v1::ExportedFile>> ExportAdapter(Device& device, const Model& model,
+                                                      const WeightSource& source, Trained trained,
+                                                      DType dtype, const SmallFiles& files,
+                                                      const Path& folder);
+
 // Writes `model` into `folder` for `transformers`, a block at a time: its weights as `dtype` with
 // each adapter merged in, a config.json, and `files`. Fails unless the frozen weights in `source`
 // still have `frozen_fingerprint`. Returns every file's name and checksum.

@@ -153,6 +153,28 @@ Status WeightSource::UsePretrained(const Model& model, StoredTensors tensors, bo
   return SortLeftovers(model, notes);
 }
 
+Status WeightSource::UseAdapter(const Model& model, PeftAdapter adapter) {
+  size_t used = 0;
+  for (const Parameter* parameter : model.parameters()) {
+    const auto stored = adapter.stored_names.find(parameter->name);
+    if (stored == adapter.stored_names.end()) {
+      if (parameter->name.find(".lora_") == std::string::npos) continue;
+      return Invalid("it lacks {}", parameter->name);
+    }
+    ++used;
+    HS_ASSIGN_OR_RETURN(const std::vector<int64_t> shape, adapter.tensors.ShapeOf(stored->second));
+    if (shape != parameter->shape)
+      return Invalid("its {} is [{}], but this model needs [{}]; was it made for another?",
+                     stored->second, fmt::join(shape, ", "), fmt::join(parameter->shape, ", "));
+    if (adapter.copies_modules && model.layout.aliases.contains(parameter->name))
+      return AsUnsupported(Invalid("its modules_to_save untie {}", parameter->name));
+  }
+  if (used < adapter.stored_names.size())
+    return AsUnsupported(Invalid("it has tensors that this model has no place for"));
+  adapter_ = std::make_shared<const PeftAdapter>(std::move(adapter));
+  return OkStatus();
+}
+
 Status WeightSource::SortLeftovers(const Model& model, std::vector<std::string>& notes) {
   const FileLayout& layout = model.layout;
   // Constants that early releases of transformers saved, and the blocks that model.layers leaves
@@ -228,6 +250,8 @@ Status WeightSource::Read(const Parameter& parameter, int64_t first, std::span<f
     }
     for (size_t i = 0; i < out.size(); ++i)
       out[i] = static_cast<float>(sums[i] / static_cast<double>(checkpoints_.size()));
+  } else if (adapter_ && adapter_->stored_names.contains(parameter.name)) {
+    return adapter_->tensors.Read(adapter_->stored_names.at(parameter.name), first, out);
   } else if (const auto stored = stored_.find(&parameter); stored != stored_.end()) {
     return ReadPretrained(stored->second, first, out);
   } else {

@@ -5,11 +5,13 @@
 
 #include "worker/engine/checkpoint/stored_tensors.h"
 #include "worker/engine/nn/model.h"
+#include "worker/engine/parameters/peft_adapter.h"
 
 namespace halfstep {
 
-// Where a model's weights come from, in FP32 and a piece at a time: checkpoints, or else a
-// pretrained model, or else a draw that depends only on the seed, the name and the index.
+// Where a model's weights come from, in FP32 and a piece at a time: checkpoints, or else a stored
+// adapter, or else a pretrained model, or else a draw that depends only on the seed, the name and
+// the index.
 class WeightSource {
  public:
   // A pretrained tensor that training has no use for, and the export keeps.
@@ -29,6 +31,8 @@ class WeightSource {
   // mean of the others' rows, as from `resize_token_embeddings`.
   Status UsePretrained(const Model& model, StoredTensors tensors, bool may_grow,
                        std::vector<std::string>& notes);
+  // Takes the parameters that `adapter` has from there. `model` must have been built for it.
+  Status UseAdapter(const Model& model, PeftAdapter adapter);
   // Returns the name of one of `tensors` that `model` ties to another although their values differ,
   // or an empty string.
   static StatusOr<std::string> FindUntied(const Model& model, const StoredTensors& tensors);
@@ -65,6 +69,7 @@ class WeightSource {
   std::optional<uint64_t> seed_;
   std::shared_ptr<const StoredTensors> pretrained_;
   std::map<const Parameter*, Stored> stored_;
+  std::shared_ptr<const PeftAdapter> adapter_;
   std::optional<int64_t> first_new_token_;
   std::shared_ptr<std::vector<Carried>> carried_ = std::make_shared<std::vector<Carried>>();
   std::vector<std::shared_ptr<const StoredTensors>> checkpoints_;

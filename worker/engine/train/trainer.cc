@@ -200,9 +200,11 @@ Status Trainer::Attempt(const Work& work, worker::v1::Trained& result) {
 
   AddSums(readout_.Floats(sums), loss_quantum(), *result.mutable_scores());
   result.set_worked(work.mine.size() > 0);
-  if (result.worked() && work.groups.parallel().is_last_stage())
-    result.mutable_scores()->set_weight(
-        static_cast<double>(work.CountTargets(work.Positions(work.mine))));
+  if (result.worked() && work.groups.parallel().is_last_stage()) {
+    const Range positions = work.Positions(work.mine);
+    result.mutable_scores()->set_weight(static_cast<double>(work.CountTargets(positions)));
+    result.mutable_scores()->set_processed_tokens(work.CountInputs(positions));
+  }
   const ParameterStore::GradientSummary gradient =
       store_.Summarize(readout_.Floats(overview.gradients));
   result.set_grad_norm(gradient.norm);

@@ -48,6 +48,14 @@ struct Work {
     return targets;
   }
 
+  // Returns the number of tokens that the model reads in the samples at `positions`.
+  int64_t CountInputs(Range positions) const {
+    int64_t inputs = 0;
+    for (int64_t at = positions.begin; at < positions.end; ++at)
+      inputs += data.CountInputs(stream.SampleAt(at));
+    return inputs;
+  }
+
   // Appends the samples of `slice` to `batch`.
   Status Load(int64_t slice, HostBatch& batch) const {
     const Range positions = Positions({slice, slice + 1});
