@@ -114,7 +114,8 @@ Status ReadField(const YamlNode& node, const std::string& path, const pb::FieldD
     case pb::FieldDescriptor::CPPTYPE_DOUBLE: {
       const std::optional<double> number = ParseReal(node);
       if (!number) return Mismatch(node, path, "a finite number");
-      reflection.SetDouble(&message, field, *number);
+      field->is_repeated() ? reflection.AddDouble(&message, field, *number)
+                           : reflection.SetDouble(&message, field, *number);
       return OkStatus();
     }
     case pb::FieldDescriptor::CPPTYPE_BOOL: {

@@ -140,7 +140,7 @@ def job() -> dashboard.Dashboard:
         stacked(graph("Verdicts", "ops", {"{{verdict}}": rate("attempts", by="verdict")})),
         graph("Faults", "none", {"{{cause}}": rise("faults", by="cause") + " > 0"}),
         graph("Setbacks", "none", {name.replace("_", " "): rise(name) for name in setbacks}),
-        graph("Tokens a second", "short", {"applied": rate("tokens")}),
+        graph("Tokens a second", "short", {"processed": rate("processed_tokens"), "predicted": rate("tokens")}),
         graph(
             "Efficiency",
             "percentunit",
@@ -168,7 +168,7 @@ def cluster() -> dashboard.Dashboard:
             )
         ),
         graph("Longest wait in the queue", "s", {"wait": now("queue_wait_seconds", ALL, "job")}),
-        stacked(graph("Tokens a second", "short", {"{{job_id}}": rate("tokens", ALL)})),
+        stacked(graph("Tokens a second", "short", {"{{job_id}}": rate("processed_tokens", ALL)})),
         graph("Goodput", "percentunit", {"{{job_id}}": rate("applied_seconds", ALL)}),
         graph("MFU", "percentunit", {"{{job_id}}": utilisation(ALL)}),
         logarithmic(

@@ -124,6 +124,41 @@ def test_it_installs_and_upgrades_under_strict_validation_and_pod_security(kube,
         )
 
 
+def test_a_second_pool_has_the_other_engine_and_only_the_grants_that_are_given(kube):
+    kube.add_namespace("pools", "restricted")
+    release = ("halfstep", CHART, "-n", "pools", GPU, "--set=transformersWorkers.replicas=3")
+
+    def pool():
+        spec = kube.get("pools", "deployment/halfstep-transformers-worker")["spec"]["template"]["spec"]
+        assert try_pod(kube, "pools", spec).returncode == 0
+        known = re.findall(r"--[\w-]+", output_of(BIN / "halfstep-worker", "--help"))
+        assert {flag.split("=")[0] for flag in spec["containers"][0]["args"]} <= set(known)
+        return spec["containers"][0]
+
+    rendered = kube.run("helm", "template", *release)
+    kube.run("kubectl", "create", "--dry-run=server", "--validate=strict", "-f-", input=rendered)
+    kube.run("helm", "install", *release)
+    grants = {"--allow-downloads", "--trust-remote-code"}
+    assert pool()["image"] == pod_specs(kube, "pools")[1]["containers"][0]["image"] + "-transformers"
+    assert {"--engine=transformers", "--processes=8"} <= set(pool()["args"])
+    assert not grants & set(pool()["args"])
+
+    given = {"allowDownloads": True, "trustRemoteCode": True, "hubTokenSecret": "hub"}
+    given |= {"perPod": 9, "device": "cpu", "gracePeriodSeconds": 900}
+    more = [f"--set-json=transformersWorkers.{k}={json.dumps(v)}" for k, v in given.items()]
+    kube.run("helm", "upgrade", *release, *more, "--set=security.enabled=false")
+    coordinator, native = pod_specs(kube, "pools")
+    assert grants | {"--processes=9", "--device=cpu"} <= set(pool()["args"])
+    assert "limits" not in pool()["resources"]
+    assert "HF_TOKEN" in str(pool()["env"])
+    assert not any(word in str(native) for word in (*grants, "HF_TOKEN", "--engine"))
+    assert coordinator["terminationGracePeriodSeconds"] == 900
+    assert "metrics-8" in str(kube.get("pools", "podmonitor/halfstep-pods")["spec"])
+    for policy in ("coordinator", "transformers-worker"):
+        rules = kube.get("pools", f"networkpolicy/halfstep-{policy}")["spec"]["ingress"]
+        assert "transformers-worker" in str(rules[0]["from"])
+
+
 def test_the_schema_refuses_a_misspelt_key_and_the_versions_agree(kube):
     assert "replica" in kube.attempt("helm", "template", CHART, "--set=workers.replica=2").stderr
     assert "string" in kube.attempt("helm", "template", CHART, "--set=image.tag=20261226").stderr

@@ -20,9 +20,10 @@ def pool(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in VARIABLES.items():
             patch.setenv(name, value)
-        patch.setenv("HALFSTEP_CACHE", str(tmp_path_factory.mktemp("tokens")))
+        patch.setenv("HALFSTEP_CACHE", str(cache := tmp_path_factory.mktemp("tokens")))
         patch.setenv("HF_HUB_OFFLINE", "1")
         running = Pool(tmp_path_factory.mktemp("volume"))
+        running.cache = cache
         running.hire("native")
         running.hire("transformers")
     yield running

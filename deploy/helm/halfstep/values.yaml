@@ -55,6 +55,7 @@ coordinator:
   podAnnotations: {}
   priorityClassName: ""
 
+# The native engine's.
 workers:
   replicas: 1  # Pods.
   perPod: 1    # Worker processes, each with a GPU. Give a pod a whole node's, so that NCCL uses NVLink.
@@ -81,6 +82,20 @@ workers:
   affinity: {}
   podAnnotations: {}
   priorityClassName: ""
+
+# The transformers engine's. Any key of `workers` can be given here too, and then replaces that key
+# whole; the others are taken from there.
+transformersWorkers:
+  replicas: 0
+  image:
+    repository: ""  # As above.
+    tag: ""         # The one above, with -transformers after it.
+  # Jobs may name models and data sets on the Hugging Face hub, which are then kept on the volume.
+  allowDownloads: false
+  # A Secret with the key `token`, for gated ones. Every submitter can use what the token opens.
+  hubTokenSecret: ""
+  # A model's folder may bring Python code. Every submitter can then run any code in these pods.
+  trustRemoteCode: false
 
 # Gradients cross the network in the clear, so only workers may connect to workers.
 networkPolicy:

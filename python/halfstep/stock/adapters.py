@@ -170,6 +170,15 @@ def choose_trained(job: Job, loaded: Loaded) -> None:
         parameter.requires_grad_(is_trained)
 
 
+def _untied_copies(job: Job, model: Any) -> list[str]:
+    """The trained ones of an embedding and a head that the base model ties and this one does not."""
+    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    is_tied_in_base = getattr(job.config, "tie_word_embeddings", False)
+    if head is None or head.weight is table.weight or not is_tied_in_base:
+        return []
+    return [n for n, m in model.named_modules() if m in (head, table) and m.weight.requires_grad]
+
+
 def stored_config(job: Job, model: Any) -> Any:
     """The config with which PEFT loads the adapter onto the job's base model."""
     assert job.folder is not None
@@ -182,7 +191,7 @@ def stored_config(job: Job, model: Any) -> Any:
     return dataclasses.replace(
         model.peft_config["default"],
         task_type=(tasks | {"classification": "SEQ_CLS"}).get(job.task),
-        modules_to_save=heads if job.task == "classification" else None,
+        modules_to_save=heads if job.task == "classification" else _untied_copies(job, model) or None,
         base_model_name_or_path=job.folder.name,
         revision=job.folder.commit,
         inference_mode=True,

@@ -23,9 +23,14 @@ SAFE_WEIGHTS = ["model*.safetensors", "adapter_model.safetensors"]
 PICKLED_WEIGHTS = ["pytorch_model*.bin", "adapter_model.bin"]
 
 
+def _special_float(value: dict[str, Any]) -> Any:
+    """`transformers` writes infinity as an object, since JSON has no such number."""
+    return float(value["__float__"]) if list(value) == ["__float__"] else value
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(path.read_bytes(), object_hook=_special_float)
     except FileNotFoundError:
         raise Invalid(f"{path.parent} has no {path.name}") from None
     except (ValueError, RecursionError) as error:

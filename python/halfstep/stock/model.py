@@ -218,6 +218,8 @@ def load_model(job: Job, device: torch.device) -> Loaded:
     for layer in loaded.model.modules():
         if type(layer).__name__ == "Linear4bit":
             layer.register_forward_pre_hook(_follow_recipe)
+            # On some processors the first validation would repack the weight for inference alone.
+            layer.support_avx512bf16_for_cpu = False
         # Under the native engine a padding token that is in the text is learnt like any other.
         if isinstance(layer, torch.nn.Embedding) and config.model_type in SHARED_FAMILIES:
             layer.padding_idx = None

@@ -109,6 +109,7 @@ def choose_task(spec: Any, config: Any, first_row: Fields) -> str:
     reads_ahead = family in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and own != "causal_lm"
     if task in ("causal_lm", "preference") and (reads_ahead or own == "seq2seq"):
         raise Invalid(f"the task {task} needs a model that continues text, but this is a {family}")
+    auto_class(task, config)
     for key, tasks in TASKS_WITH.items():
         if task not in tasks and _is_set(spec, key):
             raise Invalid(f"{key} has no effect when the task is {task}; remove it")

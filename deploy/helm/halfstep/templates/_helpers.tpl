@@ -13,9 +13,32 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/component: coordinator
 {{- end }}
 
+{{/* Takes the root and a pool. */}}
 {{- define "halfstep.workers" -}}
-{{ include "halfstep.selector" . }}
-app.kubernetes.io/component: worker
+{{ include "halfstep.selector" (first .) }}
+app.kubernetes.io/component: {{ (last .).component }}
+{{- end }}
+
+{{/* The pools of workers as a JSON list. Each has the keys of `workers`, an image and a component. */}}
+{{- define "halfstep.pools" -}}
+{{- $pools := list (merge (dict "component" "worker") (deepCopy .Values.workers)) -}}
+{{- with .Values.transformersWorkers }}
+{{- if .replicas }}
+{{- $pool := merge (dict "component" "transformers-worker" "engine" "transformers") (deepCopy $.Values.workers) -}}
+{{- range $key, $value := . }}{{ $_ := set $pool $key $value }}{{ end -}}
+{{- $tag := .image.tag | default (printf "%v-transformers" ($.Values.image.tag | default $.Chart.AppVersion)) -}}
+{{- $_ := set $pool "image" (printf "%s:%s" (.image.repository | default $.Values.image.repository) $tag) -}}
+{{- $pools = append $pools $pool -}}
+{{- end }}
+{{- end }}
+{{- toJson $pools -}}
+{{- end }}
+
+{{/* Takes the root and a key. Gives the largest value that a pool has for it. */}}
+{{- define "halfstep.largest" -}}
+{{- $key := last . }}{{ $largest := 0 -}}
+{{- range include "halfstep.pools" (first .) | fromJsonArray }}{{ $largest = max $largest (int (get . $key)) }}{{ end -}}
+{{- $largest -}}
 {{- end }}
 
 {{/* Takes the root, a suffix for the name, and optionally more labels. */}}
@@ -56,10 +79,10 @@ imagePullSecrets: {{ toJson . }}
 {{- end }}
 {{- end }}
 
-{{/* Takes the root, the capabilities to add, and the name of the port with the probes. */}}
+{{/* Takes the root, the values of that kind of pod, and the name of the port with the probes. */}}
 {{- define "halfstep.container" -}}
 {{- $root := first . -}}
-image: {{ printf "%s:%v" $root.Values.image.repository ($root.Values.image.tag | default $root.Chart.AppVersion) | quote }}
+image: {{ (index . 1).image | default (printf "%s:%v" $root.Values.image.repository ($root.Values.image.tag | default $root.Chart.AppVersion)) | quote }}
 imagePullPolicy: {{ $root.Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
@@ -67,7 +90,7 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities:
     drop: [ALL]
-    {{- with index . 1 }}
+    {{- with (index . 1).capabilities }}
     add: {{ toJson . }}
     {{- end }}
 startupProbe:

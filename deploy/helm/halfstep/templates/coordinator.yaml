@@ -1,4 +1,5 @@
 {{- $values := .Values.coordinator -}}
+{{- $grace := include "halfstep.largest" (list . "gracePeriodSeconds") | int -}}
 apiVersion: v1
 kind: Service
 metadata:
@@ -33,10 +34,10 @@ spec:
     spec:
       {{- include "halfstep.pod" (list . $values) | nindent 6 }}
       # On SIGTERM it checkpoints the running jobs, so that an upgrade loses no step.
-      terminationGracePeriodSeconds: {{ int .Values.workers.gracePeriodSeconds }}
+      terminationGracePeriodSeconds: {{ $grace }}
       containers:
         - name: coordinator
-          {{- include "halfstep.container" (list . (list) "metrics") | nindent 10 }}
+          {{- include "halfstep.container" (list . $values "metrics") | nindent 10 }}
           command: [halfstep-coordinator]
           args:
             - --listen=0.0.0.0:7420
@@ -50,7 +51,7 @@ spec:
             {{- end }}
             - --heartbeat-timeout={{ int $values.heartbeatTimeoutSeconds }}
             - --reconnect-timeout={{ int $values.reconnectTimeoutSeconds }}
-            - --drain-timeout={{ max 1 (sub (int .Values.workers.gracePeriodSeconds) 10) }}
+            - --drain-timeout={{ max 1 (sub $grace 10) }}
             - --rate-limit={{ int .Values.security.callsPerSecond }}
             - --log-format={{ .Values.logFormat }}
             {{- if .Values.security.enabled }}

@@ -12,7 +12,7 @@ spec:
       {{- include "halfstep.selector" . | nindent 6 }}
   podMetricsEndpoints:
     - {port: metrics, interval: {{ $monitoring.podMonitor.interval }}}
-    {{- range until (int .Values.workers.perPod) }}
+    {{- range until (include "halfstep.largest" (list . "perPod") | int) }}
     - {port: metrics-{{ . }}, interval: {{ $monitoring.podMonitor.interval }}}
     {{- end }}
 {{- end }}

@@ -1,4 +1,5 @@
 {{- $policy := .Values.networkPolicy -}}
+{{- $pools := include "halfstep.pools" . | fromJsonArray -}}
 {{- if $policy.enabled }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -13,9 +14,11 @@ spec:
     - ports: [{port: 7420}]
       {{- if or $policy.clients (not .Values.security.enabled) }}
       from:
+        {{- range $pools }}
         - podSelector:
             matchLabels:
-              {{- include "halfstep.workers" . | nindent 14 }}
+              {{- include "halfstep.workers" (list $ .) | nindent 14 }}
+        {{- end }}
         {{- range $policy.clients }}
         - {{ toJson . }}
         {{- end }}
@@ -24,27 +27,29 @@ spec:
     - ports: [{port: 7421}]
       from: {{ toJson . }}
     {{- end }}
+{{- range $pools }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  {{- include "halfstep.metadata" (list . "worker") | nindent 2 }}
+  {{- include "halfstep.metadata" (list $ .component) | nindent 2 }}
 spec:
   podSelector:
     matchLabels:
-      {{- include "halfstep.workers" . | nindent 6 }}
+      {{- include "halfstep.workers" (list $ .) | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
     # NCCL and Gloo listen on any free port.
     - from:
         - podSelector:
             matchLabels:
-              {{- include "halfstep.workers" . | nindent 14 }}
+              {{- include "halfstep.workers" (list $ .) | nindent 14 }}
     {{- if $policy.scrapers }}
     - ports:
-        {{- range until (int .Values.workers.perPod) }}
+        {{- range until (int .perPod) }}
         - {port: {{ add 7430 . }}}
         {{- end }}
       from: {{ toJson $policy.scrapers }}
     {{- end }}
+{{- end }}
 {{- end }}
