@@ -1,5 +1,5 @@
 halfstep_library(halfstep_common
-  SOURCES checked_file.cc checksum.cc executor.cc files.cc host.cc json_text.cc random.cc
+  SOURCES checked_file.cc checksum.cc executor.cc files.cc host.cc json_text.cc random.cc remote_names.cc
           safetensors.cc sandbox.cc sha256.cc status.cc text.cc text_decoder.cc
           text_reader.cc
   PUBLIC absl::cord absl::status absl::statusor absl::strings absl::time fmt::fmt Threads::Threads

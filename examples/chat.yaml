@@ -1,4 +1,4 @@
-# Teaches a small chat model a few answers, through low-rank adapters. docs/fine-tuning.md has the download.
+# Teaches a small chat model a few answers, through low-rank adapters.
 name: chat
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M-Instruct

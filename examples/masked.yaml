@@ -1,4 +1,4 @@
-# Adapts BERT's last block to quotations from the `fortunes` package. docs/masked-models.md has the download.
+# Adapts BERT's last block to quotations from the `fortunes` package.
 name: masked
 model:
   pretrained: google-bert/bert-base-uncased

@@ -30,6 +30,11 @@ def _own_token_cache(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("HALFSTEP_CACHE", str(tmp_path_factory.mktemp("tokens")))
 
 
+@pytest.fixture(autouse=True)
+def _no_hub(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
 @pytest.fixture
 def worker_kind():
     return "native"

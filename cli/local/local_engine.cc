@@ -5,6 +5,7 @@
 #include "common/host.h"
 #include "common/process/process.h"
 #include "common/process/python.h"
+#include "common/remote_names.h"
 #include "common/spec/inputs.h"
 #include "common/storage/hub_cache.h"
 #include "common/storage/model_files.h"

@@ -49,7 +49,8 @@ class Runner {
     HS_ASSIGN_OR_RETURN(const std::optional<v1::Job> earlier, StopEarlierJob());
     HS_ASSIGN_OR_RETURN(const v1::JobSpec resolved, ResolveSpec(spec));
     // The native engine is asked first, unless the job's keys or its checkpoints rule that out.
-    const bool resumes = earlier && !earlier->checkpoints().empty() && options_.from_step != 0;
+    const bool resumes = earlier && !earlier->engine().empty() && !earlier->checkpoints().empty() &&
+                         options_.from_step != 0;
     const EngineChoice choice =
         resumes ? EngineChoice{earlier->engine(), earlier->engine_reason()}
                 : EngineByKeys(resolved).value_or(EngineChoice{kNativeEngine, ""});

@@ -41,13 +41,4 @@ void ForEachPath(v1::JobSpec& spec,
 // Returns the paths and globs of the data in `spec`.
 std::vector<std::string> DataPaths(v1::JobSpec spec);
 
-// Returns whether `name` could be a model on the Hugging Face hub, as "gpt2" or "owner/model"
-// could.
-bool IsHubName(std::string_view name);
-// Returns whether `source` is a URL, other than the hub's own hf://.
-bool IsUrl(std::string_view source);
-// Returns whether `source`, an entry of data.train, is a URL or a data set on the hub and not a
-// path from `folder`. python/halfstep/stock/data/locations.py has the same rule.
-bool NamesRemoteData(std::string_view source, const std::filesystem::path& folder);
-
 }  // namespace halfstep

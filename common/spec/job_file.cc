@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "common/remote_names.h"
 #include "common/spec/combinations.h"
 #include "common/spec/spec.h"
 #include "common/spec/spec_reader.h"

@@ -5,7 +5,7 @@
 
 #include <cstdlib>
 
-#include "common/spec/inputs.h"
+#include "common/remote_names.h"
 
 namespace halfstep {
 

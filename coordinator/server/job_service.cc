@@ -5,6 +5,7 @@
 
 #include "common/process/channel.h"
 #include "common/process/log.h"
+#include "common/remote_names.h"
 #include "common/spec/job_file.h"
 #include "common/spec/spec.h"
 #include "common/spec/words.h"

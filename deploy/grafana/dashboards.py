@@ -140,7 +140,11 @@ def job() -> dashboard.Dashboard:
         stacked(graph("Verdicts", "ops", {"{{verdict}}": rate("attempts", by="verdict")})),
         graph("Faults", "none", {"{{cause}}": rise("faults", by="cause") + " > 0"}),
         graph("Setbacks", "none", {name.replace("_", " "): rise(name) for name in setbacks}),
-        graph("Tokens a second", "short", {"processed": rate("processed_tokens"), "predicted": rate("tokens")}),
+        graph(
+            "Tokens a second",
+            "short",
+            {"processed": rate("processed_tokens"), "predicted": rate("tokens")},
+        ),
         graph(
             "Efficiency",
             "percentunit",

@@ -1,7 +1,7 @@
 """Times steps of the transformers engine against those of TRL's SFTTrainer, in turns.
 
-Both fine-tune one model on the same batches: the peer gets the ids that `halfstep preview` shows, in
-that order. Their last losses are printed to show it. Neither recomputes activations.
+Both fine-tune one model on the same batches: the peer gets the ids that `halfstep preview` shows,
+in that order. Their last losses are printed to show it. Neither recomputes activations.
 """
 
 import argparse
@@ -45,7 +45,9 @@ def first_samples(job: Path, count: int) -> list[dict[str, list[int]]]:
             "input_ids": [token for run in runs for token in run["ids"]],
             "labels": [token if run["predicted"] else -100 for run in runs for token in run["ids"]],
         }
-        for runs in (one["runs"] for one in json.loads(subprocess.check_output(command))["sequences"])
+        for runs in (
+            one["runs"] for one in json.loads(subprocess.check_output(command))["sequences"]
+        )
     ]
 
 
@@ -81,7 +83,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=6, help="that are timed in each turn, up to 24")
+    parser.add_argument(
+        "--steps", type=int, default=6, help="that are timed in each turn, up to 24"
+    )
     parser.add_argument("--turns", type=int, default=3)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
@@ -102,7 +106,11 @@ def main() -> None:
             )
         )
         samples = first_samples(job, BATCH * (options.steps + 1))
-        print("| Trains | Recipe | Halfstep, ms | TRL, ms | Ratio | Last losses |\n" + "|---" * 6 + "|")
+        print(
+            "| Trains | Recipe | Halfstep, ms | TRL, ms | Ratio | Last losses |\n"
+            + "|---" * 6
+            + "|"
+        )
         for recipe, lora in CASES:
             flags = [f"--threads={options.threads}", f"--set=precision.recipe={recipe}"]
             flags += ["--device=cpu", *["--set=model.lora.rank=8"] * lora]

@@ -286,6 +286,18 @@ TEST(Schedule, WarmsUpInALineAndThenFollowsItsKind) {
   EXPECT_THAT(rates("kind: 'inverse_sqrt' min_lr: 0.6"), near({0.25, 1, 2.0 / 3, 0.6}));
 }
 
+TEST(Schedule, WsdHoldsThePeakUntilItsDecayAndAWarmUpMayBeAShare) {
+  const auto spec_with = [](const std::string& schedule) {
+    return testing::ResolvedSpecWith("optimizer {lr: 1} schedule {" + schedule + "}");
+  };
+  const v1::JobSpec spec = spec_with("kind: 'wsd' warmup_ratio: 0.07");
+  for (const auto& [step, rate] :
+       {std::pair(1, 1.0 / 7), {7, 1.0}, {50, 1.0}, {91, 1.0}, {92, 0.9}, {100, 0.1}})
+    EXPECT_NEAR(LearningRate(spec, step, 100), rate, 1e-12) << step;
+  EXPECT_EQ(LearningRate(spec, 4, 101), 0.5);
+  EXPECT_EQ(LearningRate(spec_with("kind: 'wsd' decay_steps: 4 min_lr: 0.5"), 99, 100), 0.75);
+}
+
 TEST(Schedule, WithNoWarmUpBeginsAtThePeakAndNeverWastesAStep) {
   const v1::JobSpec spec = testing::ResolvedSpecWith("optimizer {lr: 1} schedule {kind: 'linear'}");
   for (int step = 1; step <= 4; ++step) EXPECT_EQ(LearningRate(spec, step, 4), 1.25 - 0.25 * step);

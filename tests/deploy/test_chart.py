@@ -129,7 +129,9 @@ def test_a_second_pool_has_the_other_engine_and_only_the_grants_that_are_given(k
     release = ("halfstep", CHART, "-n", "pools", GPU, "--set=transformersWorkers.replicas=3")
 
     def pool():
-        spec = kube.get("pools", "deployment/halfstep-transformers-worker")["spec"]["template"]["spec"]
+        spec = kube.get("pools", "deployment/halfstep-transformers-worker")["spec"]["template"][
+            "spec"
+        ]
         assert try_pod(kube, "pools", spec).returncode == 0
         known = re.findall(r"--[\w-]+", output_of(BIN / "halfstep-worker", "--help"))
         assert {flag.split("=")[0] for flag in spec["containers"][0]["args"]} <= set(known)
@@ -139,7 +141,9 @@ def test_a_second_pool_has_the_other_engine_and_only_the_grants_that_are_given(k
     kube.run("kubectl", "create", "--dry-run=server", "--validate=strict", "-f-", input=rendered)
     kube.run("helm", "install", *release)
     grants = {"--allow-downloads", "--trust-remote-code"}
-    assert pool()["image"] == pod_specs(kube, "pools")[1]["containers"][0]["image"] + "-transformers"
+    assert (
+        pool()["image"] == pod_specs(kube, "pools")[1]["containers"][0]["image"] + "-transformers"
+    )
     assert {"--engine=transformers", "--processes=8"} <= set(pool()["args"])
     assert not grants & set(pool()["args"])
 

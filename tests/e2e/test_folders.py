@@ -1,9 +1,7 @@
 """The model that is trained and exported is the one that the folder and the job describe."""
 
-import gzip
 import json
 import re
-import subprocess
 
 import pytest
 from harness import (
@@ -114,7 +112,7 @@ def test_a_folder_of_another_model_is_refused_with_advice_that_works(
         edit_tensors(
             base / "model.safetensors", lambda all_: all_.update({name: ([1, 16], [0] * 16)})
         )
-    error = halfstep("run", job, "--dir", folder, status=2).stderr
+    error = halfstep("run", job, "--dir", folder, *sets(engine="native"), status=2).stderr
     assert name in error
     halfstep("run", job, "--dir", folder, *advice_in(error))
     assert exported(folder)["architectures"] == ["LlamaForCausalLM"]
@@ -153,32 +151,11 @@ def test_frozen_chat_tokens_that_were_never_trained_are_named_with_the_cure(job,
     assert not warnings(tmp_path / "cured")
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "first"),
-    [
-        ("a b's.csv", b'\xef\xbb\xbfq,a\r\n"x,\ny",1\r\nz,2\r\n', "x,\ny"),
-        ("semicolons.csv", b"q;a\nx, y;1\nz;2\n", "x, y"),
-        ("long.csv.gz", gzip.compress(b"q,a\n" + b"x" * 200_000 + b",1\nz,2\n"), "x" * 200_000),
-        ("bare.tsv", b'q\ta\n"x said\t1\nz\t2\n', '"x said'),
-        ("quoted.tsv", 'q\ta\n"x ""y""\nw"\t1\nz\t2\n'.encode("utf-16"), 'x "y"\nw'),
-    ],
-    ids=["excel", "semicolons", "gzip", "bare_quotes", "utf16"],
-)
-def test_the_advice_on_a_table_keeps_every_row(job, folder, name, content, first):
-    (job.parent / name).write_bytes(content)
-    flags = sets(data=json.dumps({"train": name}))
-    error = halfstep("run", job, "--dir", folder, *flags, status=2).stderr
-    subprocess.run(re.search("`(.*)`", error)[1], shell=True, check=True)
-    rows = map(json.loads, (job.parent / f"{name}.jsonl").read_text().splitlines())
-    assert list(rows) == [{"q": first, "a": "1"}, {"q": "z", "a": "2"}]
-
-
-def test_the_advice_on_a_table_and_then_on_its_fields_leads_to_learning_the_answers(job, folder):
-    (job.parent / "rows.csv").write_text('instruction,input,output\nAdd.,"2, 3",five\n')
-    run = ["run", job, "--dir", folder, *sets(steps=1, batch__size=1)]
-    error = halfstep(*run, *sets(data="{train: rows.csv}"), status=2).stderr
-    subprocess.run(re.search("`(.*)`", error)[1], shell=True, check=True)
-    run += sets(data="{train: rows.csv.jsonl}")
+def test_the_advice_on_a_rows_fields_leads_to_learning_the_answers(job, folder):
+    row = {"instruction": "Add.", "input": "2, 3", "output": "five"}
+    data = {"train": str(write_lines(job.parent / "rows.jsonl", [row]))}
+    run = ["run", job, "--dir", folder]
+    run += sets(engine="native", steps=1, batch__size=1, data=json.dumps(data))
     halfstep(*run, *advice_in(halfstep(*run, status=2).stderr))
     assert history(folder, "attempt")[0]["tokens"] == len("five\n")
     assert not warnings(folder)

@@ -20,6 +20,11 @@ def _patience(monkeypatch):
     monkeypatch.setenv("HALFSTEP_TEST_TIMEOUT", "3600")
 
 
+@pytest.fixture
+def _no_hub():
+    """These tests do use it."""
+
+
 @pytest.fixture(scope="session")
 def texts(tmp_path_factory):
     if given := os.environ.get("HALFSTEP_PEER_TEXT"):

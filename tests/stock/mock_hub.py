@@ -43,7 +43,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)
         api, file = API.fullmatch(path), FILE.fullmatch(path)
-        name, revision = (api[1], api[3] or "main") if api else file.groups()[:2] if file else ("", "")
+        name, revision = (
+            (api[1], api[3] or "main") if api else file.groups()[:2] if file else ("", "")
+        )
         if name not in self.server.revisions:
             return self._send(404, X_Error_Code="RepoNotFound")
         if revision not in self.server.revisions[name]:

@@ -43,7 +43,9 @@ def test_peft_makes_the_merged_model_of_the_adapter_and_each_engine_goes_on_from
     job = tuning(tmp_path, config, lora={"rank": 4, "alpha": 3}, trainable=trainable)
     folder = pool.train(job | {"engine": engine})
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(folder / "adapter")
-    torch.testing.assert_close(adapted(IDS).logits, load(folder / "model")(IDS).logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        adapted(IDS).logits, load(folder / "model")(IDS).logits, atol=1e-4, rtol=0
+    )
 
     reached = history(folder, "validation")[-1]["loss"]
     model = {"pretrained": tmp_path / "base", "adapter": folder / "adapter"}
@@ -55,7 +57,12 @@ def test_peft_makes_the_merged_model_of_the_adapter_and_each_engine_goes_on_from
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"modules_to_save": ["lm_head"]}, {"modules_to_save": ["embed_tokens"]}, {"use_rslora": True, "rank_pattern": {"v_proj": 2}}],
+    [
+        {},
+        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["embed_tokens"]},
+        {"use_rslora": True, "rank_pattern": {"v_proj": 2}},
+    ],
 )
 def test_a_job_starts_from_an_adapter_that_peft_saved(pool, tmp_path, settings):
     job = tuning(tmp_path, LLAMA | {"tie_word_embeddings": True}, adapter=tmp_path / "adapter")

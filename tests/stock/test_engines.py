@@ -8,6 +8,7 @@ import signal
 
 import pytest
 from harness import (
+    FIXTURES,
     FOR_EVER,
     fetch,
     halfstep,
@@ -63,7 +64,9 @@ def test_a_job_waits_for_its_engine_and_keeps_it_through_a_restart(facts, tmp_pa
         cluster.hire("native")
         name, folder = cluster.start_job(facts | {"steps": FOR_EVER})
         wait_for(lambda: "--engine transformers" in cluster.json("status", name)["reason"])
-        assert "transformers, because the native engine cannot" in cluster.call("status", name).stdout
+        assert (
+            "transformers, because the native engine cannot" in cluster.call("status", name).stdout
+        )
         assert "is not a key" in cluster.refusal(facts | {"model": {"config": LLAMA | {"x": 1}}})
         metrics = cluster.hire("transformers")
         wait_for_steps(folder, 3)
@@ -96,11 +99,20 @@ def test_a_checkpoint_in_a_new_folder_brings_its_engine(pool, facts, tmp_path, f
     assert len(losses(folder)) == 1
 
 
+def test_a_stored_checkpoint_goes_on_as_its_own_run_did(tmp_path):
+    stored = shutil.copytree(FIXTURES / "transformers_format_1", tmp_path / "stored")
+    halfstep("run", stored / "job.yaml", "--dir", stored)
+    expected = json.loads((stored / "next_losses.json").read_text())
+    assert losses(stored) == pytest.approx(expected, rel=1e-5)
+
+
 def test_kills_and_workers_change_no_bit(pool, facts, tmp_path, folder, background):
     model = {"pretrained": save_model(tmp_path / "phi", PHI), "lora": {"dropout": 0.1}}
     job = facts | {"model": model, "precision": {"reduce": "exact"}, "steps": 900}
     whole = pool.train(job | {"optimizer": {"lr": 1e-4}})
-    run = background("run", pool.file_of(job | {"optimizer": {"lr": 1e-4}}), "--dir", folder, "--workers", 2)
+    run = background(
+        "run", pool.file_of(job | {"optimizer": {"lr": 1e-4}}), "--dir", folder, "--workers", 2
+    )
     for victim in (2, 0):
         wait_for_steps(folder, 5)
         os.kill(pids(folder)[victim], signal.SIGKILL)
@@ -128,7 +140,11 @@ def test_the_native_engine_trains_on_a_prepared_file_as_the_other_does_on_its_so
 ):
     if form == "text":
         (tmp_path / "a.txt.bz2").write_bytes(bz2.compress(repr(LLAMA).encode() * 9))
-        facts["data"] = {"train": tmp_path / "a.txt.bz2", "sequence_length": 16, "valid_fraction": 0.2}
+        facts["data"] = {
+            "train": tmp_path / "a.txt.bz2",
+            "sequence_length": 16,
+            "valid_fraction": 0.2,
+        }
     job = facts | FP32 | {"steps": 6}
     made = halfstep("prepare", pool.file_of(job), "--to", tmp_path / "all.bin", "--json")
     data = json.loads(made.stdout)["data"]

@@ -42,7 +42,7 @@ def hub(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", server.url)
     monkeypatch.setenv("HF_HOME", str(tmp_path_factory.mktemp("home")))
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    for name in ("HF_HUB_CACHE", "HF_TOKEN"):
+    for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"):
         monkeypatch.delenv(name, raising=False)
     yield server
     server.shutdown()
@@ -84,7 +84,9 @@ def test_run_downloads_a_gated_model_and_keeps_to_its_commit(hub, tmp_path, fold
     halfstep("run", job, "--dir", folder, "--set", "steps=2")
     assert len(model_bytes(folder)) > len(model_bytes(tmp_path / "other"))
     for key, why in (("revision=v9", "no such branch"), ("pretrained=owner/no", "nor on the hub")):
-        assert why in halfstep("run", job, "--dir", folder, "--set", f"model.{key}", status=2).stderr
+        assert (
+            why in halfstep("run", job, "--dir", folder, "--set", f"model.{key}", status=2).stderr
+        )
 
 
 def test_a_data_set_on_the_hub_gives_the_split_and_subset_that_are_named(hub, confined, tmp_path):
@@ -152,7 +154,9 @@ def test_a_confined_job_downloads_nothing_and_reads_no_pickle_and_nothing_outsid
     assert "--allow-downloads" in confined.refusal(job_of("base", "owner/data"))
     assert not hub.downloads
     confined.train(job_of("base"))
-    assert confined.json("status", confined.last)["engine_reason"] == "no native worker was connected"
+    assert (
+        confined.json("status", confined.last)["engine_reason"] == "no native worker was connected"
+    )
 
     def copy(name):
         return shutil.copytree(base, confined.volume / name)

@@ -1,12 +1,14 @@
 """A job that both engines can run has the same samples, targets and losses on each."""
 
+import itertools
+
 import pytest
 from harness import ROOT, history, write_lines
 from pools import BART, ENCODER, FP32, LLAMA, chat, losses, save_model, tokenizer_of
 
 MANUAL = (ROOT / "LICENSE").read_text()
 LINES = [line.strip() for line in MANUAL.splitlines() if line.strip()][:60]
-PAIRS = list(zip(LINES, LINES[1:], strict=False))
+PAIRS = list(itertools.pairwise(LINES))
 GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_head": 2, "n_embd": 32, "vocab_size": 256}
 GPT2 |= {"n_positions": 64, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 ROWS = {
@@ -24,7 +26,12 @@ CASES = {
     "documents": ("documents", {}, None, {"optimizer": {"lr": 1e-2, "groups": GROUPS}}),
     "documents, packed": ("documents", {}, None, {"batch": {"tokens": 400}}),
     "completions": ("completions", {}, None, {"optimizer": {"kind": "sgd", "lr": 0.1}}),
-    "completions, metaspace": ("completions", {"config": LLAMA | {"vocab_size": 640}}, "llama_2", {}),
+    "completions, metaspace": (
+        "completions",
+        {"config": LLAMA | {"vocab_size": 640}},
+        "llama_2",
+        {},
+    ),
     "chats": ("chats", {"layers": [1], "trainable": ["*.mlp.*"]}, None, {}),
     "chats, LoRA": ("chats", {"lora": {"targets": ["all-linear"]}}, None, {}),
     "chats, Llama 3": ("chats", {"config": LLAMA}, "llama_3", {}),

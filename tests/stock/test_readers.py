@@ -96,7 +96,10 @@ BROKEN = {
     "latin.csv": (table(encoding="cp1252"), "line 4 is not UTF-8"),
     "ragged.csv": (b"prompt,completion\na,b\nc,d,e\n", "line 3 has 3 cells"),
     "title.csv": (table(before="My data\r\n"), "first row must name its columns"),
-    "unclosed.csv": (b'prompt,completion\na,"b\nc,d\n', "line 2 has a cell that is not well quoted"),
+    "unclosed.csv": (
+        b'prompt,completion\na,"b\nc,d\n',
+        "line 2 has a cell that is not well quoted",
+    ),
     "twice.csv": (b"text,text\na,b\n", "two columns named `text`"),
     "headless.csv": (b"a,b\nc,d\n", "has no `text`, only {a, b}"),
     "book.xlsx": (zipped(**{"[Content_Types].xml": b""}), "save it as CSV UTF-8"),
@@ -224,7 +227,11 @@ def test_marks_in_the_data_and_in_the_template_say_which_turns_are_learnt(pool, 
         "{% generation %}{{ m.content }}!{% endgeneration %}{% else %}{{ m.content }} {% endif %}"
         "{% endfor %}"
     )
-    for template, learnt in (("chatml", "Kept<|im_end|>"), ("plain", "Kept<|endoftext|>"), (marked, "Kept!")):
+    for template, learnt in (
+        ("chatml", "Kept<|im_end|>"),
+        ("plain", "Kept<|endoftext|>"),
+        (marked, "Kept!"),
+    ):
         summary = pool.preview(job_on(train, messages_field="dialog", chat_template=template))
         (sequence,) = summary["sequences"]
         assert [run["text"].strip() for run in sequence["runs"] if run["predicted"]] == [learnt]
@@ -254,7 +261,9 @@ def test_sources_are_mixed_by_weight_and_none_of_their_samples_is_lost(pool, tmp
 
 def test_what_is_cut_left_out_or_unseen_is_counted(pool, tmp_path):
     rows = [{"prompt": "a", "completion": "b " * 50}, {"prompt": "a " * 50, "completion": "b"}]
-    train = write_lines(tmp_path / "rows.jsonl", [*rows, {"text": "", "summary": "Unseen"}, ROWS[0]])
+    train = write_lines(
+        tmp_path / "rows.jsonl", [*rows, {"text": "", "summary": "Unseen"}, ROWS[0]]
+    )
     for engine in ("native", "transformers"):
         job = job_on(train, sequence_length=20) | {"engine": engine}
         printed = pool.call("preview", pool.file_of(job)).stdout
@@ -267,7 +276,9 @@ def test_the_ids_of_a_chat_are_those_of_apply_chat_template(pool, tmp_path):
     turns = chat("Héllo  there ", " Yes\n", "and?", "No")
     for name in ("chatml", "llama_3"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_of(name))
-        job = job_on(write_lines(tmp_path / "a.jsonl", [{"messages": turns}]), tokenizer=tokenizer_of(name))
+        job = job_on(
+            write_lines(tmp_path / "a.jsonl", [{"messages": turns}]), tokenizer=tokenizer_of(name)
+        )
         ids = [i for run in pool.preview(job)["sequences"][0]["runs"] for i in run["ids"]]
         whole = tokenizer.apply_chat_template(turns)["input_ids"]
         assert ids == whole[: len(ids)]

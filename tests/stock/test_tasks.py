@@ -12,7 +12,9 @@ from harness import history, write_lines
 from pools import BART, ENCODER, FACTS, FP32, LLAMA, chat, losses, save_model, tokenizer_of
 
 MOODS = {"good": "happy", "great": "happy", "bad": "sad", "awful": "sad", "so so": "calm"}
-LABELLED = [(f"{start} {word}", mood) for start in ("it is", "very") for word, mood in MOODS.items()]
+LABELLED = [
+    (f"{start} {word}", mood) for start in ("it is", "very") for word, mood in MOODS.items()
+]
 BERT = ENCODER | {"model_type": "bert", "initializer_range": 0.1}
 ELECTRA = ENCODER | {"model_type": "electra", "embedding_size": 16}
 MOBILE = ENCODER | {"model_type": "mobilebert", "embedding_size": 16, "intra_bottleneck_size": 16}
@@ -58,7 +60,9 @@ def test_accuracy_and_macro_f1_are_those_of_the_exported_model(pool, moods):
     outputs = model(**inputs, labels=labels)
     guesses = outputs.logits.argmax(-1)
     each = [
-        2 * int(((guesses == c) & (labels == c)).sum()) / int((guesses == c).sum() + (labels == c).sum())
+        2
+        * int(((guesses == c) & (labels == c)).sum())
+        / int((guesses == c).sum() + (labels == c).sum())
         for c in range(3)
     ]
     (found,) = history(folder, "validation")
@@ -107,7 +111,12 @@ def test_labels_may_be_numbers_or_a_data_sets_classes(pool, tmp_path):
     ("config", "rows", "more", "why"),
     [
         (LLAMA, [{"text": "a", "label": 1}], {}, "could be classification or causal_lm"),
-        (BERT, [{"text": "a", "category": "b"}], {"engine": "transformers"}, "target_field=category"),
+        (
+            BERT,
+            [{"text": "a", "category": "b"}],
+            {"engine": "transformers"},
+            "target_field=category",
+        ),
         (LLAMA, [PREFERENCES[0] | {"messages": chat("a", "b")}], {}, "preference or causal_lm"),
         (BERT, [{"text": "a", "label": x} for x in ("Yes", "yes")], {}, "spell each class one way"),
         (BERT, [{"text": "a", "label": 0.5}], {}, "a class is a name or a whole number"),
@@ -115,7 +124,12 @@ def test_labels_may_be_numbers_or_a_data_sets_classes(pool, tmp_path):
         (BERT, [{"text": "a"}], {"task": "causal_lm"}, "needs a model that continues text"),
         (LLAMA, [{"text": "a"}], {"task": "seq2seq"}, "no llama model for the task seq2seq"),
         (LLAMA, PREFERENCES, {"label_smoothing": 0.1}, "no effect when the task is preference"),
-        (LLAMA | {"model_type": "phi", "n_layers": 2}, [{"text": "a"}], {}, "n_layers is not a key"),
+        (
+            LLAMA | {"model_type": "phi", "n_layers": 2},
+            [{"text": "a"}],
+            {},
+            "n_layers is not a key",
+        ),
     ],
 )
 def test_an_unclear_or_impossible_task_is_refused(pool, tmp_path, config, rows, more, why):

@@ -31,7 +31,7 @@ class Tuning : public ::testing::Test {
       infos[i] = {rename(names[i]), DType::kF32, Must(tensors.ShapeOf(names[i]))};
     Path path = folder_.path() / std::to_string(exports_++);
     Must(WriteModelFolder(
-        path, infos,
+        path / "model.safetensors", infos,
         [&](size_t index, int64_t first, std::span<float> out) {
           return tensors.Read(names[index], first, out);
         },

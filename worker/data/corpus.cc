@@ -8,7 +8,7 @@
 #include <cmath>
 #include <set>
 
-#include "common/spec/inputs.h"
+#include "common/remote_names.h"
 #include "common/text.h"
 #include "common/text_reader.h"
 #include "worker/data/file_kinds.h"

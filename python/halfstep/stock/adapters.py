@@ -49,7 +49,8 @@ def _choose_layers(loaded: Loaded, targets: list[str]) -> list[str]:
             ends = sorted({name.rpartition(".")[2] for name in linear})
             near = difflib.get_close_matches(target, ends, 1) or ends
             raise Invalid(
-                f'model.lora.targets has "{target}", which names no linear layer; try {", ".join(near)}'
+                f'model.lora.targets has "{target}", which names no linear layer; '
+                f"try {', '.join(near)}"
             )
         chosen |= dict.fromkeys(found)
     return list(chosen)
@@ -161,7 +162,8 @@ def choose_trained(job: Job, loaded: Loaded) -> None:
         if not any(matches(name, [glob]) for name in own):
             example = list(own)[len(own) // 2]
             raise Invalid(
-                f'model.trainable has "{glob}", which matches no parameter; names are like {example}'
+                f'model.trainable has "{glob}", which matches no parameter; '
+                f"names are like {example}"
             )
     for name, parameter in own.items():
         is_trained = name in always or matches(name, globs) or not (always or globs)
@@ -171,7 +173,7 @@ def choose_trained(job: Job, loaded: Loaded) -> None:
 
 
 def _untied_copies(job: Job, model: Any) -> list[str]:
-    """The trained ones of an embedding and a head that the base model ties and this one does not."""
+    """If the base ties the embedding and the head and this model does not: those it trains."""
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
     is_tied_in_base = getattr(job.config, "tie_word_embeddings", False)
     if head is None or head.weight is table.weight or not is_tied_in_base:
@@ -191,7 +193,9 @@ def stored_config(job: Job, model: Any) -> Any:
     return dataclasses.replace(
         model.peft_config["default"],
         task_type=(tasks | {"classification": "SEQ_CLS"}).get(job.task),
-        modules_to_save=heads if job.task == "classification" else _untied_copies(job, model) or None,
+        modules_to_save=heads
+        if job.task == "classification"
+        else _untied_copies(job, model) or None,
         base_model_name_or_path=job.folder.name,
         revision=job.folder.commit,
         inference_mode=True,

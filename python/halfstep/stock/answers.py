@@ -35,7 +35,7 @@ def _until(ids: Ids, stops: Ids) -> Ids:
 
 
 def translate(job: Job, model: Any, sources: list[Ids], tokens: int = 0) -> list[Ids]:
-    """By beam search. Without `tokens`, a translation stops at twice its source's length and ten."""
+    """By beam search. Without `tokens`, each stops at twice its source's length and ten."""
     codec, validate = job.codec, job.spec.validate
     prefix, suffix = codec.affixes(codec.target_frame)
     end, beams = (suffix or [codec.require_end()])[0], validate.beam_size or DEFAULT_BEAMS

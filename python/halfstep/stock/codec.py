@@ -118,7 +118,7 @@ def _without_first_space(part: Any) -> Any:
         return [_without_first_space(item) for item in part]
     if not isinstance(part, dict):
         return part
-    changes = {
+    changes: dict[Any, dict[str, Any]] = {
         "Metaspace": {"prepend_scheme": "never"},
         "ByteLevel": {"add_prefix_space": False},
         "Prepend": {"prepend": ""},

@@ -26,7 +26,6 @@ def _narrowed(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tens
     return narrow
 
 
-@torch.no_grad()
 def _merged_weights(job: Job, model: Any, names: Any, dtype: torch.dtype) -> dict[str, Any]:
     """The tensors `names` as the model trained with them: unquantized, and with the adapters."""
     own = {public_name(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
@@ -79,7 +78,8 @@ def save_model(job: Job, loaded: Loaded, folder: Path, dtype: torch.dtype) -> No
         vars(config).pop("auto_map", None)
     with torch.device("meta"):
         plain = make_model(job.task, config, job.access)
-    plain.load_state_dict(_merged_weights(job, model, plain.state_dict(), dtype), assign=True)
+    with torch.no_grad():
+        plain.load_state_dict(_merged_weights(job, model, plain.state_dict(), dtype), assign=True)
     plain.save_pretrained(folder)
     _save_companions(job, model, folder)
     # An adapter is of use only beside a base model that can be loaded as it is.

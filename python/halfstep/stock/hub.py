@@ -90,10 +90,11 @@ def progress_bar(name: str, access: Access) -> type:
         def __init__(self, *arguments: Any, **options: Any) -> None:
             options.pop("name", None)
             self._is_of_bytes = options.get("unit") == "B"
-            super().__init__(*arguments, **options | {"disable": False, "leave": False})
+            options.update(disable=False, leave=False)
+            super().__init__(*arguments, **options)
 
         def display(self, *_: Any, **__: Any) -> None:
-            if self._is_of_bytes and (self.total or 0) > 1 << 20:
+            if self._is_of_bytes and self.total and self.total > 1 << 20:
                 share, size = self.n / self.total, self.format_sizeof(self.total, "B")
                 access.progress.say(f"downloading {name}: {share:.0%} of {size}")
 
@@ -141,7 +142,7 @@ def _is_whole(folder: ModelFolder, access: Access, weights: bool) -> bool:
 def find_folder(
     name: str, access: Access, revision: str | None = None, weights: bool = True
 ) -> ModelFolder:
-    """`name` is a folder, or else a name on the hub. The cache is taken as it is, if it has that."""
+    """`name` is a folder, or else on the hub. What the cache has of it is taken as it is."""
     path = access.locate(name)
     if path.is_dir():
         if revision:

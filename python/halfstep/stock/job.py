@@ -1,4 +1,4 @@
-"""What a job file comes to, short of its weights: the config, the tokenizer, the task and the data."""
+"""What a job file comes to, short of its weights: its config, tokenizer, task and data."""
 
 import functools
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from .data.examples import Examples, RandomExamples
 from .data.fields import Fields
 from .data.labels import Classes, find_classes, label_of
 from .data.locations import Locator
-from .data.makers import Recipe
+from .data.recipe import Recipe
 from .data.token_file import Tally
 from .hub import ModelFolder, find_folder, read_json
 from .tasks import choose_task, is_classifier

@@ -10,7 +10,7 @@ from ..errors import Invalid
 from ..torch.precision import Swaps, swapped
 from .codec import ids_under
 from .data.batches import Batch
-from .data.makers import IGNORED
+from .data.recipe import IGNORED
 from .job import Job
 from .logits import logits_at
 
@@ -137,7 +137,7 @@ class PreferenceLoss(TokenLoss):
 
 
 class ReplacedTokenLoss(TokenLoss):
-    """ELECTRA's: a generator fills in masked tokens, and the model says which tokens are not real."""
+    """ELECTRA's: a generator fills in masked tokens, and the model says which are not real."""
 
     def __call__(self, batch: Batch) -> Scored:
         inputs, rows, targets = self._inputs(batch), batch["rows"], batch["targets"]

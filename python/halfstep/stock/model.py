@@ -1,4 +1,4 @@
-"""Has `transformers` make a job's model, with the blocks and the vocabulary that the job asks for."""
+"""Has `transformers` make a job's model, with the blocks and the vocabulary that it asks for."""
 
 import copy
 import re
@@ -29,7 +29,7 @@ class Loaded:
 
 
 def _some_of(names: Any) -> str:
-    return min(names) + f" and {len(names) - 1} more" * (len(names) > 1)
+    return str(min(names)) + f" and {len(names) - 1} more" * (len(names) > 1)
 
 
 def make_model(task: str, config: Any, access: Access) -> Any:
@@ -43,7 +43,7 @@ def make_model(task: str, config: Any, access: Access) -> Any:
 def read_model(
     task: str, config: Any, folder: ModelFolder, access: Access, notes: list[str], **more: Any
 ) -> Loaded:
-    """Weights may be missing or of another shape only in the head. `more` is for from_pretrained."""
+    """Only the head's weights may be missing or reshaped. `more` is for from_pretrained."""
     if not folder.has_weights(pickles=not access.confines):
         if access.confines and folder.has(*PICKLED_WEIGHTS):
             raise Invalid(
@@ -142,7 +142,6 @@ def _keep_layers(job: Job, loaded: Loaded) -> Loaded:
     return Loaded(model, loaded.fresh)
 
 
-@torch.no_grad()
 def _grow_vocabulary(job: Job, loaded: Loaded) -> None:
     model = loaded.model
     if (old := model.get_input_embeddings().weight.shape[0]) >= job.vocabulary:
@@ -151,7 +150,7 @@ def _grow_vocabulary(job: Job, loaded: Loaded) -> None:
     for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         for table in (layer.weight, getattr(layer, "bias", None)):
             if table is not None:
-                table[old:] = table[:old].double().mean(0)
+                table.data[old:] = table.data[:old].double().mean(0)
     loaded.first_new_token = old
     job.notes.append(
         f"the vocabulary grows from {old} to {job.vocabulary} tokens; each new one starts at the "
@@ -160,7 +159,7 @@ def _grow_vocabulary(job: Job, loaded: Loaded) -> None:
 
 
 def _add_generator(job: Job, loaded: Loaded) -> None:
-    """The masked model whose guesses a discriminator learns to find. The two are trained together."""
+    """The masked model whose guesses a discriminator learns to find. They train together."""
     if name := job.spec.model.generator:
         with about("model.generator"):
             folder = find_folder(name, job.access)

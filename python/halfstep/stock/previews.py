@@ -9,7 +9,7 @@ from ..worker.session import Fields
 from .data.batches import Sequence
 from .data.corpus import MASKED_TASKS, Data
 from .data.examples import Examples
-from .data.makers import IGNORED
+from .data.recipe import IGNORED
 from .data.token_file import ID_BITS, Tally, is_token_file, write_token_file
 from .job import Job
 
@@ -51,7 +51,8 @@ def _runs(job: Job, sequence: Sequence) -> list[Fields]:
 
 def preview(job: Job, count: int) -> Fields:
     """Returns the fields of a DataSummary."""
-    source, sequences = job.source("train", job.data.train), []
+    source = job.source("train", job.data.train)
+    sequences: list[Fields] = []
     for position in range(min(count, source.length)):
         for sequence in source.sequences_at(job.spec.seed, position)[1]:
             inputs = sequence.ids.tolist() if job.task in MASKED_TASKS else []
@@ -90,8 +91,8 @@ def prepare(job: Job, request: Any) -> Fields:
         raise Invalid(f"the task is {job.task}, which the native engine does not train")
     if job.spec.data.weights and job.spec.data.valid_fraction:
         raise Invalid(
-            "data.weights repeats samples, so one that data.valid_fraction later holds out would be "
-            "trained on too; give data.valid instead"
+            "data.weights repeats samples, so one that data.valid_fraction later holds out would "
+            "be trained on too; give data.valid instead"
         )
     for path in map(Path, filter(None, (request.train_file, request.valid_file))):
         if path.exists() and not (path.is_file() and is_token_file(path)):

@@ -65,10 +65,8 @@ class JobProgram(Program):
         self._frozen_fingerprint = fingerprint(unsaved) if unsaved else ""
         narrow_frozen_layers(model, spec.precision.recipe)
         model.to(device)
-        train, valid = (
-            job.source("train", data.train),
-            data.valid and job.source("valid", data.valid),
-        )
+        train = job.source("train", data.train)
+        valid = job.source("valid", data.valid) if data.valid else None
         super().__init__(model, make_optimizer(model, spec.optimizer), None, train, valid)
         self.notes = [*job.notes, *data.notes, *untrained]
         self._loss = self._make_loss(reference)

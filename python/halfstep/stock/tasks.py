@@ -7,7 +7,7 @@ from transformers.models.auto import modeling_auto
 
 from ..errors import Invalid
 from .data.fields import Fields
-from .data.makers import TEXT_PAIRS
+from .data.makers.framed import TEXT_PAIRS
 
 AUTO_CLASSES = {
     "causal_lm": "AutoModelForCausalLM",

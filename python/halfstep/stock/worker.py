@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import Error, Invalid, NotAllowed
@@ -112,7 +112,7 @@ def main() -> None:
     # A job under `reduce: exact` has one thread, unless this variable overrules it.
     threads = os.environ.pop("OMP_NUM_THREADS", "")
     if threads.isdigit() and not options.threads:
-        options = Options(**vars(options) | {"threads": int(threads)})
+        options = replace(options, threads=int(threads))
     handler = logging.StreamHandler()
     handler.setFormatter(_LineFormatter(options))
     logging.basicConfig(handlers=[handler])

@@ -10,6 +10,7 @@
 #include "common/checksum.h"
 #include "common/float16.h"
 #include "common/json_text.h"
+#include "common/remote_names.h"
 #include "common/spec/inputs.h"
 #include "common/storage/hub_cache.h"
 #include "common/text.h"

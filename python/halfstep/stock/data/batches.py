@@ -11,7 +11,7 @@ from ...errors import Invalid
 from ...torch.sources import Description, Source, Span
 from .corpus import MASKED_TASKS
 from .examples import Examples
-from .makers import IGNORED, Recipe
+from .recipe import IGNORED, Recipe
 from .stream import child_key, permute
 from .token_file import CONTEXT, ID_BITS, SECOND, Tokens
 
@@ -87,10 +87,8 @@ class SampleSource(Source):
             name, examples, self._collate, lambda batch: batch["count"], name == "train"
         )
         self._examples, self._recipe, self._pad = examples, recipe, pad
-        if (
-            recipe.task in MASKED_TASKS
-            and (recipe.codec.mask or recipe.vocabulary) >= recipe.vocabulary
-        ):
+        mask = recipe.codec.mask
+        if recipe.task in MASKED_TASKS and (mask is None or mask >= recipe.vocabulary):
             raise Invalid("the tokenizer has no mask token, such as [MASK], that the model has too")
         self._starts = self._pack() if packs else None
         self.length = examples.size if self._starts is None else len(self._starts) - 1

@@ -60,8 +60,8 @@ def use_template(given: str, tokenizer: Any, access: Access) -> None:
 
 def _common_ends(one: str, other: str) -> tuple[int, int]:
     """The lengths of what two texts begin with alike, and of what the rests end with alike."""
-    head = len(os.path.commonprefix([one, other]))
-    return head, len(os.path.commonprefix([one[head:][::-1], other[head:][::-1]]))
+    head = len(os.path.commonprefix([one, other]))  # noqa: RUF071
+    return head, len(os.path.commonprefix([one[head:][::-1], other[head:][::-1]]))  # noqa: RUF071
 
 
 class ChatFormat:

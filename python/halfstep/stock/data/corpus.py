@@ -20,8 +20,9 @@ from .cache import open_cached
 from .examples import Examples, Mixture, Records, Windows, hold_out
 from .files import DataFile
 from .locations import Locator
-from .makers import Recipe, SampleMaker
+from .makers import MAKERS
 from .plain_text import BareIds, tokenise_text
+from .recipe import Recipe
 from .rows import ROW_KINDS, Rows, read_parallel, read_rows
 from .token_file import Sample, Tally, TokenFile, write_token_file
 
@@ -157,7 +158,7 @@ class Corpus:
             raise Invalid(f"it has {self.key}_targets, but this model does not translate")
 
         def read(one: Input, tally: Tally) -> Iterator[Sample]:
-            maker = SampleMaker(self.recipe, tally, is_train=self.key == "data.train")
+            maker = MAKERS[self.recipe.task](self.recipe, tally, is_train=self.key == "data.train")
             for line, row in one.rows():
                 with one.blaming(line):
                     sample = maker.make(row, line)
@@ -236,11 +237,12 @@ class Data:
 def open_data(
     recipe: Recipe, access: Access, train: list[list[Input]], valid: list[Input], holds_out: bool
 ) -> Data:
-    """`train` has the files of each source. Unless it `holds_out`, valid_fraction is not applied."""
+    """`train` has the files of each source. `holds_out` applies data.valid_fraction."""
     data, corpus = recipe.data, Corpus(recipe, access, "data.train")
     sources = train if data.weights else [[one for source in train for one in source]]
     parts = list(map(corpus.open, sources))
-    notes, held = corpus.notes(), None
+    notes = corpus.notes()
+    held: Examples | None = None
     # Before any source is repeated, so that no sample is on both sides.
     if data.valid_fraction and holds_out:
         parts, rests = map(

@@ -61,7 +61,7 @@ def _choose_by_card(
     if subset not in by_name:
         raise Invalid(f"it has the subsets {', '.join(by_name)}; name one, as in NAME:SUBSET/train")
     listed = by_name[subset].get("data_files") or f"{by_name[subset].get('data_dir', '')}*"
-    entries = listed if isinstance(listed, list) else [listed]
+    entries: list[Any] = listed if isinstance(listed, list) else [listed]
 
     def matching(patterns: Any) -> list[str]:
         globs = [patterns] if isinstance(patterns, str) else patterns
@@ -70,7 +70,7 @@ def _choose_by_card(
     if all(isinstance(entry, str) for entry in entries):
         return _choose_split(matching(entries), splits)
     paths = {entry["split"]: entry["path"] for entry in entries}
-    for split in (word for split in splits for word in SPLIT_WORDS.get(split, (split,))):
+    for split in (word for own in splits for word in SPLIT_WORDS.get(own, (own,))):
         if split in paths:
             return matching(paths[split])
     raise Invalid(f"it has the splits {', '.join(paths)}; name one, as in NAME:SPLIT")
@@ -99,7 +99,7 @@ class Locator:
         return [file for path, name in found for file in files_at(path, name)]
 
     def _names_hub_data(self, source: str) -> bool:
-        """As NamesRemoteData in common/spec/inputs.h."""
+        """As NamesRemoteData in common/remote_names.h."""
         name = PurePosixPath(re.split("[:@]", source)[0])
         return source.startswith("hf://") or (
             bool(HUB_NAME.fullmatch(str(name)))

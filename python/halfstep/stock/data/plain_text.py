@@ -11,7 +11,7 @@ import numpy
 from ...errors import Invalid
 from ..codec import Codec
 from .files import MAX_LINE, DataFile
-from .makers import Recipe, check_ids
+from .recipe import Recipe, check_ids
 from .token_file import CheckedFile, Sample, Tokens
 
 RUN = 128 << 10
