@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument(
-        "--steps", type=int, default=6, help="that are timed in each turn, up to 24"
+        "--steps", type=int, default=4, help="that are timed in each turn, up to 24"
     )
     parser.add_argument("--turns", type=int, default=3)
     options = parser.parse_args()

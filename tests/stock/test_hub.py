@@ -76,6 +76,7 @@ def test_run_downloads_a_gated_model_and_keeps_to_its_commit(hub, tmp_path, fold
     manifest = json.loads((folder / "checkpoints/step-1/manifest.json").read_text())
     assert manifest["spec"]["model"]["commit"] == commit
     assert json.loads((folder / "adapter/adapter_config.json").read_text())["revision"] == commit
+    halfstep("preview", job, "--set", "engine=transformers")  # From the cache, this time.
 
     # The main branch moves on, in the cache too.
     later = hub.publish("owner/tiny", save_model(tmp_path / "later", wide | {"hidden_size": 16}))

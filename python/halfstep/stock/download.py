@@ -29,6 +29,6 @@ def main() -> None:
     # The caller has found that the name is no folder, wherever this process happens to be.
     access = Access(volume=Path("/nonexistent"), progress=_ShownProgress())
     try:
-        find_folder(name, access, revision or None, weights=part == "model")
+        find_folder(name, access, revision, weights=part == "model")
     except Invalid as error:
         sys.exit(str(error))

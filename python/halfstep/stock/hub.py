@@ -154,6 +154,7 @@ def find_folder(
         raise Invalid(f"{path} is a file; name the folder that has config.json")
     if not HUB_NAME.fullmatch(name) or ".." in name:
         raise Invalid(f"there is no folder {path}")
+    revision = revision or None  # The hub library takes "" for the name of a branch.
     cached = _find_cached(name, revision)
     if cached and _is_whole(cached, access, weights):
         return cached

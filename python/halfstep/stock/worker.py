@@ -109,6 +109,9 @@ def main() -> None:
     options = Options(**json.loads(sys.argv[1]))
     for name, value in QUIET.items():
         os.environ.setdefault(name, value)
+    if not options.trusts_remote_code:
+        # With this package, transformers and bitsandbytes fetch compiled code from the hub.
+        sys.modules["kernels"] = None  # type: ignore[assignment]
     # A job under `reduce: exact` has one thread, unless this variable overrules it.
     threads = os.environ.pop("OMP_NUM_THREADS", "")
     if threads.isdigit() and not options.threads:
