@@ -67,7 +67,7 @@ def time_peer(name: str, samples: Any, recipe: str, lora: bool) -> tuple[list[fl
         settings = trl.SFTConfig(
             folder, per_device_train_batch_size=BATCH, num_train_epochs=1, learning_rate=RATE,
             lr_scheduler_type="constant", train_sampling_strategy="sequential", use_cpu=True,
-            bf16=recipe == "bf16", gradient_checkpointing=False, logging_steps=1,
+            bf16=recipe == "bf16", activation_checkpointing=False, logging_steps=1,
             save_strategy="no", report_to="none", disable_tqdm=True,
         )  # fmt: skip
         data, clock = datasets.Dataset.from_list(samples), Clock()

@@ -110,7 +110,9 @@ def main() -> None:
     for name, value in QUIET.items():
         os.environ.setdefault(name, value)
     if not options.trusts_remote_code:
-        # With this package, transformers and bitsandbytes fetch compiled code from the hub.
+        # transformers and bitsandbytes would fetch compiled code from the hub through the package
+        # `kernels`, and only the first has a setting against it.
+        os.environ["USE_HUB_KERNELS"] = "NO"
         sys.modules["kernels"] = None  # type: ignore[assignment]
     # A job under `reduce: exact` has one thread, unless this variable overrules it.
     threads = os.environ.pop("OMP_NUM_THREADS", "")
