@@ -292,3 +292,13 @@ def test_a_damaged_token_cache_is_made_again(pool, tmp_path):
     (file,) = set(pool.cache.glob("*.tokens")) - before
     file.write_bytes(bytes(16) + file.read_bytes()[16:])
     assert pool.preview(job_on(tmp_path / "rows.csv")) == expected
+
+
+def test_a_mistyped_speaker_or_label_is_refused_and_not_learnt_as_another(pool, tmp_path):
+    turns = [{"from": "human", "value": "a"}, {"from": "gpt.", "value": "b"}]
+    chats = write_lines(tmp_path / "chats.jsonl", [{"conversations": turns}])
+    assert 'number 2, from "gpt."' in pool.preview_refusal(job_on(str(chats)))
+    for typed in ("good.", "\uff47ood"):
+        (tmp_path / "a.csv").write_text(f"text,label\na,good\nb,bad\nc,{typed}\n")
+        job = job_on(str(tmp_path / "a.csv")) | {"task": "classification"}
+        assert "spell each class one way" in pool.preview_refusal(job)

@@ -1,6 +1,7 @@
 """A classifier's classes, from the labels in its training data."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -51,6 +52,11 @@ class Classes:
         return found
 
 
+def _as_meant(label: str) -> str:
+    """Without what tells two typings of one name apart."""
+    return " ".join(unicodedata.normalize("NFKC", label).lower().split()).rstrip(".")
+
+
 def find_classes(labels: Iterable[str], own_names: list[str] | None) -> Classes:
     """`own_names` are those of a model that is a classifier already. They stay if they fit."""
     seen: set[str] = set()
@@ -66,9 +72,9 @@ def find_classes(labels: Iterable[str], own_names: list[str] | None) -> Classes:
             return own
     if listed and seen <= set(listed):
         return Classes(list(listed), by_number=True)
-    spellings = {label.lower(): label for label in sorted(seen)}
+    spellings = {_as_meant(label): label for label in sorted(seen)}
     if twins := sorted(seen - set(spellings.values())):
-        other = spellings[twins[0].lower()]
+        other = spellings[_as_meant(twins[0])]
         raise Invalid(f'it has the labels "{twins[0]}" and "{other}"; spell each class one way')
     if len(seen) < 2:
         raise Invalid(f"a classifier needs two labels or more, but it has {len(seen)}")

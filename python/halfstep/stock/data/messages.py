@@ -48,6 +48,8 @@ def _read_message(given: Any) -> Message:
     message = dict(given)
     if "role" not in message and "from" in message:  # ShareGPT's names.
         message["role"], message["content"] = message.pop("from"), message.pop("value", None)
+        if isinstance(speaker := message["role"], str) and speaker.strip().lower() not in ROLES:
+            raise Invalid(f'from "{speaker[:40]}", who must be human, gpt, system or tool')
     if not isinstance(role := message.get("role"), str):
         raise Invalid("without a `role` that is text")
     if (name := role.strip().lower()) not in ROLES and difflib.get_close_matches(
