@@ -5,6 +5,7 @@
 #include "cli/local/prober.h"
 #include "cli/local/script_command.h"
 #include "cli/render/display.h"
+#include "common/spec/spec.h"
 #include "common/storage/model_files.h"
 #include "common/text.h"
 
@@ -30,9 +31,9 @@ Status Score(const GlobalOptions& global, Prober& prober, const v1::Probe& probe
 
 // The model that `spec` starts from, which a preference is measured against.
 void SetReference(const v1::JobSpec& spec, v1::Probe& probe) {
-  probe.mutable_evaluate()->set_reference(
-      probe.spec().model().pretrained() == spec.model().pretrained() ? ""
-                                                                     : spec.model().pretrained());
+  v1::EvaluateProbe& evaluate = *probe.mutable_evaluate();
+  if (probe.spec().model().pretrained() != spec.model().pretrained())
+    *evaluate.mutable_reference() = ResolveProbeSpec(spec).value_or(spec).model();
 }
 
 Status RunEvaluate(const GlobalOptions& global, const EvaluateOptions& options) {

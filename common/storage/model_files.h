@@ -14,6 +14,8 @@ namespace halfstep {
 inline constexpr const char* kWeightsFile = "model.safetensors";
 inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
 inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
+// Beside an adapter: the keys of its base's config that it was trained with other values for.
+inline constexpr const char* kConfigChangesFile = "config_changes.json";
 // The subfolder of an export's staging folder that has the export's PEFT adapter.
 inline constexpr const char* kStagedAdapter = ".adapter";
 // A model has one of these: its weights, the index of their shards, or a PEFT adapter.

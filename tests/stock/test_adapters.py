@@ -79,6 +79,26 @@ def test_a_job_starts_from_an_adapter_that_peft_saved(pool, tmp_path, settings):
     torch.testing.assert_close(again(IDS).logits, expected, atol=1e-4, rtol=0)
 
 
+@both_engines
+def test_an_adapter_brings_the_config_and_the_template_that_it_was_trained_with(
+    pool, tmp_path, engine
+):
+    job = tuning(tmp_path, lora={}, config={"rms_norm_eps": 0.01, "vocab_size": 400})
+    if engine == "transformers":
+        job["data"]["chat_template"] = "plain"
+    folder = pool.train(job | {"engine": engine})
+    reached = history(folder, "validation")[-1]["loss"]
+    job["data"].pop("chat_template", None)
+    scored = pool.json("evaluate", pool.file_of(job), folder / "adapter")
+    assert scored["loss"] == pytest.approx(reached, abs=1e-4)
+    model = {"pretrained": tmp_path / "base", "adapter": folder / "adapter"}
+    for more, taken in (({}, "transformers"), ({"config": job["model"]["config"]}, "native")):
+        assert losses(pool.train(job | {"model": model | more}))[0] == pytest.approx(
+            reached, abs=1e-4
+        )
+        assert pool.json("status", pool.last)["engine"] == taken
+
+
 def test_an_adapter_of_another_kind_or_model_is_refused(pool, tmp_path):
     job = tuning(tmp_path, adapter=tmp_path / "adapter")
     for config, settings, why in (

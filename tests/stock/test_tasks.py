@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 import trl
-from harness import history, write_lines
+from harness import history, warnings, write_lines
 from pools import BART, ENCODER, FACTS, FP32, LLAMA, chat, losses, save_model, tokenizer_of
 
 MOODS = {"good": "happy", "great": "happy", "bad": "sad", "awful": "sad", "so so": "calm"}
@@ -79,11 +79,49 @@ def test_a_classifiers_adapter_has_its_head(pool, moods, tmp_path, family):
     moods["model"]["lora"] = {}
     folder = pool.train(moods | FP32 | {"task": "classification", "steps": 5})
     kind = transformers.AutoModelForSequenceClassification
-    base = kind.from_pretrained(moods["model"]["pretrained"], num_labels=3)
-    adapted = peft.PeftModel.from_pretrained(base, folder / "adapter")
+    changes = json.loads((folder / "adapter/config_changes.json").read_text())["config"]
+    adapted = peft.AutoPeftModelForSequenceClassification.from_pretrained(
+        folder / "adapter", **changes
+    )
+    assert list(adapted.config.id2label.values()) == ["calm", "happy", "sad"]
     ids = torch.arange(5, 12)[None]
     expected = kind.from_pretrained(folder / "model")(ids).logits
     torch.testing.assert_close(adapted(input_ids=ids).logits, expected, atol=1e-5, rtol=0)
+
+
+def test_a_classifier_keeps_each_classes_weights_by_name(pool, moods, tmp_path):
+    names = {"id2label": {0: "sad", 1: "happy", 2: "calm"}}
+    base = moods["model"]["pretrained"]
+    folder = pool.train(moods | FP32 | {"model": {"pretrained": base, "lora": {}, "config": names}})
+    reached = history(folder, "validation")[-1]
+    assert reached["accuracy"] == 1
+    still = FP32 | {"steps": 1, "optimizer": {"lr": 0}}
+    again = pool.train(
+        moods | still | {"model": {"pretrained": base, "adapter": folder / "adapter"}}
+    )
+    assert history(again, "validation")[-1]["loss"] == pytest.approx(reached["loss"], abs=1e-5)
+    assert "afresh" not in warnings(again)
+    assert pool.call("generate", folder / "adapter", "very bad").stdout == "sad\n"
+
+    table = tmp_path / "moods.csv"
+    table.write_text(table.read_text().replace("calm", "serene"))
+    renamed = pool.train(moods | still | {"model": {"pretrained": folder / "model"}})
+    assert "2 keep their weights, and serene start afresh" in warnings(renamed)
+    assert pool.call("generate", pool.last, "very bad", "it is good").stdout == "sad\nhappy\n"
+
+
+@pytest.mark.parametrize("start", ["config", "layers", "adapter"])
+def test_a_preference_is_evaluated_against_the_model_that_its_job_began_with(pool, tmp_path, start):
+    train, base = write_lines(tmp_path / "a.jsonl", PREFERENCES), save_model(tmp_path / "b", LLAMA)
+    job = FP32 | {"data": {"train": train, "valid": train, "tokenizer": base}, "steps": 3}
+    job |= {"optimizer": {"lr": 1e-2}, "batch": {"size": 4}}
+    model = {"config": LLAMA} if start == "config" else {"pretrained": base, "layers": [1]}
+    if start == "adapter":
+        first = pool.train(job | {"model": {"pretrained": base, "lora": {}}})
+        model = {"pretrained": base, "adapter": first / "adapter"}
+    reached = history(pool.train(job | {"model": model}), "validation")[-1]["loss"]
+    assert reached < 0.65
+    assert pool.json("evaluate", pool.last)["loss"] == pytest.approx(reached, abs=1e-4)
 
 
 def labels_of(pool, train, **data):

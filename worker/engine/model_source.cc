@@ -76,6 +76,14 @@ class SourceReader {
     HS_ASSIGN_OR_RETURN(const ModelFolder folder,
                         ModelFolder::Find(spec_.model().adapter(), sandbox_));
     HS_ASSIGN_OR_RETURN(PeftAdapter adapter, PeftAdapter::Read(folder));
+    if (folder.Has(kConfigChangesFile)) {
+      HS_ASSIGN_OR_RETURN(const nlohmann::json changes, folder.ReadJson(kConfigChangesFile));
+      if (changes.value("config", nlohmann::json()) != nlohmann::json(overrides_))
+        return AsUnsupported(
+            Invalid("it has {}, which model.config does not repeat", kConfigChangesFile));
+    }
+    if (folder.Has("tokenizer_config.json") || folder.Has("tokenizer.json"))
+      adapter_tokenizer_.emplace(folder);
     options_.lora = adapter.lora;
     std::ranges::copy(adapter.whole_parameters, std::back_inserter(options_.trainable));
     adapter_ = std::move(adapter);
@@ -138,7 +146,7 @@ class SourceReader {
     HS_RETURN_IF_ERROR(folder.ReadGenerationConfig(source_.files));
     HS_RETURN_IF_ERROR(OverrideGeneration());
     if (spec_.data().tokenizer().empty())
-      HS_RETURN_IF_ERROR(folder.ReadTokenizerFiles(source_.files));
+      HS_RETURN_IF_ERROR(adapter_tokenizer_.value_or(folder).ReadTokenizerFiles(source_.files));
     if (!checks_) return OkStatus();
     HS_RETURN_IF_ERROR(CheckFolderFits(folder, *tensors_, source_.files, overrides_,
                                        adapter_.has_value(), *source_.model));
@@ -244,6 +252,7 @@ class SourceReader {
   ConfigJson folder_config_;  // Without the job's overrides.
   ModelOptions options_;
   std::optional<PeftAdapter> adapter_;
+  std::optional<ModelFolder> adapter_tokenizer_;  // The adapter's folder, if it has a tokenizer.
   ModelSource source_;
   std::optional<StoredTensors> tensors_;
   bool grows_ = false;

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "common/process/log.h"
+#include "common/spec/json.h"
 #include "common/spec/plan_text.h"
 #include "common/spec/spec.h"
 #include "common/text.h"
@@ -279,6 +280,9 @@ Status Replica::Export(const worker::v1::SaveTask& task, worker::v1::Saved& save
   SmallFiles companions = workload_.files;
   companions[kAdapterConfigFile] =
       PeftConfigOf(model, spec_.model().pretrained(), workload_.commit);
+  if (!spec_.model().config().fields().empty())
+    companions[kConfigChangesFile] =
+        Json{{"format_version", 1}, {"config", ToJson(spec_.model().config())}}.dump(2) + "\n";
   HS_ASSIGN_OR_RETURN(const std::vector<v1::ExportedFile> adapter,
                       ExportAdapter(device_, model, source, trained, export_type_, companions,
                                     Path(task.staging()) / kStagedAdapter));

@@ -151,6 +151,7 @@ def choose_trained(job: Job, loaded: Loaded) -> None:
     if job.adapter is not None:
         with about("model.adapter"):
             always = _use_stored(job, job.adapter, model)
+        loaded.fresh -= always
     elif job.spec.model.HasField("lora"):
         always = _add_new(job, loaded)
     own = {public_name(name): parameter for name, parameter in model.named_parameters()}

@@ -16,6 +16,7 @@ from .hub import ModelFolder, read_json
 
 Settings = dict[str, Any]
 
+CHANGES_FILE = "config_changes.json"
 # Any other name is a repository on the hub, whose code `transformers` would fetch and run.
 BUILT_IN_KERNELS = (None, "eager", "sdpa", "flex_attention", "grouped_mm", "batched_mm")
 BOOKKEEPING = {
@@ -45,13 +46,13 @@ def _refuse_code(settings: Any, where: str) -> None:
         _refuse_code(value, where)
 
 
-def _merge(settings: Any, overrides: Any) -> Any:
+def merge(settings: Any, overrides: Any) -> Any:
     """An override changes only what it names, and null removes a key."""
     if not isinstance(overrides, dict):
         return overrides
     merged = dict(settings) if isinstance(settings, dict) else {}
     for key, value in overrides.items():
-        merged[key] = _merge(merged.get(key), value)
+        merged[key] = merge(merged.get(key), value)
         if value is None:
             del merged[key]
     return merged
@@ -129,9 +130,9 @@ def read_config(folder: ModelFolder | None, overrides: Settings, access: Access)
     overrides = dict(overrides)
     if any(key.startswith("rope_") or key in KEPT_ROPE_KEYS for key in overrides):
         _respell_rope(settings, overrides)
-    _refuse_code(_merge(settings, overrides), "the model's config")
-    kind = _find_class(_merge(settings, overrides), folder, access)
-    settings = _merge(settings, _spelt_for(kind, settings, overrides))
+    _refuse_code(merge(settings, overrides), "the model's config")
+    kind = _find_class(merge(settings, overrides), folder, access)
+    settings = merge(settings, _spelt_for(kind, settings, overrides))
     settings.pop("model_type", None)
     if "num_labels" in overrides and "id2label" not in overrides:
         settings.pop("id2label", None)
@@ -147,6 +148,16 @@ def read_config(folder: ModelFolder | None, overrides: Settings, access: Access)
             with contextlib.suppress(AttributeError):
                 setattr(text, key, None)
     return config
+
+
+def read_changes(adapter: ModelFolder | None) -> Settings:
+    """The overrides of its base's config that an adapter was trained with."""
+    if adapter is None or not adapter.has(CHANGES_FILE):
+        return {}
+    stored = read_json(adapter.path / CHANGES_FILE)
+    if stored.get("format_version") != 1 or not isinstance(stored.get("config"), dict):
+        raise Invalid(f"{adapter.path / CHANGES_FILE} is not of format 1, which this release reads")
+    return dict(stored["config"])
 
 
 def vocabulary_of(config: Any) -> int:

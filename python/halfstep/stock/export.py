@@ -1,6 +1,7 @@
 """Writes a job's model for `transformers`, with any adapters merged, and its adapter for PEFT."""
 
 import copy
+import json
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..errors import Invalid
 from ..torch.export import STAGED_ADAPTER
 from ..torch.files import safetensors_blocks, write_file
 from .adapters import STORED_PREFIX, public_name, stored_config
+from .config import CHANGES_FILE
 from .job import Job
 from .model import Loaded, make_model
 from .special_tokens import generation_config_for
@@ -67,6 +69,17 @@ def _save_adapter(job: Job, loaded: Loaded, folder: Path, dtype: torch.dtype) ->
         if (parameter.requires_grad or id(parameter) in grown) and not name.startswith("generator.")
     }
     stored_config(job, model).save_pretrained(folder)
+    changes = dict(job.overrides)
+    if job.task == "classification":
+        changes.pop("num_labels", None)
+        changes |= {
+            key: getattr(model.config, key) for key in ("id2label", "label2id", "pad_token_id")
+        }
+        changes["architectures"] = [type(model).__name__]
+    if changes:
+        (folder / CHANGES_FILE).write_text(
+            json.dumps({"format_version": 1, "config": changes}, indent=2)
+        )
     write_file(folder / "adapter_model.safetensors", safetensors_blocks(tensors), lambda: None)
     _save_companions(job, model, folder)
 

@@ -120,7 +120,8 @@ def _download(name: str, revision: str | None, access: Access, weights: bool) ->
     for patterns in [SAFE_WEIGHTS, *[PICKLED_WEIGHTS] * (not access.confines)] * weights:
         fetch(folder.name, patterns, ["*/*"])
         if any(next(folder.glob(pattern), None) for pattern in patterns):
-            fetch(folder.name, [patterns[0].replace("*", "") + ".index.json"], [])
+            if any(folder.glob(patterns[0].replace("*", "-*"))):  # They are in shards.
+                fetch(folder.name, [patterns[0].replace("*", "") + ".index.json"], [])
             break
     return folder
 

@@ -10,7 +10,7 @@ from ..errors import Invalid
 from ..rows import row as as_dict
 from .access import Access
 from .codec import ByteCodec, Codec, TokenizerCodec, ids_under, load_tokenizer
-from .config import positions_of, read_config, vocabulary_of
+from .config import merge, positions_of, read_changes, read_config, vocabulary_of
 from .data.batches import SampleSource
 from .data.chat_format import ChatFormats, use_template
 from .data.corpus import Data, Input, about, find_inputs, open_data
@@ -32,11 +32,18 @@ class Job:
     def __init__(self, spec: Any, access: Access, weights: bool = True) -> None:
         self.spec, self.access = spec, access
         self.notes: list[str] = []  # Warnings for the user.
-        self.overrides = as_dict(spec.model).get("config", {})
+        self._own_overrides = as_dict(spec.model).get("config", {})
         self.folder: ModelFolder | None = None
         self.adapter: ModelFolder | None = None
         self.commit: str | None = None  # Of model.pretrained, if that is on the hub.
         self._find_folders(weights)
+        self.adapter_changes = read_changes(self.adapter)
+        self.overrides = self.adapter_changes | {
+            key: merge(self.adapter_changes.get(key), value)
+            if key in self.adapter_changes
+            else value
+            for key, value in self._own_overrides.items()
+        }
         self.config = read_config(self.folder, self.overrides, access)
         self.generation = self._read_generation_config()
         self.codec = self._read_codec()
@@ -81,9 +88,8 @@ class Job:
             self.folder = folder
 
     def _companion(self, *patterns: str) -> ModelFolder | None:
-        """The folder with a tokenizer or the like: that of an adapter which is the whole model."""
-        is_whole = self.adapter and not self.spec.model.adapter and self.adapter.has(*patterns)
-        return self.adapter if is_whole else self.folder
+        """The folder with a tokenizer or the like: the adapter's if that has one."""
+        return self.adapter if self.adapter and self.adapter.has(*patterns) else self.folder
 
     def _read_generation_config(self) -> Any:
         folder = self._companion("generation_config.json")
@@ -98,7 +104,7 @@ class Job:
 
     def _read_codec(self) -> Codec:
         data, text = self.spec.data, self.config.get_text_config()
-        own = self._companion("tokenizer_config.json")
+        own = self._companion("tokenizer_config.json", "tokenizer.json")
         with about("data.tokenizer" if data.tokenizer else "model.pretrained"):
             tokenizer = load_tokenizer(
                 data.tokenizer, own, self.access, "auto_map" in self.overrides
@@ -152,13 +158,13 @@ class Job:
         own = [str(config.id2label[i]) for i in range(config.num_labels)]
         if not any(one.has_rows for source in self._train for one in source):
             return Classes(own)
-        is_given = "id2label" in self.overrides or "num_labels" in self.overrides
+        is_given = "id2label" in self._own_overrides or "num_labels" in self._own_overrides
         with about("data.train"):
             classes = find_classes(labels(), own if is_given or is_classifier(config) else None)
         if (
             is_given
             and classes.names != own
-            and ("id2label" in self.overrides or len(own) != len(classes.names))
+            and ("id2label" in self._own_overrides or len(own) != len(classes.names))
         ):
             raise Invalid(f"model.config has the classes {own}, but data.train has {classes.names}")
         return classes

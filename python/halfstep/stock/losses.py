@@ -98,11 +98,15 @@ def macro_f1(counts: torch.Tensor) -> float:
 
 
 class PreferenceLoss(TokenLoss):
-    """DPO's. The reference is the same model with other values in some of its parameters."""
+    """DPO's, against the model `reference` with the values `swaps` in some of its parameters."""
 
-    def __init__(self, job: Job, model: Any, reference: Swaps) -> None:
+    def __init__(self, job: Job, model: Any, reference: Any, swaps: Swaps) -> None:
         super().__init__(job, model)
-        self._beta, self._reference = job.spec.preference.beta or DEFAULT_BETA, reference
+        self._beta, self._reference, self._swaps = (
+            job.spec.preference.beta or DEFAULT_BETA,
+            reference,
+            swaps,
+        )
         # As TRL does: the two passes would differ by their dropout alone.
         for name, layer in model.named_modules():
             if isinstance(layer, torch.nn.Dropout) and "lora_dropout" not in name:
@@ -111,11 +115,10 @@ class PreferenceLoss(TokenLoss):
                 if "dropout" in key and isinstance(value, float):
                     setattr(layer, key, 0.0)
 
-    def _log_likelihoods(self, batch: Batch) -> torch.Tensor:
+    def _log_likelihoods(self, model: Any, batch: Batch) -> torch.Tensor:
         """Of each sequence's targets, with the chosen one's first in each row."""
-        losses = functional.cross_entropy(
-            self._logits(batch)[0], batch["targets"], reduction="none"
-        )
+        logits, _ = logits_at(model, self._inputs(batch), batch["labels"].shape, batch["rows"])
+        losses = functional.cross_entropy(logits, batch["targets"], reduction="none")
         table = losses.new_zeros(batch["labels"].numel()).index_put((batch["rows"],), losses)
         return -table.view(batch["labels"].shape).sum(-1).view(-1, 2)
 
@@ -124,13 +127,12 @@ class PreferenceLoss(TokenLoss):
         # Autocast keeps its copies of the weights by their identity, which the swap leaves alone.
         torch.clear_autocast_cache()
         try:
-            with torch.no_grad(), swapped([(p, own.to(p.dtype)) for p, own in self._reference]):
-                model.eval()
-                reference = self._log_likelihoods(batch)
+            with torch.no_grad(), swapped([(p, own.to(p.dtype)) for p, own in self._swaps]):
+                reference = self._log_likelihoods(self._reference.eval(), batch)
         finally:
             model.train(was_training)
             torch.clear_autocast_cache()
-        rewards = self._beta * (self._log_likelihoods(batch) - reference)
+        rewards = self._beta * (self._log_likelihoods(model, batch) - reference)
         margins = rewards[:, 0] - rewards[:, 1]
         metrics = {"accuracy": (margins > 0).double().mean(), "reward_margin": margins.mean()}
         return -functional.logsigmoid(margins).mean(), metrics

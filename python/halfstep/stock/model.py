@@ -13,10 +13,11 @@ from ..torch.seeds import reseed
 from .access import Access
 from .config import read_config, vocabulary_of
 from .data.corpus import about
+from .data.labels import Classes
 from .hub import PICKLED_WEIGHTS, ModelFolder, find_folder
 from .initial_weights import SHARED_FAMILIES, draw_like_native
 from .job import Job
-from .tasks import auto_class
+from .tasks import auto_class, is_classifier
 
 LAYER_COUNTS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 
@@ -72,8 +73,6 @@ def read_model(
         raise Invalid(f"its {_some_of(wrong)} has another shape than the config gives it")
     if lacked := {name for name in body if ".pooler." not in name}:
         raise Invalid(f"its weights lack {_some_of(lacked)}, which its config calls for")
-    if fresh:
-        notes.append(f"{folder.name} lacks {_some_of(fresh)}, which start afresh")
     if unused := found["unexpected_keys"]:
         notes.append(
             f"{folder.name} has {_some_of(unused)}, which this model neither uses nor exports"
@@ -182,11 +181,42 @@ def _add_generator(job: Job, loaded: Loaded) -> None:
     loaded.fresh |= {f"generator.{name}" for name, _ in generator.named_parameters()}
 
 
+def _name_classes(config: Any, names: list[str]) -> None:
+    config.id2label = dict(enumerate(names))
+    config.label2id = {name: number for number, name in enumerate(names)}
+
+
+def fit_classes(job: Job, model: Any) -> None:
+    """Gives a classifier the job's classes. Those that it had keep their weights, by name."""
+    if job.recipe.classes is None:
+        return
+    own = [str(model.config.id2label[number]) for number in range(model.config.num_labels)]
+    if (names := job.recipe.classes.names) == own:
+        return
+    head = [m for m in model.modules() if isinstance(m, torch.nn.Linear)][-1]
+    rows = list(map(Classes(own).find, names))
+    for key, old in list(head.named_parameters(recurse=False)):
+        new = [torch.zeros_like(old[0]) if row is None else old[row] for row in rows]
+        setattr(head, key, torch.nn.Parameter(torch.stack(new).detach()))
+    head.out_features = model.num_labels = len(names)
+    _name_classes(model.config, names)
+    added = [name for name, row in zip(names, rows, strict=True) if row is None]
+    job.notes.append(
+        f"the model's classes are not the data's: {len(names) - len(added)} keep their weights, and "
+        f"{_some_of(added) if added else 'none'} start afresh"
+    )
+
+
+def note_fresh_weights(job: Job, loaded: Loaded) -> None:
+    if job.folder and (fresh := {n for n in loaded.fresh if not n.startswith("generator.")}):
+        job.notes.append(f"{job.folder.name} lacks {_some_of(fresh)}, which start afresh")
+
+
 def _config_for_task(job: Job) -> Any:
     config = copy.deepcopy(job.config)
     if (classes := job.recipe.classes) is not None:
-        config.id2label = dict(enumerate(classes.names))
-        config.label2id = {name: number for number, name in enumerate(classes.names)}
+        if not is_classifier(config):  # One that is gets the job's classes once it has its weights.
+            _name_classes(config, classes.names)
         config.problem_type = "single_label_classification"
         # A decoder's classifier finds the end of a text by this token.
         config.pad_token_id = config.get_text_config().pad_token_id = job.pad

@@ -21,7 +21,7 @@ from .previews import prepare, preview
 from .program import JobProgram
 
 
-def make_replica(job: Job, device: torch.device, reference: str = "") -> Replica:
+def make_replica(job: Job, device: torch.device, reference: Any = None) -> Replica:
     program = JobProgram(job, device, reference)
     # Samples are read from a token file, which is too quick to be worth a process.
     sources = [source for source in (program.train_set, program.valid_set) if source]
@@ -97,7 +97,8 @@ def carry_out(task: Task, access: Access, device: torch.device) -> Fields:
     prompts = Prompts(job, probe.generate) if kind == "generate" else None
     if prompts is not None:
         job.forget_data()
-    replica = make_replica(job, device, probe.evaluate.reference)
+    reference = probe.evaluate.reference if probe.evaluate.HasField("reference") else None
+    replica = make_replica(job, device, reference)
     try:
         if manifest is not None:
             _check_is_model_of(manifest, replica, spec)

@@ -1,5 +1,6 @@
 """The program that trains a job file's model on the PyTorch worker."""
 
+import copy
 import json
 import math
 from pathlib import Path
@@ -7,20 +8,17 @@ from typing import Any
 
 import torch
 
-from ..errors import Invalid
 from ..torch.fingerprints import fingerprint
-from ..torch.precision import Swaps
 from ..torch.program import Evaluating, Program, Share
 from . import losses
 from .adapters import choose_trained
 from .answers import Prompts
-from .config import read_config
 from .data.batches import Batch
 from .data.corpus import about
 from .export import save_model
-from .hub import find_folder, read_json
+from .hub import read_json
 from .job import Job
-from .model import load_model, read_model
+from .model import fit_classes, load_model, note_fresh_weights
 from .optimizer import make_optimizer
 from .special_tokens import find_untrained_tokens
 from .translation_score import score_translations
@@ -46,11 +44,11 @@ def narrow_frozen_layers(model: torch.nn.Module, recipe: str) -> None:
 
 
 class JobProgram(Program):
-    """`reference` names the model that preferences are measured against, if not the job's own."""
+    """`reference` is the ModelSpec that preferences are measured against, if not the job's own."""
 
     goes_back_to_start = False
 
-    def __init__(self, job: Job, device: torch.device, reference: str = "") -> None:
+    def __init__(self, job: Job, device: torch.device, reference: Any = None) -> None:
         spec, data = job.spec, job.data
         self._job, self._device = job, device
         with about("sample"):
@@ -58,6 +56,8 @@ class JobProgram(Program):
         self._loaded = load_model(job, device)
         model = self._loaded.model
         choose_trained(job, self._loaded)
+        note_fresh_weights(job, self._loaded)
+        fit_classes(job, model)
         untrained = find_untrained_tokens(job, self._loaded)
         # No checkpoint has the frozen weights, or the reference that a preference starts from.
         is_kept = job.task == "preference"
@@ -72,26 +72,26 @@ class JobProgram(Program):
         self._loss = self._make_loss(reference)
         self.has_own_loss = type(self._loss) is not losses.TokenLoss
 
-    def _make_loss(self, reference: str) -> losses.TokenLoss:
+    def _make_loss(self, reference: Any) -> losses.TokenLoss:
         job, model = self._job, self.model
+        if job.task == "preference" and reference is not None:
+            return losses.PreferenceLoss(job, model, self._load_reference(reference), [])
         if job.task == "preference":
-            return losses.PreferenceLoss(job, model, self._reference(reference))
+            start = [(p, p.detach().clone()) for p in model.parameters() if p.requires_grad]
+            return losses.PreferenceLoss(job, model, model, start)
         kinds = {
             "classification": losses.ClassLoss,
             "replaced_token_detection": losses.ReplacedTokenLoss,
         }
         return kinds.get(job.task, losses.TokenLoss)(job, model)
 
-    def _reference(self, name: str) -> Swaps:
-        own, access = dict(self.model.named_parameters()), self._job.access
-        if not name:
-            return [(p, p.detach().clone()) for p in own.values() if p.requires_grad]
-        folder = find_folder(name, access)
-        model = read_model("preference", read_config(folder, {}, access), folder, access, []).model
-        other = dict(model.named_parameters())
-        if {n: p.shape for n, p in own.items()} != {n: p.shape for n, p in other.items()}:
-            raise Invalid(f"the model is not of the same shape as its reference, {name}")
-        return [(own[key], parameter.detach().to(self._device)) for key, parameter in other.items()]
+    def _load_reference(self, model_spec: Any) -> Any:
+        spec = copy.deepcopy(self._job.spec)
+        spec.model.CopyFrom(model_spec)
+        with about("the reference model"):
+            loaded = load_model(job := Job(spec, self._job.access), self._device)
+            choose_trained(job, loaded)
+        return loaded.model.to(self._device)
 
     def loss(self, batch: Batch, share: Share) -> Any:
         return self._loss(batch)
@@ -131,6 +131,7 @@ class JobProgram(Program):
         kept = {key: value for key, value in stored.items() if not key.endswith("_version")}
         adapter = read_json(job.adapter.path / "adapter_config.json") if job.adapter else {}
         scale = [adapter.get(key) or None for key in ("lora_alpha", "use_rslora", "alpha_pattern")]
+        scale += [job.adapter_changes] * bool(job.adapter_changes)
         classes = job.recipe.classes and job.recipe.classes.names
         return fingerprint([json.dumps([kept, scale, job.task, classes], sort_keys=True)])
 

@@ -99,7 +99,9 @@ class Fields:
         prompts = [texts[known] for known in PROMPT_NAMES if known in texts]
         answers = [texts[known] for known in ANSWER_NAMES if known in texts]
         lists = [k for k, v in self.row.items() if v and isinstance(v, list | dict)]
-        if prompts and answers:
+        if setting == "data.rejected_field" or name == "chosen":
+            advice = f"preference pairs need it, so set {setting}, or else another `task`"
+        elif prompts and answers:
             advice = f"set data.text_field={'+'.join(prompts)} and data.target_field={answers[0]}"
         elif lists and isinstance(inner := self.row[lists[0]], dict):
             advice = f"set {setting}, in which a dot goes into an object: {lists[0]}.{min(inner)}"
