@@ -1,7 +1,7 @@
 halfstep_library(halfstep_cli
   SOURCES local/history_reader.cc local/local_cluster.cc local/local_engine.cc local/local_run.cc
           local/log_relay.cc local/prober.cc local/script_command.cc local/script_workers.cc
-          render/display.cc render/follower.cc render/run_report.cc render/scale_plot.cc
+          render/display.cc render/follower.cc render/quiet_faults.cc render/run_report.cc render/scale_plot.cc
           rpc/connection.cc rpc/file_transfer.cc rpc/job_control.cc rpc/job_watch.cc
           rpc/remote_volume.cc rpc/upload_advice.cc
   PUBLIC halfstep_common_process

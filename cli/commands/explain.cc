@@ -39,6 +39,7 @@ StatusOr<RunReport> ReportOnJob(const GlobalOptions& global, const std::string& 
   HS_RETURN_IF_ERROR(connection.ReadHistory(job, [&](const v1::GetHistoryResponse& page) {
     for (const v1::Event& event : page.events()) report.Add(event);
   }));
+  report.SetGoodput(job.progress().goodput());
   return report;
 }
 

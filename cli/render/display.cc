@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "common/spec/fault_text.h"
+#include "common/spec/goodput.h"
 #include "common/spec/json.h"
 #include "common/spec/words.h"
 #include "common/text.h"
@@ -104,6 +105,17 @@ std::string RawEventText(const v1::Event& event) {
       return fmt::format("step {}: {}{}", event.divergence().step(),
                          DivergenceText(event.divergence()),
                          event.divergence().repaired() ? "; repaired from a peer" : "");
+    case v1::Event::kSpike:
+      return fmt::format("step {}: spike: {}; in {}", event.spike().step(),
+                         SpikeText(event.spike()), SamplesText(event.spike().batch(), 3));
+    case v1::Event::kSpikeOutcome:
+      return fmt::format("step {}: {}", event.spike_outcome().step(),
+                         SpikeOutcomeText(event.spike_outcome()));
+    case v1::Event::kMiscalculation:
+      return fmt::format("step {}: {}", event.miscalculation().step(),
+                         MiscalculationText(event.miscalculation()));
+    case v1::Event::kStraggler:
+      return fmt::format("step {}: {}", event.straggler().step(), StragglerText(event.straggler()));
     case v1::Event::kWarning:
       return "warning: " + event.warning().message();
     default:
@@ -197,6 +209,8 @@ std::string JobStatus(const v1::Job& job) {
                                            job.engine().empty() ? "not chosen" : job.engine(),
                                            job.engine_reason())});
   if (progress.has_task()) rows.push_back({"task:", progress.task()});
+  if (const std::string time = GoodputText(progress.goodput()); !time.empty())
+    rows.push_back({"time:", time});
   if (progress.has_validation()) {
     rows.push_back(
         {"validation:", fmt::format("{} at step {}", ValidationText(progress.validation()),
@@ -236,6 +250,18 @@ std::string ValidationText(const v1::ValidationEvent& validation) {
   if (validation.has_averaged())
     text += fmt::format(", for the mean of {} checkpoints", validation.averaged());
   return validation.stops() ? text + "; validate.patience has run out" : text;
+}
+
+std::string GoodputText(const v1::Goodput& goodput) {
+  double total = 0;
+  for (const auto& [part, seconds] : PartsOf(goodput)) total += seconds;
+  if (!(total > 0)) return "";
+  std::vector<std::string> shares;
+  for (const auto& [part, seconds] : PartsOf(goodput)) {
+    if (part == "training" || seconds >= total / 2000)
+      shares.push_back(fmt::format("{:.1f}% {}", 100 * seconds / total, part));
+  }
+  return fmt::format("{}: {}", FormatSeconds(total), fmt::join(shares, ", "));
 }
 
 std::string DataSummaryText(const v1::ProbeResult& result) {

@@ -54,4 +54,8 @@ std::string ValidationText(const v1::ValidationEvent& validation);
 // Describes the data of a preview or a preparation, with a line for each warning.
 std::string DataSummaryText(const v1::ProbeResult& result);
 
+// Returns a job's time and its shares, as in "2m10s: 96.1% training, 3.9% checkpoints", or nothing
+// if it has had none.
+std::string GoodputText(const v1::Goodput& goodput);
+
 }  // namespace halfstep::cli

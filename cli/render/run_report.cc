@@ -41,6 +41,9 @@ void RunReport::Add(const v1::Event& event) {
     *this = std::move(resumed);
   }
   if (event.has_state()) state_ = event.state();
+  if (event.state().has_goodput()) goodput_ = event.state().goodput();
+  if (event.checkpoint().has_goodput()) goodput_ = event.checkpoint().goodput();
+  quiet_faults_.Add(event);
   if (event.has_warning()) ++warnings_;
   if (event.has_warning()) last_warning_ = event.warning().message();
   if (event.kind_case() == v1::Event::KIND_NOT_SET) ++unknown_events_;
@@ -70,6 +73,11 @@ void RunReport::AddAttempt(const v1::AttemptEvent& attempt) {
   }
   ++unapplied_;
   batch_size_ = attempt.batch().count();
+  // These have events of their own, which say more.
+  if (attempt.cause() == v1::CAUSE_SPIKE || attempt.cause() == v1::CAUSE_WRONG_ARITHMETIC) {
+    lost_batches_ += attempt.verdict() == v1::VERDICT_SKIP ? 1 : 0;
+    return;
+  }
   CauseSummary& summary =
       causes_.try_emplace(attempt.cause(), CauseSummary{.first = attempt}).first->second;
   summary.last = attempt;
@@ -105,6 +113,7 @@ std::vector<std::string> RunReport::Advice() const {
         "unless it was a drill, keep that device out with `halfstep workers --cordon {}`",
         ShellWord(last.replicas(0).worker())));
   }
+  quiet_faults_.Advise(advice);
   if (underflow_ > kWorryingUnderflow && advice.empty())
     advice.emplace_back(
         "many gradients flush to zero; use loss_scale.policy adaptive with no max, or "
@@ -158,6 +167,7 @@ void RunReport::DescribeCause(const CauseSummary& summary, std::vector<std::stri
 }
 
 void RunReport::DescribeTheRest(std::vector<std::string>& lines) const {
+  quiet_faults_.Describe(lines);
   if (divergences_ > 0)
     lines.push_back(fmt::format("Replicas differed {}; the last: {}.", Count(divergences_, "time"),
                                 EventText(last_divergence_)));
@@ -203,8 +213,9 @@ std::string RunReport::AsText() const {
     lines.emplace_back("Nothing needs changing.");
   if (!ResumeCommand().empty()) lines.push_back("To go on: " + ResumeCommand());
 
-  std::string text =
-      Outcome() + "\n" + (scaled_ ? "\n" + plot_.Draw() : "") + (lines.empty() ? "" : "\n");
+  const std::string time = GoodputText(goodput_);
+  std::string text = Outcome() + (time.empty() ? "" : "\nIts time was " + time + ".") + "\n" +
+                     (scaled_ ? "\n" + plot_.Draw() : "") + (lines.empty() ? "" : "\n");
   for (const std::string& line : lines) text += Printable(line) + "\n";
   return text;
 }
@@ -229,6 +240,8 @@ Json RunReport::AsJson() const {
                               {"last", ToJson(summary->last)}});
   }
   if (!ResumeCommand().empty()) json["resume_command"] = ResumeCommand();
+  json["goodput"] = ToJson(goodput_);
+  quiet_faults_.AddTo(json);
   if (statistics_) json["statistics"] = ToJson(*statistics_);
   return json;
 }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/render/quiet_faults.h"
 #include "cli/render/scale_plot.h"
 #include "common/spec/json.h"
 
@@ -19,6 +20,9 @@ class RunReport {
 
   // Adds `event` to the report. Events must come in the history's order.
   void Add(const v1::Event& event);
+
+  // Takes the job's time, where that is known more recently than from the history.
+  void SetGoodput(const v1::Goodput& goodput) { goodput_ = goodput; }
 
   // Returns the report for people.
   std::string AsText() const;
@@ -53,6 +57,8 @@ class RunReport {
   int64_t rescued_ = 0;  // Steps that were applied in FP32 after a fault.
   bool after_retry_ = false;
   bool gave_up_ = false;  // At the last attempt.
+  QuietFaults quiet_faults_;
+  v1::Goodput goodput_;
   ScalePlot plot_;
   bool scaled_ = false;  // Whether any attempt had a scale other than 1.
   std::map<v1::Cause, CauseSummary> causes_;

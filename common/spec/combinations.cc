@@ -123,6 +123,8 @@ std::vector<IdleKey> FindIdleKeys(const v1::JobSpec& spec) {
   const std::string schedule = chosen(spec.schedule().kind(), "constant");
   if (schedule == "constant") note(spec.schedule(), {"schedule", "", "kind", schedule}, {"min_lr"});
   if (schedule != "wsd") note(spec.schedule(), {"schedule", "", "kind", schedule}, {"decay_steps"});
+  if (chosen(spec.spikes().action(), "report") == "ignore")
+    note(spec.spikes(), {"spikes", "", "action", "ignore"}, {"patience"});
   const std::string recipe = chosen(spec.precision().recipe(), "fp16");
   if (recipe != kFp32Recipe.name && spec.precision().tf32())
     note(spec.precision(), {"precision", "", "recipe", recipe}, {"tf32"});

@@ -37,6 +37,11 @@ std::string WhatHappened(const v1::AttemptEvent& attempt) {
       return fmt::format("memory ran out ({})", attempt.detail());
     case v1::CAUSE_REDUCE_MISMATCH:
       return fmt::format("the overlapped sum of {}'s gradient is {}", tensor, attempt.detail());
+    case v1::CAUSE_SPIKE:
+      return fmt::format("the loss was {:.4g} and the gradient norm {:.3g}", attempt.loss(),
+                         attempt.grad_norm());
+    case v1::CAUSE_WRONG_ARITHMETIC:
+      return "a repeat of the same work gave another result";
     default:
       return fmt::format("{} had a fault that this release does not know", tensor);
   }
@@ -83,6 +88,52 @@ std::string DivergenceText(const v1::DivergenceEvent& divergence) {
     return fmt::format("the replicas of {} differ, with no majority", names);
   return divergence.replicas_size() == 1 ? fmt::format("the replica of {} is corrupt", names)
                                          : fmt::format("the replicas of {} are corrupt", names);
+}
+
+std::string SpikeText(const v1::SpikeEvent& spike) {
+  std::string text =
+      fmt::format("loss {:.4g} (usually {:.4g}), gradient norm {:.3g} (usually {:.3g})",
+                  spike.loss(), spike.usual_loss(), spike.grad_norm(), spike.usual_grad_norm());
+  for (const v1::LayerJump& layer : spike.layers()) {
+    text += (&layer == &spike.layers(0) ? ", most of it in " : ", ") + layer.name();
+    if (layer.has_factor()) text += fmt::format(" ({:.3g} times)", layer.factor());
+  }
+  return text;
+}
+
+std::string SpikeOutcomeText(const v1::SpikeOutcomeEvent& outcome) {
+  if (outcome.recovered())
+    return fmt::format("the loss has recovered from the spike at step {}", outcome.first_step());
+  return fmt::format(
+      "the run is diverging: the loss is {:.4g}, and was {:.4g} before the spike at step {}",
+      outcome.loss(), outcome.usual_loss(), outcome.first_step());
+}
+
+std::string MiscalculationText(const v1::MiscalculationEvent& event) {
+  const std::string names = fmt::format("{}", fmt::join(event.workers(), ", "));
+  const std::string size = event.factor() < 2 ? fmt::format("{:.2g}%", 100 * (event.factor() - 1))
+                                              : fmt::format("a factor of {:.3g}", event.factor());
+  if (event.action() == "unsettled")
+    return fmt::format(
+        "the same work gave results that differ by {}, and it is not known which is right; the "
+        "suspects are {}",
+        size, names);
+  return fmt::format("a result of {} was off by {}; the step is done again{}", names, size,
+                     event.action() == "cordoned" ? ", and that worker is cordoned"
+                     : event.action() == "left_out"
+                         ? " without that worker, which a drill does not cordon"
+                         : "");
+}
+
+std::string StragglerText(const v1::StragglerEvent& event) {
+  if (event.action() == "recovered") return fmt::format("{} keeps up again", event.worker());
+  if (event.action() == "replaced")
+    return fmt::format("a free worker takes the place of {}, which is slow", event.worker());
+  return fmt::format(
+      "{} takes {:.1f} times as long as its peers for the same work, which costs {:.0f}% of each "
+      "step{}",
+      event.worker(), event.slowdown(), 100 * event.cost(),
+      event.action() == "relieved" ? "; it now gets fewer micro-batches" : "");
 }
 
 }  // namespace halfstep

@@ -21,4 +21,13 @@ std::string SamplesText(const v1::Samples& samples, int max_places);
 // Describes `divergence`, as in "the replica of worker-1 (rank 1) is corrupt".
 std::string DivergenceText(const v1::DivergenceEvent& divergence);
 
+// Describes `spike`, as in "loss 9.1 (usually 2.3), gradient norm 88 (usually 0.9), most of it in
+// transformer.h.3 (140 times)".
+std::string SpikeText(const v1::SpikeEvent& spike);
+
+// Each describes its event as a clause, without the step.
+std::string SpikeOutcomeText(const v1::SpikeOutcomeEvent& outcome);
+std::string MiscalculationText(const v1::MiscalculationEvent& event);
+std::string StragglerText(const v1::StragglerEvent& event);
+
 }  // namespace halfstep

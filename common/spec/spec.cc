@@ -8,6 +8,7 @@
 
 #include "common/arithmetic.h"
 #include "common/spec/combinations.h"
+#include "common/spec/drills.h"
 #include "common/spec/engines.h"
 #include "common/spec/policies.h"
 #include "common/spec/script.h"
@@ -160,8 +161,16 @@ void ResolveDrills(v1::JobSpec& spec, Status& status) {
     v1::Drill& drill = *spec.mutable_drills(i);
     Section section(&drill, fmt::format("drills[{}].", i), status);
     if (drill.fault().empty()) section.Refuse("fault", "is required, such as gradient_overflow");
-    section.Choice("fault",
-                   {"gradient_overflow", "forward_nan", "out_of_memory", "corrupt_replica"});
+    section.Choice("fault", {"gradient_overflow", "forward_nan", "out_of_memory", "corrupt_replica",
+                             "spike", "wrong_gradient", "faulty_device", "slow_worker"});
+    if (HasFactor(drill.fault())) {
+      section.Number("factor", 10,
+                     drill.fault() == "slow_worker" ? Bounds{1, 100} : Bounds{0, 1e6});
+    } else if (drill.has_factor()) {
+      section.Refuse("factor", "has no effect on {}; remove it", drill.fault());
+    }
+    if (drill.fault() == "spike" && drill.rank() != 0)
+      section.Refuse("rank", "has no effect, since a spike is on every rank; remove it");
     if (drill.attempts().empty() || drill.attempts_size() > kMaxDrillAttempts ||
         std::ranges::min(drill.attempts()) < 1) {
       section.Refuse("attempts", "must list up to {} attempts, counted from 1, as in [20, 21]",
@@ -182,6 +191,11 @@ void ResolveRest(v1::JobSpec& spec, Status& status) {
   workers.Number("max", std::max(64.0, least), {least, kMaxWorkers});
   workers.Number("compare_every_steps", kDefaultCompareSteps, {0, kMaxSteps});
   workers.Number("stall_seconds", kDefaultStallSeconds, {1, 1e6});
+  workers.Number("audit_every_steps", kDefaultAuditSteps, {0, kMaxSteps});
+  Section spikes(spec.mutable_spikes(), "spikes.", status);
+  spikes.Choice("action", {"report", "skip", "rollback", "ignore"});
+  if (spec.spikes().action() != "ignore")
+    spikes.Number("patience", kDefaultSpikePatience, {1, kMaxSteps});
   Section(spec.mutable_statistics(), "statistics.", status)
       .Number("every_steps", 50, {0, kMaxSteps});
 }

@@ -15,6 +15,10 @@ inline constexpr int kLongestSequence = 1 << 20;
 // after the backward pass.
 inline constexpr int64_t kDefaultBucketBytes = 4 << 20;
 inline constexpr int64_t kDefaultCompareSteps = 1;
+// The default of workers.audit_every_steps, at which audits take half a percent of the time.
+inline constexpr int64_t kDefaultAuditSteps = 200;
+// The default of spikes.patience.
+inline constexpr int64_t kDefaultSpikePatience = 50;
 inline constexpr double kDefaultStallSeconds = 300;
 
 // Checks all that can be checked without the model's code or the data, and fills in the defaults.

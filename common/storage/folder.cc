@@ -50,9 +50,13 @@ bool IsSound(const store::v1::TrainingState& state) {
   const auto are_counts = [](std::initializer_list<int64_t> counts, int64_t most) {
     return std::min(counts) >= 0 && std::max(counts) <= most;
   };
-  return are_counts({state.step(), state.attempt(), state.cursor(), state.stalled_attempts(),
-                     trouble.first_step(), trouble.last_step(), trouble.first_cursor()},
-                    kMaxCount) &&
+  const store::v1::SpikeEpisode& episode = state.spikes().episode();
+  return are_counts(
+             {state.spikes().steps(), episode.first_step(), episode.first_cursor(),
+              episode.end_cursor(), episode.high_steps(), episode.calm_steps(), episode.skips(),
+              state.step(), state.attempt(), state.cursor(), state.stalled_attempts(),
+              trouble.first_step(), trouble.last_step(), trouble.first_cursor()},
+             kMaxCount) &&
          are_counts({state.underflow_retries(), trouble.fp32_batches(), trouble.lost_batches(),
                      state.stale_validations()},
                     1 << 30) &&

@@ -13,6 +13,7 @@ namespace halfstep::coordinator {
 namespace {
 
 constexpr int kHeartbeatsPerTimeout = 10;
+constexpr int kHeartbeatsPerShortTimeout = 5;
 
 template <typename Response>
 Status Relate(const StatusOr<Changes>& changes, Response& response) {
@@ -34,11 +35,7 @@ void TakeBack(Context& context, WorkerId id, const worker::v1::RejoinInfo& kept,
   if (job != nullptr && ScriptFolderOf(job->view()) == ScriptFolderOf(worker) &&
       job->parts().engine.Accepts(worker.engine()) &&
       (job->parts().members().empty() || is_like(job->parts().members().front()))) {
-    const Member member{.id = id,
-                        .name = worker.name(),
-                        .node = worker.node(),
-                        .leaving = worker.cordoned(),
-                        .engine = worker.engine()};
+    const Member member = MemberFor(id, worker);
     job->HandleIf(context, [&](Transaction& tx) { return readmitted = Readmit(tx, member, kept); });
   }
   if (readmitted) {
@@ -224,7 +221,8 @@ Status Cluster::OnWorkerJoined(Context& context, WorkerId id, const worker::v1::
   Send welcome{.to = {id}};
   welcome.message.mutable_welcome()->set_observed_host(host);
   welcome.message.mutable_welcome()->set_heartbeat_seconds(
-      absl::ToDoubleSeconds(timeouts_.heartbeat / kHeartbeatsPerTimeout));
+      absl::ToDoubleSeconds(std::min(timeouts_.heartbeat / kHeartbeatsPerTimeout,
+                                     timeouts_.dispensable() / kHeartbeatsPerShortTimeout)));
   if (hello.worker().has_script_folder())
     welcome.message.mutable_welcome()->set_volume(jobs_.sandbox().volume);
   context.effects.emplace_back(std::move(welcome));
@@ -253,6 +251,12 @@ void Cluster::OnWorkerMessage(Context& context, WorkerId id, worker::v1::Connect
     begins_drain ? job->Handle(context, [&](Transaction& tx) { LetGo(tx, {id}); })
                  : job->OnMessage(context, id, std::move(message));
     frees_workers |= Reclaim(*job, jobs_, workers_);
+    for (const WorkerId faulty : job->TakeFaulty()) {
+      v1::CordonWorkerRequest request;
+      request.set_worker(workers_.workers().at(faulty).name());
+      // This fails only if thousands of workers are cordoned already.
+      Cordon(context, request).IgnoreError();
+    }
   } else if (!begins_drain && probes_.Holds(id)) {
     probes_.OnMessage(context, id, message);
     frees_workers = !probes_.Holds(id);
@@ -291,15 +295,33 @@ void Cluster::OnCommitted(Context& context, const std::string& job_id, const Sta
   if (Reclaim(job, jobs_, workers_)) Dispatch(context, jobs_, workers_, probes_);
 }
 
+void Cluster::DropSilent(Context& context, absl::Duration elapsed) {
+  const auto drop = [&](WorkerId id, absl::Duration timeout) {
+    Drop(context, id,
+         Error(StatusCode::kUnavailable, "no heartbeat for {}", absl::FormatDuration(timeout)));
+  };
+  for (const WorkerId id : workers_.OnTick(elapsed, timeouts_.heartbeat))
+    drop(id, timeouts_.heartbeat);
+  // If the coordinator or the network is what lags, no worker is heard from, and none is dropped.
+  const absl::Duration timeout = timeouts_.dispensable();
+  for (Job* job : jobs_.Queue()) {
+    for (const WorkerId id : FindDispensable(
+             job->parts(), [&](WorkerId one) { return workers_.SilenceOf(one) > timeout; },
+             [&](WorkerId one) { return workers_.SilenceOf(one) <= timeout / 2; })) {
+      job->HandleIf(context, [&](Transaction& tx) {
+        tx.job.watchdog.CountPause(workers_.workers().at(id).name());
+        return false;
+      });
+      drop(id, timeout);
+    }
+  }
+}
+
 void Cluster::OnTick(Context& context) {
   const absl::Duration elapsed =
       std::clamp(context.now - std::exchange(last_tick_, context.now), absl::ZeroDuration(),
                  std::min(absl::Seconds(1), timeouts_.heartbeat / 2));
-  for (const WorkerId id : workers_.OnTick(elapsed, timeouts_.heartbeat)) {
-    Drop(context, id,
-         Error(StatusCode::kUnavailable, "no heartbeat for {}",
-               absl::FormatDuration(timeouts_.heartbeat)));
-  }
+  DropSilent(context, elapsed);
   for (Job* job : jobs_.Queue()) {
     if (job->parts().lifecycle.stopped()) continue;
     std::vector<WorkerId> stragglers;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 
 #include "coordinator/cluster/job_table.h"
@@ -15,6 +16,11 @@ struct Timeouts {
   // How long a restarted coordinator waits for a job's workers. It is more than they take to notice
   // that a coordinator's machine is gone.
   absl::Duration reconnect = absl::Seconds(15);
+
+  // As `heartbeat`, for a worker that holds up an attempt, and whose state another worker has too.
+  absl::Duration dispensable() const {
+    return std::max(heartbeat / 4, std::min(heartbeat, absl::Milliseconds(2500)));
+  }
 };
 
 // The coordinator's core. It routes each command and each worker's message to the job or the probe
@@ -82,6 +88,9 @@ class Cluster {
   // Takes a worker out of the cluster. With an error, its stream is ended too, so that it can come
   // back only through a new Hello.
   void Drop(Context& context, WorkerId id, const Status& why);
+
+  // Drops the workers that have been silent for too long.
+  void DropSilent(Context& context, absl::Duration elapsed);
 
   const Timeouts timeouts_;
   absl::Time last_tick_;

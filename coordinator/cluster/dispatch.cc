@@ -63,6 +63,7 @@ Request RequestOf(const Job& job, const WorkerRegistry& workers, std::vector<Wor
   Request request{.min = std::min(parts.spec().workers().min(), job.MaxWorkers()),
                   .max = job.MaxWorkers(),
                   .unfit = &parts.membership.unfit(),
+                  .slow = &parts.paces.stragglers(),
                   .script_folder = ScriptFolderOf(job.view()),
                   .engine = EngineOf(parts, workers)};
   std::vector<WorkerSlot> newcomers;
@@ -72,6 +73,8 @@ Request RequestOf(const Job& job, const WorkerRegistry& workers, std::vector<Wor
     request.kind = slot.kind;
     if (!member.leaving) {
       (parts.IsCurrent(member) ? request.held : newcomers).push_back(slot);
+      // It asks for one more in the place of each straggler.
+      if (request.slow->contains(member.id)) ++request.max;
     } else if (!worker.draining() && !worker.cordoned()) {
       coming.push_back(slot);
     }
@@ -106,11 +109,12 @@ void Grant(Context& context, Job& job, const Request& request, WorkerRegistry& w
     std::vector<Member> joining;
     for (const WorkerId id : request.gains) {
       workers.Assign(id, job.view().id());
-      const v1::Worker& worker = workers.workers().at(id);
-      joining.push_back(
-          {.id = id, .name = worker.name(), .node = worker.node(), .engine = worker.engine()});
+      joining.push_back(MemberFor(id, workers.workers().at(id)));
     }
-    job.Handle(context, [&](Transaction& tx) { AddMembers(tx, std::move(joining)); });
+    job.Handle(context, [&](Transaction& tx) {
+      ReplaceStragglers(tx, std::ssize(joining) - std::max<int64_t>(0, needed));
+      AddMembers(tx, std::move(joining));
+    });
   } else if (needed > 0 && job.view().state() == v1::JOB_STATE_QUEUED) {
     job.ExplainWait(fmt::format(
         "waiting for {}{} (workers.min is {}); {} free of {} connected{}{}",
@@ -123,6 +127,18 @@ void Grant(Context& context, Job& job, const Request& request, WorkerRegistry& w
 }
 
 }  // namespace
+
+Member MemberFor(WorkerId id, const v1::Worker& worker) {
+  // A native worker's description of a GPU begins with its number, as in "GPU 3: ".
+  const std::string& device = worker.device();
+  const size_t model = device.starts_with("GPU ") ? device.find(':') + 1 : 0;
+  return {.id = id,
+          .name = worker.name(),
+          .node = worker.node(),
+          .leaving = worker.cordoned(),
+          .engine = worker.engine(),
+          .build = device.substr(model) + worker.version()};
+}
 
 bool Reclaim(Job& job, JobTable& jobs, WorkerRegistry& workers) {
   const std::vector<WorkerId> released = job.TakeReleased();

@@ -8,6 +8,9 @@
 
 namespace halfstep::coordinator {
 
+// `worker` as the member of a job, with no replica yet.
+Member MemberFor(WorkerId id, const v1::Worker& worker);
+
 // Frees the workers that `job` has let go of, and keeps its place in the queue up to date. Call it
 // after each of the job's events. Returns whether other jobs may now get workers.
 bool Reclaim(Job& job, JobTable& jobs, WorkerRegistry& workers);

@@ -36,7 +36,10 @@ class FreeSlots {
   // From a node that the request is on; or else the smallest with all that it wants; or else the
   // largest.
   std::optional<WorkerId> Take(const Request& request) {
-    const auto suits = [&](const WorkerSlot& slot) { return Suits(slot, request); };
+    const bool is_choosy = request.slow != nullptr && SizeOf(request) >= request.min;
+    const auto suits = [&](const WorkerSlot& slot) {
+      return Suits(slot, request) && !(is_choosy && request.slow->contains(slot.id));
+    };
     const auto [entry, is_new] = nodes_of_.try_emplace(&request);
     std::set<std::string_view>& own = entry->second;
     for (size_t i = 0; is_new && i < request.held.size(); ++i) own.insert(request.held[i].node);

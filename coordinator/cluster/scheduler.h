@@ -25,7 +25,8 @@ struct Request {
   int64_t min = 1;
   int64_t max = 1;
   const std::set<WorkerId>* unfit = nullptr;  // Workers that it cannot use, or null.
-  std::optional<std::string_view> kind;       // The kind of device that its workers have, if any.
+  const std::set<WorkerId>* slow = nullptr;  // Workers that it takes only for its minimum, or null.
+  std::optional<std::string_view> kind;      // The kind of device that its workers have, if any.
   std::optional<std::string_view> script_folder;  // Its workers must have the same, or none too.
   std::string_view engine;                        // Its workers must have the same.
   std::vector<WorkerSlot> held;  // Its workers. Those that it can best spare come last.

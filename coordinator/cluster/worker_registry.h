@@ -46,6 +46,8 @@ class WorkerRegistry {
   bool OnMessage(WorkerId id, const worker::v1::ConnectRequest& message);
   // Lets time pass. Returns the workers that have now been silent for longer than `timeout`.
   std::vector<WorkerId> OnTick(absl::Duration elapsed, absl::Duration timeout);
+  // How long a worker has been silent.
+  absl::Duration SilenceOf(WorkerId id) const { return silences_.at(id); }
   // Adds or lifts a cordon. Returns the workers that were not cordoned and now are.
   StatusOr<std::vector<WorkerId>> Cordon(const v1::CordonWorkerRequest& request);
 

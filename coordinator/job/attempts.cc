@@ -4,11 +4,14 @@
 #include <cmath>
 #include <set>
 
+#include "common/arithmetic.h"
+#include "common/spec/drills.h"
 #include "common/spec/fault_text.h"
 #include "common/spec/spec.h"
 #include "common/spec/words.h"
 #include "coordinator/job/checkpoints.h"
 #include "coordinator/job/ending.h"
+#include "coordinator/job/miscalculations.h"
 #include "coordinator/training/advice.h"
 #include "coordinator/training/fault_policy.h"
 #include "coordinator/training/step_planner.h"
@@ -19,6 +22,7 @@ namespace {
 // Why a drill that was due had no effect that can be found, if it had none.
 std::optional<std::string> WhyIdle(const v1::Drill& drill, Reports reports, bool has_checks) {
   const bool has_rank = drill.rank() < std::ssize(reports);
+  if (drill.fault() == "spike" || (IsLasting(drill.fault()) && has_rank)) return std::nullopt;
   if (drill.fault() != "corrupt_replica") {
     const worker::v1::Trained& trained =
         has_rank ? reports[drill.rank()].trained() : worker::v1::Trained::default_instance();
@@ -32,12 +36,12 @@ std::optional<std::string> WhyIdle(const v1::Drill& drill, Reports reports, bool
          "workers.compare_every_steps is not 1";
 }
 
-StepMetrics MeasureStep(const JobParts& job, Reports reports, bool applied) {
+StepMetrics MeasureStep(const JobParts& job, Reports reports, bool applied,
+                        const PaceMonitor::Reading& pace) {
   const auto sane = [](double value) { return std::isfinite(value) && value > 0 ? value : 0; };
   const auto ranks = static_cast<double>(reports.size());
   StepMetrics metrics{.job_id = job.id, .applied = applied};
   worker::v1::StepTimings& sum = metrics.timings;
-  std::vector<double> passes;
   for (const worker::v1::Report& report : reports) {
     const worker::v1::StepTimings& own = report.trained().timings();
     sum.set_forward_seconds(sum.forward_seconds() + sane(own.forward_seconds()) / ranks);
@@ -46,21 +50,18 @@ StepMetrics MeasureStep(const JobParts& job, Reports reports, bool applied) {
     sum.set_update_seconds(sum.update_seconds() + sane(own.update_seconds()) / ranks);
     sum.set_operations(sum.operations() + sane(own.operations()));
     sum.set_peak_flops(sum.peak_flops() + sane(own.peak_flops()));
-    passes.push_back(sane(own.forward_seconds() + own.backward_seconds()));
   }
-  const auto slowest = std::ranges::max_element(passes);
-  metrics.straggler = job.members()[slowest - passes.begin()].name;
-  metrics.lag_seconds = *slowest;
-  const auto median = passes.begin() + (std::ssize(passes) - 1) / 2;
-  std::ranges::nth_element(passes, median);
-  metrics.lag_seconds -= *median;
+  metrics.straggler = job.members()[pace.slowest_rank].name;
+  metrics.lag_seconds = pace.lag_seconds;
   return metrics;
 }
 
 // Adds the times and the worker's name to the attempt, and puts its lines in the history.
 std::vector<v1::Event> NoteAttempt(Transaction& tx, const TaskOutcome& outcome,
-                                   Judgement& judgement) {
+                                   Judgement& judgement,
+                                   const std::optional<v1::MiscalculationEvent>& miscalculation) {
   v1::AttemptEvent& attempt = judgement.attempt;
+  if (!outcome.plan.train().drills().empty()) attempt.set_drill(true);
   double busy_seconds = 0;
   for (const worker::v1::Report& report : outcome.reports) busy_seconds += report.busy_seconds();
   attempt.set_seconds(absl::ToDoubleSeconds(outcome.elapsed));
@@ -81,15 +82,64 @@ std::vector<v1::Event> NoteAttempt(Transaction& tx, const TaskOutcome& outcome,
     *line.mutable_statistics() = *std::move(judgement.statistics);
     lines.push_back(tx.Note(line));
   }
+  if (miscalculation) {
+    *line.mutable_miscalculation() = *miscalculation;
+    lines.push_back(tx.Note(line));
+  }
+  if (judgement.spikes.spike) {
+    *line.mutable_spike() = *judgement.spikes.spike;
+    tx.job.layers.Describe(outcome.reports, *line.mutable_spike());
+    lines.push_back(tx.Note(line));
+  }
+  if (judgement.spikes.outcome) {
+    v1::SpikeOutcomeEvent& result = *line.mutable_spike_outcome() = *judgement.spikes.outcome;
+    if (!result.recovered())
+      result.set_checkpoint(CheckpointBeforeSpike(judgement.state, tx.job.checkpoints.steps()));
+    lines.push_back(tx.Note(line));
+  }
   return lines;
+}
+
+// Where no bit depends on who has which micro-batch, a straggler is dealt fewer.
+std::vector<int32_t> ShareEnds(const JobParts& job) {
+  const v1::BatchSpec& batch = job.spec().batch();
+  if (!SumsExactly(job.spec())) return {};
+  return job.paces.Balance(job.ranks(), CeilDiv(batch.size(), batch.micro_size()));
+}
+
+// Takes the pace of an applied attempt, and puts what it shows of stragglers in the history.
+PaceMonitor::Reading NotePace(Transaction& tx, const TaskOutcome& outcome, int64_t step) {
+  JobParts& job = tx.job;
+  PaceMonitor::Reading pace =
+      job.paces.Observe(job.ranks(), outcome.reports, absl::ToDoubleSeconds(outcome.elapsed));
+  for (const v1::StragglerEvent& change : pace.changes) {
+    v1::Event event;
+    *event.mutable_straggler() = change;
+    event.mutable_straggler()->set_step(step);
+    if (change.action() == "reported" && !ShareEnds(job).empty())
+      event.mutable_straggler()->set_action("relieved");
+    tx.Note(std::move(event));
+  }
+  return pace;
+}
+
+// Has the workers discard a round of an audit. The planner then starts the attempt again.
+void DiscardRound(Transaction& tx, const TaskOutcome& outcome) {
+  worker::v1::Decision decision;
+  *decision.mutable_task() = outcome.plan.id();
+  decision.set_verdict(v1::VERDICT_RETRY);
+  tx.job.time.OnRetried();
+  tx.MarkProgress(outcome.plan.id());
+  tx.job.barrier.Decide(std::move(decision), tx.job.progress.record());
 }
 
 void FailOnVerdict(Transaction& tx, const Judgement& judgement) {
   JobParts& job = tx.job;
   const v1::AttemptEvent& attempt = judgement.attempt;
-  const v1::Recovery recovery =
-      SuggestRecovery(job.spec(), attempt, judgement.memory_settings, job.checkpoints.steps(),
-                      judgement.state.trouble().first_step());
+  const v1::Recovery recovery = SuggestRecovery(
+      job.spec(), attempt, judgement.memory_settings, job.checkpoints.steps(),
+      attempt.cause() == v1::CAUSE_SPIKE ? judgement.state.spikes().episode().first_step()
+                                         : judgement.state.trouble().first_step());
   job.lifecycle.SetDoubtsWeights(judgement.doubts_weights);
   if (attempt.cause() == v1::CAUSE_NON_FINITE_WEIGHT) tx.ForgetReplicas();
   EndJob(
@@ -103,22 +153,45 @@ void FailOnVerdict(Transaction& tx, const Judgement& judgement) {
 }  // namespace
 
 void StartAttempt(Transaction& tx) {
+  JobParts& job = tx.job;
   worker::v1::Plan plan;
-  *plan.mutable_train() = PlanAttempt(tx.job.training());
+  worker::v1::TrainTask& task = *plan.mutable_train() = PlanAttempt(job.training());
+  const std::vector<int32_t> ends = ShareEnds(job);
+  task.mutable_share_ends()->Assign(ends.begin(), ends.end());
+  task.set_wants_parameter_norms(job.spec().spikes().action() != "ignore" &&
+                                 LayerNorms::IsDue(task.step()));
+  job.auditor.Adjust(job.spec(), job.members().front().parallel.dp_size, task);
+  job.drills.Assign(job.ranks(), job.auditor.is_repeating(), task);
   tx.StartTask(std::move(plan));
 }
 
 void OnAttemptReported(Transaction& tx, const TaskOutcome& outcome) {
   JobParts& job = tx.job;
-  Judgement judgement = JudgeAttempt(job.training(), job.restorer.setbacks(), outcome.reports);
+  const worker::v1::TrainTask& task = outcome.plan.train();
+  Judgement judgement = JudgeAttempt(job.training(), job.restorer.setbacks(), outcome.reports,
+                                     job.auditor.Redeals(task));
+  std::optional<v1::MiscalculationEvent> miscalculation;
+  if (judgement.attempt.has_cause() && judgement.attempt.cause() != v1::CAUSE_SPIKE) {
+    job.auditor.Abandon();
+  } else {
+    const std::optional<AuditFinding> finding =
+        job.auditor.OnRound(task, outcome.reports, job.members().front().parallel.dp_size,
+                            judgement.spikes.spike.has_value());
+    if (!finding) return DiscardRound(tx, outcome);
+    miscalculation = SettleAudit(tx, *finding, task, judgement);
+  }
   const v1::AttemptEvent& attempt = judgement.attempt;
   const bool applied = attempt.verdict() == v1::VERDICT_APPLY;
-  std::vector<v1::Event> lines = NoteAttempt(tx, outcome, judgement);
+  std::vector<v1::Event> lines = NoteAttempt(tx, outcome, judgement, miscalculation);
+  const PaceMonitor::Reading pace =
+      applied ? NotePace(tx, outcome, attempt.step()) : PaceMonitor::Reading();
+  applied ? job.time.OnApplied(attempt.step(), pace.lag_seconds) : job.time.OnRetried();
+  if (applied && !judgement.state.spikes().has_episode()) job.layers.Remember(outcome.reports);
   job.progress.OnVerdict(judgement, std::move(lines));
   if (judgement.passed_over) job.restorer.PassOver(*judgement.passed_over);
   const bool has_checks =
       job.members().front().parallel.dp_size > 1 || ChecksEveryUpdate(job.spec());
-  for (const v1::Drill& drill : outcome.plan.train().drills()) {
+  for (const v1::Drill& drill : task.drills()) {
     if (const std::optional<std::string> why = WhyIdle(drill, outcome.reports, has_checks))
       tx.Warn(fmt::format("the drill at attempt {} {}", attempt.attempt(), *why));
   }
@@ -127,7 +200,7 @@ void OnAttemptReported(Transaction& tx, const TaskOutcome& outcome) {
   if (applied) job.membership.SetCurrent(job.progress.weights());
   job.barrier.Decide(judgement.decision, job.progress.record());
 
-  tx.Emit(MeasureStep(job, outcome.reports, applied));
+  tx.Emit(MeasureStep(job, outcome.reports, applied, pace));
   job.history.ObserveSpeed(attempt, job.training().length.total_steps - job.step());
   job.watchdog.ForgiveAll();
   // A fault that no scale explains may be one replica's doing, and must not cost a batch if it is.
@@ -147,11 +220,19 @@ void OnAttemptDeferred(Transaction& tx, const TaskOutcome& outcome) {
 void RollBack(Transaction& tx) {
   JobParts& job = tx.job;
   v1::Event event;
-  *event.mutable_rollback() =
-      PlanRollback(job.training(), job.restorer.setbacks(), job.checkpoints.steps());
-  job.restorer.RollBack(event.rollback());
-  if (const auto& lines = job.progress.record().events(); !lines.empty())
-    event.mutable_rollback()->set_reason(FaultText(lines[0].attempt()));
+  const store::v1::TrainingState& state = job.training().state;
+  if (const store::v1::SpikeEpisode& episode = state.spikes().episode(); episode.owes_rollback()) {
+    *event.mutable_rollback() = PlanSpikeRollback(state, job.checkpoints.steps());
+    job.restorer.RollBackSpike(
+        event.rollback(),
+        SpikeRollbacksBefore(job.spec(), job.restorer.setbacks(), episode.first_step()));
+  } else {
+    *event.mutable_rollback() =
+        PlanRollback(job.training(), job.restorer.setbacks(), job.checkpoints.steps());
+    job.restorer.RollBack(event.rollback());
+    if (const auto& lines = job.progress.record().events(); !lines.empty())
+      event.mutable_rollback()->set_reason(FaultText(lines[0].attempt()));
+  }
   tx.Note(std::move(event));
   tx.ForgetReplicas();
 }

@@ -141,9 +141,11 @@ void OnCheckpointEnded(Transaction& tx, const Status& status) {
 void ExpireCheckpoints(Transaction& tx) {
   JobParts& job = tx.job;
   if (!job.progress.active()) return;
-  for (const int64_t expired : job.checkpoints.Expire(
-           job.spec().checkpoint().keep(), CheckpointsToAverage(job.training(), job.checkpoints),
-           job.progress.record().state().trouble().first_step()))
+  std::vector<int64_t> needed = CheckpointsToAverage(job.training(), job.checkpoints);
+  needed.push_back(CheckpointBeforeSpike(job.training().state, job.checkpoints.steps()));
+  for (const int64_t expired :
+       job.checkpoints.Expire(job.spec().checkpoint().keep(), needed,
+                              job.progress.record().state().trouble().first_step()))
     tx.Emit(Retire{job.folder.checkpoint(expired), job.folder.trash()});
   job.checkpoints.Publish();
 }

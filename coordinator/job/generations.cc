@@ -82,6 +82,7 @@ Status OnFirstLoad(Transaction& tx, const worker::v1::Formed& formed) {
   JobParts& job = tx.job;
   HS_RETURN_IF_ERROR(CheckSpace(tx, formed));
   job.restorer.SetEarliestStep(job.step());
+  if (job.restorer.setbacks().tentative()) job.time.StartOverFrom(job.step());
   for (int i = 0; i < std::min(kMaxNotes, formed.notes_size()); ++i)
     tx.Warn(formed.notes(i), v1::WARNING_KIND_INPUT);
   if (IsComplete(job.training()) && !job.restorer.setbacks().tentative()) {
@@ -153,6 +154,7 @@ void FormGeneration(Transaction& tx) {
   if (!status.ok()) return FailJob(tx, status);
   job.restorer.Invalidate();
   job.membership.BeginGeneration();
+  job.auditor.Abandon();
   *plan.mutable_id() = job.barrier.TaskOf(job.membership.generation(), 1);
   if (!job.holds_state()) {
     job.progress.ExpectLoad(plan.id());

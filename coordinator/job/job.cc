@@ -19,6 +19,33 @@
 namespace halfstep::coordinator {
 namespace {
 
+// What the time from `action` on goes to. None if the job only waits for what is under way.
+std::optional<Pursuit> PursuitOf(Action action, const JobFacts& facts) {
+  switch (action) {
+    case Action::kWait:
+      if (facts.stopped) return Pursuit::kStopped;
+      if (facts.task_running || facts.disk_busy) return std::nullopt;
+      return facts.ranks < facts.min_workers && !facts.checkpoint_under_way ? Pursuit::kQueueing
+                                                                            : Pursuit::kCheckpoint;
+    case Action::kAwaitWorkers:
+      return Pursuit::kQueueing;
+    case Action::kTrain:
+      return Pursuit::kAttempt;
+    case Action::kValidate:
+    case Action::kValidateAverage:
+    case Action::kSample:
+      return Pursuit::kValidation;
+    case Action::kCheckWeights:
+    case Action::kSnapshot:
+    case Action::kExport:
+      return Pursuit::kCheckpoint;
+    case Action::kCompareReplicas:
+      return Pursuit::kChecks;
+    default:
+      return Pursuit::kLoading;
+  }
+}
+
 // Carries out an action. Returns whether the job may have more to do at once.
 bool Act(Transaction& tx, Action action, const JobFacts& facts) {
   JobParts& job = tx.job;
@@ -117,13 +144,17 @@ void Job::Handle(Context& context, absl::FunctionRef<void(Transaction&)> handler
 void Job::HandleIf(Context& context, absl::FunctionRef<bool(Transaction&)> handler) {
   const size_t first_effect = context.effects.size();
   Transaction tx(parts_, context);
+  parts_.time.CountUpTo(context.now);
   const bool changed = handler(tx);
   if (changed) Advance(tx);
-  if (changed || context.effects.size() > first_effect)
+  if (changed || context.effects.size() > first_effect) {
+    parts_.history.ShowGoodput(parts_.time.record().goodput());
     parts_.history.WriteTo(*record_.mutable_job());
+  }
   record_.mutable_job()->set_reason(parts_.lifecycle.reason());
   if (changed) SaveIfChanged(context, first_effect);
   released_.insert(released_.end(), tx.released().begin(), tx.released().end());
+  faulty_.insert(faulty_.end(), tx.faulty().begin(), tx.faulty().end());
 }
 
 std::string Job::DurableBytes() {
@@ -167,6 +198,8 @@ void Job::Advance(Transaction& tx) {
     const NextAction next = PlanNext(facts);
     if (!next.reason.empty() || facts.stopped)
       record_.mutable_job()->set_activity(std::string(next.reason));
+    if (const std::optional<Pursuit> pursuit = PursuitOf(next.action, facts))
+      parts_.time.Begin(*pursuit);
     goes_on = Act(tx, next.action, facts);
   }
   tx.FlushDecision();

@@ -48,6 +48,8 @@ class Job {
   void ExplainWait(std::string reason);
   // The workers that the job has let go of since the last call.
   std::vector<WorkerId> TakeReleased() { return std::exchange(released_, {}); }
+  // Those that it has found since the last call to be unfit for any job.
+  std::vector<WorkerId> TakeFaulty() { return std::exchange(faulty_, {}); }
 
  private:
   // Does what the planner says, until the job must wait.
@@ -63,6 +65,7 @@ class Job {
   store::v1::JobRecord scratch_;  // For DurableBytes, which reuses its memory.
   std::string saved_bytes_;
   std::vector<WorkerId> released_;
+  std::vector<WorkerId> faulty_;
 };
 
 }  // namespace halfstep::coordinator

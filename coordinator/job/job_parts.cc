@@ -35,12 +35,16 @@ void AddWorkerFacts(const JobParts& job, JobFacts& facts) {
 void AddTrainingFacts(const JobParts& job, JobFacts& facts) {
   const TrainingView training = job.training();
   const PendingCheckpoint* pending = job.checkpointer.pending();
-  facts.rollback_owed = training.state.trouble().owes_rollback();
+  facts.rollback_owed =
+      training.state.trouble().owes_rollback() || training.state.spikes().episode().owes_rollback();
   facts.validation_owed = ValidationOwed(training);
   facts.sample_owed = SampleOwed(training);
-  facts.checkpoint_due = CheckpointDue(
-      training,
-      std::max({facts.saved_step, facts.failed_step, pending != nullptr ? pending->step() : 0}));
+  const int64_t tried_step =
+      std::max({facts.saved_step, facts.failed_step, pending != nullptr ? pending->step() : 0});
+  const bool precedes_spike =
+      job.auditor.suspects_spike() && !training.state.spikes().has_episode();
+  facts.checkpoint_due =
+      CheckpointDue(training, tried_step) || (precedes_spike && facts.step > tried_step);
   facts.step_must_be_kept = StepMustBeKept(training);
   facts.complete = IsComplete(training);
 
@@ -72,7 +76,8 @@ JobParts::JobParts(const store::v1::JobRecord& record, worker::v1::ProgressRecor
       checkpoints(record),
       restorer(record),
       exporter(record),
-      consistency(record) {}
+      consistency(record),
+      time(progress.record().time(), record.job().state() == v1::JOB_STATE_RUNNING) {}
 
 void JobParts::WriteTo(store::v1::JobRecord& record) const {
   settings.WriteTo(record);

@@ -3,19 +3,24 @@
 #include <string>
 
 #include "common/sandbox.h"
+#include "coordinator/job/auditor.h"
 #include "coordinator/job/barrier.h"
 #include "coordinator/job/checkpointer.h"
 #include "coordinator/job/consistency_checker.h"
+#include "coordinator/job/drill_master.h"
 #include "coordinator/job/engine_selector.h"
 #include "coordinator/job/exporter.h"
 #include "coordinator/job/history.h"
 #include "coordinator/job/lifecycle.h"
+#include "coordinator/job/pace_monitor.h"
 #include "coordinator/job/planner.h"
 #include "coordinator/job/progress.h"
 #include "coordinator/job/rejoin_wait.h"
 #include "coordinator/job/restorer.h"
 #include "coordinator/job/settings.h"
+#include "coordinator/job/time_account.h"
 #include "coordinator/job/watchdog.h"
+#include "coordinator/training/layer_norms.h"
 
 namespace halfstep::coordinator {
 
@@ -45,6 +50,8 @@ struct JobParts {
   int64_t step() const { return progress.step(); }
   // The job's workers, by rank.
   const std::vector<Member>& members() const { return membership.members(); }
+  // The members that have ranks. Only while the generation is not stale.
+  std::span<const Member> ranks() const { return std::span(members()).first(membership.ranks()); }
   // The training state. Only while the progress is active.
   TrainingView training() const { return progress.View(spec()); }
   // Whether the members have every part of the current state between them.
@@ -72,6 +79,11 @@ struct JobParts {
   Restorer restorer;
   Exporter exporter;
   ConsistencyChecker consistency;
+  Auditor auditor;
+  LayerNorms layers;
+  PaceMonitor paces;
+  DrillMaster drills;
+  TimeAccount time;
   bool suspended = false;  // The coordinator is shutting down, so the job only saves its steps.
 };
 

@@ -31,8 +31,11 @@ void AdoptRecord(Transaction& tx, const worker::v1::ProgressRecord& record) {
         "attempts {} to {} stand, but their lines were not on disk when the coordinator stopped",
         known + 1, attempt - 1));
   }
-  tx.Note(record.events(0));
-  if (record.events_size() > 1 && record.events(1).has_statistics()) tx.Note(record.events(1));
+  for (const v1::Event& line : record.events()) {
+    if (&line == &record.events(0) || line.has_statistics() || line.has_spike() ||
+        line.has_spike_outcome() || line.has_miscalculation())
+      tx.Note(line);
+  }
 }
 
 // Sends the last update again, to the members that still hold its gradient.
@@ -120,6 +123,38 @@ bool Readmit(Transaction& tx, Member member, const worker::v1::RejoinInfo& kept)
 
 void LetGo(Transaction& tx, const std::vector<WorkerId>& workers) {
   for (const WorkerId worker : workers) tx.job.membership.MarkLeaving(worker);
+}
+
+void ReplaceStragglers(Transaction& tx, int64_t newcomers) {
+  JobParts& job = tx.job;
+  for (const Member& member : job.members()) {
+    if (member.leaving || !job.paces.stragglers().contains(member.id) || newcomers-- <= 0) continue;
+    v1::Event event;
+    event.mutable_straggler()->set_step(job.step());
+    event.mutable_straggler()->set_worker(member.name);
+    event.mutable_straggler()->set_slowdown(job.paces.SlowdownOf(member.id));
+    event.mutable_straggler()->set_action("replaced");
+    tx.Note(std::move(event));
+    job.membership.MarkLeaving(member.id);
+  }
+}
+
+std::vector<WorkerId> FindDispensable(const JobParts& job,
+                                      absl::FunctionRef<bool(WorkerId)> is_silent,
+                                      absl::FunctionRef<bool(WorkerId)> is_heard) {
+  // The first attempt of a generation may compile the model, and hold up a worker's heartbeats.
+  if (!job.barrier.collects_attempt() || !job.watchdog.has_stepped()) return {};
+  std::set<int> live_parts;
+  for (const Member& member : job.ranks()) {
+    if (is_heard(member.id)) live_parts.insert(member.parallel.part());
+  }
+  std::vector<WorkerId> dispensable;
+  for (const Member& member : job.ranks()) {
+    if (is_silent(member.id) && live_parts.contains(member.parallel.part()) &&
+        !job.watchdog.PausesOften(member.name))
+      dispensable.push_back(member.id);
+  }
+  return dispensable;
 }
 
 void TurnAway(Transaction& tx, int rank, const Status& why) {

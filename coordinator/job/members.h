@@ -1,6 +1,8 @@
 // How workers come to a job, come back to it, fall silent and go.
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <vector>
 
 #include "coordinator/job/transaction.h"
@@ -22,5 +24,13 @@ void ReleaseLeavers(Transaction& tx, const JobFacts& facts);
 void OnMemberLost(Transaction& tx, WorkerId worker, const std::string& name, const Status& why);
 // Lets time pass. Returns the members that have held up the others, for the caller to dismiss.
 std::vector<WorkerId> PassTime(Transaction& tx, absl::Duration elapsed);
+
+// Lets go of up to as many stragglers as the job has just gained `newcomers`.
+void ReplaceStragglers(Transaction& tx, int64_t newcomers);
+// Of the ranks that hold up an attempt by being silent, those whose part of the state is also with
+// one that is heard from. To drop such a rank in error would cost the job only a new generation.
+std::vector<WorkerId> FindDispensable(const JobParts& job,
+                                      absl::FunctionRef<bool(WorkerId)> is_silent,
+                                      absl::FunctionRef<bool(WorkerId)> is_heard);
 
 }  // namespace halfstep::coordinator

@@ -24,6 +24,7 @@ struct Member {
   bool leaving = false;    // It is to go, at the first barrier at which that loses nothing.
   ParallelRank parallel;   // The place in which it got its replica.
   std::string engine;      // As in the Worker message.
+  std::string build;       // Equal for workers whose devices and software round alike.
 
   // Whether its replica has the job's `current` weights.
   bool Has(const WeightVersion& current) const {
@@ -73,14 +74,14 @@ class Membership {
   bool HoldsState(const WeightVersion& current, bool with_leavers = true) const;
   // How many ranks a new generation would have.
   int NextSize(const v1::JobSpec& spec, const WeightVersion& current) const;
-  // The workers that could not load the job, and are not to be offered to it again.
+  // The workers that are not to be offered to the job again.
   const std::set<WorkerId>& unfit() const { return unfit_; }
 
   // Takes a worker in. The generation is stale if it could now have another size.
   void Add(Member member, const v1::JobSpec& spec, const WeightVersion& current);
   // Notes that a worker is to go. One that is not a member is ignored.
   void MarkLeaving(WorkerId id);
-  // Notes that a worker cannot load the job.
+  // Notes that a worker cannot load the job, or has miscalculated.
   void MarkUnfit(WorkerId id) { unfit_.insert(id); }
   // Takes a worker out. Returns whether it had a rank, in which case the generation is stale.
   bool Remove(WorkerId id);

@@ -46,7 +46,8 @@ void Progress::ForgetWeights() {
   ClearWeights();
 }
 
-void Progress::Mark(const worker::v1::TaskId& task) {
+void Progress::Mark(const worker::v1::TaskId& task, const worker::v1::TimeRecord& time) {
+  *record_.mutable_time() = time;
   *record_.mutable_written() = task;
   if (training_) *record_.mutable_state() = training_->state;
 }

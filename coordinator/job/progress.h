@@ -46,8 +46,8 @@ class Progress {
   void Deactivate() { training_.reset(); }
   // Becomes inactive, and counts no replica as good.
   void ForgetWeights();
-  // Writes the training state into the record, as of the end of `task`.
-  void Mark(const worker::v1::TaskId& task);
+  // Writes the training state and the job's `time` into the record, as of the end of `task`.
+  void Mark(const worker::v1::TaskId& task, const worker::v1::TimeRecord& time = {});
 
   // Whether a worker's record can be one that this job gave out, by its `generation` or earlier.
   bool IsGenuine(const worker::v1::ProgressRecord& theirs, int64_t generation) const;

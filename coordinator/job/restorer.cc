@@ -47,8 +47,18 @@ void Restorer::PassOver(const v1::Samples& samples) {
 }
 
 void Restorer::RollBack(const v1::RollbackEvent& rollback) {
-  if (rollback.has_passed_over()) PassOver(rollback.passed_over());
   setbacks_.set_rollbacks(setbacks_.rollbacks() + 1);
+  GoBack(rollback);
+}
+
+void Restorer::RollBackSpike(const v1::RollbackEvent& rollback, int earlier) {
+  setbacks_.set_spike_rollbacks(earlier + 1);
+  setbacks_.set_spike_rollback_from(rollback.from_step());
+  GoBack(rollback);
+}
+
+void Restorer::GoBack(const v1::RollbackEvent& rollback) {
+  if (rollback.has_passed_over()) PassOver(rollback.passed_over());
   setbacks_.set_rollback_step(rollback.step());
   setbacks_.set_retiring(true);
 }
@@ -57,6 +67,7 @@ void Restorer::OnResumed(std::optional<int64_t> from_step, bool failed) {
   setbacks_.clear_earliest_step();
   if (failed) {
     setbacks_.clear_rollbacks();
+    setbacks_.clear_spike_rollbacks();
     setbacks_.clear_passed_over();
   }
   if (!from_step) return;

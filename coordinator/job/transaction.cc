@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/spec/protocol.h"
+#include "common/spec/words.h"
 #include "common/text.h"
 
 namespace halfstep::coordinator {
@@ -14,6 +15,9 @@ std::string ReasonText(const std::string& text) {
 }
 
 const v1::Event& Transaction::Note(v1::Event event) {
+  const v1::Goodput& goodput = job.time.record().goodput();
+  if (event.has_checkpoint()) *event.mutable_checkpoint()->mutable_goodput() = goodput;
+  if (HasStopped(event.state().state())) *event.mutable_state()->mutable_goodput() = goodput;
   job.history.Append(now(), event);
   Emit(AppendEvent{job.id, std::move(event)});
   return std::get<AppendEvent>(context_.effects.back()).event;
@@ -27,7 +31,7 @@ void Transaction::Warn(const std::string& message, v1::WarningKind kind) {
 }
 
 void Transaction::MarkProgress(const worker::v1::TaskId& task) {
-  job.progress.Mark(task);
+  job.progress.Mark(task, job.time.record());
   Emit(SaveProgress{job.id, job.progress.record()});
 }
 
@@ -73,6 +77,7 @@ void Transaction::SendRelease(std::vector<WorkerId> workers) {
 
 void Transaction::RemoveMember(WorkerId worker) {
   job.watchdog.Forget(worker);
+  job.paces.Forget(worker);
   if (job.membership.Remove(worker)) EndGeneration();
 }
 
@@ -82,6 +87,11 @@ void Transaction::Release(const std::vector<WorkerId>& workers) {
   SendRelease(workers);
   for (const WorkerId id : workers) RemoveMember(id);
   released_.insert(released_.end(), workers.begin(), workers.end());
+}
+
+void Transaction::KeepOut(WorkerId worker, bool cordons) {
+  job.membership.MarkLeaving(worker);
+  cordons ? faulty_.push_back(worker) : job.membership.MarkUnfit(worker);
 }
 
 void Transaction::ReleaseAll() {

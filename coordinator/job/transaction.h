@@ -20,6 +20,9 @@ class Transaction {
   // The workers that the job has let go of in this event.
   const std::vector<WorkerId>& released() const { return released_; }
 
+  // The workers that it has found in this event to be unfit for any job.
+  const std::vector<WorkerId>& faulty() const { return faulty_; }
+
   // Adds an effect.
   void Emit(Effect effect) { context_.effects.push_back(std::move(effect)); }
   // Appends an event to the history. The result has its index and its time, and is good until the
@@ -47,6 +50,9 @@ class Transaction {
   void RemoveMember(WorkerId worker);
   // Removes members, and tells them that the job is done with them.
   void Release(const std::vector<WorkerId>& workers);
+  // Has a member go once that loses nothing. It is kept from this job, or if it `cordons`, from
+  // all.
+  void KeepOut(WorkerId worker, bool cordons);
   // Releases every member.
   void ReleaseAll();
   // Cuts short the open task, and makes the generation stale.
@@ -60,6 +66,7 @@ class Transaction {
  private:
   Context& context_;
   std::vector<WorkerId> released_;
+  std::vector<WorkerId> faulty_;
 };
 
 // `text`, made safe to print and cut to the length that a reason or a warning may have.

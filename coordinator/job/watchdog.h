@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <unordered_map>
 
 #include "coordinator/effects.h"
@@ -44,6 +45,14 @@ class Watchdog {
   // Counts a new generation. Returns whether too many have come without a step, for a job that has
   // had `workers`. Each worker may cost two: one when a peer finds it gone, and one when we do.
   bool CountGeneration(int64_t workers) { return ++generations_ > 10 + 2 * workers; }
+  // Whether an attempt has ended in the current generation.
+  bool has_stepped() const { return generations_ == 0; }
+  // Counts that the worker `name` was dropped for a short silence.
+  void CountPause(const std::string& name) { ++pauses_[name]; }
+  // Whether that has happened so often that such silences must be its habit.
+  bool PausesOften(const std::string& name) const {
+    return pauses_.contains(name) && pauses_.at(name) >= 2;
+  }
   // Starts the count of generations again, since the job is trying something new.
   void ForgiveGenerations() { generations_ = 0; }
   // Starts both counts again, since an attempt has ended or the job has stopped.
@@ -56,6 +65,7 @@ class Watchdog {
   };
 
   std::unordered_map<WorkerId, Pulse> pulses_;
+  std::unordered_map<std::string, int> pauses_;
   absl::Duration idle_;
   int stalls_ = 0;
   int64_t generations_ = 0;

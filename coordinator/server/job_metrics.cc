@@ -1,7 +1,9 @@
 #include "coordinator/server/job_metrics.h"
 
+#include <algorithm>
 #include <array>
 
+#include "common/spec/goodput.h"
 #include "common/spec/protocol.h"
 #include "common/spec/words.h"
 
@@ -60,7 +62,22 @@ JobMetrics::JobMetrics(prometheus::Registry& registry, const v1::Job& job)
                                           "Time in attempts that were applied.")),
       rollbacks_(series_.AddCounter("halfstep_rollbacks_total", "Returns to an earlier step.")),
       divergences_(series_.AddCounter("halfstep_divergences_total",
-                                      "Times that replicas were found to differ.")) {
+                                      "Times that replicas were found to differ.")),
+      spikes_(
+          series_.AddCounter("halfstep_spikes_total", "Jumps in the loss or the gradient norm.")),
+      diverging_(series_.AddGauge("halfstep_diverging",
+                                  "1 while the loss has not recovered from a spike in time.")),
+      miscalculations_(series_.AddCounter("halfstep_miscalculations_total",
+                                          "Times that the same work gave different results.")),
+      slow_workers_(
+          series_.AddGauge("halfstep_slow_workers",
+                           "The job's workers that are persistently slower than their peers.")) {
+  for (const auto& [part, seconds] : PartsOf(job.progress().goodput())) {
+    times_[part] = &series_.AddCounter("halfstep_job_seconds_total",
+                                       "The job's time by the wall clock, by what it went to.",
+                                       {{"part", std::string(part)}});
+    times_[part]->Increment(seconds);
+  }
   for (const auto& [kind, name, help] : kCountedWarnings)
     warnings_[kind] = &series_.AddCounter(name, help);
   for (int number = v1::Cause_MIN + 1; number <= v1::Cause_MAX; ++number) {
@@ -110,7 +127,25 @@ void JobMetrics::ObserveValidation(const v1::ValidationEvent& validation) {
   }
 }
 
+void JobMetrics::ObserveQuietFaults(const v1::Job& job, const v1::Event& event) {
+  if (event.has_spike()) spikes_.Increment();
+  if (event.has_spike_outcome()) diverging_.Set(event.spike_outcome().recovered() ? 0 : 1);
+  if (event.rollback().has_passed_over()) diverging_.Set(0);
+  if (event.has_miscalculation()) miscalculations_.Increment();
+  if (const v1::StragglerEvent& straggler = event.straggler(); event.has_straggler()) {
+    slow_names_.insert(straggler.worker());
+    if (straggler.action() == "recovered") slow_names_.erase(straggler.worker());
+  }
+  std::erase_if(slow_names_, [&](const std::string& name) {
+    return std::ranges::count(job.workers(), name) == 0;
+  });
+  slow_workers_.Set(static_cast<double>(slow_names_.size()));
+}
+
 void JobMetrics::Observe(const v1::Job& job, const v1::Event& event) {
+  ObserveQuietFaults(job, event);
+  for (const auto& [part, total] : PartsOf(job.progress().goodput()))
+    times_.at(part)->Increment(std::max(0.0, total - times_.at(part)->Value()));
   const auto seconds = static_cast<double>(event.time().seconds());
   if (const v1::AttemptEvent& attempt = event.attempt(); event.has_attempt()) {
     attempts_.Observe(attempt);

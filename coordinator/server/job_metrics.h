@@ -3,6 +3,7 @@
 #include <absl/time/time.h>
 
 #include <map>
+#include <set>
 
 #include "common/process/metrics.h"
 #include "coordinator/effects.h"
@@ -34,6 +35,7 @@ class JobMetrics {
 
  private:
   void ObserveScale(absl::Time time, double scale);
+  void ObserveQuietFaults(const v1::Job& job, const v1::Event& event);
   void ObserveValidation(const v1::ValidationEvent& validation);
 
   SeriesSet series_;
@@ -53,6 +55,12 @@ class JobMetrics {
   prometheus::Counter& applied_seconds_;
   prometheus::Counter& rollbacks_;
   prometheus::Counter& divergences_;
+  prometheus::Counter& spikes_;
+  prometheus::Gauge& diverging_;
+  prometheus::Counter& miscalculations_;
+  prometheus::Gauge& slow_workers_;
+  std::set<std::string> slow_names_;
+  std::map<std::string_view, prometheus::Counter*> times_;
   std::map<v1::Cause, prometheus::Counter*> faults_;
   std::map<v1::WarningKind, prometheus::Counter*> warnings_;
   std::map<std::string, prometheus::Counter*> phases_;

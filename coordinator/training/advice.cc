@@ -41,6 +41,7 @@ std::vector<std::string> SettingsAgainst(const v1::JobSpec& spec, v1::Cause caus
       return {"precision.recipe=fp16"};
     case v1::CAUSE_OUT_OF_MEMORY:
     case v1::CAUSE_REDUCE_MISMATCH:
+    case v1::CAUSE_WRONG_ARITHMETIC:
       return {};
     default:
       break;
@@ -96,6 +97,12 @@ std::string Advise(const v1::JobSpec& spec, const v1::AttemptEvent& attempt, boo
       return attempt.verdict() == v1::VERDICT_RETRY ? "" : memory_advice;
     case v1::CAUSE_REDUCE_MISMATCH:
       return "check the workers' devices and network with `halfstep doctor`";
+    case v1::CAUSE_SPIKE:
+      return attempt.verdict() == v1::VERDICT_FAIL ? kCalmDown : "";
+    case v1::CAUSE_WRONG_ARITHMETIC:
+      return attempt.has_rank() ? "test that worker's device"
+                                : "test the suspects' devices; with three data-parallel workers "
+                                  "the job can tell which is wrong";
     default:
       return "";
   }

@@ -13,8 +13,6 @@ namespace {
 constexpr size_t kMaxNameBytes = 300;
 constexpr int kMaxSettings = 4;
 
-std::string Label(const std::string& text) { return Abridge(Printable(text), kMaxNameBytes); }
-
 // Each kind of fault can bring on those after it, on any rank.
 int StageOf(v1::Cause cause) {
   switch (cause) {
@@ -80,6 +78,8 @@ double ShareOf(int64_t part, int64_t whole) {
 }
 
 }  // namespace
+
+std::string Label(const std::string& text) { return Abridge(Printable(text), kMaxNameBytes); }
 
 std::optional<Diagnosis> Diagnose(Reports reports, bool fp16_wire) {
   std::optional<Diagnosis> found;

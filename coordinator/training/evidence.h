@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <span>
+#include <string>
 
 #include "halfstep/worker/v1/messages.pb.h"
 
@@ -10,6 +11,9 @@ namespace halfstep::coordinator {
 
 // One report from each rank, in the order of the ranks.
 using Reports = std::span<const worker::v1::Report>;
+
+// A name that a worker has reported, made safe to print and cut to length.
+std::string Label(const std::string& text);
 
 // The fault that an attempt is judged by.
 struct Diagnosis {

@@ -46,10 +46,12 @@ class StepJudge {
                         : LearningRate(spec_, task_.step(), training.length.total_steps));
   }
 
-  Judgement Judge() {
+  Judgement Judge(bool is_redealt) {
     Describe();
     state_.set_attempt(task_.attempt());
-    const std::optional<Diagnosis> diagnosis = Diagnose(reports_, scales_wire_);
+    std::optional<Diagnosis> diagnosis = Diagnose(reports_, scales_wire_);
+    // The remedy for a fault may deal the shares just as the audit did, and so clear no worker.
+    if (diagnosis && is_redealt) diagnosis->alone = false;
     result_.blames_worker = diagnosis && BlamesWorker(state_, *diagnosis);
     attempt_.set_verdict(diagnosis ? Reject(*diagnosis) : Accept());
     if (attempt_.verdict() == v1::VERDICT_APPLY) {
@@ -141,9 +143,18 @@ class StepJudge {
     }
     *state_.mutable_scaler() = next;
     *state_.mutable_wire_scaler() = next_wire;
-    if (!attempt_.has_cause()) return v1::VERDICT_APPLY;
+    if (!attempt_.has_cause()) return JudgeSpike();
     state_.set_underflow_retries(state_.underflow_retries() + 1);
     return v1::VERDICT_RETRY;
+  }
+
+  // The verdict on an attempt whose gradient is fit to be applied, unless it is a spike.
+  v1::Verdict JudgeSpike() {
+    result_.spikes = WatchForSpikes(spec_, setbacks_, attempt_, state_);
+    if (!result_.spikes.skips && !result_.spikes.gives_up) return v1::VERDICT_APPLY;
+    attempt_.set_cause(v1::CAUSE_SPIKE);
+    if (result_.spikes.skips) return v1::VERDICT_SKIP;
+    return Fail(fmt::format("diverges, even after {} rollbacks", kMaxSpikeRollbacks));
   }
 
   v1::Verdict Fail(std::string why) {
@@ -256,8 +267,25 @@ class StepJudge {
 }  // namespace
 
 Judgement JudgeAttempt(const TrainingView& training, const store::v1::Setbacks& setbacks,
-                       Reports reports) {
-  return StepJudge(training, setbacks, reports).Judge();
+                       Reports reports, bool is_redealt) {
+  return StepJudge(training, setbacks, reports).Judge(is_redealt);
+}
+
+void RejectAsMiscalculated(const TrainingView& training, std::optional<int> rank, bool gives_up,
+                           Judgement& judgement) {
+  Judgement rejection{.state = training.state, .attempt = std::move(judgement.attempt)};
+  v1::AttemptEvent& attempt = rejection.attempt;
+  rejection.state.set_attempt(attempt.attempt());
+  attempt.set_verdict(gives_up ? v1::VERDICT_FAIL : v1::VERDICT_RETRY);
+  attempt.set_cause(v1::CAUSE_WRONG_ARITHMETIC);
+  if (rank) attempt.set_rank(*rank);
+  attempt.mutable_batch()->set_first(training.state.cursor());
+  attempt.mutable_batch()->set_count(training.spec.batch().size());
+  attempt.set_advice(Advise(training.spec, attempt, /*scale_helps=*/false, ""));
+  *rejection.decision.mutable_task() = judgement.decision.task();
+  rejection.decision.set_verdict(attempt.verdict());
+  if (gives_up) rejection.gives_up = "has no gradient that can be trusted";
+  judgement = std::move(rejection);
 }
 
 }  // namespace halfstep::coordinator

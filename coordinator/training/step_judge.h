@@ -5,6 +5,7 @@
 #include <string>
 
 #include "coordinator/training/evidence.h"
+#include "coordinator/training/spikes.h"
 #include "coordinator/training/timetable.h"
 #include "halfstep/store/v1/job_record.pb.h"
 
@@ -22,6 +23,8 @@ struct Judgement {
   std::optional<v1::StatisticsEvent> statistics;  // Set if the attempt was sampled and applied.
   std::optional<v1::Samples> passed_over;  // A batch that is to be skipped after a rollback too.
 
+  SpikeFinding spikes;
+
   bool scale_helps = false;           // The policy is lowering a scale for the attempt's fault.
   bool blames_worker = false;         // The attempt's rank had the fault again, on other samples.
   std::optional<int32_t> micro_size;  // A smaller batch.micro_size, for a lack of memory.
@@ -33,8 +36,13 @@ struct Judgement {
 };
 
 // Judges the attempt that PlanAttempt gives for `training`. The verdict depends on the ranks'
-// reports and never on which workers they are.
+// reports and never on which workers they are. With `is_redealt`, an audit has moved the shares.
 Judgement JudgeAttempt(const TrainingView& training, const store::v1::Setbacks& setbacks,
-                       Reports reports);
+                       Reports reports, bool is_redealt = false);
+
+// Makes `judgement`, of an attempt with no fault, one that repeats the attempt or else `gives_up`,
+// since its work was miscalculated. That was by `rank`, if it is known.
+void RejectAsMiscalculated(const TrainingView& training, std::optional<int> rank, bool gives_up,
+                           Judgement& judgement);
 
 }  // namespace halfstep::coordinator

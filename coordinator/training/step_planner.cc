@@ -48,6 +48,7 @@ worker::v1::TrainTask PlanAttempt(const TrainingView& training) {
     v1::Drill& due = *task.add_drills();
     due.set_fault(drill.fault());
     due.set_rank(drill.rank());
+    if (drill.has_factor()) due.set_factor(drill.factor());
   }
   return task;
 }

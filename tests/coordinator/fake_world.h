@@ -46,6 +46,7 @@ class FakeWorld {
   void Pass(absl::Duration time);
 
   WorkerId Join(const std::string& kind = "cpu", const std::string& node = "");
+  WorkerId Connect(Worker worker, const worker::v1::RejoinInfo* claimed = nullptr);
   // A script's process, which serves the job that has this `folder`.
   WorkerId JoinAsScript(const std::string& folder);
   // A worker whose stream has ended comes back with what it has kept, or says it has, under a new
@@ -129,7 +130,6 @@ class FakeWorld {
 
  private:
   Worker NextWorker(const std::string& kind) const;
-  WorkerId Connect(Worker worker, const worker::v1::RejoinInfo* claimed = nullptr);
   void Disconnect(WorkerId id);
   void Deliver(const Send& send);
   FolderContents Scan(const OpenFolder& open);

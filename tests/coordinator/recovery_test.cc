@@ -141,7 +141,7 @@ TEST_F(Recovery, AFrozenWorkerIsNamedFencedOffAndThenCopiesAPeer) {
   workers.at(2).silent = true;
   const worker::v1::Report overdue = Finish(2);
   Pass(Timeouts().heartbeat + absl::Seconds(1));
-  EXPECT_THAT(Warnings(), HasSubstr("lost worker w2: no heartbeat for 10s"));
+  EXPECT_THAT(Warnings(), HasSubstr("lost worker w2: no heartbeat for 2.5s"));
   RunToStep(6);
   const WorkerId woken = Reconnect(2);
   Report(woken, overdue);

@@ -88,6 +88,10 @@ void Daemon::OnMessage(WorkerId id, worker::v1::ConnectRequest message) {
     message.mutable_report()->set_digest(0);
     message.mutable_report()->clear_update_checksum();
   }
+  if (world_.bug == Bug::kHidesOwnNorms && message.report().has_trained())
+    message.mutable_report()->mutable_trained()->clear_own_norm();
+  if (world_.bug == Bug::kHidesTimings && message.report().has_trained())
+    message.mutable_report()->mutable_trained()->clear_timings();
   Handle([&](Cluster& cluster, Context& context) {
     cluster.OnWorkerMessage(context, id, std::move(message));
   });
@@ -174,7 +178,9 @@ void Daemon::Act(const coordinator::Effect& effect) {
       };
     });
   };
-  const auto commit = [&](const coordinator::Commit& order) {
+  const auto commit = [&](coordinator::Commit order) {
+    if (world_.bug == Bug::kSavesNoSpikeState && order.manifest)
+      order.manifest->mutable_state()->clear_spikes();
     OnDisk([this, order]() -> Event {
       const Status status = world_.volume.Commit(order);
       if (status.ok())

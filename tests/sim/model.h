@@ -47,6 +47,8 @@ struct Gradient {
   int64_t samples = 0;
   double peak = 0;  // Scaled.
   bool corrupt = false;
+  bool spikes = false;         // It has a sample whose gradient is far larger than most.
+  bool miscalculated = false;  // Known only to the referee.
 
   bool overflowed() const { return peak > 65504; }
   void Add(const Gradient& other) {
@@ -54,20 +56,24 @@ struct Gradient {
     samples += other.samples;
     peak = std::max(peak, other.peak);
     corrupt |= other.corrupt;
+    spikes |= other.spikes;
+    miscalculated |= other.miscalculated;
   }
 };
 
-// One lane's share. One sample in forty has a gradient that overflows at the usual scale.
+// One lane's share. One sample in forty has a gradient that overflows at the usual scale, and one
+// in 25 of the later ones is a spike.
 inline Gradient Backward(const Weights& weights, const worker::v1::TrainTask& task,
                          const ParallelRank& role) {
   Gradient gradient{.first_sample = task.first_sample()};
   for (int i = 0; i < task.samples(); ++i) {
-    if ((i / task.micro_size() + task.rotation()) % role.dp_size != role.dp_rank) continue;
+    if (i / task.micro_size() % role.dp_size != (role.dp_rank + task.rotation()) % role.dp_size)
+      continue;
     const auto sample = static_cast<uint64_t>(task.first_sample() + i);
     const uint64_t bits =
         Mix(Mix(weights.bits, sample), std::bit_cast<uint64_t>(task.loss_scale()));
-    gradient.Add(
-        {bits, 0, 1, task.loss_scale() * (Mix(sample, 1) % 40 == 0 ? 4 : 0.1), weights.corrupt});
+    gradient.Add({bits, 0, 1, task.loss_scale() * (Mix(sample, 1) % 40 == 0 ? 4 : 0.1),
+                  weights.corrupt, Mix(sample, 2) % 25 == 0 && sample > 125});
   }
   return gradient;
 }

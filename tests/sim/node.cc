@@ -235,7 +235,12 @@ std::optional<Status> Node::Train(Work& work, worker::v1::Report& report) {
   Referee::Require(plan.train().step() == weights_->step + 1,
                    "step {} was planned for a replica at step {}", plan.train().step(),
                    weights_->step);
-  const Gradient own = gradient_ = Backward(*weights_, plan.train(), role_);
+  if (!work.own) {
+    work.own = Backward(*weights_, plan.train(), role_);
+    work.own->miscalculated =
+        role_.dp_size > 1 && work.own->samples > 0 && std::exchange(miscalculates_, false);
+  }
+  const Gradient own = gradient_ = *work.own;
   std::optional<Status> status = Meet(work, own);
   if (status != OkStatus()) return status;
   gradient_ = {.first_sample = own.first_sample};
@@ -244,12 +249,18 @@ std::optional<Status> Node::Train(Work& work, worker::v1::Report& report) {
     // A later stage adds only what is wrong with it.
     gradient_.Add(rank < role_.dp_size ? share.second
                                        : Gradient{.bits = share.first.bits - ranks.at(0).first.bits,
-                                                  .corrupt = share.first.corrupt});
+                                                  .corrupt = share.first.corrupt,
+                                                  .miscalculated = share.second.miscalculated});
   }
   worker::v1::Trained& trained = *report.mutable_trained();
   trained.set_worked(own.samples > 0);
   if (role_.is_last_stage()) trained.mutable_scores()->set_weight(own.samples);
-  trained.set_grad_norm(gradient_.overflowed() ? INFINITY : 1);
+  trained.set_grad_norm(gradient_.overflowed() ? INFINITY : gradient_.spikes ? 50 : 1);
+  if (role_.dp_size > 1)
+    trained.set_own_norm(std::sqrt(own.samples) * (own.miscalculated ? 10 : 1));
+  trained.mutable_timings()->set_operations(static_cast<double>(own.samples));
+  trained.mutable_timings()->set_forward_seconds(static_cast<double>(own.samples) *
+                                                 (is_slow_ ? 0.03 : 0.01));
   trained.set_stored_peak(own.peak);
   if (own.overflowed())
     *trained.mutable_fault() = MakeFault(v1::CAUSE_GRADIENT_OVERFLOW, "h.0", own.peak);

@@ -33,6 +33,10 @@ class Node final : Engine {
   // Neither does, until a timeout.
   void Partition(absl::Duration time);
   void Corrupt();
+  // The next gradient of its own that has peers to be compared with is ten times too large.
+  void Miscalculate() { miscalculates_ = true; }
+  // It reports three times the usual time for its work.
+  void SlowDown() { is_slow_ = true; }
   // Its next attempt or validation finds that the data has changed, which ends the job.
   void SpoilData() { data_spoilt_ = true; }
 
@@ -42,6 +46,7 @@ class Node final : Engine {
     std::optional<Task> task;
     std::optional<worker::v1::Decision> decision;
     absl::Duration waited;
+    std::optional<Gradient> own;    // Of an attempt, once it has been computed.
     std::shared_ptr<void> waiting;  // Tells the task's rendezvous that it waits for peers.
   };
 
@@ -81,6 +86,8 @@ class Node final : Engine {
   bool alive_ = true;
   bool draining_ = false;
   bool data_spoilt_ = false;
+  bool miscalculates_ = false;
+  bool is_slow_ = false;
   absl::Time thaw_;
   absl::Time reachable_;
   int64_t answers_ = 0;  // How often the agent has sent a message or called the engine.

@@ -33,9 +33,10 @@ void Referee::OnReplica(const std::string& job, Weights weights) {
 void Referee::OnUpdate(const v1::JobSpec& spec, const Weights& before, const Gradient& gradient,
                        const worker::v1::Decision& decision) {
   Require(!gradient.overflowed(), "an update that overflowed was applied");
+  Require(!gradient.miscalculated, "a miscalculated gradient was applied");
   Require(decision.step() == before.step + 1, "step {} was applied after step {}", decision.step(),
           before.step);
-  const bool skips = spec.loss_scale().on_overflow() == "skip";
+  const bool skips = spec.loss_scale().on_overflow() == "skip" || spec.spikes().action() == "skip";
   Require(gradient.samples == spec.batch().size() &&
               (skips ? gradient.first_sample >= before.next_sample
                      : gradient.first_sample == before.next_sample),

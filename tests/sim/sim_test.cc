@@ -22,9 +22,10 @@ TEST_P(Storms, BreakNoRuleAndChangeNoBit) {
     failures += summary.violation.empty() ? 0 : 1;
     for (const auto& [what, count] : summary.counts) counts[what] += count;
   }
-  for (const char* what : {"retry", "skip", "lost_worker", "stall", "rollback", "lost part",
-                           "divergence", "repair", "checkpoint_failed", "export_failed",
-                           "command_failed", "pause", "set", "cordon", "failure"})
+  for (const char* what :
+       {"retry", "skip", "lost_worker", "stall", "rollback", "lost part", "divergence", "repair",
+        "checkpoint_failed", "export_failed", "command_failed", "pause", "set", "cordon", "failure",
+        "spike", "cordoned", "repeated", "straggler"})
     EXPECT_GT(counts[what], 0) << "no storm brought a " << what;
 }
 
@@ -56,7 +57,10 @@ TEST(PlantedBugs, AreEachCaughtByTheirOwnRule) {
                                   {Bug::kCommitsUnwritten, "lacks a file"},
                                   {Bug::kNeverTimesOut, "did not finish"},
                                   {Bug::kIgnoresDigests, "corrupt weights were saved"},
-                                  {Bug::kCancelsAtOnce, "unsaved"}}) {
+                                  {Bug::kCancelsAtOnce, "unsaved"},
+                                  {Bug::kSavesNoSpikeState, "differs at step"},
+                                  {Bug::kHidesOwnNorms, "miscalculated gradient was applied"},
+                                  {Bug::kHidesTimings, "was not named"}}) {
     int seed = 0;
     while (seed < 500 && Simulate(seed, bug).violation.find(rule) == std::string::npos) ++seed;
     EXPECT_LT(seed, 500) << "nothing was caught by \"" << rule << "\"";

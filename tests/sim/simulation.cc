@@ -13,7 +13,8 @@ namespace {
 using coordinator::Cluster;
 using coordinator::Context;
 
-constexpr int kSteps = 24;
+constexpr int kSteps = 28;
+constexpr int kQuietSteps = 100;  // Within which a straggler must be named.
 constexpr absl::Duration kStorm = absl::Seconds(25);
 constexpr absl::Duration kPatience = absl::Minutes(10);
 
@@ -22,6 +23,7 @@ enum class Weather : uint8_t {
   kCalm,
   kCoordinatorDies,  // No step is redone.
   kOneSurvives,      // Likewise: all but one worker come and go.
+  kQuiet,            // Likewise: one worker is slow, another miscalculates, and none crashes.
   kDrains,           // Likewise: any worker goes, but with notice.
   kCorruption,       // No worker goes, since it could take the evidence with it.
   kAnything,
@@ -31,7 +33,7 @@ std::vector<std::string> ChooseJobs(World& world, Weather weather) {
   std::vector<std::string> jobs(weather == Weather::kAnything && world.Chance(40) ? 2 : 1);
   for (std::string& job : jobs) {
     // One at a time, since the order of a call's arguments is open.
-    std::array<int64_t, 7> rolls = {1000, 2, 3, 8, 8, 6, 2};
+    std::array<int64_t, 9> rolls = {1000, 2, 3, 8, 8, 6, 2, 2, 12};
     for (int64_t& roll : rolls) roll = world.Below(roll);
     // A split state may not outlive one worker, and a shard has no copy to be compared with.
     const int64_t stages = weather != Weather::kOneSurvives && world.Chance(35) ? 2 : 1;
@@ -41,9 +43,12 @@ std::vector<std::string> ChooseJobs(World& world, Weather weather) {
         "seed: {} steps: {} batch {{size: 6 micro_size: 1}} data {{valid: 'v'}} schedule {{kind: "
         "'cosine'}} loss_scale {{policy: '{}' window: 3}} checkpoint {{keep: {} every_steps: {}}} "
         "validate {{every_steps: {}}} workers {{compare_every_steps: {} min: {} stall_seconds: 12 "
-        "pipeline_stages: {} shard_optimizer: {}}}",
-        rolls[0], kSteps, rolls[1] == 0 ? "torch" : "adaptive", rolls[2] + 1, rolls[3], rolls[4],
-        rolls[5], stages * (weather == Weather::kCorruption ? 3 : rolls[6] + 1), stages, shards);
+        "pipeline_stages: {} shard_optimizer: {} audit_every_steps: {}}} spikes {{action: '{}'}}",
+        rolls[0], weather == Weather::kQuiet ? kQuietSteps : kSteps,
+        rolls[1] == 0 ? "torch" : "adaptive", rolls[2] + 1, rolls[3], rolls[4], rolls[5],
+        stages *
+            (weather == Weather::kCorruption ? 3 : rolls[6] + (weather == Weather::kQuiet ? 2 : 1)),
+        stages, shards, rolls[8], rolls[7] == 0 ? "report" : "skip");
   }
   return jobs;
 }
@@ -58,6 +63,7 @@ class Simulation {
       fleet_ =
           std::max<size_t>(fleet_, request.spec().workers().min() + StagesOf(request.spec()) - 1);
       while (nodes_.size() < fleet_) Spawn();
+      steps_ = request.spec().steps();
       request.set_folder(jobs_.emplace_back(fmt::format("job-{}", jobs_.size() + 1)));
       daemon_.Handle([&](Cluster& cluster, Context& context) {
         HS_CHECK(cluster.Submit(context, request).ok());
@@ -68,6 +74,7 @@ class Simulation {
   void Run(Summary& summary) {
     counts_ = &summary.counts;
     world_.stormy = weather_ != Weather::kCalm;
+    if (weather_ == Weather::kQuiet) nodes_.front().SlowDown();
     const absl::Duration lull = absl::Milliseconds(300) + world_.UpTo(absl::Seconds(4));
     for (absl::Duration time; world_.stormy && (time += world_.UpTo(lull)) < kStorm;)
       world_.After(time, [this] { Strike(); });
@@ -109,6 +116,15 @@ class Simulation {
     const std::vector<Node*> living = Living();
     if (living.empty() || (world_.Chance(10) && living.size() < fleet_ + 2)) return Spawn();
     Node& node = *living[world_.Below(std::ssize(living))];
+    // Once, since two workers that are wrong alike at the same time would vouch for each other.
+    if (&node != &nodes_.front() && miscalculator_.empty() &&
+        world_.Chance(weather_ == Weather::kQuiet      ? 30
+                      : weather_ == Weather::kAnything ? 5
+                                                       : 0)) {
+      miscalculator_ = node.name();
+      return node.Miscalculate();
+    }
+    if (weather_ == Weather::kQuiet) return;
     if (world_.Chance(weather_ == Weather::kCoordinatorDies ? 70 : 15) &&
         weather_ != Weather::kOneSurvives) {
       const bool with_machine = world_.Chance(50);
@@ -206,7 +222,7 @@ class Simulation {
 
   void Review(const std::string& job) {
     const Volume::Folder* model = world_.volume.Find(JobFolder{"/volume/" + job}.model());
-    Referee::Require(model != nullptr && model->files.at("model").step == kSteps,
+    Referee::Require(model != nullptr && model->files.at("model").step == steps_,
                      "the model is not the last step's");
     const std::vector<const v1::Event*> history = daemon_.store().History(job);
     const int64_t redone = Referee::CheckHistory(history);
@@ -222,6 +238,24 @@ class Simulation {
       if (event->warning().has_kind()) ++(*counts_)[WordFor(event->warning().kind())];
       if (event->has_command()) ++(*counts_)[event->command().command()];
     }
+    ReviewQuietFaults(history);
+  }
+
+  void ReviewQuietFaults(std::span<const v1::Event* const> history) {
+    bool has_straggler = false;
+    for (const v1::Event* event : history) {
+      if (event->has_spike()) ++(*counts_)["spike"];
+      if (event->has_miscalculation()) ++(*counts_)[event->miscalculation().action()];
+      for (const std::string& name : event->miscalculation().workers())
+        Referee::Require(name == miscalculator_, "{} was blamed, and is healthy", name);
+      if (!event->has_straggler()) continue;
+      has_straggler = true;
+      ++(*counts_)["straggler"];
+      Referee::Require(
+          weather_ == Weather::kQuiet && event->straggler().worker() == nodes_.front().name(),
+          "{} was called slow, and is not", event->straggler().worker());
+    }
+    Referee::Require(has_straggler || weather_ != Weather::kQuiet, "the straggler was not named");
   }
 
   World& world_;
@@ -231,6 +265,8 @@ class Simulation {
   std::list<Node> nodes_;
   std::vector<std::string> jobs_;
   std::map<std::string, int64_t>* counts_ = nullptr;
+  int64_t steps_ = 0;
+  std::string miscalculator_;
   size_t fleet_ = 3;
   int corruptions_ = 0;
   bool done_ = false;
@@ -240,7 +276,7 @@ class Simulation {
 
 Summary Simulate(uint64_t seed, Bug bug, bool traces) {
   World world(seed, bug, traces);
-  const auto weather = static_cast<Weather>(std::min<int64_t>(5, 1 + world.Below(8)));
+  const auto weather = static_cast<Weather>(std::min<int64_t>(6, 1 + world.Below(9)));
   const std::vector<std::string> jobs = ChooseJobs(world, weather);
   world.Trace([&] {
     return fmt::format("weather {}: {}", static_cast<int>(weather), fmt::join(jobs, " and "));

@@ -27,6 +27,9 @@ enum class Bug : uint8_t {
   kNeverTimesOut,
   kIgnoresDigests,
   kCancelsAtOnce,
+  kSavesNoSpikeState,
+  kHidesOwnNorms,
+  kHidesTimings,
 };
 
 class World {

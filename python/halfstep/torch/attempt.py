@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,10 +32,23 @@ MIN_USEFUL_PEAK = 1
 CHECK_TOLERANCES = {"fp32": 1e-4, "exact": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
 
 
-def deal(spans: list[Span], group: Group, rotation: int) -> list[Span]:
+def deal(spans: list[Span], group: Group, rotation: int, share_ends: Sequence[int]) -> list[Span]:
     """This rank's run of a step's micro-batches. Low ranks get work first."""
-    place = (group.rank + rotation) % group.size
-    return spans[-(-len(spans) * place // group.size) : -(-len(spans) * (place + 1) // group.size)]
+    place, ends = (
+        (group.rank + rotation) % group.size,
+        [0, *(share_ends or range(1, group.size + 1))],
+    )
+    first, last = (-(-len(spans) * end // ends[-1]) for end in ends[place : place + 2])
+    return spans[first:last]
+
+
+def drill_factors(task: Any, rank: int) -> tuple[float, float]:
+    """What multiplies this rank's gradient, and its time, as in common/spec/drills.h."""
+    own = [
+        d for d in task.drills if d.HasField("factor") and (d.fault == "spike" or d.rank == rank)
+    ]
+    gradient = math.prod(drill.factor for drill in own if drill.fault != "slow_worker")
+    return gradient, math.prod(drill.factor for drill in own if drill.fault == "slow_worker")
 
 
 @dataclass
@@ -62,7 +76,10 @@ class Attempt:
         self.task, self._spec, self._passes = task, spec, passes
         self._loader, self._sums, self._finite_weights = loader, sums, finite_weights
         self._group, self._source = sums.group, passes.program.train_set
-        own = {drill.fault for drill in task.drills if drill.rank == self._group.rank}
+        self._error_factor, self._slowdown = drill_factors(task, self._group.rank)
+        own = {
+            d.fault for d in task.drills if d.rank == self._group.rank and not d.HasField("factor")
+        }
         self.has_corruption_drill = "corrupt_replica" in own
         self._drills = frozenset(own - {"corrupt_replica"})
         self._spans = self._source.spans(task.first_sample, task.samples, task.micro_size)
@@ -74,21 +91,28 @@ class Attempt:
         self._tracks_peaks = task.wants_peak or sums.is_exact
         self.buffers: list[torch.Tensor] | None = None
         self.grad_norm = math.nan
+        self._load_seconds = 0.0
 
     def prepare(self, requests: dict[str, bool]) -> dict[str, bool]:
         """Loads this rank's micro-batches. Returns the `requests` that any rank has."""
         task, group, source, seed = self.task, self._group, self._source, self._passes.seed
-        mine = deal(self._spans, group, task.rotation)
+        started, mine = (
+            time.perf_counter(),
+            deal(self._spans, group, task.rotation, task.share_ends),
+        )
         ahead = list(mine)
         for later in range(1, 1 + -(-self._loader.processes // max(1, len(mine)))):
             first = task.first_sample + later * task.samples
-            ahead += deal(source.spans(first, task.samples, task.micro_size), group, 0)
+            ahead += deal(
+                source.spans(first, task.samples, task.micro_size), group, 0, task.share_ends
+            )
         self._loader.expect(source, seed, ahead)
         loaded = []
         for span in mine:
             self._passes.program.activity += 1
             if (micro_batch := self._loader.take(source, seed, span)) and micro_batch.targets:
                 loaded.append((span, micro_batch))
+        self._load_seconds = time.perf_counter() - started
 
         targets = [0.0] * (self._spans[-1].group + 1)
         asked = [float(requests.get(name, False)) for name in REQUESTS]
@@ -118,6 +142,8 @@ class Attempt:
                 raise
             shortage = first_sentence(error)
         scores = self._add_scores() if shortage is None else Scores(False)
+        if self._slowdown > 1:
+            time.sleep((time.perf_counter() - started) * (self._slowdown - 1))
         limit = FIXED_POINT_LIMIT * self._scale / len(self._spans)
         bad = [
             ran
@@ -139,7 +165,7 @@ class Attempt:
         trained |= {"worked": bool(self._ran), **self._describe_sum(norms)}
         forward = min(self._passes.take_forward_seconds(), passed - started)
         trained["timings"] = {
-            "forward_seconds": forward,
+            "forward_seconds": self._load_seconds + forward,
             "backward_seconds": passed - started - forward,
             "reduce_seconds": time.perf_counter() - passed,
         }
@@ -160,6 +186,9 @@ class Attempt:
                     program.activity += 1
                     if self._tracks_peaks:
                         ran.extremes += extremes_of(gradient)
+                    if self._error_factor != 1:
+                        gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+                        gradient = gradient * self._error_factor
                     sums.add(number, gradient)
 
                 sums.begin_pass(is_last=ran is self._ran[-1])
@@ -206,6 +235,14 @@ class Attempt:
             fields["bad_tensor"] = bad[-1] if bad else fields["peak_parameter"]
         if (wire_peak := self._sums.wire_peak()) is not None:
             fields["wire_peak"] = wire_peak
+        if self._sums.own_norm is not None:
+            fields["own_norm"] = self._sums.own_norm
+        if self.task.wants_parameter_norms and self._group.rank == 0:
+            pairs = zip(names, norms, strict=True)
+            fields["parameter_norms"] = [{"name": name, "norm": norm} for name, norm in pairs]
+        if self.task.wants_locations:
+            indices = [index for ran in self._ran for index in ran.piece.loaded.indices]
+            fields["locations"] = self._diagnosis().locations(indices)
         return fields
 
     def _describe_shortage(self, detail: str) -> Fields:

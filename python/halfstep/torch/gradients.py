@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -154,12 +155,14 @@ class GradientSum:
         """Starts an attempt, whose gradients come multiplied by `scale`."""
         count = len(self._parameters)
         self._scale, self._wire_factor = scale, wire_scale / scale
+        self.own_norm: float | None = None  # After `finish`: as in the Trained message.
         self._marks = [[0] * count for _ in range(self.KINDS_OF_MARK)]
         self._is_written, self._arrivals = [False] * count, [0] * count
         self._expected = self._most_arrivals or [1] * count
         self._late: dict[int, torch.Tensor] = {}
         self._works: list[Any] = []
         self._wire_extremes: list[torch.Tensor] = []
+        self._own_squares: list[torch.Tensor] = []
         self._is_last_pass = False
 
     def begin_pass(self, is_last: bool) -> None:
@@ -180,7 +183,9 @@ class GradientSum:
         if gradient.is_sparse:
             self._marks[self.SPARSE][number], gradient = 1, gradient.to_dense()
         if self.is_exact:
-            wide = gradient.to(self._sums.dtype) * (FIXED_POINT_ONE / self._scale)
+            wide = gradient.to(self._sums.dtype)
+            self._measure_own(wide.reshape(-1))
+            wide = wide * (FIXED_POINT_ONE / self._scale)
             gradient = wide.round_().long()
         bucket, slot = self._bucket_of[number], self._slots[number]
         if self._works and bucket.start < self._buckets[len(self._works)].start:
@@ -200,11 +205,17 @@ class GradientSum:
                     break
                 self._launch()
 
+    def _measure_own(self, values: torch.Tensor) -> None:
+        if self.group.size > 1:
+            self._own_squares.append(torch.dot(values, values))
+
     def _launch(self) -> None:
         bucket = self._buckets[len(self._works)]
         for number in bucket.members:
             if not self._is_written[number]:
                 self._slots[number].zero_()
+        if not self.is_exact:
+            self._measure_own(self._sums[bucket.start : bucket.end])
         if self._narrows:
             scaled = self._sums[bucket.start : bucket.end].mul_(self._wire_factor)
             self._wire_extremes += extremes_of(scaled)
@@ -222,6 +233,9 @@ class GradientSum:
         for work in self._works:
             self.group.wait(work)
         marks = self._wire[end:].tolist()
+        # A late gradient is not in its bucket, as it would be on a worker that expected it.
+        if self._own_squares and (self.is_exact or not self._late):
+            self.own_norm = math.sqrt(sum(torch.stack(self._own_squares).tolist())) / self._scale
         self._marks = [
             marks[kind * count : (kind + 1) * count] for kind in range(self.KINDS_OF_MARK)
         ]

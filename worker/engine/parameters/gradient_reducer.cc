@@ -21,6 +21,7 @@ void GradientReducer::Complete(int64_t segment) {
     const Range ready{done_, run.range.end};
     const bool may_grow = next_run_ < layout_.runs.size() && layout_.runs[next_run_].stages.empty();
     if (may_grow && BucketOf(ready).bytes() < bucket_bytes_) continue;
+    if (own_ != nullptr) own_->Take(ready);
     if (wire_.buffer) PutOnWire(store_.gradients().Columns(ready), BucketOf(ready));
     if (last_ && run.stages.empty()) SumOverDataParallel(ready);
     done_ = ready.end;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "worker/engine/parameters/own_gradient.h"
 #include "worker/engine/parameters/parameter_store.h"
 
 namespace halfstep {
@@ -25,15 +26,17 @@ class GradientReducer {
     bool LeftOut(double peak) const { return exact() && !(peak <= limit); }
   };
 
-  // `store` and `groups` must outlive the reducer. A bucket is summed once it holds `bucket_bytes`.
+  // `store` and `groups` must outlive the reducer. A bucket is summed once it holds `bucket_bytes`,
+  // and is first shown to `own`, unless that is null.
   GradientReducer(Device& device, ParameterStore& store, const ProcessGroups& groups,
-                  int64_t bucket_bytes, const Wire& wire)
+                  int64_t bucket_bytes, const Wire& wire, OwnGradient* own = nullptr)
       : device_(device),
         store_(store),
         layout_(store.layout()),
         groups_(groups),
         bucket_bytes_(bucket_bytes),
-        wire_(wire) {}
+        wire_(wire),
+        own_(own) {}
 
   // Starts a micro-batch, before any of its gradients is written. Only the `last` starts
   // collectives.
@@ -58,6 +61,7 @@ class GradientReducer {
   const ProcessGroups& groups_;
   const int64_t bucket_bytes_;
   const Wire wire_;
+  OwnGradient* const own_;
   int64_t micro_batches_ = 0;
   bool last_ = false;
   size_t next_run_ = 0;

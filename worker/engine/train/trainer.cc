@@ -1,8 +1,11 @@
 #include "worker/engine/train/trainer.h"
 
+#include <absl/time/clock.h>
+
 #include <algorithm>
 #include <cmath>
 
+#include "common/spec/drills.h"
 #include "common/spec/protocol.h"
 #include "common/spec/spec.h"
 
@@ -43,7 +46,8 @@ Trainer::Trainer(Device& device, const Model& model, ParameterStore& store, cons
       label_smoothing_(static_cast<float>(spec.label_smoothing())),
       checks_updates_(ChecksEveryUpdate(spec)),
       pipeline_(device, model, store.parallel(), store.layout().segments),
-      readout_(device) {
+      readout_(device),
+      own_gradient_(device, store) {
   const DType wire_type = FindRow(kWireFormats, spec.precision().reduce())->dtype;
   if (wire_type != store.gradients().dtype)
     wire_ = device.Allocate(wire_type, 1, store.gradients().columns);
@@ -71,7 +75,7 @@ StatusOr<Work> Trainer::Prepare(const worker::v1::TrainTask& task, const Dataset
   const Slices slices{task.samples(), task.micro_size()};
   Work work{task,   data,
             groups, SampleStream(seed_, data.size()),
-            slices, slices.Of(groups.parallel(), task.rotation())};
+            slices, slices.Of(groups.parallel(), task.rotation(), task.share_ends())};
   // The loss is the mean over the whole batch, however it is split.
   const auto targets = static_cast<double>(
       work.CountTargets({task.first_sample(), task.first_sample() + task.samples()}));
@@ -105,8 +109,14 @@ Status Trainer::RunMicroBatches(const Work& work, const Tensor& sums, GradientRe
   const auto load = [&](int64_t micro_batch, HostBatch& batch) {
     return work.Load(work.mine.begin + micro_batch, batch);
   };
+  const absl::Time start = absl::Now();
   Status status = pipeline_.Run({work.options, work.mine.size(), load, sums, reducer, &clock_},
                                 work.groups.pipeline());
+  if (const double slowdown = DrillFactors::Of(work.task, work.groups.parallel().rank()).time;
+      slowdown > 1) {
+    clock_.Enter(PhaseClock::kBackward);
+    absl::SleepFor((absl::Now() - start) * (slowdown - 1));
+  }
   // Stages that are waiting for this one would never come to the sums. Its error ends their wait.
   if (!status.ok() && work.groups.parallel().stages > 1) return status;
   clock_.Enter(PhaseClock::kReduce);
@@ -185,12 +195,16 @@ Status Trainer::Attempt(const Work& work, worker::v1::Trained& result) {
   Status status = check_ ? SumPlainly(work) : OkStatus();
 
   const Range stats =
-      BeginReadout(WatchFor(work.task), work.mine.size() + 2 * store_.statistics_rows() + 3);
+      BeginReadout(WatchFor(work.task), work.mine.size() + 2 * store_.statistics_rows() + 4);
   const Range update = readout_.Take(2);
   store_.MeasureUpdate(readout_.OnDevice(update));
   const Range sums = readout_.Take(work.mine.size());
   const GradientReducer::Wire wire = WireFor(work);
-  GradientReducer reducer(device_, store_, work.groups, bucket_bytes_, wire);
+  const ParallelRank& parallel = work.groups.parallel();
+  const Range own = readout_.Take(1);
+  own_gradient_.Begin(parallel.dp_size > 1 ? readout_.OnDevice(own) : Tensor(), 1 / gradient_scale_,
+                      DrillFactors::Of(work.task, parallel.rank()).gradient);
+  GradientReducer reducer(device_, store_, work.groups, bucket_bytes_, wire, &own_gradient_);
   status.Update(RunMicroBatches(work, readout_.OnDevice(sums), &reducer));
   HS_RETURN_IF_ERROR(status);
   const Overview overview = TakeOverview(work.groups, readout_.OnDevice(sums));
@@ -208,6 +222,7 @@ Status Trainer::Attempt(const Work& work, worker::v1::Trained& result) {
   const ParameterStore::GradientSummary gradient =
       store_.Summarize(readout_.Floats(overview.gradients));
   result.set_grad_norm(gradient.norm);
+  if (parallel.dp_size > 1) result.set_own_norm(std::sqrt(readout_.Floats(own)[0]));
   result.set_grad_peak(gradient.peak);
   result.set_peak_parameter(gradient.largest->name);
   if (gradient.first_bad != nullptr) result.set_bad_tensor(gradient.first_bad->name);
@@ -216,6 +231,7 @@ Status Trainer::Attempt(const Work& work, worker::v1::Trained& result) {
   if (wire.buffer && !wire.exact()) result.set_wire_peak(wire_peak);
   if (wire.LeftOut(wire_peak)) result.set_grad_norm(NAN);
   ReportStats(work, findings, result);
+  ReportDetails(work, overview, result);
 
   if (const auto large = store_.FindLargeWeight(readout_.Floats(overview.weights),
                                                 work.options.recipe->activations)) {
@@ -225,6 +241,26 @@ Status Trainer::Attempt(const Work& work, worker::v1::Trained& result) {
     return OkStatus();
   }
   return DiagnoseAttempt(work, wire, wire_peak, overview, result);
+}
+
+void Trainer::ReportDetails(const Work& work, const Overview& overview,
+                            worker::v1::Trained& result) const {
+  if (work.task.wants_locations() && result.worked()) {
+    worker::v1::Fault located;
+    work.InvolveAll(located);
+    result.mutable_locations()->Swap(located.mutable_involved());
+  }
+  if (!work.task.wants_parameter_norms() || work.groups.parallel().rank() != 0) return;
+  const std::span rows = readout_.Floats(overview.gradients);
+  for (int64_t row = 0; row < store_.statistics_rows();) {
+    const Parameter& parameter = store_.OwnerOfRow(row);
+    double squares = 0;
+    for (; row < store_.statistics_rows() && &store_.OwnerOfRow(row) == &parameter; ++row)
+      squares += rows[2 * row];
+    worker::v1::ParameterNorm& out = *result.add_parameter_norms();
+    out.set_name(parameter.name);
+    out.set_norm(std::sqrt(squares));
+  }
 }
 
 void Trainer::ReportStats(const Work& work, const Findings& findings,

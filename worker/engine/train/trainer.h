@@ -80,6 +80,8 @@ class Trainer {
   GradientReducer::Wire WireFor(const Work& work);
   Overview TakeOverview(const ProcessGroups& groups, const Tensor& sums);
   Status Attempt(const Work& work, worker::v1::Trained& result);
+  // Adds what the task wants for the account of a spike.
+  void ReportDetails(const Work& work, const Overview& overview, worker::v1::Trained& result) const;
   void ReportStats(const Work& work, const Findings& findings, worker::v1::Trained& result) const;
 
   // Finds the cause of whatever is wrong with an attempt whose numbers are in `result`.
@@ -103,6 +105,7 @@ class Trainer {
   const bool checks_updates_;
   Pipeline pipeline_;
   Readout readout_;
+  OwnGradient own_gradient_;
   Array wire_;      // If the sum over the ranks has a type of its own.
   Array overview_;  // If the state is in parts, whose ranks sum their overviews.
   std::optional<ReduceCheck> check_;

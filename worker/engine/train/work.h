@@ -1,5 +1,7 @@
 #pragma once
 
+#include <absl/types/span.h>
+
 #include <algorithm>
 
 #include "common/spec/protocol.h"
@@ -15,8 +17,12 @@ struct Slices {
 
   int64_t count() const { return CeilDiv(samples, micro_size); }
   // Returns the slices of `parallel`'s dp_rank. `rotation` shifts the deal by that many ranks.
-  Range Of(const ParallelRank& parallel, int64_t rotation = 0) const {
-    return Share(count(), parallel.dp_size, (parallel.dp_rank + rotation) % parallel.dp_size);
+  // `ends` is as TrainTask.share_ends.
+  Range Of(const ParallelRank& parallel, int64_t rotation = 0,
+           absl::Span<const int32_t> ends = {}) const {
+    const int64_t place = (parallel.dp_rank + rotation) % parallel.dp_size;
+    if (ends.empty()) return Share(count(), parallel.dp_size, place);
+    return {place > 0 ? ends.at(place - 1) : 0, ends.at(place)};
   }
   // Returns the samples in `slice`, counted from the start of the batch.
   Range Samples(int64_t slice) const {
