@@ -152,6 +152,17 @@ def job() -> dashboard.Dashboard:
             "The time in applied steps; and their share of peak FLOPS.",
         ),
         stacked(graph("Phases", "percentunit", {"{{phase}}": rate("phase_seconds", by="phase")})),
+        stacked(
+            graph(
+                "Where the time goes", "percentunit", {"{{part}}": rate("job_seconds", by="part")}
+            )
+        ),
+        graph("Loss spikes", "none", {"spikes": rise("spikes"), "diverging": now("diverging")}),
+        graph(
+            "Faulty workers",
+            "none",
+            {"miscalculations": rise("miscalculations"), "slow": now("slow_workers")},
+        ),
     ):
         board.with_panel(panel)
     return board

@@ -72,3 +72,39 @@ tests:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 3m
         exp_samples: [{labels: '{alertname="HalfstepCoordinatorDown"}', value: 1}]
+
+  - interval: 1m
+    input_series:
+      - {series: 'halfstep_diverging{job="h", job_id="job-1", job_name="a"}', values: 0x10 1x20}
+      - {series: 'halfstep_miscalculations_total{job="h", job_id="job-1", job_name="a"}', values: 0x10 1x20}
+      - {series: 'halfstep_slow_workers{job="h", job_id="job-1", job_name="a"}', values: 1x30}
+      # One that was replaced in time.
+      - {series: 'halfstep_slow_workers{job="h", job_id="job-2"}', values: 0x10 1x5 0x14}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: HalfstepLossDiverging, exp_alerts: []}
+      - eval_time: 25m
+        alertname: HalfstepLossDiverging
+        exp_alerts:
+          - exp_labels: {severity: critical, job: h, job_id: job-1, job_name: a}
+            exp_annotations:
+              summary: The loss of job-1 (a) has not recovered from a spike
+              explain: halfstep explain job-1
+              runbook: docs/monitoring.md#halfsteplossdiverging
+      - {eval_time: 5m, alertname: HalfstepWrongArithmetic, exp_alerts: []}
+      - eval_time: 25m
+        alertname: HalfstepWrongArithmetic
+        exp_alerts:
+          - exp_labels: {severity: critical, job: h, job_id: job-1, job_name: a}
+            exp_annotations:
+              summary: A worker of job-1 (a) has miscalculated
+              explain: halfstep explain job-1
+              runbook: docs/monitoring.md#halfstepwrongarithmetic
+      - {eval_time: 5m, alertname: HalfstepStraggler, exp_alerts: []}
+      - eval_time: 25m
+        alertname: HalfstepStraggler
+        exp_alerts:
+          - exp_labels: {severity: warning, job: h, job_id: job-1, job_name: a}
+            exp_annotations:
+              summary: job-1 (a) has a slow worker
+              explain: halfstep explain job-1
+              runbook: docs/monitoring.md#halfstepstraggler

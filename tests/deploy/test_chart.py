@@ -117,7 +117,8 @@ def test_it_installs_and_upgrades_under_strict_validation_and_pod_security(kube,
         kube.add_namespace("strict", "restricted")
         assert "IPC_LOCK" in try_pod(kube, "strict", worker).stderr
         assert (
-            len(kube.get(name, "prometheusrule/halfstep-alerts")["spec"]["groups"][0]["rules"]) == 9
+            len(kube.get(name, "prometheusrule/halfstep-alerts")["spec"]["groups"][0]["rules"])
+            == 12
         )
         assert all(
             map(json.loads, kube.get(name, "configmap/halfstep-dashboards")["data"].values())

@@ -235,6 +235,7 @@ std::optional<Status> Node::Train(Work& work, worker::v1::Report& report) {
   Referee::Require(plan.train().step() == weights_->step + 1,
                    "step {} was planned for a replica at step {}", plan.train().step(),
                    weights_->step);
+  if (world_.straggler == "" && form_.rank() == 0) world_.straggler = name();
   if (!work.own) {
     work.own = Backward(*weights_, plan.train(), role_);
     work.own->miscalculated =
@@ -260,7 +261,7 @@ std::optional<Status> Node::Train(Work& work, worker::v1::Report& report) {
     trained.set_own_norm(std::sqrt(own.samples) * (own.miscalculated ? 10 : 1));
   trained.mutable_timings()->set_operations(static_cast<double>(own.samples));
   trained.mutable_timings()->set_forward_seconds(static_cast<double>(own.samples) *
-                                                 (is_slow_ ? 0.03 : 0.01));
+                                                 (world_.straggler == name() ? 0.03 : 0.01));
   trained.set_stored_peak(own.peak);
   if (own.overflowed())
     *trained.mutable_fault() = MakeFault(v1::CAUSE_GRADIENT_OVERFLOW, "h.0", own.peak);

@@ -35,8 +35,6 @@ class Node final : Engine {
   void Corrupt();
   // The next gradient of its own that has peers to be compared with is ten times too large.
   void Miscalculate() { miscalculates_ = true; }
-  // It reports three times the usual time for its work.
-  void SlowDown() { is_slow_ = true; }
   // Its next attempt or validation finds that the data has changed, which ends the job.
   void SpoilData() { data_spoilt_ = true; }
 
@@ -87,7 +85,6 @@ class Node final : Engine {
   bool draining_ = false;
   bool data_spoilt_ = false;
   bool miscalculates_ = false;
-  bool is_slow_ = false;
   absl::Time thaw_;
   absl::Time reachable_;
   int64_t answers_ = 0;  // How often the agent has sent a message or called the engine.

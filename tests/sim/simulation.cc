@@ -74,7 +74,7 @@ class Simulation {
   void Run(Summary& summary) {
     counts_ = &summary.counts;
     world_.stormy = weather_ != Weather::kCalm;
-    if (weather_ == Weather::kQuiet) nodes_.front().SlowDown();
+    if (weather_ == Weather::kQuiet) world_.straggler = "";
     const absl::Duration lull = absl::Milliseconds(300) + world_.UpTo(absl::Seconds(4));
     for (absl::Duration time; world_.stormy && (time += world_.UpTo(lull)) < kStorm;)
       world_.After(time, [this] { Strike(); });
@@ -117,7 +117,7 @@ class Simulation {
     if (living.empty() || (world_.Chance(10) && living.size() < fleet_ + 2)) return Spawn();
     Node& node = *living[world_.Below(std::ssize(living))];
     // Once, since two workers that are wrong alike at the same time would vouch for each other.
-    if (&node != &nodes_.front() && miscalculator_.empty() &&
+    if (world_.straggler != "" && world_.straggler != node.name() && miscalculator_.empty() &&
         world_.Chance(weather_ == Weather::kQuiet      ? 30
                       : weather_ == Weather::kAnything ? 5
                                                        : 0)) {
@@ -251,9 +251,8 @@ class Simulation {
       if (!event->has_straggler()) continue;
       has_straggler = true;
       ++(*counts_)["straggler"];
-      Referee::Require(
-          weather_ == Weather::kQuiet && event->straggler().worker() == nodes_.front().name(),
-          "{} was called slow, and is not", event->straggler().worker());
+      Referee::Require(event->straggler().worker() == world_.straggler,
+                       "{} was called slow, and is not", event->straggler().worker());
     }
     Referee::Require(has_straggler || weather_ != Weather::kQuiet, "the straggler was not named");
   }

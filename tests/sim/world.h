@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <random>
 #include <stdexcept>
 
@@ -63,6 +64,9 @@ class World {
 
   const Bug bug;
   bool stormy = false;  // Messages are delayed and repeated.
+  // Set if one worker is to be slow. It is empty until the first to train as rank 0 takes that
+  // part.
+  std::optional<std::string> straggler;
   Volume volume;
   Referee referee;
 

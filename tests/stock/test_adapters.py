@@ -83,7 +83,8 @@ def test_a_job_starts_from_an_adapter_that_peft_saved(pool, tmp_path, settings):
 def test_an_adapter_brings_the_config_and_the_template_that_it_was_trained_with(
     pool, tmp_path, engine
 ):
-    job = tuning(tmp_path, lora={}, config={"rms_norm_eps": 0.01, "vocab_size": 400})
+    job = tuning(tmp_path, lora={})
+    job["model"]["config"] = {"rms_norm_eps": 0.01, "vocab_size": 400}
     if engine == "transformers":
         job["data"]["chat_template"] = "plain"
     folder = pool.train(job | {"engine": engine})

@@ -202,8 +202,8 @@ def fit_classes(job: Job, model: Any) -> None:
     _name_classes(model.config, names)
     added = [name for name, row in zip(names, rows, strict=True) if row is None]
     job.notes.append(
-        f"the model's classes are not the data's: {len(names) - len(added)} keep their weights, and "
-        f"{_some_of(added) if added else 'none'} start afresh"
+        f"the model's classes are not the data's: {len(names) - len(added)} keep their weights, "
+        f"and {_some_of(added) if added else 'none'} start afresh"
     )
 
 

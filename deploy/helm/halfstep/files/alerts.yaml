@@ -75,6 +75,31 @@ groups:
           explain: "halfstep explain {{ $labels.job_id }}"
           runbook: docs/monitoring.md#halfstepreplicasdiverged
 
+      - alert: HalfstepLossDiverging
+        expr: halfstep_diverging > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The loss of {{ $labels.job_id }} ({{ $labels.job_name }}) has not recovered from a spike"
+          explain: "halfstep explain {{ $labels.job_id }}"
+          runbook: docs/monitoring.md#halfsteplossdiverging
+
+      - alert: HalfstepWrongArithmetic
+        expr: increase(halfstep_miscalculations_total[30m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A worker of {{ $labels.job_id }} ({{ $labels.job_name }}) has miscalculated"
+          explain: "halfstep explain {{ $labels.job_id }}"
+          runbook: docs/monitoring.md#halfstepwrongarithmetic
+
+      - alert: HalfstepStraggler
+        expr: halfstep_slow_workers > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job_id }} ({{ $labels.job_name }}) has a slow worker"
+          explain: "halfstep explain {{ $labels.job_id }}"
+          runbook: docs/monitoring.md#halfstepstraggler
+
       - alert: HalfstepJobFailed
         expr: halfstep_job_state{state="failed"}
         labels: {severity: warning}
