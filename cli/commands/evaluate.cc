@@ -48,6 +48,11 @@ Status RunEvaluate(const GlobalOptions& global, const EvaluateOptions& options) 
   }
   HS_ASSIGN_OR_RETURN(Prober prober, OpenProber(global, options.probe));
   HS_ASSIGN_OR_RETURN(v1::Probe probe, prober.Prepare());
+  if (std::error_code error;
+      !probe.spec().has_data() && std::filesystem::is_directory(options.probe.job, error))
+    return Invalid(
+        "{} is a folder, which names no data; give a job file and then the folder, or a job's id",
+        options.probe.job);
   const v1::JobSpec own = probe.spec();
   if (!options.model.empty()) {
     const Path model = ModelIn(options.model);

@@ -28,7 +28,7 @@ std::optional<Path> FindInHubCache(const std::string& name, const std::string& r
   const std::string commit(absl::StripAsciiWhitespace(
       ReadFile(*repository / "refs" / (revision.empty() ? "main" : revision), 100)
           .value_or(revision)));
-  const Path snapshot = *repository / "snapshots" / commit;
+  Path snapshot = *repository / "snapshots" / commit;
   std::error_code error;
   if (!IsHubName(commit) || !std::filesystem::is_directory(snapshot, error)) return std::nullopt;
   return snapshot;

@@ -106,6 +106,8 @@ AuditFinding CompareRounds(std::span<const AuditRound> rounds, int dp_size) {
       finding.is_noisy |= kSeparation * OwnSpread(opinions, opinion.rank) > spread;
     }
   }
+  // Most workers do not fail at once. The work itself has changed, as it may in a script.
+  finding.is_noisy |= dp_size > 1 && 2 * finding.outvoted.size() > rounds.front().results.size();
   return finding;
 }
 

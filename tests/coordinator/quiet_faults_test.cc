@@ -54,7 +54,7 @@ class QuietFault : public ::testing::Test, public FakeWorld {
   const v1::Job& view() const { return job("job-1"); }
 };
 
-constexpr int64_t kBadSample = 12 * 39;  // The first of step 40.
+constexpr int64_t kBadSample = int64_t{12} * 39;  // The first of step 40.
 
 TEST_F(QuietFault, ASpikeIsRepeatedAndThenAppliedAsDealtWithACheckpointKeptUntilTheLossIsBack) {
   std::vector<int> rotations;
@@ -146,6 +146,17 @@ TEST_F(QuietFault, TwoWorkersThatAreFarApartAreBothNamedAndNothingIsApplied) {
   EXPECT_THAT(Blames(), ElementsAre("unsettled " + NameOf(1) + " " + NameOf(2)));
   EXPECT_EQ(view().state(), v1::JOB_STATE_FAILED);
   EXPECT_THAT(view().checkpoints(), ElementsAre(6));
+}
+
+TEST_F(QuietFault, WorkThatChangesOnEveryWorkerAtOnceIsNobodysFault) {
+  int calls = 0;
+  Begin(3, "workers {audit_every_steps: 100}",
+        [&](WorkerId, const TrainTask& task, worker::v1::Trained& trained) {
+          if (task.step() == 100 && calls++ < 3) trained.set_own_norm(1.5);
+        });
+  RunAll();
+  EXPECT_THAT(Blames(), IsEmpty());
+  EXPECT_THAT(Warnings(), HasSubstr("vary by 50%"));
 }
 
 TEST(Audit, BlamesNobodyForNoiseAndFindsAPercentAboveIt) {
