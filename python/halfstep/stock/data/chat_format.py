@@ -34,7 +34,8 @@ BUILT_IN = {
     ),
     # It needs no token that a base model has not learnt, and ends an answer as a document ends.
     "plain": (
-        "{% for message in messages %}{{ message.role | capitalize + ':\\n' + message.content }}"
+        "{% for message in messages %}"
+        "{{ (message.role[:1] | upper) + message.role[1:] + ':\\n' + message.content }}"
         "{{ eos_token if message.role == 'assistant' }}{{ '\\n\\n' }}"
         "{% endfor %}{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
     ),
