@@ -77,8 +77,7 @@ void StartSnapshot(Transaction& tx, const JobFacts& facts) {
   *checkpoint.manifest.mutable_state() = job.training().state;
   if (job.members().front().engine == kTransformersEngine)
     checkpoint.manifest.set_engine(kTransformersEngine);
-  for (const Member& member : std::span(job.members()).first(facts.ranks))
-    checkpoint.writers[member.id] = member.name;
+  for (const Member& member : job.ranks()) checkpoint.writers[member.id] = member.name;
   worker::v1::Plan plan;
   plan.mutable_snapshot()->set_staging(checkpoint.staging);
   // With no step to overlap, a copy would only cost memory.

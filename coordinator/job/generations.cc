@@ -61,7 +61,7 @@ void SendFormTasks(Transaction& tx, worker::v1::Plan plan) {
   plan.set_wants_digest(WantsDigest(plan, size, job.progress.record()));
   job.barrier.Open(tx.now(), plan, size, /*copies_from_peers=*/!sources.empty());
   job.watchdog.OnProgress();
-  for (const Member& member : std::span(job.members()).first(size)) {
+  for (const Member& member : job.ranks()) {
     worker::v1::Directive directive;
     *directive.mutable_progress_record() = job.progress.record();
     *directive.mutable_plan() = plan;

@@ -2,6 +2,7 @@
 
 #include "common/spec/policies.h"
 #include "common/spec/spec.h"
+#include "coordinator/training/timetable.h"
 
 namespace halfstep::coordinator {
 namespace {
@@ -62,9 +63,8 @@ v1::Recovery SuggestRecovery(const v1::JobSpec& spec, const v1::AttemptEvent& at
   for (const std::string& setting : memory_settings) recovery.add_set(setting);
   for (std::string& setting : SettingsAgainst(spec, attempt.cause()))
     recovery.add_set(std::move(setting));
-  const auto faulty = checkpoints.lower_bound(first_faulty_step);
-  if (first_faulty_step > 0 && faulty != checkpoints.end())
-    recovery.set_from_step(faulty == checkpoints.begin() ? 0 : *std::prev(faulty));
+  if (first_faulty_step > 0 && checkpoints.lower_bound(first_faulty_step) != checkpoints.end())
+    recovery.set_from_step(CheckpointBefore(first_faulty_step, checkpoints));
   return recovery;
 }
 

@@ -139,8 +139,7 @@ SpikeFinding WatchForSpikes(const v1::JobSpec& spec, const store::v1::Setbacks& 
 
 int64_t CheckpointBeforeSpike(const store::v1::TrainingState& state,
                               const std::set<int64_t>& checkpoints) {
-  const auto later = checkpoints.lower_bound(state.spikes().episode().first_step());
-  return later == checkpoints.begin() ? 0 : *std::prev(later);
+  return CheckpointBefore(state.spikes().episode().first_step(), checkpoints);
 }
 
 v1::RollbackEvent PlanSpikeRollback(const store::v1::TrainingState& state,

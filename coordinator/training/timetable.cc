@@ -86,6 +86,11 @@ bool IsScheduledCheckpoint(const TrainingView& training, int64_t step) {
   return IntervalEnded(training, training.spec.checkpoint(), step - 1, step);
 }
 
+int64_t CheckpointBefore(int64_t step, const std::set<int64_t>& checkpoints) {
+  const auto later = checkpoints.lower_bound(step);
+  return later == checkpoints.begin() ? 0 : *std::prev(later);
+}
+
 bool StepMustBeKept(const TrainingView& training) {
   const int64_t step = training.state.step();
   return training.state.best_step() == step ||

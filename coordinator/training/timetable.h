@@ -1,6 +1,8 @@
 // When a job's training ends, and when its validations, samples and checkpoints come due.
 #pragma once
 
+#include <set>
+
 #include "common/status.h"
 #include "halfstep/store/v1/checkpoint.pb.h"
 
@@ -47,6 +49,8 @@ bool AveragedValidationOwed(const TrainingView& training);
 bool CheckpointDue(const TrainingView& training, int64_t since);
 // Whether the job's checkpoint interval, or its end, asks for a checkpoint at `step`.
 bool IsScheduledCheckpoint(const TrainingView& training, int64_t step);
+// The newest of `checkpoints` from before `step`, or 0 if there is none.
+int64_t CheckpointBefore(int64_t step, const std::set<int64_t>& checkpoints);
 // Whether the job's result may be made from the current step's checkpoint, so that no later
 // checkpoint can stand in for it.
 bool StepMustBeKept(const TrainingView& training);

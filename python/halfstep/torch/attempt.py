@@ -34,10 +34,8 @@ CHECK_TOLERANCES = {"fp32": 1e-4, "exact": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
 
 def deal(spans: list[Span], group: Group, rotation: int, share_ends: Sequence[int]) -> list[Span]:
     """This rank's run of a step's micro-batches. Low ranks get work first."""
-    place, ends = (
-        (group.rank + rotation) % group.size,
-        [0, *(share_ends or range(1, group.size + 1))],
-    )
+    place = (group.rank + rotation) % group.size
+    ends = [0, *(share_ends or range(1, group.size + 1))]
     first, last = (-(-len(spans) * end // ends[-1]) for end in ends[place : place + 2])
     return spans[first:last]
 
@@ -96,10 +94,8 @@ class Attempt:
     def prepare(self, requests: dict[str, bool]) -> dict[str, bool]:
         """Loads this rank's micro-batches. Returns the `requests` that any rank has."""
         task, group, source, seed = self.task, self._group, self._source, self._passes.seed
-        started, mine = (
-            time.perf_counter(),
-            deal(self._spans, group, task.rotation, task.share_ends),
-        )
+        started = time.perf_counter()
+        mine = deal(self._spans, group, task.rotation, task.share_ends)
         ahead = list(mine)
         for later in range(1, 1 + -(-self._loader.processes // max(1, len(mine)))):
             first = task.first_sample + later * task.samples
