@@ -6,6 +6,7 @@
 #include "cli/render/display.h"
 #include "cli/rpc/job_watch.h"
 #include "cli/rpc/upload_advice.h"
+#include "common/spec/fault_text.h"
 #include "common/spec/job_file.h"
 #include "common/spec/plan_text.h"
 
@@ -37,10 +38,14 @@ std::string PlanText(const v1::ProbeResult& result) {
   }
   return fmt::format(
       "{}: {} parameters on {}, each with {} for tensors\nmicro-batches of {}, {} "
-      "recomputation\n{}",
+      "recomputation{}\n{}",
       Printable(result.spec().name()), Thousands(static_cast<double>(plan.parameters())),
       Count(plan.workers(), "worker"), size(plan.usable_bytes()), plan.micro_size(),
-      plan.recompute() ? "with" : "without", Table(std::move(rows)));
+      plan.recompute() ? "with" : "without",
+      result.spec().workers().shard_optimizer()
+          ? "; " + ShardsText(plan.shards(), plan.workers() / plan.stages_size() / plan.shards())
+          : "",
+      Table(std::move(rows)));
 }
 
 Status ShowPlan(const GlobalOptions& global, const SubmitOptions& options) {

@@ -33,6 +33,11 @@ StatusOr<v1::JobSpec> CheckSpec(const RunOptions& options, JobFile file) {
                    resolved.workers().min(),
                    StagesOf(resolved) > 1 ? ", by workers.pipeline_stages" : "", options.workers);
   }
+  if (const int copies = resolved.workers().shard_copies();
+      copies * StagesOf(resolved) > options.workers) {
+    return Invalid("workers.shard_copies is {}, which needs --workers {} or more", copies,
+                   copies * StagesOf(resolved));
+  }
   return file.spec;
 }
 

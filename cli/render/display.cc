@@ -74,6 +74,16 @@ std::string CommandText(const v1::CommandEvent& command) {
                      command.changes().empty() ? "" : " with ", fmt::join(command.changes(), ", "));
 }
 
+std::string GenerationText(const v1::GenerationEvent& generation) {
+  return fmt::format(
+      "training {} on {}{}",
+      generation.step() == 0 ? "from the start" : fmt::format("after step {}", generation.step()),
+      Count(generation.workers(), "worker"),
+      generation.has_shards()
+          ? ", with " + ShardsText(generation.shards(), generation.shard_copies())
+          : "");
+}
+
 std::string RawEventText(const v1::Event& event) {
   switch (event.kind_case()) {
     case v1::Event::kAttempt:
@@ -89,11 +99,7 @@ std::string RawEventText(const v1::Event& event) {
       return WordFor(event.state().state()) +
              (event.state().has_reason() ? ": " + event.state().reason() : "");
     case v1::Event::kGeneration:
-      return fmt::format("training {} on {}",
-                         event.generation().step() == 0
-                             ? "from the start"
-                             : fmt::format("after step {}", event.generation().step()),
-                         Count(event.generation().workers(), "worker"));
+      return GenerationText(event.generation());
     case v1::Event::kRollback:
       return RollbackText(event.rollback());
     case v1::Event::kStatistics:
@@ -116,6 +122,12 @@ std::string RawEventText(const v1::Event& event) {
                          MiscalculationText(event.miscalculation()));
     case v1::Event::kStraggler:
       return fmt::format("step {}: {}", event.straggler().step(), StragglerText(event.straggler()));
+    case v1::Event::kFrozenWorker:
+      return fmt::format("step {}: {}", event.frozen_worker().step(),
+                         FrozenWorkerText(event.frozen_worker()));
+    case v1::Event::kLostShard:
+      return fmt::format("step {}: {}", event.lost_shard().step(),
+                         LostShardText(event.lost_shard()));
     case v1::Event::kWarning:
       return "warning: " + event.warning().message();
     default:

@@ -32,6 +32,14 @@ void QuietFaults::Add(const v1::Event& event) {
     ++miscalculations_;
     last_miscalculation_ = event.miscalculation();
   }
+  if (event.has_frozen_worker()) {
+    ++freezes_;
+    last_freeze_ = event.frozen_worker();
+  }
+  if (event.has_lost_shard()) {
+    ++lost_shards_;
+    last_lost_shard_ = event.lost_shard();
+  }
   if (const v1::StragglerEvent& straggler = event.straggler(); event.has_straggler()) {
     if (straggler.action() == "reported" || straggler.action() == "relieved")
       stragglers_[straggler.worker()] = straggler;
@@ -70,6 +78,14 @@ void QuietFaults::Describe(std::vector<std::string>& lines) const {
     lines.push_back(fmt::format("Wrong arithmetic, {}; the last at step {}: {}.",
                                 Count(miscalculations_, "time"), last_miscalculation_.step(),
                                 MiscalculationText(last_miscalculation_)));
+  if (freezes_ > 0)
+    lines.push_back(fmt::format("A worker froze {}; the last at step {}: {}.",
+                                Count(freezes_, "time"), last_freeze_.step(),
+                                FrozenWorkerText(last_freeze_)));
+  if (lost_shards_ > 0)
+    lines.push_back(fmt::format("A shard's worker was lost {}; the last at step {}: {}.",
+                                Count(lost_shards_, "time"), last_lost_shard_.step(),
+                                LostShardText(last_lost_shard_)));
   for (const auto& [name, named] : stragglers_) {
     const std::string& fate = straggler_fates_.at(name);
     lines.push_back(fmt::format("Straggler at step {}: {}{}.", named.step(), StragglerText(named),
@@ -101,6 +117,9 @@ void QuietFaults::Advise(std::vector<std::string>& advice) const {
                     last_miscalculation_.action() == "cordoned" ? "lets a worker back in"
                                                                 : "keeps a worker out"));
   }
+  if (lost_shards_ > 0 && last_lost_shard_.copies_left() == 0)
+    advice.emplace_back(
+        "keep more copies of each shard, with workers.shard_copies, or checkpoint more often");
   for (const auto& [name, fate] : straggler_fates_) {
     if (fate == "reported")
       advice.push_back(
@@ -111,8 +130,11 @@ void QuietFaults::Advise(std::vector<std::string>& advice) const {
 }
 
 void QuietFaults::AddTo(Json& json) const {
-  json.update(
-      {{"spikes", spikes_}, {"miscalculations", miscalculations_}, {"stragglers", Json::array()}});
+  json.update({{"spikes", spikes_},
+               {"miscalculations", miscalculations_},
+               {"stragglers", Json::array()},
+               {"frozen_workers", freezes_},
+               {"lost_shards", lost_shards_}});
   if (first_spike_)
     json["last_spike"] = {{"spike", ToJson(*first_spike_)}, {"diagnosis", Diagnosis()}};
   if (miscalculations_ > 0) json["last_miscalculation"] = ToJson(last_miscalculation_);

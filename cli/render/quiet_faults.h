@@ -9,7 +9,8 @@
 
 namespace halfstep::cli {
 
-// The part of `halfstep explain` that is about spikes, wrong arithmetic and stragglers.
+// The part of `halfstep explain` that is about spikes, wrong arithmetic, slow or frozen workers and
+// lost shards.
 class QuietFaults {
  public:
   // Events must come in the history's order.
@@ -35,6 +36,10 @@ class QuietFaults {
   std::optional<v1::SpikeOutcomeEvent> outcome_;  // Of the latest episode.
   int64_t miscalculations_ = 0;
   v1::MiscalculationEvent last_miscalculation_;
+  int64_t freezes_ = 0;
+  v1::FrozenWorkerEvent last_freeze_;
+  int64_t lost_shards_ = 0;
+  v1::LostShardEvent last_lost_shard_;
   std::map<std::string, v1::StragglerEvent> stragglers_;  // As they were named.
   std::map<std::string, std::string> straggler_fates_;    // The latest action.
 };

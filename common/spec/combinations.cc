@@ -55,6 +55,16 @@ constexpr std::array kConflicts = {
         "precision.reduce_check needs the whole gradient on each worker; remove it, or "
         "workers.pipeline_stages and workers.shard_optimizer"},
     Conflict{[](const v1::JobSpec& spec) {
+               return spec.workers().has_shard_copies() && !spec.workers().shard_optimizer();
+             },
+             "workers.shard_copies has no effect without workers.shard_optimizer, since every "
+             "worker is then a copy; remove it"},
+    Conflict{[](const v1::JobSpec& spec) {
+               return spec.workers().shard_copies() * StagesOf(spec) > spec.workers().max();
+             },
+             "workers.shard_copies needs that many workers in each stage; lower it, or raise "
+             "workers.max"},
+    Conflict{[](const v1::JobSpec& spec) {
                return spec.workers().shard_optimizer() && !ChecksEveryUpdate(spec) &&
                       std::ranges::count(spec.drills(), "corrupt_replica", &v1::Drill::fault) > 0;
              },

@@ -11,6 +11,11 @@ namespace halfstep {
 inline bool IsLasting(std::string_view fault) {
   return fault == "faulty_device" || fault == "slow_worker";
 }
+// Whether a drill's `fault` is the loss of a worker, which the coordinator stages by itself.
+inline bool IsOutage(std::string_view fault) {
+  return fault == "lost_worker" || fault == "frozen_worker";
+}
+
 // Whether a drill's `fault` takes a `factor`.
 inline bool HasFactor(std::string_view fault) {
   return IsLasting(fault) || fault == "spike" || fault == "wrong_gradient";

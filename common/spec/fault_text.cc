@@ -109,6 +109,22 @@ std::string SpikeOutcomeText(const v1::SpikeOutcomeEvent& outcome) {
       outcome.loss(), outcome.usual_loss(), outcome.first_step());
 }
 
+std::string ShardsText(int shards, int copies) {
+  return fmt::format("{} in {} {}", Count(shards, "shard"), copies,
+                     copies == 1 ? "copy" : "copies");
+}
+
+std::string FrozenWorkerText(const v1::FrozenWorkerEvent& event) {
+  return fmt::format("{} was frozen or cut off for {:g} seconds", event.worker(), event.seconds());
+}
+
+std::string LostShardText(const v1::LostShardEvent& event) {
+  if (event.copies_left() == 0)
+    return fmt::format("the last copy of shard {} went with {}", event.shard(), event.worker());
+  return fmt::format("a copy of shard {} went with {}; it lives on in {}", event.shard(),
+                     event.worker(), Count(event.copies_left(), "other worker"));
+}
+
 std::string MiscalculationText(const v1::MiscalculationEvent& event) {
   const std::string names = fmt::format("{}", fmt::join(event.workers(), ", "));
   const std::string size = event.factor() < 2 ? fmt::format("{:.2g}%", 100 * (event.factor() - 1))

@@ -25,9 +25,14 @@ std::string DivergenceText(const v1::DivergenceEvent& divergence);
 // transformer.h.3 (140 times)".
 std::string SpikeText(const v1::SpikeEvent& spike);
 
+// Describes a stage's optimizer state, as in "2 shards in 2 copies".
+std::string ShardsText(int shards, int copies);
+
 // Each describes its event as a clause, without the step.
 std::string SpikeOutcomeText(const v1::SpikeOutcomeEvent& outcome);
 std::string MiscalculationText(const v1::MiscalculationEvent& event);
+std::string FrozenWorkerText(const v1::FrozenWorkerEvent& event);
+std::string LostShardText(const v1::LostShardEvent& event);
 std::string StragglerText(const v1::StragglerEvent& event);
 
 }  // namespace halfstep

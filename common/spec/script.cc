@@ -30,6 +30,7 @@ constexpr std::array kRefusedKeys = {
     RefusedKey{"validate.beam_size", "the script generates any text itself"},
     RefusedKey{"validate.length_penalty", "the script generates any text itself"},
     RefusedKey{"workers.shard_optimizer", kNeedsWholeModel},
+    RefusedKey{"workers.shard_copies", kNeedsWholeModel},
     RefusedKey{"workers.pipeline_stages", kNeedsWholeModel}};
 
 void RefuseKeys(const google::protobuf::Message& message, const std::string& prefix,

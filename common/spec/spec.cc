@@ -162,7 +162,8 @@ void ResolveDrills(v1::JobSpec& spec, Status& status) {
     Section section(&drill, fmt::format("drills[{}].", i), status);
     if (drill.fault().empty()) section.Refuse("fault", "is required, such as gradient_overflow");
     section.Choice("fault", {"gradient_overflow", "forward_nan", "out_of_memory", "corrupt_replica",
-                             "spike", "wrong_gradient", "faulty_device", "slow_worker"});
+                             "lost_worker", "frozen_worker", "spike", "wrong_gradient",
+                             "faulty_device", "slow_worker"});
     if (HasFactor(drill.fault())) {
       section.Number("factor", 10,
                      drill.fault() == "slow_worker" ? Bounds{1, 100} : Bounds{0, 1e6});
@@ -189,6 +190,7 @@ void ResolveRest(v1::JobSpec& spec, Status& status) {
         static_cast<int32_t>(RoundUp(spec.workers().min(), StagesOf(spec))));
   const double least = spec.workers().min();
   workers.Number("max", std::max(64.0, least), {least, kMaxWorkers});
+  workers.Number("shard_copies", std::nullopt, {1, 8});
   workers.Number("compare_every_steps", kDefaultCompareSteps, {0, kMaxSteps});
   workers.Number("stall_seconds", kDefaultStallSeconds, {1, 1e6});
   workers.Number("audit_every_steps", kDefaultAuditSteps, {0, kMaxSteps});

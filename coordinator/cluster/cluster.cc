@@ -245,6 +245,7 @@ void Cluster::OnWorkerMessage(Context& context, WorkerId id, worker::v1::Connect
   const auto worker = workers_.workers().find(id);
   if (worker == workers_.workers().end()) return;
   Job* job = jobs_.FindById(worker->second.job_id());
+  if (job != nullptr && job->parts().drills.IsFrozen(id)) return;
   const bool begins_drain = workers_.OnMessage(id, message);
   bool frees_workers = begins_drain;
   if (job != nullptr) {
@@ -297,6 +298,13 @@ void Cluster::OnCommitted(Context& context, const std::string& job_id, const Sta
 
 void Cluster::DropSilent(Context& context, absl::Duration elapsed) {
   const auto drop = [&](WorkerId id, absl::Duration timeout) {
+    const v1::Worker& worker = workers_.workers().at(id);
+    if (Job* job = jobs_.FindById(worker.job_id())) {
+      job->HandleIf(context, [&](Transaction& tx) {
+        OnMemberFrozen(tx, worker.name(), timeout);
+        return false;
+      });
+    }
     Drop(context, id,
          Error(StatusCode::kUnavailable, "no heartbeat for {}", absl::FormatDuration(timeout)));
   };
@@ -308,10 +316,6 @@ void Cluster::DropSilent(Context& context, absl::Duration elapsed) {
     for (const WorkerId id : FindDispensable(
              job->parts(), [&](WorkerId one) { return workers_.SilenceOf(one) > timeout; },
              [&](WorkerId one) { return workers_.SilenceOf(one) <= timeout / 2; })) {
-      job->HandleIf(context, [&](Transaction& tx) {
-        tx.job.watchdog.CountPause(workers_.workers().at(id).name());
-        return false;
-      });
       drop(id, timeout);
     }
   }

@@ -11,6 +11,7 @@
 #include "common/spec/words.h"
 #include "coordinator/job/checkpoints.h"
 #include "coordinator/job/ending.h"
+#include "coordinator/job/members.h"
 #include "coordinator/job/miscalculations.h"
 #include "coordinator/training/advice.h"
 #include "coordinator/training/fault_policy.h"
@@ -23,7 +24,7 @@ namespace {
 std::optional<std::string> WhyIdle(const v1::Drill& drill, Reports reports, bool has_checks) {
   const bool has_rank = drill.rank() < std::ssize(reports);
   if (drill.fault() == "spike" || (IsLasting(drill.fault()) && has_rank)) return std::nullopt;
-  if (drill.fault() != "corrupt_replica") {
+  if (drill.fault() != "corrupt_replica" && !IsOutage(drill.fault())) {
     const worker::v1::Trained& trained =
         has_rank ? reports[drill.rank()].trained() : worker::v1::Trained::default_instance();
     if (trained.scores().weight() > 0 || trained.worked() || trained.has_fault())
@@ -161,8 +162,13 @@ void StartAttempt(Transaction& tx) {
   task.set_wants_parameter_norms(job.spec().spikes().action() != "ignore" &&
                                  LayerNorms::IsDue(task.step()));
   job.auditor.Adjust(job.spec(), job.members().front().parallel.dp_size, task);
+  const std::vector<Member> lost = job.drills.StageOutages(job.ranks(), task);
   job.drills.Assign(job.ranks(), job.auditor.is_repeating(), task);
   tx.StartTask(std::move(plan));
+  for (const Member& member : lost) {
+    OnMemberLost(tx, member.id, member.name, absl::AbortedError("a drill"));
+    tx.Release({member.id});
+  }
 }
 
 void OnAttemptReported(Transaction& tx, const TaskOutcome& outcome) {

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "coordinator/training/timetable.h"
+
 namespace halfstep::coordinator {
 
 CheckpointIndex::CheckpointIndex(const store::v1::JobRecord& record)
@@ -90,8 +92,7 @@ std::vector<int64_t> CheckpointIndex::Expire(int keep, const std::vector<int64_t
   owes_expiry_ = false;
   std::vector<int64_t> expired(
       steps_.begin(), std::prev(steps_.end(), std::min<int64_t>(keep, std::ssize(steps_))));
-  if (const auto faulty = steps_.lower_bound(first_faulty_step); faulty != steps_.begin())
-    std::erase(expired, *std::prev(faulty));
+  std::erase(expired, CheckpointBefore(first_faulty_step, steps_));
   std::erase(expired, best().value_or(0));
   for (const int64_t step : needed) std::erase(expired, step);
   for (const int64_t old : expired) {

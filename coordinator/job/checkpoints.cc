@@ -18,7 +18,9 @@ void OnCheckpointFailed(Transaction& tx, const PendingCheckpoint& failed, const 
   const bool is_latest = failed.step() == facts.step;
   const bool lets_go =
       facts.cancel_pending || facts.ending || facts.suspended || !facts.stayers_hold_state;
-  if (lets_go && is_latest && facts.holds_state && !absl::IsAborted(status))
+  // A holder that has lost only its stream may be back in a moment.
+  const bool may_hold_state = facts.holds_state || facts.awaiting_rejoin;
+  if (lets_go && is_latest && may_hold_state && !absl::IsAborted(status))
     return AwaitDisk(tx, why, v1::WARNING_KIND_CHECKPOINT_FAILED);
   job.checkpointer.SetFailedStep(failed.step());
   if (!job.checkpointer.awaits_disk()) tx.Warn(why, v1::WARNING_KIND_CHECKPOINT_FAILED);

@@ -180,6 +180,7 @@ void ApplySettings(Transaction& tx) {
   tx.Note(CommandAt(saved, "set", *changes));
   if (job.restorer.setbacks().has_earliest_step()) job.restorer.SetEarliestStep(saved);
   job.watchdog.ForgiveGenerations();
+  job.membership.ForgetMemory();
   tx.ForgetReplicas();
   for (size_t i = job.spec().workers().max(); i < job.members().size(); ++i)
     job.membership.MarkLeaving(job.members()[i].id);

@@ -7,6 +7,13 @@
 namespace halfstep::coordinator {
 namespace {
 
+RanksByPart GroupByPart(const std::vector<Member>& members, Reports reports) {
+  RanksByPart parts(members.front().parallel.parts());
+  for (int rank = 0; rank < std::ssize(reports); ++rank)
+    parts[members[rank].parallel.part()].push_back(rank);
+  return parts;
+}
+
 v1::DivergenceEvent DescribeDivergence(const DigestVote& vote, Reports reports,
                                        const std::vector<Member>& members, int64_t step) {
   constexpr size_t kMaxListed = 16;
@@ -43,7 +50,7 @@ bool ConsistencyChecker::ComparisonDue(const v1::JobSpec& spec,
 ConsistencyChecker::Finding ConsistencyChecker::CheckUpdates(Reports reports,
                                                              const std::vector<Member>& members,
                                                              int64_t step) {
-  Finding finding{CompareUpdates(reports, members.front().parallel.parts())};
+  Finding finding{CompareUpdates(reports, GroupByPart(members, reports))};
   if (!finding.vote.divergent.empty()) {
     finding.divergence = DescribeDivergence(finding.vote, reports, members, step);
   } else if (std::ranges::all_of(reports, &worker::v1::Report::has_update_checksum)) {
@@ -58,7 +65,7 @@ ConsistencyChecker::Finding ConsistencyChecker::CheckDigests(
   for (size_t rank = 0; rank < originals.size(); ++rank)
     originals[rank] = members[rank].Has(WeightVersion::Of(record.update().task()));
   Finding finding;
-  finding.vote = CompareParts(reports, originals, members.front().parallel.parts(), record,
+  finding.vote = CompareParts(reports, originals, GroupByPart(members, reports), record,
                               finding.later_digests);
   suspicious_ = false;
   const int64_t step = record.state().step();

@@ -31,17 +31,17 @@ DigestVote CompareDigests(Reports reports, const std::vector<bool>& originals,
   return agreement;
 }
 
-DigestVote CompareUpdates(Reports reports, int parts) {
+DigestVote CompareUpdates(Reports reports, const RanksByPart& parts) {
   DigestVote agreement;
   const auto size = static_cast<int>(reports.size());
   for (int rank = 0; rank < size; ++rank) {
     if (reports[rank].state_damaged()) agreement.divergent.push_back(rank);
   }
-  const int copies = size / parts;
-  for (int first = 0; first < size && agreement.divergent.empty(); first += copies) {
+  for (const std::vector<int>& holders : parts) {
+    if (!agreement.divergent.empty()) break;
     std::map<uint64_t, std::vector<int>> ranks;  // By checksum.
     size_t voters = 0;
-    for (int rank = first; rank < first + copies; ++rank) {
+    for (const int rank : holders) {
       if (!reports[rank].has_update_checksum()) continue;
       ranks[reports[rank].update_checksum()].push_back(rank);
       ++voters;
@@ -56,22 +56,27 @@ DigestVote CompareUpdates(Reports reports, int parts) {
   return agreement;
 }
 
-DigestVote CompareParts(Reports reports, const std::vector<bool>& originals, int parts,
-                        const worker::v1::ProgressRecord& progress_record,
+DigestVote CompareParts(Reports reports, const std::vector<bool>& originals,
+                        const RanksByPart& parts, const worker::v1::ProgressRecord& progress_record,
                         std::vector<uint64_t>& later) {
-  const int copies = static_cast<int>(reports.size()) / parts;
   const bool agreed =
-      progress_record.has_digest() && progress_record.later_digests_size() == parts - 1;
+      progress_record.has_digest() && progress_record.later_digests_size() == std::ssize(parts) - 1;
   DigestVote whole;
-  for (int part = 0, first = 0; part < parts; ++part, first += copies) {
+  for (int part = 0; part < std::ssize(parts); ++part) {
+    const std::vector<int>& holders = parts[part];
+    std::vector<worker::v1::Report> digests(holders.size());
+    std::vector<bool> are_originals(holders.size());
+    for (size_t i = 0; i < holders.size(); ++i) {
+      if (reports[holders[i]].has_digest()) digests[i].set_digest(reports[holders[i]].digest());
+      are_originals[i] = originals[holders[i]];
+    }
     const DigestVote one =
-        CompareDigests(reports.subspan(first, copies),
-                       {originals.begin() + first, originals.begin() + first + copies},
+        CompareDigests(digests, are_originals,
                        agreed ? std::optional(part == 0 ? progress_record.digest()
                                                         : progress_record.later_digests(part - 1))
                               : std::nullopt);
-    for (const int rank : one.divergent) whole.divergent.push_back(first + rank);
-    for (const int rank : one.stale) whole.stale.push_back(first + rank);
+    for (const int rank : one.divergent) whole.divergent.push_back(holders[rank]);
+    for (const int rank : one.stale) whole.stale.push_back(holders[rank]);
     whole.repairable = one.repairable && (part == 0 || whole.repairable);
     if (part == 0 || !one.digest) whole.digest = one.digest;
     if (part > 0) later.push_back(one.digest.value_or(0));

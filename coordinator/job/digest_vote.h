@@ -8,6 +8,9 @@
 
 namespace halfstep::coordinator {
 
+// For each part of the state, the ranks that hold it.
+using RanksByPart = std::vector<std::vector<int>>;
+
 // The result of comparing replicas.
 struct DigestVote {
   std::optional<uint64_t> digest;  // The good one, if that can be told.
@@ -27,12 +30,12 @@ DigestVote CompareDigests(Reports reports, const std::vector<bool>& originals,
 // Compares what the ranks' last updates wrote, for a state in `parts`. A rank that found its own
 // state damaged is divergent, and then no other is. A divergent rank has had a part in an update,
 // so the result is never repairable.
-DigestVote CompareUpdates(Reports reports, int parts);
+DigestVote CompareUpdates(Reports reports, const RanksByPart& parts);
 
-// As CompareDigests, for a state in `parts`, each held by an equal run of the ranks. `digest` is
+// As CompareDigests, for a state in `parts`. `digest` is
 // the first part's, and `later` gets the others'; `progress_record` has those that were agreed.
-DigestVote CompareParts(Reports reports, const std::vector<bool>& originals, int parts,
-                        const worker::v1::ProgressRecord& progress_record,
+DigestVote CompareParts(Reports reports, const std::vector<bool>& originals,
+                        const RanksByPart& parts, const worker::v1::ProgressRecord& progress_record,
                         std::vector<uint64_t>& later);
 
 }  // namespace halfstep::coordinator

@@ -6,6 +6,24 @@
 
 namespace halfstep::coordinator {
 
+std::vector<Member> DrillMaster::StageOutages(std::span<const Member> ranks,
+                                              worker::v1::TrainTask& task) {
+  std::vector<Member> lost;
+  for (const v1::Drill& drill : std::exchange(*task.mutable_drills(), {})) {
+    const bool is_outage = IsOutage(drill.fault());
+    const std::tuple key(task.attempt(), drill.fault(), drill.rank());
+    if (fired_outages_.contains(key)) continue;
+    if (!is_outage || drill.rank() >= std::ssize(ranks)) {
+      *task.add_drills() = drill;
+      continue;
+    }
+    fired_outages_.insert(key);
+    if (drill.fault() == "frozen_worker") frozen_.insert(ranks[drill.rank()].id);
+    if (drill.fault() == "lost_worker") lost.push_back(ranks[drill.rank()]);
+  }
+  return lost;
+}
+
 void DrillMaster::Assign(std::span<const Member> ranks, bool is_repeat,
                          worker::v1::TrainTask& task) {
   if (!is_repeat) miscalculating_.clear();

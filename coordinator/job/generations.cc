@@ -61,14 +61,20 @@ void SendFormTasks(Transaction& tx, worker::v1::Plan plan) {
   plan.set_wants_digest(WantsDigest(plan, size, job.progress.record()));
   job.barrier.Open(tx.now(), plan, size, /*copies_from_peers=*/!sources.empty());
   job.watchdog.OnProgress();
+  std::map<std::string_view, int> node_workers;
+  for (const Member& member : job.ranks()) ++node_workers[member.node];
   for (const Member& member : job.ranks()) {
+    const ParallelRank& place = member.parallel;
     worker::v1::Directive directive;
     *directive.mutable_progress_record() = job.progress.record();
     *directive.mutable_plan() = plan;
     worker::v1::FormTask& own = *directive.mutable_plan()->mutable_form();
-    own.set_rank(member.parallel.rank());
+    own.set_rank(place.rank());
+    own.set_node_workers(node_workers[member.node]);
+    for (int peer = 0; place.shards > 1 && peer < place.dp_size; ++peer)
+      own.add_shards(job.members()[place.stage * place.dp_size + peer].parallel.shard);
     own.set_keep_replica(job.IsCurrent(member));
-    if (const auto source = sources.find(member.parallel.stage); source != sources.end())
+    if (const auto source = sources.find(place.part()); source != sources.end())
       own.set_peer_rank(source->second);
     tx.Direct({member.id}, std::move(directive));
   }
@@ -167,6 +173,26 @@ void FormGeneration(Transaction& tx) {
   SendFormTasks(tx, std::move(plan));
 }
 
+bool NeedsMoreShards(Transaction& tx, const TaskOutcome& outcome) {
+  JobParts& job = tx.job;
+  const ParallelRank& layout = job.members().front().parallel;
+  int fewest = 0;
+  for (const worker::v1::Report& report : outcome.reports)
+    fewest = std::max(fewest, std::min(report.fewest_shards(), layout.dp_size));
+  if (fewest <= layout.shards) {
+    job.membership.RequireShards(fewest);
+    return false;
+  }
+  if (outcome.error.ok() || job.holds_state() || !job.spec().workers().shard_optimizer())
+    return false;
+  job.membership.RequireShards(fewest);
+  tx.Warn(
+      "the workers have no room for two copies of every shard, so the loss of one may cost the "
+      "steps since a checkpoint; workers.shard_copies=2 would make room with smaller "
+      "micro-batches");
+  return true;
+}
+
 bool CheckLoadedInputs(Transaction& tx, const TaskOutcome& outcome) {
   JobParts& job = tx.job;
   for (int rank = 0; rank < std::ssize(outcome.reports); ++rank) {
@@ -215,6 +241,10 @@ void OnFormed(Transaction& tx, const TaskOutcome& outcome) {
   event.mutable_generation()->set_generation(job.membership.generation());
   event.mutable_generation()->set_step(job.step());
   event.mutable_generation()->set_workers(static_cast<int32_t>(outcome.reports.size()));
+  if (job.spec().workers().shard_optimizer()) {
+    event.mutable_generation()->set_shards(job.members().front().parallel.shards);
+    event.mutable_generation()->set_shard_copies(job.members().front().parallel.fewest_copies());
+  }
   tx.Note(std::move(event));
   job.settings.Confirm();
   ConfirmEngine(tx);

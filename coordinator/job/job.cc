@@ -51,6 +51,7 @@ bool Act(Transaction& tx, Action action, const JobFacts& facts) {
   JobParts& job = tx.job;
   switch (action) {
     case Action::kWait:
+    case Action::kAwaitSettling:
       return false;
     case Action::kAwaitWorkers:
       // Workers that hold the state stay, so that nothing is lost while the job waits.

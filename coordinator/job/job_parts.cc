@@ -27,8 +27,10 @@ void AddWorkerFacts(const JobParts& job, JobFacts& facts) {
       (member.Has(current) ? facts.leaver_with_weights : facts.leaver_without_weights) = true;
   }
   facts.all_leaving = stayers == 0;
-  facts.could_add_shards =
-      facts.sharded && stayers >= job.membership.NextSize(spec, current) + facts.stages;
+  facts.could_recut_shards =
+      facts.sharded && facts.holds_state && stayers >= facts.min_workers &&
+      job.membership.HeldShards(current) != job.membership.WantedShards(spec);
+  facts.workers_settling = job.membership.settling();
   facts.has_copies = facts.ranks > 0 && facts.ranks > job.members().front().parallel.parts();
 }
 

@@ -18,6 +18,33 @@ std::string NamesText(const std::vector<std::string>& names) {
                      shown < names.size() ? fmt::format(" and {} more", names.size() - shown) : "");
 }
 
+// The place in which a worker says that it got its replica. None if there can be no such place.
+std::optional<ParallelRank> PlaceOf(const worker::v1::RejoinInfo& kept, const v1::JobSpec& spec) {
+  const int dp_size = kept.size() / StagesOf(spec);
+  if (kept.rank() < 0 || kept.rank() >= kept.size() || kept.size() > kMaxWorkers ||
+      kept.size() % StagesOf(spec) != 0)
+    return std::nullopt;
+  if (kept.shards().empty()) return ParallelRank::Of(spec, kept.rank(), kept.size());
+  const auto [lowest, highest] = std::ranges::minmax(kept.shards());
+  if (kept.shards_size() != dp_size || lowest < 0 || highest >= dp_size) return std::nullopt;
+  return ParallelRank::Of(spec, kept.rank(), kept.size(), highest + 1,
+                          kept.shards(kept.rank() % dp_size));
+}
+
+void NoteLostShard(Transaction& tx, const std::string& name, int part) {
+  const JobParts& job = tx.job;
+  v1::Event event;
+  v1::LostShardEvent& lost = *event.mutable_lost_shard();
+  lost.set_step(job.step());
+  lost.set_worker(name);
+  lost.set_shard(part);
+  lost.set_copies_left(
+      static_cast<int32_t>(std::ranges::count_if(job.members(), [&](const Member& member) {
+        return job.IsCurrent(member) && member.parallel.part() == part;
+      })));
+  tx.Note(std::move(event));
+}
+
 // Takes a worker's record that is ahead of the stored one, and restores its last verdict's lines.
 void AdoptRecord(Transaction& tx, const worker::v1::ProgressRecord& record) {
   tx.job.progress.Adopt(record);
@@ -94,10 +121,9 @@ bool Readmit(Transaction& tx, Member member, const worker::v1::RejoinInfo& kept)
   if (job.lifecycle.stopped() || !job.progress.IsGenuine(theirs, job.membership.generation()))
     return false;
   if (IsSplit(job.spec())) {
-    if (kept.rank() < 0 || kept.rank() >= kept.size() || kept.size() > kMaxWorkers ||
-        kept.size() % StagesOf(job.spec()) != 0)
-      return false;
-    member.parallel = ParallelRank::Of(job.spec(), kept.rank(), kept.size());
+    const std::optional<ParallelRank> place = PlaceOf(kept, job.spec());
+    if (!place) return false;
+    member.parallel = *place;
   }
   // Only an earlier coordinator can have written a record that this one has not seen.
   const bool ahead =
@@ -177,9 +203,9 @@ void ReleaseLeavers(Transaction& tx, const JobFacts& facts) {
 void OnMemberLost(Transaction& tx, WorkerId worker, const std::string& name, const Status& why) {
   JobParts& job = tx.job;
   const bool held_state = job.holds_state();
-  const bool held_weights = std::ranges::any_of(job.members(), [&](const Member& member) {
-    return member.id == worker && job.IsCurrent(member);
-  });
+  const auto member = std::ranges::find(job.members(), worker, &Member::id);
+  const bool held_weights = member != job.members().end() && job.IsCurrent(*member);
+  const int part = held_weights ? member->parallel.part() : 0;
   tx.RemoveMember(worker);
   // Its gradients are in the weights that the others go on with.
   const int64_t compared = job.consistency.compared_step();
@@ -189,6 +215,7 @@ void OnMemberLost(Transaction& tx, WorkerId worker, const std::string& name, con
               unchecked ? fmt::format("; its replica could not be checked after step {}", compared)
                         : ""),
           v1::WARNING_KIND_LOST_WORKER);
+  if (held_weights && job.spec().workers().shard_optimizer()) NoteLostShard(tx, name, part);
   if (job.checkpointer.AwaitsWriter(worker)) AbandonCheckpoint(tx);
   // The worker may have lost no more than its stream.
   if (held_state && !job.holds_state() && job.step() > job.checkpoints.saved_step()) {
@@ -199,9 +226,19 @@ void OnMemberLost(Transaction& tx, WorkerId worker, const std::string& name, con
   }
 }
 
+void OnMemberFrozen(Transaction& tx, const std::string& name, absl::Duration silence) {
+  tx.job.watchdog.CountPause(name);
+  v1::Event event;
+  event.mutable_frozen_worker()->set_step(tx.job.step());
+  event.mutable_frozen_worker()->set_worker(name);
+  event.mutable_frozen_worker()->set_seconds(absl::ToDoubleSeconds(silence));
+  tx.Note(std::move(event));
+}
+
 std::vector<WorkerId> PassTime(Transaction& tx, absl::Duration elapsed) {
   JobParts& job = tx.job;
   job.rejoin.OnTick(elapsed);
+  job.membership.OnTick();
   job.checkpointer.OnTick(elapsed);
   if (const auto& absent = job.rejoin.absent(); !absent.empty())
     job.lifecycle.Explain(

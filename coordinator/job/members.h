@@ -22,6 +22,9 @@ void TurnAway(Transaction& tx, int rank, const Status& why);
 void ReleaseLeavers(Transaction& tx, const JobFacts& facts);
 // A member's stream has ended. `why` is OK if the worker closed it.
 void OnMemberLost(Transaction& tx, WorkerId worker, const std::string& name, const Status& why);
+// Notes that a member is about to be dropped for its `silence`.
+void OnMemberFrozen(Transaction& tx, const std::string& name, absl::Duration silence);
+
 // Lets time pass. Returns the members that have held up the others, for the caller to dismiss.
 std::vector<WorkerId> PassTime(Transaction& tx, absl::Duration elapsed);
 

@@ -4,26 +4,22 @@
 #include <span>
 #include <utility>
 
+#include "common/arithmetic.h"
+#include "coordinator/job/placement.h"
+
 namespace halfstep::coordinator {
 namespace {
 
-// Rings then cross the network once for each node. Otherwise the order stays.
-void GroupByNode(std::vector<Member>& members) {
-  std::map<std::string, size_t> places;
-  std::multimap<size_t, Member> grouped;
-  for (Member& member : members) {
-    const size_t place = places.try_emplace(member.node, places.size()).first->second;
-    grouped.emplace(place, std::move(member));
-  }
-  members.clear();
-  for (auto& [place, member] : grouped) members.push_back(std::move(member));
-}
+// Up to this many members, a generation is cheap enough to form after each one's coming or going.
+constexpr size_t kFewMembers = 64;
+constexpr int kMaxSettlingTicks = 8;
 
 }  // namespace
 
 void Membership::WriteTo(store::v1::JobRecord& record) const {
   record.set_generation(generation_);
   record.set_size(peak_size_);
+  record.set_fewest_shards(fewest_shards_);
   record.mutable_job()->clear_workers();
   for (const Member& member : members_) record.mutable_job()->add_workers(member.name);
 }
@@ -56,8 +52,12 @@ std::vector<WorkerId> Membership::RankedIds() const {
 
 bool Membership::HoldsState(const WeightVersion& current, bool with_leavers) const {
   std::set<int> parts;
+  int shards = 0;
   for (const Member& member : members_) {
-    if (!member.Has(current) || (member.leaving && !with_leavers)) continue;
+    if (!member.Has(current)) continue;
+    // One version has one cut, whatever a worker that reconnects may claim.
+    if (shards == 0) shards = member.parallel.shards;
+    if (member.parallel.shards != shards || (member.leaving && !with_leavers)) continue;
     if (member.parallel.parts() == 1) return true;
     parts.insert(member.parallel.part());
     if (std::ssize(parts) == member.parallel.parts()) return true;
@@ -65,17 +65,42 @@ bool Membership::HoldsState(const WeightVersion& current, bool with_leavers) con
   return false;
 }
 
-int Membership::NextSize(const v1::JobSpec& spec, const WeightVersion& current) const {
+int Membership::HeldShards(const WeightVersion& current) const {
   const auto holder =
       std::ranges::find_if(members_, [&](const Member& member) { return member.Has(current); });
-  // Shards are cut anew only from a checkpoint.
-  if (holder != members_.end() && holder->parallel.sharded && HoldsState(current))
-    return holder->parallel.size();
-  return static_cast<int>(members_.size()) / StagesOf(spec) * StagesOf(spec);
+  return HoldsState(current) ? holder->parallel.shards : 0;
+}
+
+int Membership::WantedShards(const v1::JobSpec& spec) const {
+  const auto stayers = static_cast<int>(std::ranges::count(members_, false, &Member::leaving));
+  return ShardsFor(spec, stayers / StagesOf(spec), peak_size_ / StagesOf(spec), fewest_shards_);
+}
+
+int Membership::NextSize(const v1::JobSpec& spec, const WeightVersion& current) const {
+  const int stages = StagesOf(spec);
+  const int most = static_cast<int>(members_.size()) / stages * stages;
+  if (!spec.workers().shard_optimizer()) return most;
+  const int held = HeldShards(current);
+  if (held == 0 || held == WantedShards(spec)) return most;
+  // The shards are about to be cut anew from a checkpoint, so newcomers have nothing to copy yet.
+  const int64_t holders =
+      std::ranges::count_if(members_, [&](const Member& member) { return member.Has(current); });
+  return std::min(most, std::max(spec.workers().min(), static_cast<int>(RoundUp(holders, stages))));
+}
+
+void Membership::NoteComingOrGoing() {
+  changed_since_tick_ = true;
+  if (!settling() && members_.size() > kFewMembers) settling_ticks_ = kMaxSettlingTicks;
+}
+
+void Membership::OnTick() {
+  settling_ticks_ =
+      std::exchange(changed_since_tick_, false) ? std::max(0, settling_ticks_ - 1) : 0;
 }
 
 void Membership::Add(Member member, const v1::JobSpec& spec, const WeightVersion& current) {
   members_.push_back(std::move(member));
+  NoteComingOrGoing();
   peak_size_ = std::max(peak_size_, static_cast<int32_t>(members_.size()));
   if (state_ != State::kStale && NextSize(spec, current) != ranks()) EndGeneration();
 }
@@ -87,6 +112,7 @@ void Membership::MarkLeaving(WorkerId id) {
 
 bool Membership::Remove(WorkerId id) {
   std::erase_if(members_, [id](const Member& member) { return member.id == id; });
+  NoteComingOrGoing();
   if (ranks_.erase(id) == 0) return false;
   EndGeneration();
   return true;
@@ -94,52 +120,27 @@ bool Membership::Remove(WorkerId id) {
 
 void Membership::ForgetPast(bool with_size) {
   unfit_.clear();
+  ForgetMemory();
   if (with_size) peak_size_ = 0;
-}
-
-void Membership::Arrange(const v1::JobSpec& spec, const WeightVersion& current, int size) {
-  GroupByNode(members_);
-  if (!IsSplit(spec)) return;
-  const int dp_size = size / StagesOf(spec);
-  std::vector<std::optional<Member>> ranked(size);
-  std::vector<Member> others;
-  for (Member& member : members_) {
-    const ParallelRank& was = member.parallel;
-    std::span<std::optional<Member>> places;
-    if (member.Has(current))
-      places =
-          std::span(ranked).subspan(was.stage * dp_size + was.shard(), was.sharded ? 1 : dp_size);
-    const auto free = std::ranges::find(places, false, &std::optional<Member>::has_value);
-    if (free != places.end()) {
-      *free = std::move(member);
-      continue;
-    }
-    member.weights = {};
-    others.push_back(std::move(member));
-  }
-  members_.clear();
-  auto other = others.begin();
-  for (std::optional<Member>& place : ranked)
-    members_.push_back(place ? *std::move(place) : std::move(*other++));
-  std::move(other, others.end(), std::back_inserter(members_));
 }
 
 std::map<int, int> Membership::DealRanks(const v1::JobSpec& spec, const WeightVersion& current) {
   const int size = NextSize(spec, current);
-  Arrange(spec, current, size);
+  ParallelRank layout = ParallelRank::Of(spec, 0, size, HeldShards(current));
+  if (layout.shards == 0)
+    layout.shards = ShardsFor(spec, layout.dp_size, peak_size_ / layout.stages, fewest_shards_);
+  PlaceMembers(members_, layout, current);
   state_ = State::kForming;
   ranks_.clear();
   std::map<int, int> sources;
   std::set<int> lacking;
   for (int rank = 0; rank < size; ++rank) {
-    Member& member = members_[rank];
+    const Member& member = members_[rank];
     ranks_[member.id] = rank;
-    member.parallel = ParallelRank::Of(spec, rank, size);
     if (member.Has(current)) {
-      sources.try_emplace(member.parallel.stage, rank);
+      sources.try_emplace(member.parallel.part(), rank);
     } else {
-      lacking.insert(member.parallel.stage);
-      member.weights = {};
+      lacking.insert(member.parallel.part());
     }
   }
   for (Member& member : members_) member.gradient = {};

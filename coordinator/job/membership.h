@@ -8,29 +8,9 @@
 #include <unordered_map>
 #include <vector>
 
-#include "common/spec/parallel_rank.h"
-#include "coordinator/effects.h"
-#include "coordinator/job/weight_version.h"
+#include "coordinator/job/member.h"
 
 namespace halfstep::coordinator {
-
-// A worker that a job has.
-struct Member {
-  WorkerId id = 0;
-  std::string name;
-  std::string node;
-  WeightVersion weights;   // The weights that its replica has.
-  WeightVersion gradient;  // The attempt whose gradient it came back with, undecided.
-  bool leaving = false;    // It is to go, at the first barrier at which that loses nothing.
-  ParallelRank parallel;   // The place in which it got its replica.
-  std::string engine;      // As in the Worker message.
-  std::string build;       // Equal for workers whose devices and software round alike.
-
-  // Whether its replica has the job's `current` weights.
-  bool Has(const WeightVersion& current) const {
-    return current != WeightVersion() && weights == current;
-  }
-};
 
 // Owns a job's workers, their ranks, the weights that each has, and the number of the generation.
 // Which weights are `current` is the Progress's to say, so the calls that need that are told.
@@ -49,7 +29,9 @@ class Membership {
 
   // Takes its part of a stored or a new record. It has no members yet.
   explicit Membership(const store::v1::JobRecord& record)
-      : generation_(record.generation()), peak_size_(record.size()) {}
+      : generation_(record.generation()),
+        peak_size_(record.size()),
+        fewest_shards_(record.fewest_shards()) {}
   // Overwrites its part of `record`.
   void WriteTo(store::v1::JobRecord& record) const;
   // An error that names the invariant, if one is broken.
@@ -72,6 +54,13 @@ class Membership {
   // Whether each part of the `current` state is with a member. Those that are leaving count only
   // `with_leavers`.
   bool HoldsState(const WeightVersion& current, bool with_leavers = true) const;
+  // The number of shards that the `current` state is in, or 0 if members lack a part of it.
+  int HeldShards(const WeightVersion& current) const;
+  // The number of shards that would suit the members that are staying.
+  int WantedShards(const v1::JobSpec& spec) const;
+  // Whether many workers are coming or going at once. A generation for each of them would cost
+  // messages by the square of their number.
+  bool settling() const { return settling_ticks_ > 0; }
   // How many ranks a new generation would have.
   int NextSize(const v1::JobSpec& spec, const WeightVersion& current) const;
   // The workers that are not to be offered to the job again.
@@ -87,14 +76,20 @@ class Membership {
   bool Remove(WorkerId id);
   // Forgets what was learnt of workers, as the job is resumed or stops.
   void ForgetPast(bool with_size);
+  // Notes that a worker has no room for the state in fewer than `shards`.
+  void RequireShards(int shards) { fewest_shards_ = std::max(fewest_shards_, shards); }
+  // Forgets that, since the job's settings have changed.
+  void ForgetMemory() { fewest_shards_ = 0; }
+  // Ends the settling after a tick in which no worker came or went, or after a few in any case.
+  void OnTick();
 
   // Makes the generation stale.
   void EndGeneration() { state_ = State::kStale; }
   // Takes the next number for a generation.
   void BeginGeneration() { ++generation_; }
   // Deals the new generation's ranks, each holder of the `current` weights to its own stage and
-  // shard. Returns, for each stage in which some rank must copy the state, the rank that it copies
-  // from.
+  // shard. Returns, for each part of the state in which some rank must copy the state, the rank
+  // that it copies from.
   std::map<int, int> DealRanks(const v1::JobSpec& spec, const WeightVersion& current);
   // Notes that all ranks but the `stale` ones have the `current` weights. The generation is then
   // formed, unless some are stale.
@@ -104,12 +99,14 @@ class Membership {
   std::vector<WorkerId> CatchUp(const WeightVersion& applied);
 
  private:
-  // Puts the members in the order of their ranks, for a generation of `size`.
-  void Arrange(const v1::JobSpec& spec, const WeightVersion& current, int size);
+  void NoteComingOrGoing();
 
   State state_ = State::kStale;
   int64_t generation_;
   int32_t peak_size_;
+  int32_t fewest_shards_;
+  int settling_ticks_ = 0;  // The most that are left.
+  bool changed_since_tick_ = false;
   std::vector<Member> members_;
   std::unordered_map<WorkerId, int> ranks_;
   std::set<WorkerId> unfit_;

@@ -13,9 +13,8 @@ bool IsSplitState(const JobFacts& facts) { return facts.stages > 1 || facts.shar
 bool MustRedistribute(const JobFacts& facts) {
   if (!IsSplitState(facts) || !facts.holds_state) return false;
   if (!facts.stayers_hold_state) return true;
-  // More shards are not worth the steps since a checkpoint, if those cannot be saved.
-  return facts.sharded && facts.could_add_shards && facts.failed_step <= facts.saved_step &&
-         !facts.complete;
+  // Other shards are not worth the steps since a checkpoint, if those cannot be saved.
+  return facts.could_recut_shards && facts.failed_step <= facts.saved_step && !facts.complete;
 }
 
 bool MayTrain(const JobFacts& facts) {
@@ -53,6 +52,7 @@ std::optional<NextAction> PlanMembership(const JobFacts& facts) {
   }
   if (facts.members < WorkersNeeded(facts)) return NextAction{kAwaitWorkers, "waiting for workers"};
   if (!facts.generation_stale) return std::nullopt;
+  if (facts.workers_settling) return NextAction{kAwaitSettling, "workers are coming or going"};
   if (facts.needs_restore_point) return NextAction{kReadFolder, "looking for a checkpoint"};
   return NextAction{kFormGeneration, facts.holds_state ? "connecting its workers"
                                                        : "loading the model and the data"};

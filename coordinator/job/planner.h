@@ -33,7 +33,9 @@ struct JobFacts {
   bool holds_state = true;         // Members have every part of the current state.
   bool stayers_hold_state = true;  // So do those that are not leaving.
   bool all_leaving = false;
-  bool could_add_shards = false;  // Enough workers have joined for another pipeline of shards.
+  // Another number of shards would suit its workers: more have joined, or some copies are lost.
+  bool could_recut_shards = false;
+  bool workers_settling = false;  // Many are coming or going at once.
   // A member that is leaving, and is not writing a shard, has the current weights; or lacks them.
   bool leaver_with_weights = false;
   bool leaver_without_weights = false;
@@ -73,6 +75,7 @@ enum class Action : uint8_t {
   kWait,               // Do nothing until the next event.
   kAwaitRejoin,        // Queue, and keep all members.
   kAwaitWorkers,       // Queue, and keep the members only if they hold the state.
+  kAwaitSettling,      // Form no generation yet.
   kRollBack,           // Give up the replicas, as the fault policy has decided.
   kConfirmCheckpoint,  // End a pending checkpoint command that needs no further checkpoint.
   kApplySettings,

@@ -102,6 +102,7 @@ void OnTaskEnded(Transaction& tx, const TaskOutcome& outcome) {
   const worker::v1::Plan& plan = outcome.plan;
   if (outcome.cut_short) tx.EndGeneration();
   if (!UpdatesAgree(tx, outcome)) return;
+  if (plan.has_form() && NeedsMoreShards(tx, outcome)) return;
   if (plan.has_snapshot()) {
     if (!DigestsAgree(tx, outcome) || job.checkpointer.pending() == nullptr) return;
     for (int rank = 0; rank < std::ssize(outcome.reports); ++rank)

@@ -47,7 +47,7 @@ class Watchdog {
   bool CountGeneration(int64_t workers) { return ++generations_ > 10 + 2 * workers; }
   // Whether an attempt has ended in the current generation.
   bool has_stepped() const { return generations_ == 0; }
-  // Counts that the worker `name` was dropped for a short silence.
+  // Counts that the worker `name` was dropped for its silence.
   void CountPause(const std::string& name) { ++pauses_[name]; }
   // Whether that has happened so often that such silences must be its habit.
   bool PausesOften(const std::string& name) const {

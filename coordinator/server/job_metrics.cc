@@ -71,7 +71,14 @@ JobMetrics::JobMetrics(prometheus::Registry& registry, const v1::Job& job)
                                           "Times that the same work gave different results.")),
       slow_workers_(
           series_.AddGauge("halfstep_slow_workers",
-                           "The job's workers that are persistently slower than their peers.")) {
+                           "The job's workers that are persistently slower than their peers.")),
+      frozen_workers_(series_.AddCounter("halfstep_frozen_workers_total",
+                                         "Members that were dropped for sending nothing.")),
+      lost_shards_(series_.AddCounter("halfstep_lost_shards_total",
+                                      "Times that the last copy of a shard was lost.")),
+      shard_copies_(series_.AddGauge(
+          "halfstep_shard_copies",
+          "The fewest workers that hold any one shard; 0 if the job has no shards.")) {
   for (const auto& [part, seconds] : PartsOf(job.progress().goodput())) {
     times_[part] = &series_.AddCounter("halfstep_job_seconds_total",
                                        "The job's time by the wall clock, by what it went to.",
@@ -132,6 +139,12 @@ void JobMetrics::ObserveQuietFaults(const v1::Job& job, const v1::Event& event) 
   if (event.has_spike_outcome()) diverging_.Set(event.spike_outcome().recovered() ? 0 : 1);
   if (event.rollback().has_passed_over()) diverging_.Set(0);
   if (event.has_miscalculation()) miscalculations_.Increment();
+  if (event.has_frozen_worker()) frozen_workers_.Increment();
+  if (event.has_generation()) shard_copies_.Set(event.generation().shard_copies());
+  if (event.has_lost_shard()) {
+    shard_copies_.Set(std::min<double>(shard_copies_.Value(), event.lost_shard().copies_left()));
+    if (event.lost_shard().copies_left() == 0) lost_shards_.Increment();
+  }
   if (const v1::StragglerEvent& straggler = event.straggler(); event.has_straggler()) {
     slow_names_.insert(straggler.worker());
     if (straggler.action() == "recovered") slow_names_.erase(straggler.worker());

@@ -59,6 +59,9 @@ class JobMetrics {
   prometheus::Gauge& diverging_;
   prometheus::Counter& miscalculations_;
   prometheus::Gauge& slow_workers_;
+  prometheus::Counter& frozen_workers_;
+  prometheus::Counter& lost_shards_;
+  prometheus::Gauge& shard_copies_;
   std::set<std::string> slow_names_;
   std::map<std::string_view, prometheus::Counter*> times_;
   std::map<v1::Cause, prometheus::Counter*> faults_;

@@ -161,8 +161,13 @@ def job() -> dashboard.Dashboard:
         graph(
             "Faulty workers",
             "none",
-            {"miscalculations": rise("miscalculations"), "slow": now("slow_workers")},
+            {
+                "miscalculations": rise("miscalculations"),
+                "slow": now("slow_workers"),
+                "frozen": rise("frozen_workers"),
+            },
         ),
+        graph("Shards", "none", {"copies": now("shard_copies"), "lost": rise("lost_shards")}),
     ):
         board.with_panel(panel)
     return board

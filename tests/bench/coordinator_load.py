@@ -3,23 +3,25 @@
 import argparse
 import itertools
 import json
+import math
 import os
 import signal
 import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 BUILD = Path(__file__).resolve().parents[2] / "build"
 
 
 class Load:
-    """A coordinator with one endless job."""
+    """A coordinator with one endless job. Each of `victims` is a process with that many of its workers."""
 
-    def __init__(self, workers: int, stack: ExitStack) -> None:
+    def __init__(self, workers: int, stack: ExitStack, victims: Sequence[int] = ()) -> None:
         self.stack = stack
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         places = ["--state-dir", f"{folder}/state", "--volume", str(folder)]
@@ -28,13 +30,19 @@ class Load:
         while not (folder / "ready").exists():
             time.sleep(0.01)
         self.address = json.loads((folder / "ready").read_text())["address"]
-        self.start("test_bin/load_generator", self.address, str(workers))
+        self.start("test_bin/load_generator", self.address, str(workers - sum(victims)))
+        self.victims = [
+            self.start("test_bin/load_generator", self.address, str(count), f"victim-{index}")
+            for index, count in enumerate(victims)
+        ]
+        while len(json.loads(self.call("workers"))) < workers:
+            time.sleep(0.5)
         job = {
             "model": {"config": {"model_type": "gpt2"}},
             "data": {"train": ["none"]},
             "steps": 10**12,
             "batch": {"size": workers},
-            "workers": {"min": workers, "max": workers},
+            "workers": {"min": workers - sum(victims), "max": workers},
             "checkpoint": {"every_steps": 0},
         }
         (folder / "job.json").write_text(json.dumps(job))
@@ -55,6 +63,10 @@ class Load:
 
     def step(self) -> int:
         return int(json.loads(self.call("status", "job-1")).get("progress", {}).get("step", 0))
+
+    def history(self, event: str) -> list[dict[str, Any]]:
+        lines = map(json.loads, self.call("history", "job-1").splitlines())
+        return [line for line in lines if line["event"] == event]
 
     def cpu_seconds(self) -> float:
         fields = Path(f"/proc/{self.pid}/stat").read_text().rsplit(")", 1)[1].split()
@@ -90,6 +102,35 @@ def scaling(seconds: float, rounds: int = 5) -> None:
         print(f"| {workers} | {rate:.0f} | {1e6 * cpu / workers:.1f} | {memory:.0f} |", flush=True)
 
 
+def outage(workers: int, seconds: float) -> None:
+    """Kills a tenth of the workers at once, and later freezes another tenth."""
+    tenth = math.ceil(workers / 10)
+    print("\n| Workers | After | Seconds to the next step | Steps/s | MiB | Others dropped |")
+    print("|---|---|---|---|---|---|")
+    with ExitStack() as stack:
+        cluster = Load(workers, stack, victims=(tenth, tenth))
+        blows = [("the start", None), ("a kill", signal.SIGKILL), ("a freeze", signal.SIGSTOP)]
+        for index, (name, blow) in enumerate(blows):
+            start, left = time.time(), workers - index * tenth
+            if blow is not None:
+                cluster.victims[index - 1].send_signal(blow)
+            while all(e["workers"] > left for e in cluster.history("attempt")):
+                time.sleep(1)
+            resumed = next(e["time"] for e in cluster.history("attempt") if e["workers"] <= left)
+            rate = cluster.measure(seconds)[0]
+            lost = [e for e in cluster.history("warning") if "lost worker load-" in e["message"]]
+            pause = "" if blow is None else f"{resumed - start:.1f}"
+            row = [
+                f"{left:,}",
+                name,
+                pause,
+                f"{rate:.1f}",
+                f"{cluster.resident_mib():.0f}",
+                len(lost),
+            ]
+            print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
 def slow_watcher(seconds: float) -> None:
     ratios = []
     with load(4) as cluster:
@@ -121,6 +162,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10**6, help="over which to watch its memory")
     options = parser.parse_args()
     scaling(options.seconds)
+    outage(4096, options.seconds)
     slow_watcher(options.seconds)
     endurance(options.steps)
 

@@ -1,6 +1,6 @@
 // Workers that answer every plan at once, each on a connection of its own, until they are killed.
 //
-// usage: load_generator HOST:PORT WORKERS
+// usage: load_generator HOST:PORT WORKERS [NAME]
 
 #include <grpcpp/create_channel.h>
 
@@ -41,7 +41,7 @@ worker::v1::Report Answer(const worker::v1::Plan& plan) {
 
 class FakeWorker {
  public:
-  FakeWorker(const std::string& address, int number, grpc::CompletionQueue& queue) {
+  FakeWorker(const std::string& address, const std::string& name, grpc::CompletionQueue& queue) {
     grpc::ChannelArguments arguments;
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -49,7 +49,7 @@ class FakeWorker {
         grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
     worker::v1::Hello& hello = *outbox_.emplace_back().mutable_hello();
     hello.set_protocol_version(kProtocolVersion);
-    hello.mutable_worker()->set_name(fmt::format("load-{}", number));
+    hello.mutable_worker()->set_name(name);
     stream_ = stub_->AsyncConnect(&context_, &queue, &on_started_);
   }
 
@@ -94,12 +94,13 @@ class FakeWorker {
 }  // namespace halfstep
 
 int main(int argc, char** argv) {
-  HS_CHECK(argc == 3);
+  HS_CHECK(argc == 3 || argc == 4);
   halfstep::RaiseFileLimit();
   grpc::CompletionQueue queue;
   std::deque<halfstep::FakeWorker> workers;
   for (int number = 0; number < std::stoi(argv[2]); ++number)
-    workers.emplace_back(argv[1], number, queue);
+    workers.emplace_back(argv[1], fmt::format("{}-{}", argc == 4 ? argv[3] : "load", number),
+                         queue);
   for (auto beat = std::chrono::system_clock::now();;) {
     void* tag = nullptr;
     bool ok = false;
@@ -108,7 +109,7 @@ int main(int argc, char** argv) {
       (*static_cast<halfstep::Handler*>(tag))();
     }
     if (std::chrono::system_clock::now() < beat) continue;
-    beat += std::chrono::seconds(1);
+    beat += std::chrono::milliseconds(500);
     for (halfstep::FakeWorker& worker : workers) worker.Beat();
   }
 }

@@ -96,10 +96,10 @@ TEST(Planner, ChangesWorkersWithoutLosingTheState) {
        {.sharded = true, .stayers_hold_state = false, .leaver_with_weights = true, .step = 1},
        kSnapshot},
       {"shards are cut anew once saved",
-       {.sharded = true, .could_add_shards = true},
+       {.sharded = true, .could_recut_shards = true},
        kRedistribute},
       {"but not if saving fails",
-       {.sharded = true, .could_add_shards = true, .step = 1, .failed_step = 1},
+       {.sharded = true, .could_recut_shards = true, .step = 1, .failed_step = 1},
        kTrain},
   });
 }

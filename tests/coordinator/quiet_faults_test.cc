@@ -225,6 +225,30 @@ TEST_F(QuietFault, OneThatHasTheOnlyCopyOfAShardGetsTheWholeTimeout) {
   EXPECT_THAT(dismissals, IsEmpty());
 }
 
+TEST_F(QuietFault, CopiesOfAShardAreOnDifferentNodesAndOutlastOne) {
+  for (const char* node : {"a", "b", "a", "b"}) Join("cpu", node);
+  Submit("workers {shard_optimizer: true}");
+  EXPECT_THAT(plan(1).form().shards(), ElementsAre(0, 1, 0, 1));
+  EXPECT_EQ(plan(3).form().rank(), 1);
+  RunToStep(4);
+  Lose(2);
+  Lose(4);
+  RunAll();
+  EXPECT_THAT(Steps(&v1::Event::rollback), IsEmpty());
+  EXPECT_EQ(job("job-1").state(), v1::JOB_STATE_SUCCEEDED);
+}
+
+TEST_F(QuietFault, TheLossOfManyWorkersAtOnceCostsOneGeneration) {
+  for (int i = 0; i < 100; ++i) Join();
+  Submit("workers {max: 100}");
+  Pass(absl::Seconds(2));
+  RunToStep(4);
+  for (WorkerId id = 91; id <= 100; ++id) Lose(id);
+  Pass(absl::Seconds(2));
+  EXPECT_EQ(plan(1).id().generation(), 2);
+  EXPECT_EQ(plan(1).form().size(), 90);
+}
+
 TEST_F(QuietFault, EverySecondOfAJobIsCountedOnceAlsoThroughARestart) {
   const absl::Time submitted = now;
   Begin(0, "workers {audit_every_steps: 10}",

@@ -108,3 +108,19 @@ tests:
               summary: job-1 (a) has a slow worker
               explain: halfstep explain job-1
               runbook: docs/monitoring.md#halfstepstraggler
+
+  - interval: 1m
+    input_series:
+      - {series: 'halfstep_frozen_workers_total{job="h", job_id="job-1"}', values: 0x10 1x20}
+      - {series: 'halfstep_lost_shards_total{job="h", job_id="job-2"}', values: 0x10 1x20}
+      - {series: 'halfstep_shard_copies{job="h", job_id="job-3"}', values: 2x10 1x20}
+      # One that made up its copies in time, and one that never had two.
+      - {series: 'halfstep_shard_copies{job="h", job_id="job-4"}', values: 2x20 1x2 2x8}
+      - {series: 'halfstep_shard_copies{job="h", job_id="job-5"}', values: 1x30}
+    promql_expr_test:
+      - expr: count by (alertname, job_id) (ALERTS{alertstate="firing", job_id!=""})
+        eval_time: 23m
+        exp_samples:
+          - {labels: '{alertname="HalfstepWorkerFrozen", job_id="job-1"}', value: 1}
+          - {labels: '{alertname="HalfstepShardAtRisk", job_id="job-2"}', value: 1}
+          - {labels: '{alertname="HalfstepShardAtRisk", job_id="job-3"}', value: 1}

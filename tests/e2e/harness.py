@@ -103,7 +103,7 @@ def wait_for_steps(folder, count, workers=None):
 
 def wreak_havoc(folder, blows, most_steps_between):
     """Kills a run's daemons, one at a time. Every fourth it first freezes until that is noticed."""
-    choose = random.Random(0)
+    choose = random.Random(os.environ.get("HALFSTEP_SEED", "0"))
     for blow in range(blows):
         wait_for_steps(folder, choose.randint(1, most_steps_between), len(pids(folder)) - 1)
         coordinator, *workers = pids(folder)

@@ -105,3 +105,16 @@ def test_a_frozen_worker_gets_the_short_timeout(job, folder, background):
     finally:
         os.kill(frozen, signal.SIGCONT)
     assert "no heartbeat for 2.5s" in warnings(folder)
+
+
+@both_workers
+def test_a_frozen_and_a_lost_worker_are_named_and_change_no_bit(job, folder):
+    drills = "[{fault: frozen_worker, attempts: [4], rank: 1}, {fault: lost_worker, attempts: [8]}]"
+    flags = ["--workers", 2, *sets(precision__reduce="exact", steps=12, workers__min=2)]
+    halfstep("run", job, "--dir", folder, *flags, *sets(drills=drills))
+    assert [(f["step"], f["seconds"]) for f in history(folder, "frozen_worker")] == [(3, 2.5)]
+    assert [w.get("kind") for w in history(folder, "warning")].count("lost_worker") == 2
+    assert not history(folder, "rollback")
+    assert "was frozen or cut off" in halfstep("explain", folder).stdout
+    halfstep("run", job, "--dir", job.parent / "calm", *flags)
+    assert model_bytes(folder) == model_bytes(job.parent / "calm")

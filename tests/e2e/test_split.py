@@ -137,7 +137,7 @@ def test_exact_shards_have_the_plain_runs_bits_through_overflows(job):
     ]
     plain = train(job, "plain", *flags)
     assert "retry" in column(plain, "verdict")
-    for workers in (2, 3):
+    for workers in (2, 3, 5):
         sharded = train(job, str(workers), *flags, *layout(workers, shard=True))
         assert model_bytes(sharded) == model_bytes(plain)
         for key in ("verdict", "loss", "grad_norm", "loss_scale"):
@@ -179,12 +179,13 @@ def test_a_checkpoint_resumes_under_any_other_layout(job):
     expect_alike(moved, plain, 1e-4)
 
 
-@pytest.mark.parametrize(("stages", "shard"), [(2, False), (1, True), (2, True)])
+@pytest.mark.parametrize(
+    ("workers", "stages", "shard"), [(4, 2, False), (2, 1, True), (4, 2, True), (4, 1, True)]
+)
 def test_kills_change_no_bit_and_cost_steps_only_if_a_part_had_no_copy(
-    job, folder, background, monkeypatch, stages, shard
+    job, folder, background, monkeypatch, workers, stages, shard
 ):
     monkeypatch.setenv("HALFSTEP_HEARTBEAT_TIMEOUT", "2")
-    workers = 2 * stages
     flags = [*EXACT, *layout(workers, stages, shard), *sets(checkpoint__every_steps=50)]
     run = background("run", job, "--dir", folder, *flags, *sets(steps=FOR_EVER), stdout=None)
     wait_for(lambda: history(folder, "attempt"))
@@ -192,7 +193,7 @@ def test_kills_change_no_bit_and_cost_steps_only_if_a_part_had_no_copy(
     run.terminate()
     assert run.wait() == 130
     reasons = column(folder, "reason", "rollback")
-    assert bool(reasons) == shard
+    assert bool(reasons) == (shard and workers < 4 * stages)
     assert all("had the only copy of its part" in reason for reason in reasons)
     end = sets(steps=applied_steps(folder)[-1] + 3)
     train(job, folder.name, *flags, *end)
@@ -239,10 +240,13 @@ def test_the_plan_counts_the_state_and_its_remedies_work(job):
     assert whole["stages"][0]["state_bytes"] == pytest.approx(18 * whole["parameters"], rel=0.01)
     assert "workers.shard_optimizer=true on 8 workers" in refusal.stderr
     assert "workers.pipeline_stages=4 on 8 workers" in refusal.stderr
-    sharded = json.loads(plan(*layout(8, shard=True)).stdout)
-    assert sharded["stages"][0]["state_bytes"] == pytest.approx(
-        (6 + 12 / 8) * whole["parameters"], rel=0.01
-    )
+    for copies, shards in ((1, 8), (2, 4)):
+        flags = [*layout(8, shard=True), *sets(workers__shard_copies=copies)]
+        sharded = json.loads(plan(*flags).stdout)
+        assert sharded["stages"][0]["state_bytes"] == pytest.approx(
+            (6 + 12 / shards) * whole["parameters"], rel=0.01
+        )
+    assert json.loads(plan(*layout(32, shard=True)).stdout)["shards"] == 16
     assert len(json.loads(plan(*layout(8, 4)).stdout)["stages"]) == 4
 
 

@@ -36,6 +36,7 @@ struct Weights {
   int64_t step = 0;
   int64_t next_sample = 0;  // After the last that went into them.
   bool corrupt = false;     // Known only to the referee.
+  bool diverged = false;    // They have learnt the poisonous sample, and their loss is high.
   Part part;
 
   bool operator==(const Weights&) const = default;
@@ -48,6 +49,7 @@ struct Gradient {
   double peak = 0;  // Scaled.
   bool corrupt = false;
   bool spikes = false;         // It has a sample whose gradient is far larger than most.
+  bool poisons = false;        // It has the sample from which the loss does not recover.
   bool miscalculated = false;  // Known only to the referee.
 
   bool overflowed() const { return peak > 65504; }
@@ -57,6 +59,7 @@ struct Gradient {
     peak = std::max(peak, other.peak);
     corrupt |= other.corrupt;
     spikes |= other.spikes;
+    poisons |= other.poisons;
     miscalculated |= other.miscalculated;
   }
 };
@@ -65,6 +68,7 @@ struct Gradient {
 // in 25 of the later ones is a spike.
 inline Gradient Backward(const Weights& weights, const worker::v1::TrainTask& task,
                          const ParallelRank& role) {
+  constexpr uint64_t kPoison = 135;
   Gradient gradient{.first_sample = task.first_sample()};
   for (int i = 0; i < task.samples(); ++i) {
     if (i / task.micro_size() % role.dp_size != (role.dp_rank + task.rotation()) % role.dp_size)
@@ -73,7 +77,8 @@ inline Gradient Backward(const Weights& weights, const worker::v1::TrainTask& ta
     const uint64_t bits =
         Mix(Mix(weights.bits, sample), std::bit_cast<uint64_t>(task.loss_scale()));
     gradient.Add({bits, 0, 1, task.loss_scale() * (Mix(sample, 1) % 40 == 0 ? 4 : 0.1),
-                  weights.corrupt, Mix(sample, 2) % 25 == 0 && sample > 125});
+                  weights.corrupt, (Mix(sample, 2) % 25 == 0 && sample > 125) || sample == kPoison,
+                  sample == kPoison});
   }
   return gradient;
 }
@@ -81,8 +86,11 @@ inline Gradient Backward(const Weights& weights, const worker::v1::TrainTask& ta
 inline Weights Updated(const Weights& weights, const Gradient& gradient,
                        const worker::v1::Decision& decision) {
   return {Mix(Mix(weights.bits, gradient.bits), std::bit_cast<uint64_t>(decision.lr())),
-          weights.step + 1, gradient.first_sample + gradient.samples,
-          weights.corrupt || gradient.corrupt, weights.part};
+          weights.step + 1,
+          gradient.first_sample + gradient.samples,
+          weights.corrupt || gradient.corrupt,
+          weights.diverged || gradient.poisons,
+          weights.part};
 }
 
 }  // namespace halfstep::sim

@@ -76,8 +76,9 @@ void Node::Receive(std::function<void()> work) {
 }
 
 void Node::Connect() {
-  const worker::v1::Hello hello =
-      world_.bug == Bug::kHidesRejoinInfo ? hello_ : agent_.Introduce(hello_);
+  worker::v1::Hello hello = world_.bug == Bug::kHidesRejoinInfo ? hello_ : agent_.Introduce(hello_);
+  if (world_.bug == Bug::kMisnamesShard && hello.has_rejoin_info())
+    std::ranges::reverse(*hello.mutable_rejoin_info()->mutable_shards());
   if (world_.now() >= reachable_) {
     stream_ =
         daemon_.Accept(hello, [this](const std::string& job) -> std::optional<Referee::Replica> {
@@ -206,7 +207,12 @@ std::optional<Status> Node::Form(Work& work, worker::v1::Report& report) {
   const worker::v1::Plan& plan = work.task->plan;
   form_ = plan.form();
   job_ = plan.id().job_id();
-  role_ = ParallelRank::Of(form_.spec(), form_.rank(), form_.size());
+  role_ = ParallelRank::Of(form_);
+  const int fewest_shards = std::min(role_.dp_size, world_.fewest_shards);
+  report.set_fewest_shards(world_.bug == Bug::kClaimsNoRoom ? role_.dp_size : fewest_shards);
+  if (form_.spec().workers().shard_optimizer() && !form_.spec().workers().has_shard_copies() &&
+      !form_.keep_replica() && !form_.has_peer_rank() && report.fewest_shards() > role_.shards)
+    return absl::ResourceExhaustedError("no room for copies");
   if (!form_.keep_replica()) {
     weights_ = Initial(Part::Of(role_));
     update_checksum_.reset();
@@ -255,7 +261,11 @@ std::optional<Status> Node::Train(Work& work, worker::v1::Report& report) {
   }
   worker::v1::Trained& trained = *report.mutable_trained();
   trained.set_worked(own.samples > 0);
-  if (role_.is_last_stage()) trained.mutable_scores()->set_weight(own.samples);
+  if (role_.is_last_stage()) {
+    trained.mutable_scores()->set_weight(static_cast<double>(own.samples));
+    trained.mutable_scores()->set_loss_sum(static_cast<double>(own.samples) *
+                                           (weights_->diverged ? 8 : 2));
+  }
   trained.set_grad_norm(gradient_.overflowed() ? INFINITY : gradient_.spikes ? 50 : 1);
   if (role_.dp_size > 1)
     trained.set_own_norm(std::sqrt(own.samples) * (own.miscalculated ? 10 : 1));

@@ -21,6 +21,8 @@ class Node final : Engine {
   Node& operator=(const Node&) = delete;
 
   bool alive() const { return alive_; }
+  // Whether it is frozen, or was so lately that the coordinator may yet drop it.
+  bool frozen() const { return world_.now() < thaw_ + absl::Seconds(1); }
   const std::string& name() const { return hello_.worker().name(); }
 
   void Kill();

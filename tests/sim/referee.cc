@@ -25,9 +25,11 @@ void Referee::OnSent(const worker::v1::Directive& directive) {
 
 void Referee::OnReplica(const std::string& job, Weights weights) {
   weights.part = {};
-  Require(
-      weights.corrupt || course_.try_emplace({job, weights.step}, weights).first->second == weights,
-      "a replica of {} differs at step {}", job, weights.step);
+  std::vector<Weights>& known = course_[{job, weights.step}];
+  if (weights.corrupt || std::ranges::count(known, weights) > 0) return;
+  Require(is_calm_ && (known.empty() || known.back().next_sample < weights.next_sample),
+          "a replica of {} differs at step {}", job, weights.step);
+  known.push_back(weights);
 }
 
 void Referee::OnUpdate(const v1::JobSpec& spec, const Weights& before, const Gradient& gradient,
@@ -36,7 +38,8 @@ void Referee::OnUpdate(const v1::JobSpec& spec, const Weights& before, const Gra
   Require(!gradient.miscalculated, "a miscalculated gradient was applied");
   Require(decision.step() == before.step + 1, "step {} was applied after step {}", decision.step(),
           before.step);
-  const bool skips = spec.loss_scale().on_overflow() == "skip" || spec.spikes().action() == "skip";
+  const bool skips =
+      spec.loss_scale().on_overflow() == "skip" || spec.spikes().action() != "report";
   Require(gradient.samples == spec.batch().size() &&
               (skips ? gradient.first_sample >= before.next_sample
                      : gradient.first_sample == before.next_sample),
@@ -62,7 +65,8 @@ void Referee::OnCommitted(const std::string& job, const Volume::Folder& folder) 
 }
 
 void Referee::OnRetired(const std::string& job, const Volume::Folder& folder) {
-  Require(!folder.manifest || folder.manifest->state().step() != newest_checkpoints_[job],
+  Require(!folder.manifest || folder.manifest->state().spikes().has_episode() ||
+              folder.manifest->state().step() != newest_checkpoints_[job],
           "the last good checkpoint was deleted");
 }
 
@@ -95,7 +99,7 @@ int64_t Referee::CheckHistory(std::span<const v1::Event* const> history) {
     Require(event->warning().message().find("aside") == std::string::npos,
             "a checkpoint did not load");
     if (event->has_rollback()) {
-      redone += step - event->rollback().step();
+      if (!event->rollback().has_passed_over()) redone += step - event->rollback().step();
       step = event->rollback().step();
     }
     if (!event->has_attempt()) continue;

@@ -14,16 +14,20 @@ namespace halfstep::sim {
 // What must never happen. Whatever could break a rule tells the referee at once, who throws.
 class Referee {
  public:
-  using Course = std::map<std::pair<std::string, int64_t>, Weights>;  // By job and step.
+  // By job and step. A rollback for a spike gives some steps a second set of weights.
+  using Course = std::map<std::pair<std::string, int64_t>, std::vector<Weights>>;
 
   template <typename... Arguments>
   static void Require(bool holds, fmt::format_string<Arguments...> rule, Arguments&&... arguments) {
     if (!holds) throw std::runtime_error(fmt::format(rule, std::forward<Arguments>(arguments)...));
   }
 
-  // The first weights that it sees of a step are the standard, so it is shown a calm run first.
+  // The weights of a calm run, which are the standard for a stormy one.
   const Course& course() const { return course_; }
-  void Expect(Course course) { course_ = std::move(course); }
+  void Expect(Course course) {
+    course_ = std::move(course);
+    is_calm_ = false;
+  }
 
   void OnSent(const worker::v1::Directive& directive);
   void OnReplica(const std::string& job, Weights weights);
@@ -39,11 +43,12 @@ class Referee {
     int64_t generation = 0;  // The last that its worker was in.
   };
   void OnStopped(const std::string& job, const std::vector<Replica>& released);
-  // Returns how many steps it redid.
+  // Returns how many steps it redid, other than for a spike.
   static int64_t CheckHistory(std::span<const v1::Event* const> history);
 
  private:
   Course course_;
+  bool is_calm_ = true;
   std::map<std::tuple<std::string, int64_t, int64_t>, std::string> decisions_;  // By task.
   std::set<std::tuple<std::string, int64_t, int>> seats_;  // Job, generation and rank.
   std::map<std::string, int64_t> newest_checkpoints_;

@@ -22,14 +22,21 @@ TEST_P(Storms, BreakNoRuleAndChangeNoBit) {
     failures += summary.violation.empty() ? 0 : 1;
     for (const auto& [what, count] : summary.counts) counts[what] += count;
   }
-  for (const char* what :
-       {"retry", "skip", "lost_worker", "stall", "rollback", "lost part", "divergence", "repair",
-        "checkpoint_failed", "export_failed", "command_failed", "pause", "set", "cordon", "failure",
-        "spike", "cordoned", "repeated", "straggler"})
+  for (const char* what : {"retry",         "skip",           "lost_worker",
+                           "stall",         "rollback",       "lost part",
+                           "divergence",    "repair",         "checkpoint_failed",
+                           "export_failed", "command_failed", "pause",
+                           "set",           "cordon",         "failure",
+                           "spike",         "cordoned",       "repeated",
+                           "straggler",     "lost copy",      "frozen",
+                           "no room",       "spike rollback"})
     EXPECT_GT(counts[what], 0) << "no storm brought a " << what;
 }
 
 INSTANTIATE_TEST_SUITE_P(Shards, Storms, ::testing::Range(0, kShards));
+
+// In this storm a cancelled job's last checkpoint fails while a shard's only holder is redialling.
+TEST(RareStorms, BreakNoRule) { EXPECT_EQ(Simulate(3202).violation, ""); }
 
 TEST(Replay, ASeedGivesTheSameRunAgain) {
   const int64_t chosen = testing::Setting("HALFSTEP_SEED", -1);
@@ -60,7 +67,9 @@ TEST(PlantedBugs, AreEachCaughtByTheirOwnRule) {
                                   {Bug::kCancelsAtOnce, "unsaved"},
                                   {Bug::kSavesNoSpikeState, "differs at step"},
                                   {Bug::kHidesOwnNorms, "miscalculated gradient was applied"},
-                                  {Bug::kHidesTimings, "was not named"}}) {
+                                  {Bug::kHidesTimings, "was not named"},
+                                  {Bug::kMisnamesShard, "another's part"},
+                                  {Bug::kClaimsNoRoom, "has one copy"}}) {
     int seed = 0;
     while (seed < 500 && Simulate(seed, bug).violation.find(rule) == std::string::npos) ++seed;
     EXPECT_LT(seed, 500) << "nothing was caught by \"" << rule << "\"";

@@ -25,6 +25,7 @@ enum class Weather : uint8_t {
   kOneSurvives,      // Likewise: all but one worker come and go.
   kQuiet,            // Likewise: one worker is slow, another miscalculates, and none crashes.
   kDrains,           // Likewise: any worker goes, but with notice.
+  kOneByOne,         // Likewise: a sharded job loses any worker, once it is over the last loss.
   kCorruption,       // No worker goes, since it could take the evidence with it.
   kAnything,
 };
@@ -33,22 +34,27 @@ std::vector<std::string> ChooseJobs(World& world, Weather weather) {
   std::vector<std::string> jobs(weather == Weather::kAnything && world.Chance(40) ? 2 : 1);
   for (std::string& job : jobs) {
     // One at a time, since the order of a call's arguments is open.
-    std::array<int64_t, 9> rolls = {1000, 2, 3, 8, 8, 6, 2, 2, 12};
+    std::array<int64_t, 9> rolls = {1000, 2, 3, 8, 8, 6, 2, 3, 12};
     for (int64_t& roll : rolls) roll = world.Below(roll);
-    // A split state may not outlive one worker, and a shard has no copy to be compared with.
+    // A split state may not outlive one worker, and a lone shard has no copy to be compared with.
     const int64_t stages = weather != Weather::kOneSurvives && world.Chance(35) ? 2 : 1;
+    const bool has_copies = weather == Weather::kOneByOne || weather == Weather::kCorruption;
     const bool shards =
-        weather != Weather::kOneSurvives && weather != Weather::kCorruption && world.Chance(35);
+        weather == Weather::kOneByOne || (weather != Weather::kOneSurvives && world.Chance(35));
+    const bool sets_copies = shards && (weather == Weather::kCorruption || world.Chance(40));
+    if (!has_copies) world.fewest_shards = 1 + static_cast<int>(world.Below(4));
     job = fmt::format(
         "seed: {} steps: {} batch {{size: 6 micro_size: 1}} data {{valid: 'v'}} schedule {{kind: "
         "'cosine'}} loss_scale {{policy: '{}' window: 3}} checkpoint {{keep: {} every_steps: {}}} "
         "validate {{every_steps: {}}} workers {{compare_every_steps: {} min: {} stall_seconds: 12 "
-        "pipeline_stages: {} shard_optimizer: {} audit_every_steps: {}}} spikes {{action: '{}'}}",
+        "pipeline_stages: {} shard_optimizer: {} {} audit_every_steps: {}}} spikes {{action: "
+        "'{}' patience: 2}}",
         rolls[0], weather == Weather::kQuiet ? kQuietSteps : kSteps,
         rolls[1] == 0 ? "torch" : "adaptive", rolls[2] + 1, rolls[3], rolls[4], rolls[5],
         stages *
             (weather == Weather::kCorruption ? 3 : rolls[6] + (weather == Weather::kQuiet ? 2 : 1)),
-        stages, shards, rolls[8], rolls[7] == 0 ? "report" : "skip");
+        stages, shards, sets_copies ? "shard_copies: 2" : "", rolls[8],
+        std::array{"report", "skip", "rollback"}[rolls[7]]);
   }
   return jobs;
 }
@@ -62,8 +68,13 @@ class Simulation {
       *request.mutable_spec() = testing::SpecWith(job);
       fleet_ =
           std::max<size_t>(fleet_, request.spec().workers().min() + StagesOf(request.spec()) - 1);
+      // Enough for the default to keep two copies of each shard.
+      if (weather == Weather::kOneByOne ||
+          (request.spec().workers().shard_optimizer() && request.spec().seed() % 2 == 0))
+        fleet_ = std::max<size_t>(fleet_, 4 * StagesOf(request.spec()) + request.spec().seed() % 3);
       while (nodes_.size() < fleet_) Spawn();
       steps_ = request.spec().steps();
+      stages_ = StagesOf(request.spec());
       request.set_folder(jobs_.emplace_back(fmt::format("job-{}", jobs_.size() + 1)));
       daemon_.Handle([&](Cluster& cluster, Context& context) {
         HS_CHECK(cluster.Submit(context, request).ok());
@@ -125,6 +136,7 @@ class Simulation {
       return node.Miscalculate();
     }
     if (weather_ == Weather::kQuiet) return;
+    if (weather_ == Weather::kOneByOne) return HarmIfCovered(node);
     if (world_.Chance(weather_ == Weather::kCoordinatorDies ? 70 : 15) &&
         weather_ != Weather::kOneSurvives) {
       const bool with_machine = world_.Chance(50);
@@ -137,6 +149,28 @@ class Simulation {
     } else if (weather_ != Weather::kOneSurvives || &node != &nodes_.front()) {
       Harm(node);
     }
+  }
+
+  // Kills or freezes a worker, unless the job has yet to make up for the one before.
+  void HarmIfCovered(Node& node) {
+    if (victim_ != nullptr && (victim_->frozen() || (!victim_->alive() && IsMember(*victim_))))
+      return;
+    const v1::GenerationEvent* generation = nullptr;
+    for (const v1::Event* event : daemon_.store().History(jobs_.front())) {
+      if (event->has_generation()) generation = &event->generation();
+      if (event->has_lost_shard()) generation = nullptr;
+    }
+    if (generation == nullptr || generation->shard_copies() < 2) return;
+    victim_ = &node;
+    world_.Trace([&] { return "harm to " + node.name(); });
+    if (world_.Chance(25)) return node.Freeze(world_.UpTo(absl::Seconds(8)));
+    node.Kill();
+    world_.After(world_.UpTo(absl::Seconds(5)), [this] { Spawn(); });
+  }
+
+  bool IsMember(const Node& node) {
+    const v1::Job& job = **daemon_.cluster()->jobs().Get(jobs_.front());
+    return std::ranges::count(job.workers(), node.name()) > 0;
   }
 
   void Harm(Node& node) {
@@ -224,6 +258,9 @@ class Simulation {
     const Volume::Folder* model = world_.volume.Find(JobFolder{"/volume/" + job}.model());
     Referee::Require(model != nullptr && model->files.at("model").step == steps_,
                      "the model is not the last step's");
+    const Weights& last = model->files.at("model");
+    Referee::Require(last == world_.referee.course().at({job, steps_}).back(),
+                     "the model is from a course that was rolled back");
     const std::vector<const v1::Event*> history = daemon_.store().History(job);
     const int64_t redone = Referee::CheckHistory(history);
     Referee::Require(redone == 0 || weather_ >= Weather::kCorruption, "{} steps were lost", redone);
@@ -239,11 +276,28 @@ class Simulation {
       if (event->has_command()) ++(*counts_)[event->command().command()];
     }
     ReviewQuietFaults(history);
+    if (weather_ == Weather::kOneByOne) ReviewCopies(history);
+  }
+
+  void ReviewCopies(std::span<const v1::Event* const> history) const {
+    v1::GenerationEvent generation;
+    for (const v1::Event* event : history) {
+      if (event->has_generation()) generation = event->generation();
+      Referee::Require(!event->has_attempt() || generation.shard_copies() >= 2 ||
+                           generation.workers() < 4 * stages_,
+                       "the job trains while a shard has one copy among {} workers",
+                       generation.workers());
+    }
   }
 
   void ReviewQuietFaults(std::span<const v1::Event* const> history) {
     bool has_straggler = false;
     for (const v1::Event* event : history) {
+      if (event->lost_shard().copies_left() > 0) ++(*counts_)["lost copy"];
+      if (event->rollback().has_passed_over()) ++(*counts_)["spike rollback"];
+      if (event->has_frozen_worker()) ++(*counts_)["frozen"];
+      if (event->warning().message().find("no room for two") != std::string::npos)
+        ++(*counts_)["no room"];
       if (event->has_spike()) ++(*counts_)["spike"];
       if (event->has_miscalculation()) ++(*counts_)[event->miscalculation().action()];
       for (const std::string& name : event->miscalculation().workers())
@@ -265,6 +319,8 @@ class Simulation {
   std::vector<std::string> jobs_;
   std::map<std::string, int64_t>* counts_ = nullptr;
   int64_t steps_ = 0;
+  int stages_ = 1;
+  const Node* victim_ = nullptr;  // The latest.
   std::string miscalculator_;
   size_t fleet_ = 3;
   int corruptions_ = 0;
@@ -275,7 +331,7 @@ class Simulation {
 
 Summary Simulate(uint64_t seed, Bug bug, bool traces) {
   World world(seed, bug, traces);
-  const auto weather = static_cast<Weather>(std::min<int64_t>(6, 1 + world.Below(9)));
+  const auto weather = static_cast<Weather>(std::min<int64_t>(7, 1 + world.Below(10)));
   const std::vector<std::string> jobs = ChooseJobs(world, weather);
   world.Trace([&] {
     return fmt::format("weather {}: {}", static_cast<int>(weather), fmt::join(jobs, " and "));

@@ -31,6 +31,8 @@ enum class Bug : uint8_t {
   kSavesNoSpikeState,
   kHidesOwnNorms,
   kHidesTimings,
+  kMisnamesShard,
+  kClaimsNoRoom,
 };
 
 class World {
@@ -67,6 +69,7 @@ class World {
   // Set if one worker is to be slow. It is empty until the first to train as rank 0 takes that
   // part.
   std::optional<std::string> straggler;
+  int fewest_shards = 1;  // That a worker has room for.
   Volume volume;
   Referee referee;
 

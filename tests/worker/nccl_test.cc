@@ -52,7 +52,8 @@ TEST_F(Nccl, AStateTransferThatIsCutShortLeavesACurrentReplicaAsItWas) {
   form.set_volume(folder.path());
   form.set_size(1);
   const std::array gpus = {OpenGpu(0), OpenGpu(1)};
-  const std::unique_ptr<Replica> replica = Must(Replica::Create(*gpus[1], form));
+  int32_t fewest_shards = 0;
+  const std::unique_ptr<Replica> replica = Must(Replica::Create(*gpus[1], form, fewest_shards));
   const auto rendezvous =
       std::make_shared<Rendezvous>([](const std::string&, const std::string&) {});
   worker::v1::Report report;

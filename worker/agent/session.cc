@@ -31,6 +31,7 @@ std::vector<Effect> Session::OnDirective(const worker::v1::Directive& directive)
       promised_ = directive.progress_record();
       rank_ = plan.form().rank();
       size_ = plan.form().size();
+      shards_ = plan.form().shards();
       progress_record_ = plan.form().keep_replica() ? promised_ : std::nullopt;
     }
     effects.emplace_back(Run{plan});
@@ -76,6 +77,7 @@ std::optional<worker::v1::RejoinInfo> Session::rejoin_info() const {
   rejoin_info.set_holds_gradient(holds_gradient_);
   rejoin_info.set_rank(rank_);
   rejoin_info.set_size(size_);
+  *rejoin_info.mutable_shards() = shards_;
   return rejoin_info;
 }
 

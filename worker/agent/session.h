@@ -56,6 +56,7 @@ class Session {
   // Of the last FormTask.
   int32_t rank_ = 0;
   int32_t size_ = 0;
+  google::protobuf::RepeatedField<int32_t> shards_;
   std::optional<worker::v1::ProgressRecord>
       progress_record_;  // Set while the replica has its weights.
   std::optional<worker::v1::ProgressRecord>

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "common/spec/amendment.h"
 #include "common/spec/job_file.h"
@@ -44,17 +45,22 @@ class Planner {
   Planner(const Workload& workload, const Hardware& hardware)
       : workload_(workload), hardware_(hardware) {}
 
-  StatusOr<v1::MemoryPlan> Plan(v1::JobSpec spec, int workers) const {
+  // The default's second copies get only the room that is left, and so never slow a step.
+  StatusOr<v1::MemoryPlan> Plan(v1::JobSpec spec, int workers,
+                                std::optional<int> shards = std::nullopt) const {
     const int stages = StagesOf(spec);
-    workers = std::clamp(workers, spec.workers().min(), spec.workers().max()) / stages * stages;
-    workload_.FitSpec(workers, hardware_.appetite.tokens_per_pass, spec);
-    while (true) {
-      HS_ASSIGN_OR_RETURN(v1::MemoryPlan plan, Measure(spec, workers));
-      const bool halves = spec.batch().micro_size() > 1 && !SumsExactly(spec);
-      if (plan.fits() || (!halves && spec.model().has_recompute())) return plan;
-      halves ? spec.mutable_batch()->set_micro_size((spec.batch().micro_size() + 1) / 2)
-             : spec.mutable_model()->set_recompute(true);
+    const int dp_size = std::clamp(workers, spec.workers().min(), spec.workers().max()) / stages;
+    workload_.FitSpec(int64_t{dp_size} * stages, hardware_.appetite.tokens_per_pass, spec);
+    const int most =
+        std::min(dp_size, shards.value_or(ShardsFor(spec, dp_size, /*peak_dp_size=*/0, 1)));
+    HS_ASSIGN_OR_RETURN(v1::MemoryPlan plan, FitPass(spec, dp_size, most));
+    if (!plan.fits()) return plan;
+    HS_ASSIGN_OR_RETURN(const int fewest, FindFewestShards(spec, dp_size, most));
+    if (const int chosen = ShardsFor(spec, dp_size, dp_size, fewest); !shards && chosen != most) {
+      HS_ASSIGN_OR_RETURN(plan, Measure(spec, dp_size, chosen));
     }
+    plan.set_fewest_shards(fewest);
+    return plan;
   }
 
   // Of each list, the first that fits.
@@ -80,6 +86,7 @@ class Planner {
         lists[6].push_back(
             {{fmt::format("data.sequence_length={}", workload_.sequence_length / count)}});
     }
+    if (spec.workers().shard_copies() > 1) lists.push_back({{{"workers.shard_copies=1"}}});
     if (spec.model().has_pretrained()) lists.push_back({{{"model.lora.rank=8"}}});
     for (const std::vector<Remedy>& list : lists) {
       const auto found = std::ranges::find_if(
@@ -110,16 +117,43 @@ class Planner {
                                .fits();
   }
 
-  StatusOr<v1::MemoryPlan> Measure(const v1::JobSpec& spec, int workers) const {
+  // Makes the pass in `spec` smaller until it fits, or nothing is left to try.
+  StatusOr<v1::MemoryPlan> FitPass(v1::JobSpec& spec, int dp_size, int shards) const {
+    while (true) {
+      HS_ASSIGN_OR_RETURN(v1::MemoryPlan plan, Measure(spec, dp_size, shards));
+      const bool halves = spec.batch().micro_size() > 1 && !SumsExactly(spec);
+      if (plan.fits() || (!halves && spec.model().has_recompute())) return plan;
+      halves ? spec.mutable_batch()->set_micro_size((spec.batch().micro_size() + 1) / 2)
+             : spec.mutable_model()->set_recompute(true);
+    }
+  }
+
+  // By bisection, given that `most` shards fit.
+  StatusOr<int> FindFewestShards(const v1::JobSpec& spec, int dp_size, int most) const {
+    for (int least = 1; least < most;) {
+      const int middle = std::midpoint(least, most);
+      HS_ASSIGN_OR_RETURN(const v1::MemoryPlan plan, Measure(spec, dp_size, middle));
+      const bool has_room = std::ranges::all_of(plan.stages(), [&](const v1::StagePlan& stage) {
+        return stage.peak_bytes() <= hardware_.room_bytes;
+      });
+      has_room ? most = middle : least = middle + 1;
+    }
+    return most;
+  }
+
+  StatusOr<v1::MemoryPlan> Measure(const v1::JobSpec& spec, int dp_size, int shards) const {
+    const int workers = dp_size * StagesOf(spec);
     v1::MemoryPlan plan;
+    plan.set_shards(shards);
     plan.set_workers(workers);
     plan.set_usable_bytes(hardware_.usable_bytes);
     plan.set_micro_size(spec.batch().micro_size());
     plan.set_recompute(spec.model().recompute());
     plan.set_parameters(workload_.model->CountParameters());
     plan.set_fits(true);
-    for (int rank = 0; rank < workers; rank += workers / StagesOf(spec)) {
-      HS_ASSIGN_OR_RETURN(v1::StagePlan stage, DryRun(spec, ParallelRank::Of(spec, rank, workers)));
+    for (int rank = 0; rank < workers; rank += dp_size) {
+      HS_ASSIGN_OR_RETURN(v1::StagePlan stage,
+                          DryRun(spec, ParallelRank::Of(spec, rank, workers, shards)));
       if (stage.peak_bytes() > hardware_.usable_bytes) plan.set_fits(false);
       *plan.add_stages() = std::move(stage);
     }
@@ -143,8 +177,11 @@ class Planner {
                             int size) -> StatusOr<std::unique_ptr<Communicator>> {
       return std::make_unique<SoloCommunicator>(rank, size);
     };
-    HS_ASSIGN_OR_RETURN(const ProcessGroups groups,
-                        ProcessGroups::Connect(parallel, store->layout().sharing(), pretend));
+    std::vector<int> shards(parallel.dp_size);
+    for (int rank = 0; rank < parallel.dp_size; ++rank) shards[rank] = rank % parallel.shards;
+    HS_ASSIGN_OR_RETURN(
+        const ProcessGroups groups,
+        ProcessGroups::Connect(parallel, shards, store->layout().sharing(), pretend));
 
     // Samples of several lengths are taken to have the mean, and a pack to be two of the longest.
     const int64_t sides = model->objective == Objective::kTranslation ? 2 : 1;
@@ -189,18 +226,22 @@ Hardware Hardware::Cpu(int64_t memory_bytes) {
   return {Backend::kCpuAppetite, memory_bytes - std::min(kCpuReserveBytes, memory_bytes / 4)};
 }
 
-Hardware Hardware::Of(const Device& device) {
+Hardware Hardware::Of(const Device& device, int node_workers) {
   const int64_t gpu_bytes = device.traits().memory_bytes;
   Hardware hardware =
       gpu_bytes > 0 ? Gpu(gpu_bytes) : Cpu(AvailableMemoryBytes() + device.held_bytes());
   hardware.usable_bytes = std::min(hardware.usable_bytes, device.limit_bytes());
+  hardware.room_bytes = hardware.usable_bytes;
+  if (gpu_bytes == 0 && node_workers > 1)
+    hardware.room_bytes =
+        std::min(hardware.room_bytes, Cpu(AvailableMemoryBytes() / node_workers).usable_bytes);
   return hardware;
 }
 
 StatusOr<v1::MemoryPlan> PlanMemory(const v1::JobSpec& spec, const Workload& workload, int workers,
-                                    const Hardware& hardware) {
+                                    const Hardware& hardware, std::optional<int> shards) {
   const Planner planner(workload, hardware);
-  HS_ASSIGN_OR_RETURN(v1::MemoryPlan plan, planner.Plan(spec, workers));
+  HS_ASSIGN_OR_RETURN(v1::MemoryPlan plan, planner.Plan(spec, workers, shards));
   if (!plan.fits()) planner.FindRemedies(spec, plan);
   return plan;
 }

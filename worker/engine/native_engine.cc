@@ -125,6 +125,7 @@ void NativeEngine::RunNow(const Task& task) {
     std::_Exit(1);
   }
   if (!status.ok()) SetError(status, report);
+  if (plan.has_form()) report.set_fewest_shards(fewest_shards_);
   ReportSlowPaths(report);
   memory_.Set(static_cast<double>(device_.held_bytes()));
   reported_ = absl::Now();
@@ -170,7 +171,7 @@ Status NativeEngine::Form(const Task& task, worker::v1::Formed& result) {
   Log(Severity::kInfo, "forming generation {}, of {}", id.generation(),
       Count(form.size(), "worker"));
   if (!form.keep_replica()) {
-    HS_ASSIGN_OR_RETURN(replica_, Replica::Create(device_, form, loading_));
+    HS_ASSIGN_OR_RETURN(replica_, Replica::Create(device_, form, fewest_shards_, loading_));
     metrics_.emplace(registry_, id.job_id(), form.spec().name());
   }
   if (replica_ == nullptr)
@@ -180,6 +181,7 @@ Status NativeEngine::Form(const Task& task, worker::v1::Formed& result) {
 
 void NativeEngine::DropNow() {
   replica_.reset();
+  fewest_shards_ = 0;
   metrics_.reset();
   logged_slow_paths_.clear();
   device_.Reset();

@@ -69,6 +69,7 @@ class NativeEngine final : public Engine {
 
   Device& device_;
   std::unique_ptr<Replica> replica_;
+  int32_t fewest_shards_ = 0;  // As in Report.
   std::optional<JobMetrics> metrics_;
   absl::Duration settle_time_;  // Since the last report.
   absl::Time reported_;

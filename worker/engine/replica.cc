@@ -21,16 +21,23 @@ constexpr int kMaxWorkersOnAMachine = 8;
 }  // namespace
 
 StatusOr<std::unique_ptr<Replica>> Replica::Create(Device& device, const worker::v1::FormTask& form,
+                                                   int32_t& fewest_shards,
                                                    std::shared_ptr<LoadProgress> progress) {
   HS_ASSIGN_OR_RETURN(const v1::JobSpec spec, ResolveSpec(form.spec()));
   HS_ASSIGN_OR_RETURN(Workload workload, Workload::Open(spec, {.sandbox = Sandbox::Of(form),
                                                                .model_rules = form.model_rules(),
                                                                .progress = std::move(progress)}));
-  HS_ASSIGN_OR_RETURN(const v1::MemoryPlan plan,
-                      PlanMemory(spec, workload, form.size(), Hardware::Of(device)));
+  const ParallelRank parallel = ParallelRank::Of(form);
+  const bool shards_are_fixed = form.has_peer_rank() || spec.workers().has_shard_copies();
+  HS_ASSIGN_OR_RETURN(
+      const v1::MemoryPlan plan,
+      PlanMemory(spec, workload, form.size(), Hardware::Of(device, form.node_workers()),
+                 shards_are_fixed ? std::optional(parallel.shards) : std::nullopt));
   HS_RETURN_IF_ERROR(CheckFits(plan));
-  HS_RETURN_IF_ERROR(
-      workload.Allocate(device, spec, ParallelRank::Of(spec, form.rank(), form.size())));
+  fewest_shards = std::min(plan.fewest_shards(), parallel.dp_size);
+  if (fewest_shards > parallel.shards)
+    return absl::ResourceExhaustedError("it has no room for two copies of each shard");
+  HS_RETURN_IF_ERROR(workload.Allocate(device, spec, parallel));
   std::unique_ptr<Replica> replica(
       new Replica(device, std::move(workload), spec, Sandbox::Of(form)));
   replica->fitting_micro_size_ = plan.micro_size();
@@ -64,13 +71,15 @@ Status Replica::Join(const worker::v1::FormTask& form,
                    group.empty() ? rendezvous : std::make_shared<Rendezvous>(*rendezvous, group),
                    rank, size, host);
   };
-  HS_ASSIGN_OR_RETURN(
-      groups_, ProcessGroups::Connect(ParallelRank::Of(form.spec(), form.rank(), form.size()),
-                                      store.layout().sharing(), connect));
+  HS_ASSIGN_OR_RETURN(groups_, ProcessGroups::Connect(ParallelRank::Of(form),
+                                                      {form.shards().begin(), form.shards().end()},
+                                                      store.layout().sharing(), connect));
   GreetNeighbours();
   if (form.has_peer_rank()) TransferState(form);
   // A replica that is kept must not forget a weight that its last update held back.
   if (!form.keep_replica()) store.MastersChanged();
+  // A gather that the last generation cut short may have left garbage in the working copy.
+  if (store.parallel().shards > 1) store.ForgetWeights();
   return Describe(result);
 }
 
@@ -125,15 +134,16 @@ Status Replica::Describe(worker::v1::Formed& result) {
 void Replica::TransferState(const worker::v1::FormTask& form) {
   const bool spectator = form.keep_replica() && form.rank() != form.peer_rank();
   const Tensor& spare = workload_.store->gradients();
+  const int source = groups_->CopyRankOf(form.peer_rank() % groups_->parallel().dp_size);
   for (const Tensor& buffer : workload_.store->StateBuffers()) {
-    const int64_t pieces = buffer.bytes() / spare.bytes();
-    for (int64_t piece = 0; piece < pieces; ++piece) {
-      groups_->data_parallel().Broadcast(
-          spectator ? spare : buffer.Columns(Share(buffer.columns, pieces, piece)),
-          form.peer_rank() % groups_->parallel().dp_size);
+    const int64_t pieces = CeilDiv(buffer.bytes(), spare.bytes());
+    for (int64_t index = 0; index < pieces; ++index) {
+      Tensor piece = buffer.Columns(Share(buffer.columns, pieces, index));
+      if (spectator) piece.data = spare.data;
+      groups_->copies().Broadcast(piece, source);
     }
   }
-  groups_->data_parallel().Join();
+  groups_->copies().Join();
   // The gaps between parameters are summed with the rest, and must stay zero.
   if (spectator) device_.Zero(spare);
 }
@@ -161,7 +171,7 @@ Status Replica::ReportChecks(const worker::v1::Plan& plan, worker::v1::Report& r
   if (check.written) report.set_update_checksum(*check.written);
   report.set_state_damaged(check.damaged);
   // A replica that has copies is compared with them by its digest, which may show a cheaper cure.
-  if (saves && groups_ && groups_->parallel().dp_size == groups_->parallel().shards()) {
+  if (saves && groups_ && groups_->copies().size() == 1) {
     HS_ASSIGN_OR_RETURN(const bool drifted, store.HasFrozenDrift());
     report.set_state_damaged(check.damaged || drifted);
   }
@@ -298,8 +308,8 @@ Status Replica::Save(const worker::v1::Plan& plan, worker::v1::Saved& saved) {
   HS_RETURN_IF_ERROR(store.CheckFinite());
   if (plan.has_export_()) return Export(plan.export_(), saved);
   const ParallelRank& parallel = groups_->parallel();
-  CheckpointShare share(device_, store.StateTensors(), parallel.sharded ? 0 : parallel.dp_rank,
-                        parallel.dp_size / parallel.shards(), parallel.rank());
+  CheckpointShare share(device_, store.StateTensors(), groups_->copies().rank(),
+                        groups_->copies().size(), parallel.rank());
   // The other workers on this machine see the same free memory, and want it at the same moment.
   const int64_t wanted_bytes = share.bytes() * std::min(parallel.size(), kMaxWorkersOnAMachine);
   if (plan.snapshot().background() && wanted_bytes < AvailableMemoryBytes() / 2) {

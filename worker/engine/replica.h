@@ -11,9 +11,10 @@ namespace halfstep {
 // generations. For the device's thread.
 class Replica {
  public:
-  // Checks the model and the data, and allocates. The weights come with Join.
+  // Checks the model and the data, and allocates. The weights come with Join. Sets `fewest_shards`
+  // as in Report, even if that is why it fails.
   static StatusOr<std::unique_ptr<Replica>> Create(
-      Device& device, const worker::v1::FormTask& form,
+      Device& device, const worker::v1::FormTask& form, int32_t& fewest_shards,
       std::shared_ptr<LoadProgress> progress = std::make_shared<LoadProgress>());
 
   // Leaves the last generation, connects to the new one, and gets the state from where `form` says.

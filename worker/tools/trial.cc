@@ -13,6 +13,7 @@ StatusOr<Trial> Trial::Start(Device& device, v1::JobSpec spec, const Sandbox& sa
   // One device has it all.
   spec.mutable_workers()->clear_pipeline_stages();
   spec.mutable_workers()->clear_shard_optimizer();
+  spec.mutable_workers()->clear_shard_copies();
   HS_ASSIGN_OR_RETURN(Workload workload, Workload::Open(spec, {sandbox, checkpoint}));
   HS_RETURN_IF_ERROR(workload.Allocate(device, spec));
   HS_RETURN_IF_ERROR(workload.store->Initialize());

@@ -29,12 +29,23 @@ void GradientReducer::Complete(int64_t segment) {
 }
 
 void GradientReducer::SumOverDataParallel(Range range) {
-  const int shards = store_.parallel().shards();
+  const int shards = store_.parallel().shards;
   if (shards == 1) return groups_.data_parallel().AllReduce(BucketOf(range));
   for (int shard = 0; shard < shards; ++shard) {
     if (const Range part = Overlap(range, layout_.ShardRange(shard)); part.size() > 0)
-      groups_.data_parallel().Reduce(BucketOf(part), shard);
+      groups_.data_parallel().Reduce(BucketOf(part), groups_.FirstHolderOf(shard));
   }
+}
+
+// The runs that stages share come last, and all their workers sum those alike.
+void GradientReducer::PassSumToCopies() {
+  const auto shared = std::ranges::find_if(
+      layout_.runs, [](const ParameterLayout::Run& run) { return !run.stages.empty(); });
+  const Range sum =
+      Overlap(layout_.own, {0, shared == layout_.runs.end() ? done_ : shared->range.begin});
+  if (store_.parallel().shards == 1 || sum.size() == 0) return;
+  groups_.copies().Broadcast(BucketOf(sum), 0);
+  groups_.copies().Join();
 }
 
 void GradientReducer::PutOnWire(const Tensor& gradient, const Tensor& bucket) {
@@ -56,6 +67,7 @@ void GradientReducer::Finish() {
   if (!last_) BeginMicroBatch(/*last=*/true);
   Complete(0);
   groups_.data_parallel().Join();
+  PassSumToCopies();
   // Only now, since the stages that these wait for may still have been waiting for this one's
   // gradients. One sum over all their workers gives every copy the same bits.
   for (const ParameterLayout::Run& run : layout_.runs) {

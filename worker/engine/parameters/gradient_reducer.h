@@ -7,7 +7,8 @@ namespace halfstep {
 
 // Sums one attempt's gradient over a rank's micro-batches and then over the ranks, in buckets that
 // start while the last backward pass is still running. Where buckets end depends on the model
-// alone, so all ranks of a stage issue the same calls. A shard is summed only to its owner.
+// alone, so all ranks of a stage issue the same calls. A shard is summed only to its first holder,
+// which passes the sum to the copies.
 //
 // Float sums let each backward pass add to the gradient. For an exact sum each writes a fresh one,
 // which is added to integers.
@@ -54,6 +55,7 @@ class GradientReducer {
   }
   void PutOnWire(const Tensor& gradient, const Tensor& bucket);
   void SumOverDataParallel(Range range);
+  void PassSumToCopies();
 
   Device& device_;
   ParameterStore& store_;

@@ -127,8 +127,8 @@ StatusOr<ParameterLayout> ParameterLayout::Make(const Model& model,
   HS_ASSIGN_OR_RETURN(const GlobalPlacements global,
                       PlaceGlobally(model, optimizer, stages, layout.row_owners));
   Place(model, global, parallel.stage, layout);
-  CutShards(parallel.shards(), layout);
-  layout.own = layout.ShardRange(parallel.shard());
+  CutShards(parallel.shards, layout);
+  layout.own = layout.ShardRange(parallel.shard);
   CutChunks(global, layout);
   return layout;
 }

@@ -32,7 +32,7 @@ StatusOr<std::unique_ptr<ParameterStore>> ParameterStore::Create(Device& device,
 }
 
 void ParameterStore::Allocate(const Recipe& recipe, bool checks_updates) {
-  whole_masters_ = parallel_.shards() == 1 || recipe.stream == recipe.masters;
+  whole_masters_ = parallel_.shards == 1 || recipe.stream == recipe.masters;
   const int64_t own = layout_.own.size();
   std::vector<std::pair<Array*, Tensor>> buffers = {
       {&masters_, Tensor::Dense(nullptr, recipe.masters, 1, whole_masters_ ? layout_.size : own)},
@@ -135,18 +135,25 @@ void ParameterStore::MastersChanged() {
         .gradient = OwnPartOf(masters_), .chunks = chunks_, .out = weight_statistics_});
 }
 
-void ParameterStore::Gather(const Tensor& whole, Communicator& data_parallel) const {
-  for (int shard = 0; shard < parallel_.shards(); ++shard) {
+// A collective that is cut short leaves garbage. So a shard's later holders take their own masters
+// into the gradients' buffer, unless that is where the masters are for the moment.
+void ParameterStore::Gather(const Tensor& whole, const ProcessGroups& groups) const {
+  const bool spectator =
+      whole.data == masters_.data && masters_.data != gradients_.data && groups.copies().rank() > 0;
+  for (int shard = 0; shard < parallel_.shards; ++shard) {
+    const Tensor& to = spectator && shard == parallel_.shard ? gradients_ : whole;
     if (const Range range = layout_.ShardRange(shard); range.size() > 0)
-      data_parallel.Broadcast(whole.Columns(range), shard);
+      groups.data_parallel().Broadcast(to.Columns(range), groups.FirstHolderOf(shard));
   }
-  data_parallel.Join();
+  groups.data_parallel().Join();
+  if (const Tensor spare = gradients_.Columns(layout_.own); spectator && spare.columns > 0)
+    device_.backend().Zero(spare.data, spare.bytes());
 }
 
-Status ParameterStore::UseWeights(DType dtype, Communicator& data_parallel) {
+Status ParameterStore::UseWeights(DType dtype, const ProcessGroups& groups) {
   HS_RETURN_IF_ERROR(frozen_.Use(dtype, source_));
-  const bool gathers_masters = parallel_.shards() > 1 && whole_masters_;
-  if (gathers_masters) Gather(masters_, data_parallel);
+  const bool gathers_masters = parallel_.shards > 1 && whole_masters_;
+  if (gathers_masters) Gather(masters_, groups);
   const bool fresh = !weights_ || weights_.dtype != dtype;
   if (fresh) {
     weights_ = {};
@@ -161,7 +168,7 @@ Status ParameterStore::UseWeights(DType dtype, Communicator& data_parallel) {
   // With no memory for them, it still takes part.
   if (!whole_masters_)
     Gather(Tensor::Dense(weights_ ? weights_.data : gradients_.data, dtype, 1, layout_.size),
-           data_parallel);
+           groups);
   if (!whole_masters_ && !weights_) device_.backend().Zero(gradients_.data, gradients_.bytes());
   // Its own part may not have been written.
   if (!device_.status().ok()) weights_ = {};

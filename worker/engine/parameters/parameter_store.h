@@ -46,8 +46,8 @@ class ParameterStore {
                                                           WeightSource source,
                                                           const ParallelRank& parallel = {});
 
-  // Returns the rank that the store was made for. An unsharded store serves any dp_rank of its
-  // stage.
+  // Returns the rank that the store was made for. The store serves any dp_rank with that stage and
+  // shard.
   const ParallelRank& parallel() const { return parallel_; }
   const ParameterLayout& layout() const { return layout_; }
   const WeightSource& source() const { return source_; }
@@ -76,8 +76,8 @@ class ParameterStore {
   void ForgetWeights() { weights_ = {}; }
 
   // Gives each parameter current weights of type `dtype`. A sharded store gathers them over
-  // `data_parallel`, so every rank of that group must call. An update therefore needs no peer.
-  Status UseWeights(DType dtype, Communicator& data_parallel);
+  // its stage's workers in `groups`, so all of those must call. An update therefore needs no peer.
+  Status UseWeights(DType dtype, const ProcessGroups& groups);
 
   // Makes the next write to each gradient overwrite it.
   void BeginGradients();
@@ -143,7 +143,7 @@ class ParameterStore {
   }
   std::vector<NamedTensor> Named(const Tensor& own, const std::string& prefix) const;
   void MeasureOwn(const Tensor& own, double scale, const Tensor& out);
-  void Gather(const Tensor& whole, Communicator& data_parallel) const;
+  void Gather(const Tensor& whole, const ProcessGroups& groups) const;
 
   Device& device_;
   const v1::OptimizerSpec optimizer_;

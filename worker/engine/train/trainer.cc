@@ -60,7 +60,7 @@ StatusOr<const Recipe*> Trainer::UseRecipe(const std::string& name, const Proces
   const Recipe* recipe = FindRecipe(name);
   if (recipe == nullptr || recipe->masters != store_.gradients().dtype)
     return Error(StatusCode::kUnimplemented, "this replica cannot run the recipe {}", name);
-  HS_RETURN_IF_ERROR(store_.UseWeights(recipe->activations, groups.data_parallel()));
+  HS_RETURN_IF_ERROR(store_.UseWeights(recipe->activations, groups));
   return recipe;
 }
 
@@ -70,7 +70,7 @@ StatusOr<Work> Trainer::Prepare(const worker::v1::TrainTask& task, const Dataset
   // With no copy and no checksums, nothing would find it.
   if ((groups.parallel().dp_size > 1 || checks_updates_) && HasDrill(task, "corrupt_replica", rank))
     store_.Corrupt();
-  if (groups.parallel().shards() > 1) clock_.Enter(PhaseClock::kReduce);
+  if (groups.parallel().shards > 1) clock_.Enter(PhaseClock::kReduce);
   HS_ASSIGN_OR_RETURN(const Recipe* recipe, UseRecipe(task.recipe(), groups));
   const Slices slices{task.samples(), task.micro_size()};
   Work work{task,   data,
@@ -155,7 +155,7 @@ Trainer::Overview Trainer::TakeOverview(const ProcessGroups& groups, const Tenso
   const Tensor table = overview_ ? overview_ : own;
   // Through the back end, which a device that has run out of memory no longer calls.
   if (overview_) device_.backend().Zero(table.data, table.bytes());
-  if (!overview_ || groups.parallel().sharded || groups.parallel().dp_rank == 0) {
+  if (!overview_ || groups.copies().rank() == 0) {
     store_.Measure(store_.gradients(), 1 / gradient_scale_, table.Rows({0, rows}));
     store_.MeasureWeights(table.Rows({rows, 2 * rows}));
   }

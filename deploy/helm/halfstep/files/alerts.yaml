@@ -100,6 +100,25 @@ groups:
           explain: "halfstep explain {{ $labels.job_id }}"
           runbook: docs/monitoring.md#halfstepstraggler
 
+      - alert: HalfstepWorkerFrozen
+        expr: increase(halfstep_frozen_workers_total[30m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A worker of {{ $labels.job_id }} ({{ $labels.job_name }}) froze or was cut off"
+          explain: "halfstep explain {{ $labels.job_id }}"
+          runbook: docs/monitoring.md#halfstepworkerfrozen
+
+      - alert: HalfstepShardAtRisk
+        expr: |
+          increase(halfstep_lost_shards_total[30m]) > 0
+          or (halfstep_shard_copies == 1 and max_over_time(halfstep_shard_copies[6h]) > 1)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job_id }} ({{ $labels.job_name }}) has lost a shard, or is down to one copy of it"
+          explain: "halfstep explain {{ $labels.job_id }}"
+          runbook: docs/monitoring.md#halfstepshardatrisk
+
       - alert: HalfstepJobFailed
         expr: halfstep_job_state{state="failed"}
         labels: {severity: warning}
