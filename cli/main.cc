@@ -1,6 +1,9 @@
 #include <CLI/CLI.hpp>
+#include <absl/strings/numbers.h>
 
 #include <cstdio>
+#include <cstdlib>
+#include <span>
 
 #include "cli/commands/commands.h"
 #include "cli/commands/registry.h"
@@ -13,11 +16,15 @@ namespace {
 void AddCommands(CommandRegistry& registry) {
   AddRunCommand(registry);
   AddSubmitCommand(registry);
+  AddJoinCommand(registry);
+  AddManifestCommand(registry);
   AddListCommand(registry);
   AddStatusCommand(registry);
   AddWatchCommand(registry);
   AddHistoryCommand(registry);
+  AddLogsCommand(registry);
   AddExplainCommand(registry);
+  AddViewCommand(registry);
   AddSetCommand(registry);
   AddCheckpointCommand(registry);
   AddExportCommand(registry);
@@ -38,6 +45,29 @@ void AddCommands(CommandRegistry& registry) {
   AddDoctorCommand(registry);
 }
 
+// Refuses the first word that is neither a global flag nor its value, unless that names a command.
+Status CheckCommandIsKnown(CLI::App& app, std::span<char*> words) {
+  for (size_t i = 0; i < words.size(); ++i) {
+    const std::string word = words[i];
+    if (word.starts_with('-')) {
+      const CLI::Option* flag = app.get_option_no_throw(word);
+      i += flag != nullptr && flag->get_items_expected() > 0 ? 1 : 0;
+    } else if (app.get_subcommands([&](CLI::App* one) { return one->check_name(word); }).empty()) {
+      return Invalid("unknown command \"{}\"; `halfstep --help` lists the commands", word);
+    } else {
+      break;
+    }
+  }
+  return OkStatus();
+}
+
+// A scheduler may need to tell a worker that was stopped from one whose job is done.
+int DrainStatus() {
+  const char* variable = std::getenv("HALFSTEP_DRAIN_STATUS");
+  int status = 0;
+  return variable != nullptr && absl::SimpleAtoi(variable, &status) ? status : 0;
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("Trains language models in mixed precision.", "halfstep");
   app.footer(
@@ -47,6 +77,8 @@ int Main(int argc, char** argv) {
   CommandRegistry registry(app);
   registry.AddGlobalFlags(app);
   AddCommands(registry);
+  if (const Status known = CheckCommandIsKnown(app, std::span(argv, argc).subspan(1)); !known.ok())
+    return Conclude(app.get_name(), known);
   if (const std::optional<int> exit_status = ParseCommandLine(app, argc, argv)) return *exit_status;
   if (app.get_subcommands().empty()) {
     std::fputs(app.help().c_str(), stderr);
@@ -58,6 +90,7 @@ int Main(int argc, char** argv) {
   if (std::ferror(stdout) != 0 && name != "run")
     status.Update(absl::UnavailableError("cannot write to standard output"));
   const int exit_status = Conclude(app.get_name(), status);
+  if (absl::IsCancelled(status) && name == "join") return DrainStatus();
   return absl::IsCancelled(status) && name == "run" ? 130 : exit_status;
 }
 

@@ -9,3 +9,4 @@ halfstep_library(halfstep_common
 add_subdirectory(spec)
 add_subdirectory(storage)
 add_subdirectory(process)
+add_subdirectory(report)

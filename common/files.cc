@@ -179,6 +179,19 @@ Status SyncFolder(const Path& path) {
   return folder.Sync();
 }
 
+Status SyncTree(const Path& path) {
+  HS_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(path));
+  for (const std::string& name : names) {
+    if (std::error_code error; std::filesystem::is_directory(path / name, error)) {
+      HS_RETURN_IF_ERROR(SyncTree(path / name));
+      continue;
+    }
+    HS_ASSIGN_OR_RETURN(File file, File::OpenToRead(path / name));
+    HS_RETURN_IF_ERROR(file.Sync());
+  }
+  return SyncFolder(path);
+}
+
 Status RemoveTree(const Path& path) {
   std::error_code error;
   std::filesystem::remove_all(path, error);

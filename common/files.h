@@ -84,6 +84,8 @@ Status MakeFolders(const Path& path);
 StatusOr<int64_t> FreeBytes(const Path& path);
 // Waits until the entries of the folder `path` are on the disk.
 Status SyncFolder(const Path& path);
+// Waits until the folder `path` and all that is under it are on the disk.
+Status SyncTree(const Path& path);
 // Deletes `path` and all that is under it. Succeeds if nothing is there.
 Status RemoveTree(const Path& path);
 // Returns the sorted names in the folder `path`, or none if the folder does not exist.

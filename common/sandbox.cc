@@ -1,6 +1,7 @@
 #include "common/sandbox.h"
 
 #include <absl/cleanup/cleanup.h>
+#include <absl/strings/ascii.h>
 #include <fmt/format.h>
 #include <glob.h>
 
@@ -28,6 +29,20 @@ Path EscapeExisting(const Path& pattern) {
 
 }  // namespace
 
+Status CheckOwnerName(const std::string& name) {
+  constexpr size_t kMaxBytes = 64;
+  const auto is_allowed = [](char letter) {
+    return absl::ascii_isalnum(letter) || letter == '.' || letter == '_' || letter == '-';
+  };
+  if (!name.empty() && name.size() <= kMaxBytes && absl::ascii_isalnum(name.front()) &&
+      std::ranges::all_of(name, is_allowed) && name != "submitter")
+    return OkStatus();
+  return Invalid(
+      "an owner's name has up to {} letters, digits, dots, hyphens and underscores, starts with a "
+      "letter or a digit, and is not \"submitter\"",
+      kMaxBytes);
+}
+
 bool HasHiddenName(const Path& path) {
   return std::ranges::any_of(
       path, [](const Path& name) { return name != "." && name.string().starts_with('.'); });
@@ -52,6 +67,13 @@ StatusOr<Path> FollowLinks(const Path& path) {
   return real;
 }
 
+bool Sandbox::IsAnothers(const Path& real) const {
+  if (owner.empty() || IsWithin(real, home())) return false;
+  const Path users = volume / kUsersFolder;
+  return (IsWithin(real, users) && !IsWithin(users, real)) ||
+         IsWithin(real, volume / kTokenCacheFolder);
+}
+
 StatusOr<Path> Sandbox::Locate(const Path& path) const {
   if (path.string().find('\0') != std::string::npos) return Invalid("a path has a zero byte in it");
   if (!confines()) return volume / path;
@@ -69,6 +91,9 @@ StatusOr<Path> Sandbox::LocateInput(const Path& path) const {
   HS_ASSIGN_OR_RETURN(const Path real, FollowLinks(located));
   if (!state_folder.empty() && IsWithin(real, state_folder))
     return Invalid("{} is the coordinator's own", path.string());
+  if (IsAnothers(real) || (!owner.empty() && IsWithin(volume / kUsersFolder, real)))
+    return Invalid("{} has other owners' files, which {}'s jobs may not read", path.string(),
+                   owner);
   // The way up from another root starts with "..", which counts as hidden.
   const auto shows = [&](const Path& root) {
     return !HasHiddenName(real.lexically_relative(root));

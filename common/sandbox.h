@@ -7,6 +7,10 @@
 
 namespace halfstep {
 
+// The folders of the volume that hold a folder for each owner, and the tokenised data of all jobs.
+inline constexpr const char* kUsersFolder = "users";
+inline constexpr const char* kTokenCacheFolder = "token-cache";
+
 // Says where a job's paths start, and where they may lead. Links are followed as they are at each
 // call, so the sandbox holds against whoever has only the API, which cannot make a link. Refusals
 // are kInvalidArgument.
@@ -16,11 +20,18 @@ struct Sandbox {
   std::vector<Path> roots;
   // The coordinator's state, which is closed to jobs even if a root holds it.
   Path state_folder;
+  // If it is set, the other owners' parts of the volume are closed.
+  std::string owner;
+  // The rclone paths under which jobs may read, through copies that the coordinator makes.
+  std::vector<std::string> remotes;
 
   // Returns the sandbox that `task`, a FormTask or a ProbeTask, describes.
   template <typename Task>
   static Sandbox Of(const Task& task) {
-    return {task.volume(), {task.roots().begin(), task.roots().end()}, task.state_folder()};
+    return {task.volume(),
+            {task.roots().begin(), task.roots().end()},
+            task.state_folder(),
+            task.owner()};
   }
   // Writes the sandbox into `task`, a FormTask or a ProbeTask.
   template <typename Task>
@@ -28,10 +39,23 @@ struct Sandbox {
     task.set_volume(volume);
     for (const Path& root : roots) task.add_roots(root);
     task.set_state_folder(state_folder);
+    task.set_owner(owner);
   }
 
   // Returns whether paths must stay under `roots`.
   bool confines() const { return !roots.empty(); }
+
+  // Returns this sandbox as it is for the jobs of `name`.
+  Sandbox For(const std::string& name) const {
+    Sandbox own = *this;
+    own.owner = name;
+    return own;
+  }
+  // Returns the only folder in which `owner` may write, which is the volume if there is no owner.
+  Path home() const { return owner.empty() ? volume : volume / kUsersFolder / owner; }
+  // Returns whether the path `real`, which is free of links, holds what is another owner's. The
+  // token cache does, since it has the text of everyone's data.
+  bool IsAnothers(const Path& real) const;
 
   // Resolves `path` against the volume, and refuses a result outside the sandbox. The path need not
   // exist.
@@ -46,6 +70,8 @@ struct Sandbox {
   StatusOr<std::vector<Path>> Expand(const std::string& pattern) const;
 };
 
+// Refuses a `name` that an owner cannot have.
+Status CheckOwnerName(const std::string& name);
 // Returns whether any name in `path` is hidden, that is, starts with a dot.
 bool HasHiddenName(const Path& path);
 // Returns whether `path` is `folder` or lies under it, judging by their names alone.

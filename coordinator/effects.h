@@ -11,7 +11,9 @@
 #include <variant>
 #include <vector>
 
+#include "common/spec/remotes.h"
 #include "common/storage/folder.h"
+#include "coordinator/caller.h"
 #include "halfstep/store/v1/job_record.pb.h"
 #include "halfstep/worker/v1/messages.pb.h"
 
@@ -67,6 +69,10 @@ struct OpenFolder {
   bool tentative = false;  // The later checkpoints are only left out.
   // The pretrained model, if the job freezes some of it. Its export must not replace that.
   std::optional<Path> frozen_base;
+  bool is_opening = false;  // The job has not loaded since it was submitted or resumed.
+  // If the folder has no checkpoint, the archive may have ones that the job must go on from.
+  bool may_be_archived = false;
+  std::vector<RemoteInput> remote_inputs;  // To be copied first, unless they are there.
 };
 
 // The checkpoints in a job's folder by step, each with its manifest or why that cannot be read.
@@ -124,6 +130,7 @@ struct SavedState {
 
 struct Context {
   absl::Time now;
+  Caller caller;  // Of a command.
   std::vector<Effect> effects;
 };
 

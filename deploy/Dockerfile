@@ -20,10 +20,10 @@ RUN scripts/package --deb -DHALFSTEP_WITH_CUDA=${WITH_CUDA} -DHALFSTEP_REQUIRE_N
 
 FROM ${BASE} AS native
 COPY --from=build /source/build/*.deb /tmp/
-# NCCL loads the verbs libraries if the pod has an RDMA device.
+# NCCL loads the verbs libraries if the pod has an RDMA device. rclone reaches object stores.
 RUN apt-get update -qq \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-      /tmp/halfstep_*.deb libibverbs1 ibverbs-providers librdmacm1 \
+      /tmp/halfstep_*.deb rclone ca-certificates libibverbs1 ibverbs-providers librdmacm1 \
  && rm -rf /tmp/*.deb /var/lib/apt/lists/* /var/cache/apt/archives/*.deb \
  && useradd --uid 10001 --user-group --home-dir /data --no-create-home halfstep \
  && install -d -o 10001 -g 10001 /data /var/lib/halfstep

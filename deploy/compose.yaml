@@ -13,8 +13,8 @@ services:
     build: {context: .., dockerfile: deploy/Dockerfile}
     command:
       [halfstep-coordinator, "--listen=0.0.0.0:7420", "--metrics=0.0.0.0:7421", --insecure,
-       --state-dir=/var/lib/halfstep, --volume=/data, --data-root=/data]
-    ports: ["127.0.0.1:7420:7420"]
+       "--web=0.0.0.0:7422", --state-dir=/var/lib/halfstep, --volume=/data, --data-root=/data]
+    ports: ["127.0.0.1:7420:7420", "127.0.0.1:7422:7422"]
     volumes: ["data:/data", "state:/var/lib/halfstep"]
 
   workers:

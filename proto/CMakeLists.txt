@@ -20,7 +20,7 @@ function(halfstep_generate root name)
 endfunction()
 
 foreach(name v1/history v1/job v1/job_service v1/job_spec v1/probe v1/volume_service v1/worker_service
-             store/v1/checkpoint store/v1/job_record worker/v1/messages)
+             store/v1/archive store/v1/checkpoint store/v1/job_record worker/v1/messages)
   halfstep_generate(${CMAKE_CURRENT_SOURCE_DIR} halfstep/${name})
 endforeach()
 

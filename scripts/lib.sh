@@ -12,12 +12,13 @@ BUILD_PACKAGES=(
   prometheus-cpp-dev libcivetweb-dev libcurl4-openssl-dev zlib1g-dev
   libgloo-dev libhwy-dev libsqlite3-dev libssl-dev libxxhash-dev libpcre2-dev libutf8proc-dev
   libyaml-cpp-dev nlohmann-json3-dev libcli11-dev libfmt-dev
+  libmicrohttpd-dev libsimdjson-dev libjs-dygraphs
 )
 
 # shellcheck disable=SC2034
 TEST_PACKAGES=(
   libgtest-dev libgmock-dev libbenchmark-dev python3-pytest git openssl
-  bubblewrap fortunes fortunes-min
+  bubblewrap fortunes fortunes-min rclone
 )
 
 # shellcheck disable=SC2034

@@ -23,9 +23,9 @@ function(halfstep_test name)
 endfunction()
 
 halfstep_test(common_test
-  SOURCES common/files_test.cc common/job_file_test.cc common/job_test.cc common/numbers_test.cc
-          common/supervisor_test.cc common/text_test.cc
-  LIBRARIES halfstep_common_process)
+  SOURCES common/files_test.cc common/history_reader_test.cc common/job_file_test.cc
+          common/job_test.cc common/numbers_test.cc common/supervisor_test.cc common/text_test.cc
+  LIBRARIES halfstep_common_process halfstep_common_report)
 
 halfstep_library(halfstep_kernel_cases
   SOURCES kernels/cases.cc kernels/checks.cc kernels/optimizer_checks.cc kernels/oracle.cc
@@ -58,10 +58,6 @@ halfstep_test(worker_test
 halfstep_test(text_test
   SOURCES worker/data_test.cc worker/reading_test.cc worker/text_test.cc
   LIBRARIES halfstep_worker_generate ZLIB::ZLIB)
-
-halfstep_test(cli_test
-  SOURCES cli/history_reader_test.cc
-  LIBRARIES halfstep_cli)
 
 halfstep_library(halfstep_fuzz_targets
   SOURCES fuzz/targets.cc fuzz/worker_messages.cc

@@ -39,6 +39,7 @@ struct Options {
   std::string advertised_host;
   std::string ready_file;
   std::string node;
+  std::string job_folder;
   Credentials credentials = CredentialsFromEnvironment();
   int processes = 0;
   std::string engine = kNativeEngine;
@@ -69,6 +70,7 @@ worker::v1::Hello Introduce(const Options& options, const OpenedDevice& opened) 
   worker.set_name(NameOf(options));
   worker.set_node(NodeOf(options));
   worker.set_engine(kNativeEngine);
+  if (!options.job_folder.empty()) worker.set_job_folder(options.job_folder);
   worker.set_device_kind(opened.device->traits().kind);
   worker.set_device(opened.device->traits().description);
   worker.set_device_reason(Printable(opened.reason));
@@ -174,6 +176,7 @@ Status BecomeTransformersWorker(const Options& options) {
   command.arguments.push_back(Dump({{"coordinator", options.coordinator},
                                     {"name", NameOf(options)},
                                     {"node", NodeOf(options)},
+                                    {"job_folder", options.job_folder},
                                     {"version", Version()},
                                     {"device", options.device.name},
                                     {"threads", options.device.threads},
@@ -219,6 +222,12 @@ Status Serve(const Options& options) {
   NativeEngine engine(*opened.device, hello.worker().name(), metrics->registry(), &RunAnyProbe);
   Agent agent(engine, options.advertised_host,
               [&](const worker::v1::ConnectRequest& message) { client.Send(message); });
+  SetLogTap([&](Severity severity, std::string_view line) {
+    worker::v1::ConnectRequest message;
+    message.mutable_log()->set_is_warning(severity != Severity::kInfo);
+    message.mutable_log()->set_message(Abridge(Printable(line), kMaxLogEntryBytes));
+    client.Send(message);
+  });
   std::thread([&] { KeepWatch(agent, client, absl::Seconds(options.drain_seconds)); }).detach();
   KeepConnected(hello, agent, engine, client);
 }
@@ -277,6 +286,9 @@ int main(int argc, char** argv) {
   app.add_option("--ready-file", options.ready_file, "Write the bound address here, as JSON")
       ->type_name("FILE");
   app.add_option("--node", options.node, "The machine that it is on; default the host's name");
+  app.add_option("--job-folder", options.job_folder,
+                 "Serve only the job that has this folder, as for `halfstep join`")
+      ->type_name("DIR");
   app.add_option("--processes", options.processes,
                  "Keep this many workers running, each with the next GPU, name and metrics port")
       ->check(CLI::Range(0, 64))

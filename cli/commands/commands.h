@@ -19,6 +19,14 @@ void AddWatchCommand(CommandRegistry& registry);
 void AddHistoryCommand(CommandRegistry& registry);
 // Adds `halfstep explain` to `registry`.
 void AddExplainCommand(CommandRegistry& registry);
+// Adds `halfstep logs` to `registry`.
+void AddLogsCommand(CommandRegistry& registry);
+// Adds `halfstep view` to `registry`.
+void AddViewCommand(CommandRegistry& registry);
+// Adds `halfstep join` to `registry`.
+void AddJoinCommand(CommandRegistry& registry);
+// Adds `halfstep manifest` to `registry`.
+void AddManifestCommand(CommandRegistry& registry);
 // Adds `halfstep set` to `registry`.
 void AddSetCommand(CommandRegistry& registry);
 // Adds `halfstep checkpoint` to `registry`.

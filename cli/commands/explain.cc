@@ -2,9 +2,9 @@
 
 #include "cli/commands/commands.h"
 #include "cli/commands/flags.h"
-#include "cli/local/history_reader.h"
 #include "cli/render/display.h"
-#include "cli/render/run_report.h"
+#include "common/report/history_reader.h"
+#include "common/report/run_report.h"
 #include "common/storage/folder.h"
 
 namespace halfstep::cli {

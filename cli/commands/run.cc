@@ -35,6 +35,25 @@ void AddRunCommand(CommandRegistry& registry) {
   AddFromStep(command, options.from_step);
   command.add_option("--device", options.worker.device, "auto, cpu, cuda or cuda:N")
       ->capture_default_str();
+  CLI::Option* archive =
+      command
+          .add_option("--archive", options.archive,
+                      "Keep a copy of each checkpoint and the model in this folder or rclone "
+                      "remote, and resume from there if DIR has none")
+          ->type_name("REMOTE")
+          ->check([](const std::string& place) { return place.empty() ? "it is empty" : ""; });
+  command
+      .add_option("--archive-timeout", options.archive_seconds,
+                  "How long to wait for the last copy")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(0.0, 86400.0))
+      ->capture_default_str()
+      ->needs(archive);
+  command
+      .add_option("--data-remote", options.data_remotes,
+                  "The job may read under this rclone path, as in s3:corpora; may be repeated")
+      ->type_name("REMOTE")
+      ->allow_extra_args(false);
   AddTrustFlag(command, options.worker);
   registry.AddJsonFlag(command, "Print each event as a line of JSON");
 }

@@ -17,6 +17,7 @@ struct SubmitOptions {
   std::string job;  // The job file.
   std::vector<std::string> overrides;
   std::string idempotency_key;
+  std::string folder;
   bool watch = false;
 
   bool dry_run = false;
@@ -80,6 +81,7 @@ Status RunSubmit(const GlobalOptions& global, const SubmitOptions& options) {
   v1::SubmitJobRequest request;
   *request.mutable_spec() = file.spec;
   request.set_idempotency_key(options.idempotency_key);
+  request.set_folder(options.folder);
   HS_ASSIGN_OR_RETURN(v1::Job job, connection.Submit(request));
   return AnnounceJob(connection, std::move(job), {.json = global.json, .watch = options.watch});
 }
@@ -116,6 +118,10 @@ void AddSubmitCommand(CommandRegistry& registry) {
   AddJobFile(command, options.job, options.overrides);
   command.add_option("--idempotency-key", options.idempotency_key,
                      "A repeat with this key returns the same job");
+  command
+      .add_option("--folder", options.folder,
+                  "Its folder on the volume; it goes on from an archive of that folder")
+      ->type_name("DIR");
   command.add_flag("--watch", options.watch, "Then follow it to its end");
   AddDryRun(command, options);
 }

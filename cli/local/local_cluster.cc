@@ -24,6 +24,12 @@ Status StartFailure(const std::string& name, int wait_status, const Path& log) {
                "{} could not start: {}", name, LastLineOf(log));
 }
 
+// Returns the HOST:PORT of `url`.
+std::string AuthorityOf(const std::string& url) {
+  const size_t begin = url.find("//") + 2;
+  return url.substr(begin, url.find('/', begin) - begin);
+}
+
 Status CheckRunFolderIsFree(const Path& folder) {
   std::error_code error;
   if (LocalCluster::IsRunFolder(folder)) return OkStatus();
@@ -47,7 +53,8 @@ std::string LastLineOf(const Path& log) {
   return last;
 }
 
-StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Path& folder) {
+StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(
+    const Path& folder, std::vector<std::string> coordinator_flags) {
   HS_RETURN_IF_ERROR(CheckRunFolderIsFree(folder));
   for (const char* part : {"state", "logs"}) {
     if (const Status made = MakeFolders(folder / part); !made.ok())
@@ -60,10 +67,10 @@ StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(const Path& folder) 
   HS_ASSIGN_OR_RETURN(const Path root, RealPath(folder));
 
   std::unique_ptr<LocalCluster> cluster(new LocalCluster(root, *std::move(lock)));
+  coordinator_flags.insert(coordinator_flags.end(), {"--state-dir", root / "state", "--volume",
+                                                     root, "--drain-timeout", "0"});
   HS_RETURN_IF_ERROR(
-      cluster->Add({"coordinator",
-                    "halfstep-coordinator",
-                    {"--state-dir", root / "state", "--volume", root, "--drain-timeout", "0"}}));
+      cluster->Add({"coordinator", "halfstep-coordinator", std::move(coordinator_flags)}));
   return cluster;
 }
 
@@ -132,7 +139,10 @@ StatusOr<Process> LocalCluster::Launch(size_t index, bool is_retry) {
   std::vector<std::string> flags = daemon.flags;
   flags.insert(flags.end(), {"--ready-file", ready_file, "--metrics",
                              daemon.metrics.empty() ? "127.0.0.1:0" : daemon.metrics});
-  if (index == kCoordinator) flags.insert(flags.end(), {"--listen", address_.ToString()});
+  if (index == kCoordinator) {
+    flags.insert(flags.end(), {"--listen", address_.ToString()});
+    if (!daemon.metrics.empty()) flags.insert(flags.end(), {"--web", AuthorityOf(page_)});
+  }
   HS_ASSIGN_OR_RETURN(Process process, Process::Start(program, flags, log));
 
   const absl::Time deadline = absl::Now() + kStartTimeout;
@@ -150,6 +160,7 @@ StatusOr<Process> LocalCluster::Launch(size_t index, bool is_retry) {
   daemon.metrics = addresses["metrics"];
   if (index == kCoordinator) {
     HS_ASSIGN_OR_RETURN(address_, Address::Parse(addresses["address"].get<std::string>()));
+    page_ = addresses["web"];
   }
   return process;
 }
@@ -179,7 +190,8 @@ Status LocalCluster::WriteRunFile() const {
               {"coordinator",
                {{"pid", supervisor_.pid(kCoordinator)},
                 {"address", address_.ToString()},
-                {"metrics", daemons_[kCoordinator].metrics}}},
+                {"metrics", daemons_[kCoordinator].metrics},
+                {"web", page_}}},
               {"workers", Json::array()}};
   for (size_t i = kCoordinator + 1; i < daemons_.size(); ++i)
     run["workers"].push_back({{"pid", supervisor_.pid(i)}, {"metrics", daemons_[i].metrics}});

@@ -18,7 +18,8 @@ class LocalCluster {
  public:
   // Locks `folder` against another run, and starts the coordinator with `folder` as its volume.
   // Refuses a new folder in which someone's files have the names that a run uses.
-  static StatusOr<std::unique_ptr<LocalCluster>> Start(const Path& folder);
+  static StatusOr<std::unique_ptr<LocalCluster>> Start(
+      const Path& folder, std::vector<std::string> coordinator_flags = {});
 
   // Returns whether a run has used `folder`.
   static bool IsRunFolder(const Path& folder);
@@ -27,6 +28,9 @@ class LocalCluster {
 
   // Returns the coordinator's address, which stays the same across restarts.
   const Address& address() const { return address_; }
+
+  // Returns the URL of the coordinator's page.
+  const std::string& page() const { return page_; }
 
   // Returns the run folder, as an absolute path.
   const Path& folder() const { return folder_; }
@@ -81,6 +85,7 @@ class LocalCluster {
   const Path folder_;
   const File lock_;
   Address address_{"127.0.0.1", 0};
+  std::string page_;
   std::vector<Daemon> daemons_;
   std::vector<ListedWorker> script_workers_;
   Supervisor supervisor_;

@@ -41,6 +41,13 @@ StatusOr<v1::JobSpec> CheckSpec(const RunOptions& options, JobFile file) {
   return file.spec;
 }
 
+std::vector<std::string> CoordinatorFlags(const RunOptions& options) {
+  std::vector<std::string> flags;
+  if (!options.archive.empty()) flags.push_back("--archive=" + options.archive);
+  for (const std::string& remote : options.data_remotes) flags.push_back("--data-remote=" + remote);
+  return flags;
+}
+
 class Runner {
  public:
   Runner(const RunOptions& options, bool json, LocalCluster& cluster)
@@ -110,10 +117,13 @@ class Runner {
   // Submits `spec` or resumes the `earlier` job with it, and leaves the job's last state in `job`.
   Status Train(const std::optional<v1::Job>& earlier, const v1::JobSpec& spec, v1::Job& job) {
     HS_RETURN_IF_ERROR(AwaitWorkers());
+    Say("the page is at " + cluster_.page());
     HS_ASSIGN_OR_RETURN(job, earlier ? Resume(*earlier, spec) : Submit(spec));
     HS_ASSIGN_OR_RETURN(job, Follow(job, earlier ? earlier->history_size() : 0));
     follower_.ClearBar();
     if (!stop_announced_ && stop_.made()) Say("stopping after a checkpoint");
+    const Status archived = AwaitArchive(job);
+    if (job.state() != v1::JOB_STATE_SUCCEEDED && !archived.ok()) Say(Message(archived));
     if (stop_.made() && job.state() == v1::JOB_STATE_CANCELLED) {
       HS_RETURN_IF_ERROR(daemon_failure_);
       return Error(StatusCode::kCancelled, "stopped; the same command {}",
@@ -127,6 +137,30 @@ class Runner {
                     job.adapter_files().empty()
                         ? ""
                         : ", and its PEFT adapter in " + folder.adapter().string()));
+    return archived;
+  }
+
+  // Waits until the archive has all that `job`, which has ended, has left in its folder.
+  Status AwaitArchive(v1::Job job) {
+    if (!job.has_archive()) return OkStatus();
+    if (job.archive().pending()) Say("copying to the archive");
+    bool has_said_why = false;
+    const bool was_stopped = stop_.made();
+    const absl::Time deadline = absl::Now() + absl::Seconds(options_.archive_seconds);
+    while (job.archive().pending() && absl::Now() < deadline && !stop_.demands() &&
+           stop_.made() == was_stopped) {
+      stop_.Await(kPollInterval);
+      for (const std::string& line : cluster_.RestartExited().messages) Say(line);
+      job = connection_.Get(ById(job.id())).value_or(job);
+      if (job.archive().has_error() && !std::exchange(has_said_why, true))
+        Say(fmt::format("trying again for up to {} seconds: {}", options_.archive_seconds,
+                        job.archive().error()));
+    }
+    if (job.archive().pending())
+      return Error(StatusCode::kUnavailable,
+                   "the archive is behind ({}); all is safe in {}, and the same command copies it",
+                   ArchiveText(job.archive()), options_.folder);
+    if (!job.checkpoints().empty()) Say("archived " + ArchiveText(job.archive()));
     return OkStatus();
   }
 
@@ -298,7 +332,7 @@ Status RunLocally(const RunOptions& options, bool json) {
   if (spec) HS_RETURN_IF_ERROR(DownloadModels(*spec));
   CatchStopSignals();
   HS_ASSIGN_OR_RETURN(const std::unique_ptr<LocalCluster> cluster,
-                      LocalCluster::Start(options.folder));
+                      LocalCluster::Start(options.folder, CoordinatorFlags(options)));
   Runner runner(options, json, *cluster);
   return spec ? runner.RunJobFile(*spec) : runner.RunScript();
 }

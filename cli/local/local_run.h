@@ -19,6 +19,9 @@ struct RunOptions {
   int workers = 1;
   WorkerOptions worker;
   std::optional<int64_t> from_step;
+  std::string archive;
+  double archive_seconds = 600;  // How long to wait for the last copy.
+  std::vector<std::string> data_remotes;
 };
 
 // Prints the job's progress, or with `json` its events. Returns kCancelled if a signal stopped it.

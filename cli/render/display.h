@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "common/spec/json.h"
+#include "common/report/event_text.h"
 #include "halfstep/v1/job_service.pb.h"
 
 namespace halfstep::cli {
@@ -20,9 +20,6 @@ void Remark(std::string_view line);
 // Formats `number` with separators, as in "21,300".
 std::string Thousands(double number);
 
-// Returns the steps that `job` is to take, or 0 if its epochs have yet to be counted.
-int64_t TotalSteps(const v1::Job& job);
-
 // The cells of one row of a table.
 using Row = std::vector<std::string>;
 
@@ -35,27 +32,15 @@ std::string WorkerTable(const v1::ListWorkersResponse& workers);
 // Returns what `halfstep status` prints for `job`, with a final newline.
 std::string JobStatus(const v1::Job& job);
 
-// Describes `event`, without a final newline.
-std::string EventText(const v1::Event& event);
 // Describes `event` after its time, without a final newline.
 std::string HistoryText(const v1::Event& event);
-// Returns "scale 65536", or "in fp32" if `attempt` was not in the job's own recipe.
-std::string PrecisionText(const v1::AttemptEvent& attempt);
-// Names the segments in `statistics` that come closest to underflow and to overflow.
-std::string StatisticsText(const v1::StatisticsEvent& statistics);
 // Describes the progress of `job`, as in "step 40/2000  loss 2.913  scale 65536  21,300 tokens/s
 // 1m10s left".
 std::string ProgressText(const v1::Job& job);
 // Describes what a probe ran on, as in "tale on cpu, with its own data".
 std::string ProbeHeading(const v1::ProbeResult& result);
 
-// Describes the loss and the metrics of `validation`, on one line.
-std::string ValidationText(const v1::ValidationEvent& validation);
 // Describes the data of a preview or a preparation, with a line for each warning.
 std::string DataSummaryText(const v1::ProbeResult& result);
-
-// Returns a job's time and its shares, as in "2m10s: 96.1% training, 3.9% checkpoints", or nothing
-// if it has had none.
-std::string GoodputText(const v1::Goodput& goodput);
 
 }  // namespace halfstep::cli

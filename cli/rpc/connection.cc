@@ -93,9 +93,14 @@ Status Connection::Cordon(const std::string& worker, bool lift) {
   return channel_->Call(&Service::CordonWorker, request).status();
 }
 
-StatusOr<v1::ListJobsResponse> Connection::ListJobs() {
+StatusOr<std::string> Connection::Logs(const std::string& job) {
+  HS_ASSIGN_OR_RETURN(const v1::GetLogsResponse logs,
+                      channel_->Call(&Service::GetLogs, About<v1::GetLogsRequest>(job)));
+  return logs.text();
+}
+
+StatusOr<v1::ListJobsResponse> Connection::ListJobs(v1::ListJobsRequest request) {
   v1::ListJobsResponse all;
-  v1::ListJobsRequest request;
   do {
     HS_ASSIGN_OR_RETURN(const v1::ListJobsResponse page,
                         channel_->Call(&Service::ListJobs, request));
@@ -116,8 +121,9 @@ StatusOr<v1::GetHistoryResponse> Connection::History(const std::string& job, int
 }
 
 Status Connection::ReadHistory(const v1::Job& job,
-                               const std::function<void(const v1::GetHistoryResponse&)>& reader) {
-  for (int64_t done = 0; done < job.history_size();) {
+                               const std::function<void(const v1::GetHistoryResponse&)>& reader,
+                               int64_t after_index) {
+  for (int64_t done = after_index; done < job.history_size();) {
     HS_ASSIGN_OR_RETURN(const v1::GetHistoryResponse page, History(job.id(), done));
     if (page.events().empty()) break;
     reader(page);

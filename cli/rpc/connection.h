@@ -53,15 +53,18 @@ class Connection {
   StatusOr<v1::UpdateJobResponse> Update(const std::string& job, const v1::Amendment& amendment);
   // Keeps `worker` from all work, or lets it back in if `lift` is true.
   Status Cordon(const std::string& worker, bool lift);
-  // Returns the jobs of all pages.
-  StatusOr<v1::ListJobsResponse> ListJobs();
+  // Returns the jobs that `request` asks for, of all pages.
+  StatusOr<v1::ListJobsResponse> ListJobs(v1::ListJobsRequest request = {});
+  // Returns what has been logged about `job`.
+  StatusOr<std::string> Logs(const std::string& job);
   // Returns the connected workers.
   StatusOr<v1::ListWorkersResponse> ListWorkers();
   // Returns one page of the events of `job` after `after_index`.
   StatusOr<v1::GetHistoryResponse> History(const std::string& job, int64_t after_index);
-  // Calls `reader` with each page of the events that `job` has had so far.
+  // Calls `reader` with each page of the events that `job` has had so far, after `after_index`.
   Status ReadHistory(const v1::Job& job,
-                     const std::function<void(const v1::GetHistoryResponse&)>& reader);
+                     const std::function<void(const v1::GetHistoryResponse&)>& reader,
+                     int64_t after_index = 0);
   // Runs `probe` on a worker, and waits for as long as that takes.
   StatusOr<v1::ProbeResult> RunProbe(const v1::Probe& probe);
   // Calls `watcher` with the updates of `job` after the event `after_index`, until the job ends or

@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -28,6 +29,13 @@ void UseJsonLog();
 bool LogsJson();
 // Sets `subject` for the lines that name none. This suits a worker, which has one job at a time.
 void SetLogSubject(LogSubject subject);
+
+// Also gives `tap` each later line that is logged under a job's subject from SetLogSubject. `tap`
+// must not log.
+void SetLogTap(std::function<void(Severity, std::string_view)> tap);
+
+// Returns `line` as the text log has it, with the time and without a newline.
+std::string LogText(Severity severity, std::string_view line, const LogSubject& subject);
 
 // Logs `line` under the subject from SetLogSubject. Any thread may log.
 void LogLine(Severity severity, std::string_view line);

@@ -29,8 +29,8 @@ Status ReplaceProcess(const Path& program, const std::vector<std::string>& argum
                       const std::vector<std::string>& variables);
 
 // A child process that cannot outlive this object, nor this process, however that ends. The child
-// has a process group of its own, so a Ctrl-C at the terminal reaches only the parent. Use it only
-// from the main thread.
+// has a process group of its own, so a Ctrl-C at the terminal reaches only the parent. The child
+// also ends with the thread that started it.
 class Process {
  public:
   // Runs `program` with `arguments`. The child appends its output to the file `log`, or shares the

@@ -76,6 +76,8 @@ std::string SamplesText(const v1::Samples& samples, int max_places) {
       text += involved[i].file() + (involved[i].has_line() ? " at line " : " at byte ");
     text += std::to_string(involved[i].has_line() ? involved[i].line() : involved[i].offset());
   }
+  if (max_places > 0 && involved.size() > max_places)
+    text += fmt::format(" and {} more that `history --json` lists", involved.size() - max_places);
   return text;
 }
 

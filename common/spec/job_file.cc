@@ -6,7 +6,9 @@
 #include <algorithm>
 
 #include "common/remote_names.h"
+#include "common/sandbox.h"
 #include "common/spec/combinations.h"
+#include "common/spec/remotes.h"
 #include "common/spec/spec.h"
 #include "common/spec/spec_reader.h"
 #include "common/text.h"
@@ -192,6 +194,10 @@ Status AnchorPaths(const Path& file, v1::JobSpec& spec) {
     if (names_model
             ? IsHubName(path) && !path.ends_with(".json") && !std::filesystem::exists(whole, error)
             : NamesRemoteData(path, folder))
+      return;
+    if (HasRemoteName(path) &&
+        !std::filesystem::exists(Sandbox{folder}.Expand(path).value_or(std::vector{whole}).front(),
+                                 error))
       return;
     // The folder is resolved, so that the job compares equal from any working directory.
     const Path parent = std::filesystem::weakly_canonical(whole.parent_path(), error);

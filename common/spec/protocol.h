@@ -16,6 +16,8 @@ inline constexpr int kProtocolVersion = 5;
 // The most samples that a Fault, or a line of the history, names as involved.
 inline constexpr int kMaxSamplesInvolved = 16;
 
+// The most of a worker's log line that is sent and kept.
+inline constexpr size_t kMaxLogEntryBytes = 4000;
 // The most metrics that one report may have, beside the loss.
 inline constexpr int kMaxNamedSums = 64;
 

@@ -24,6 +24,7 @@ constexpr std::array kRefusedKeys = {
     RefusedKey{"optimizer.lr", nullptr},
     RefusedKey{"optimizer.clip_norm", nullptr},
     RefusedKey{"optimizer.", "the script makes the optimizer"},
+    RefusedKey{"priority", "the script's workers are its own, and no other job can take them"},
     RefusedKey{"label_smoothing", "the script computes the loss"},
     RefusedKey{"batch.tokens", "a script's batches are counted in samples"},
     RefusedKey{"sample.", "the script generates any text itself"},
@@ -55,6 +56,7 @@ void ResolveScript(v1::JobSpec& spec, Status& status) {
   // To write out these defaults asks for nothing.
   if (!spec.workers().shard_optimizer()) spec.mutable_workers()->clear_shard_optimizer();
   if (spec.workers().pipeline_stages() == 1) spec.mutable_workers()->clear_pipeline_stages();
+  if (spec.priority() == 0) spec.clear_priority();
   RefuseKeys(spec, "", status);
   const v1::ScriptSpec& script = spec.script();
   const auto refuse_if = [&](bool holds, const char* why) {

@@ -32,6 +32,7 @@ void ResolveTop(v1::JobSpec& spec, Status& status) {
   spec.set_name(Abridge(Printable(spec.name()), kMaxNameBytes));
   top.Number("seed", 1, {0, 1e19});
   spec.has_script() ? ResolveScript(spec, status) : ResolveModel(spec, status);
+  top.Number("priority", 0, {-kMaxPriority, kMaxPriority});
   top.Number("label_smoothing", std::nullopt, kFraction);
   if (!spec.has_steps() && !spec.has_epochs())
     top.Refuse("steps", "is required: the number of updates to apply; or give epochs");

@@ -10,6 +10,7 @@ namespace halfstep {
 
 inline constexpr int64_t kMaxSpecBytes = 1 << 20;
 inline constexpr int kMaxWorkers = 4096;
+inline constexpr int kMaxPriority = 1000;
 inline constexpr int kLongestSequence = 1 << 20;
 // Large enough that a collective's latency does not show, and small enough to leave little for
 // after the backward pass.

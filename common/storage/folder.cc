@@ -17,7 +17,6 @@ namespace {
 
 namespace pb = google::protobuf;
 
-constexpr const char* kManifestName = "manifest.json";
 constexpr const char* kChecksumKey = "manifest_xxh3";
 constexpr int64_t kMaxManifestBytes = 16 << 20;
 constexpr int64_t kMaxCount = int64_t{1} << 62;
@@ -133,7 +132,7 @@ Status WriteManifest(const Path& checkpoint, const store::v1::Manifest& manifest
 Status CheckFolderIsFree(const JobFolder& folder) {
   if (IsJobsHistory(folder.history())) return OkStatus();
   std::vector<Path> taken = {folder.history(), folder.staging(), folder.trash(),
-                             folder.hypotheses()};
+                             folder.hypotheses(), folder.remote_inputs()};
   // People copy a checkpoint here to branch from it. Other trainers use these names too.
   for (const std::string& name :
        ListFolder(folder.checkpoints()).value_or(std::vector<std::string>())) {

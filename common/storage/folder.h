@@ -30,6 +30,13 @@ struct JobFolder {
   // Returns where the checkpoint of `step` is set aside when the job goes back to an earlier step,
   // or its weights look broken.
   Path undone(int64_t step) const { return checkpoints() / fmt::format("undone-step-{}", step); }
+  // Returns the folder of the job's copies of what it reads from remotes.
+  Path remote_inputs() const { return root / "remote-inputs"; }
+  // Returns the file that says what the job last knew of its archive.
+  Path archive_mark() const { return root / ".archive.json"; }
+  // Returns the folders of what is on its way to the archive, and on its way back.
+  Path archiving() const { return root / ".archiving"; }
+  Path restoring() const { return root / ".restoring"; }
   // Returns where a folder is moved to be deleted.
   Path trash() const { return root / ".trash"; }
   // Returns the folder of unfinished files, which may be deleted whenever the job has no workers.
@@ -42,8 +49,8 @@ struct JobFolder {
 
   // Returns all the paths that the job writes. The folder may hold other things too.
   std::vector<Path> entries() const {
-    return {history(),    model(),       adapter(), tensorboard(),
-            hypotheses(), checkpoints(), staging(), trash()};
+    return {history(), model(), adapter(),       tensorboard(),  hypotheses(), checkpoints(),
+            staging(), trash(), remote_inputs(), archive_mark(), archiving(),  restoring()};
   }
 
   // Returns the step of the folder `name` in checkpoints(), or nullopt if `name` is not a
@@ -51,6 +58,7 @@ struct JobFolder {
   static std::optional<int64_t> StepOf(std::string_view name);
 };
 
+inline constexpr const char* kManifestName = "manifest.json";
 // The format that this release writes, and the newest that it reads.
 inline constexpr int kCheckpointFormatVersion = 3;
 // Versions that TrainingState records. Raise kDataRules with any change to the tokens that a file

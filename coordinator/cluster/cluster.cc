@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "common/spec/amendment.h"
 #include "common/spec/protocol.h"
+#include "common/spec/spec.h"
 #include "common/spec/words.h"
 #include "coordinator/cluster/dispatch.h"
 #include "coordinator/job/commands.h"
@@ -21,6 +23,14 @@ Status Relate(const StatusOr<Changes>& changes, Response& response) {
   return changes.status();
 }
 
+// A spec that is wrong in other ways is left for the command itself to refuse.
+Status CheckLimits(const OwnerLimits& limits, const JobParts& job, const v1::JobSpec& spec,
+                   const v1::Amendment& amendment) {
+  StatusOr<v1::JobSpec> next = ResolveSpec(spec);
+  if (next.ok()) next = Amend(*std::move(next), amendment);
+  return next.ok() ? limits.Check(job.owner, *next, job.has_own_workers) : OkStatus();
+}
+
 // Returns a worker that has reconnected to the job whose replica it `kept`. If that has no use for
 // it, tells it to drop the replica.
 void TakeBack(Context& context, WorkerId id, const worker::v1::RejoinInfo& kept, JobTable& jobs,
@@ -32,7 +42,7 @@ void TakeBack(Context& context, WorkerId id, const worker::v1::RejoinInfo& kept,
            member.engine == worker.engine();
   };
   bool readmitted = false;
-  if (job != nullptr && ScriptFolderOf(job->view()) == ScriptFolderOf(worker) &&
+  if (job != nullptr && DedicatedFolderOf(job->view()) == DedicatedFolderOf(worker) &&
       job->parts().engine.Accepts(worker.engine()) &&
       (job->parts().members().empty() || is_like(job->parts().members().front()))) {
     const Member member = MemberFor(id, worker);
@@ -52,10 +62,10 @@ void TakeBack(Context& context, WorkerId id, const worker::v1::RejoinInfo& kept,
 }  // namespace
 
 Cluster::Cluster(Context& context, Sandbox sandbox, SavedState saved, Timeouts timeouts,
-                 std::string tag)
+                 std::string tag, OwnerLimits limits)
     : timeouts_(timeouts),
       last_tick_(context.now),
-      jobs_(std::move(sandbox), std::move(tag)),
+      jobs_(std::move(sandbox), std::move(tag), std::move(limits)),
       workers_(std::move(saved.cordons)) {
   for (const store::v1::JobRecord& record : saved.jobs) {
     const std::vector<std::string> absent(record.job().workers().begin(),
@@ -99,9 +109,9 @@ v1::ListWorkersResponse Cluster::ListWorkers() const {
 StatusOr<v1::SubmitJobResponse> Cluster::Submit(Context& context,
                                                 const v1::SubmitJobRequest& request) {
   bool is_new = false;
-  HS_ASSIGN_OR_RETURN(Job* const job, jobs_.Submit(request, context.now, is_new));
+  HS_ASSIGN_OR_RETURN(Job* const job, jobs_.Submit(request, context, is_new));
   if (is_new) {
-    job->Handle(context, [](Transaction& tx) { Enqueue(tx); });
+    job->Handle(context, OnSubmitted);
     Dispatch(context, jobs_, workers_, probes_);
   }
   v1::SubmitJobResponse response;
@@ -111,7 +121,7 @@ StatusOr<v1::SubmitJobResponse> Cluster::Submit(Context& context,
 
 template <typename Response, typename Handler>
 StatusOr<Response> Cluster::RunCommand(Context& context, const std::string& name, Handler handler) {
-  HS_ASSIGN_OR_RETURN(Job* const job, jobs_.Find(name));
+  HS_ASSIGN_OR_RETURN(Job* const job, jobs_.Find(name, context.caller));
   Response response;
   Status status;
   job->HandleIf(context, [&](Transaction& tx) { return (status = handler(tx, response)).ok(); });
@@ -124,7 +134,7 @@ StatusOr<Response> Cluster::RunCommand(Context& context, const std::string& name
 
 StatusOr<v1::CancelJobResponse> Cluster::Cancel(Context& context,
                                                 const v1::CancelJobRequest& request) {
-  HS_RETURN_IF_ERROR(jobs_.CheckUnambiguous(request.job(), /*live_only=*/true));
+  HS_RETURN_IF_ERROR(jobs_.CheckUnambiguous(request.job(), context.caller, /*live_only=*/true));
   return RunCommand<v1::CancelJobResponse>(context, request.job(),
                                            [&](Transaction& tx, auto& /*response*/) {
                                              return CancelJob(tx, request.skip_checkpoint());
@@ -158,6 +168,7 @@ StatusOr<v1::UpdateJobResponse> Cluster::Update(Context& context,
                                                 const v1::UpdateJobRequest& request) {
   return RunCommand<v1::UpdateJobResponse>(
       context, request.job(), [&](Transaction& tx, auto& response) {
+        HS_RETURN_IF_ERROR(CheckLimits(jobs_.limits(), tx.job, tx.job.spec(), request.amendment()));
         return Relate(UpdateJob(tx, request.amendment()), response);
       });
 }
@@ -168,12 +179,18 @@ StatusOr<v1::ResumeJobResponse> Cluster::Resume(Context& context,
       context, request.job(), [&](Transaction& tx, auto& response) {
         if (tx.job.lifecycle.state() == Lifecycle::State::kEnded)
           HS_RETURN_IF_ERROR(jobs_.CheckRoom());
+        HS_RETURN_IF_ERROR(CheckLimits(jobs_.limits(), tx.job,
+                                       request.has_spec() ? request.spec() : tx.job.spec(),
+                                       request.amendment()));
         return Relate(ResumeJob(tx, request), response);
       });
 }
 
 StatusOr<v1::CordonWorkerResponse> Cluster::Cordon(Context& context,
                                                    const v1::CordonWorkerRequest& request) {
+  if (!context.caller.owner.empty())
+    return absl::PermissionDeniedError(
+        "workers are shared, so only the plain submitter's token may cordon one");
   HS_ASSIGN_OR_RETURN(const std::vector<WorkerId> cordoned, workers_.Cordon(request));
   context.effects.emplace_back(SaveCordons{workers_.cordons()});
   for (const WorkerId id : cordoned) {
@@ -189,8 +206,8 @@ StatusOr<v1::CordonWorkerResponse> Cluster::Cordon(Context& context,
 
 StatusOr<v1::DeleteJobResponse> Cluster::Delete(Context& context,
                                                 const v1::DeleteJobRequest& request) {
-  HS_RETURN_IF_ERROR(jobs_.CheckUnambiguous(request.job(), /*live_only=*/false));
-  HS_ASSIGN_OR_RETURN(const Job* const job, jobs_.Find(request.job()));
+  HS_RETURN_IF_ERROR(jobs_.CheckUnambiguous(request.job(), context.caller, /*live_only=*/false));
+  HS_ASSIGN_OR_RETURN(const Job* const job, jobs_.Find(request.job(), context.caller));
   if (!job->ended()) {
     return Error(StatusCode::kFailedPrecondition, "{} is {}; end it first, with `halfstep cancel`",
                  job->view().id(), WordFor(job->view().state()));
@@ -204,7 +221,7 @@ StatusOr<v1::DeleteJobResponse> Cluster::Delete(Context& context,
 StatusOr<int64_t> Cluster::StartProbe(Context& context, const v1::Probe& probe) {
   worker::v1::ProbeTask task;
   HS_ASSIGN_OR_RETURN(*task.mutable_probe(), ProbeRunner::Resolve(probe));
-  jobs_.sandbox().CopyTo(task);
+  jobs_.sandbox().For(context.caller.owner).CopyTo(task);
   const int64_t number = probes_.Add(std::move(task));
   Dispatch(context, jobs_, workers_, probes_);
   const std::optional<StatusOr<v1::ProbeResult>> refusal = probes_.Peek(number);
@@ -223,7 +240,7 @@ Status Cluster::OnWorkerJoined(Context& context, WorkerId id, const worker::v1::
   welcome.message.mutable_welcome()->set_heartbeat_seconds(
       absl::ToDoubleSeconds(std::min(timeouts_.heartbeat / kHeartbeatsPerTimeout,
                                      timeouts_.dispensable() / kHeartbeatsPerShortTimeout)));
-  if (hello.worker().has_script_folder())
+  if (hello.worker().has_job_folder())
     welcome.message.mutable_welcome()->set_volume(jobs_.sandbox().volume);
   context.effects.emplace_back(std::move(welcome));
   if (hello.has_rejoin_info()) TakeBack(context, id, hello.rejoin_info(), jobs_, workers_);
@@ -231,7 +248,7 @@ Status Cluster::OnWorkerJoined(Context& context, WorkerId id, const worker::v1::
   const v1::Worker& worker = workers_.workers().at(id);
   for (Job* job : jobs_.Queue()) {
     if (!job->parts().rejoin.awaiting() || worker.job_id() == job->view().id() ||
-        ScriptFolderOf(job->view()) != ScriptFolderOf(worker))
+        DedicatedFolderOf(job->view()) != DedicatedFolderOf(worker))
       continue;
     job->HandleIf(context,
                   [&](Transaction& tx) { return tx.job.rejoin.OnConnected(worker.name()); });
@@ -294,6 +311,16 @@ void Cluster::OnCommitted(Context& context, const std::string& job_id, const Sta
   Job& job = *jobs_.FindById(job_id);
   job.OnCommitted(context, status);
   if (Reclaim(job, jobs_, workers_)) Dispatch(context, jobs_, workers_, probes_);
+}
+
+void Cluster::Warn(Context& context, const std::string& job_id, const std::string& message,
+                   v1::WarningKind kind) {
+  Job* job = jobs_.FindById(job_id);
+  if (job == nullptr || job->parts().lifecycle.stopped()) return;
+  job->HandleIf(context, [&](Transaction& tx) {
+    tx.Warn(message, kind);
+    return false;
+  });
 }
 
 void Cluster::DropSilent(Context& context, absl::Duration elapsed) {

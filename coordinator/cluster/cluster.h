@@ -32,15 +32,16 @@ struct Timeouts {
 // probe has borrowed is assigned to none.
 class Cluster {
  public:
-  // Takes over what an earlier coordinator `saved`, and queues the jobs that were at work. `tag` is
-  // as for JobTable.
+  // Takes over what an earlier coordinator `saved`, and queues the jobs that were at work. `tag`
+  // and `limits` are as for JobTable.
   Cluster(Context& context, Sandbox sandbox, SavedState saved, Timeouts timeouts = {},
-          std::string tag = "");
+          std::string tag = "", OwnerLimits limits = {});
   // An error that names an invariant of any part of the core, if one is broken.
   Status CheckInvariants() const;
 
   // The jobs, to look up and to list.
   const JobTable& jobs() const { return jobs_; }
+  const WorkerRegistry& workers() const { return workers_; }
   // The probes, from which a caller of StartProbe takes its result.
   ProbeRunner& probes() { return probes_; }
   // The workers that are connected, and the cordoned ones that are not.
@@ -74,6 +75,9 @@ class Cluster {
                       StatusOr<FolderContents> contents);
   // Takes the answer to a Commit.
   void OnCommitted(Context& context, const std::string& job_id, const Status& status);
+  // Puts a warning in the history of the job `job_id`, unless that has stopped or is gone.
+  void Warn(Context& context, const std::string& job_id, const std::string& message,
+            v1::WarningKind kind);
   // Call it a few times a second. Every timeout counts the time between these calls, up to a second
   // each, so that a coordinator that was frozen, or whose clock was set, blames no worker.
   void OnTick(Context& context);

@@ -20,4 +20,13 @@ bool Reclaim(Job& job, JobTable& jobs, WorkerRegistry& workers);
 // why.
 void Dispatch(Context& context, JobTable& jobs, WorkerRegistry& workers, ProbeRunner& probes);
 
+// How many of the pool's workers the jobs that are queued or running ask for, within their owners'
+// limits.
+struct Demand {
+  int64_t needed = 0;  // For every job to have its minimum.
+  int64_t wanted = 0;  // For every job to have all that it could give work to.
+};
+// By engine.
+std::map<std::string, Demand> MeasureDemand(const JobTable& jobs, const WorkerRegistry& workers);
+
 }  // namespace halfstep::coordinator

@@ -1,5 +1,7 @@
 #include "coordinator/cluster/scheduler.h"
 
+#include <absl/functional/function_ref.h>
+
 #include <algorithm>
 #include <map>
 #include <ranges>
@@ -12,6 +14,7 @@ namespace {
 struct Offer {
   WorkerSlot slot;
   Request* donor = nullptr;  // Unless it is on its way already.
+  bool evicts = false;       // The donor needs it for its minimum.
 };
 
 int64_t SizeOf(const Request& request) {
@@ -19,8 +22,8 @@ int64_t SizeOf(const Request& request) {
 }
 
 bool Suits(const WorkerSlot& slot, const Request& request) {
-  return request.kind.value_or(slot.kind) == slot.kind &&
-         request.script_folder == slot.script_folder && request.engine == slot.engine &&
+  return request.kind.value_or(slot.kind) == slot.kind && request.job_folder == slot.job_folder &&
+         request.engine == slot.engine &&
          (request.unfit == nullptr || !request.unfit->contains(slot.id));
 }
 
@@ -63,13 +66,47 @@ class FreeSlots {
   std::map<const Request*, std::set<std::string_view>> nodes_of_;
 };
 
+bool MayTake(const Offer& offer, const Request& request) {
+  if (!Suits(offer.slot, request)) return false;
+  if (offer.donor == nullptr) return true;
+  if (request.job_id.empty()) return !offer.evicts;
+  return offer.donor->priority + (offer.evicts ? 1 : 0) <= request.priority;
+}
+
+// Promises `request` up to `count` of the `offers` that are `wanted`. A donor that is left below
+// its minimum gives up all its workers, which has it checkpoint and frees the rest for others.
+void TakeOffers(const Request& request, int64_t count, std::vector<Offer>& offers,
+                absl::FunctionRef<bool(const Offer&)> wanted) {
+  const auto yield = [&](Offer& offer) {
+    Request& donor = *std::exchange(offer.donor, nullptr);
+    donor.yields.push_back(offer.slot.id);
+    if (!request.job_id.empty() && donor.priority < request.priority)
+      donor.preempted_by = request.job_id;
+  };
+  std::set<WorkerId> taken;
+  for (Offer& offer : offers) {
+    if (std::ssize(taken) >= count) break;
+    if (!MayTake(offer, request) || !wanted(offer)) continue;
+    taken.insert(offer.slot.id);
+    Request* const donor = offer.donor;
+    if (donor == nullptr) continue;
+    yield(offer);
+    if (!offer.evicts) continue;
+    donor->max = 0;
+    for (Offer& other : offers) {
+      if (other.donor == donor) yield(other);
+    }
+  }
+  std::erase_if(offers, [&](const Offer& offer) { return taken.contains(offer.slot.id); });
+}
+
 void MeetMinimum(Request& request, FreeSlots& free, std::vector<Offer>& offers) {
   int64_t needed = request.min - SizeOf(request);
-  if (needed <= 0) return;
+  if (needed <= 0 || request.max == 0) return;
   std::map<std::string_view, std::pair<int64_t, int64_t>> supply;  // Free, and on offer.
   for (const WorkerSlot& slot : free.all()) supply[slot.kind].first += Suits(slot, request) ? 1 : 0;
   for (const Offer& offer : offers)
-    supply[offer.slot.kind].second += Suits(offer.slot, request) ? 1 : 0;
+    supply[offer.slot.kind].second += MayTake(offer, request) ? 1 : 0;
   const auto is_enough = [&](const auto& kind) {
     return kind.second.first + kind.second.second >= needed;
   };
@@ -84,15 +121,7 @@ void MeetMinimum(Request& request, FreeSlots& free, std::vector<Offer>& offers) 
   for (int64_t i = std::min(needed, request.usable); i > 0; --i, --needed)
     request.gains.push_back(*free.Take(request));
   if (request.promised) request.gains.clear();
-  std::vector<Offer> rest;
-  for (const Offer& offer : offers) {
-    if (!Suits(offer.slot, request) || needed-- <= 0) {
-      rest.push_back(offer);
-    } else if (offer.donor != nullptr) {
-      offer.donor->yields.push_back(offer.slot.id);
-    }
-  }
-  offers = std::move(rest);
+  TakeOffers(request, needed, offers, [](const Offer& /*offer*/) { return true; });
 }
 
 }  // namespace
@@ -107,17 +136,31 @@ void Schedule(std::span<Request> requests, const std::vector<WorkerSlot>& free,
     for (int64_t i = std::ssize(request.held) - 1; i >= request.min; --i)
       offers.push_back({request.held[i], &request});
   }
-  std::set<std::pair<int64_t, Request*>> growing;  // By size, and then in order.
+  for (Request& request : std::views::reverse(requests)) {
+    for (int64_t i = 0; i < std::min(std::ssize(request.held), request.min); ++i)
+      offers.push_back({request.held[i], &request, /*evicts=*/true});
+  }
+  std::set<std::tuple<int32_t, int64_t, Request*>> growing;  // By priority, size and order.
   for (Request& request : requests) {
     MeetMinimum(request, slots, offers);
-    if (SizeOf(request) >= request.min) growing.emplace(SizeOf(request), &request);
+    if (SizeOf(request) >= request.min)
+      growing.emplace(-request.priority, SizeOf(request), &request);
   }
   while (!growing.empty() && !slots.empty()) {
-    const auto [size, request] = growing.extract(growing.begin()).value();
+    const auto [urgency, size, request] = growing.extract(growing.begin()).value();
     const std::optional<WorkerId> id = size < request->max ? slots.Take(*request) : std::nullopt;
     if (!id) continue;
     request->gains.push_back(*id);
-    growing.emplace(size + 1, request);
+    growing.emplace(urgency, size + 1, request);
+  }
+  for (const Request& request : requests) {
+    if (request.job_id.empty() || SizeOf(request) < request.min || !request.yields.empty())
+      continue;
+    TakeOffers(request, request.max - SizeOf(request), offers, [&](const Offer& offer) {
+      const bool is_slow = request.slow != nullptr && request.slow->contains(offer.slot.id);
+      return !is_slow && (offer.donor == nullptr ||
+                          (!offer.evicts && offer.donor->priority < request.priority));
+    });
   }
 }
 

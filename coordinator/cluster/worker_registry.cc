@@ -24,9 +24,8 @@ v1::Worker CleanCopy(const v1::Worker& given) {
   info.set_version(label(given.version()));
   if (!given.device_id().empty()) info.set_device_id(label(given.device_id()));
   if (!given.node().empty()) info.set_node(label(given.node()));
-  if (given.has_script_folder())
-    info.set_script_folder(Abridge(given.script_folder(), kMaxFolderBytes));
-  else
+  if (given.has_job_folder()) info.set_job_folder(Abridge(given.job_folder(), kMaxFolderBytes));
+  if (!given.has_job_folder() || !given.engine().empty())
     info.set_engine(given.engine() == kTransformersEngine ? kTransformersEngine : kNativeEngine);
   return info;
 }

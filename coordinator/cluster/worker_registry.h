@@ -12,12 +12,12 @@
 namespace halfstep::coordinator {
 
 // A worker can serve a job only if these two give the same for them.
-inline std::optional<std::string_view> ScriptFolderOf(const v1::Worker& worker) {
-  if (!worker.has_script_folder()) return std::nullopt;
-  return worker.script_folder();
+inline std::optional<std::string_view> DedicatedFolderOf(const v1::Worker& worker) {
+  if (!worker.has_job_folder()) return std::nullopt;
+  return worker.job_folder();
 }
-inline std::optional<std::string_view> ScriptFolderOf(const v1::Job& job) {
-  if (!job.spec().has_script()) return std::nullopt;
+inline std::optional<std::string_view> DedicatedFolderOf(const v1::Job& job) {
+  if (!job.has_own_workers()) return std::nullopt;
   return job.folder();
 }
 

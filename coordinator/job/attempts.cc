@@ -232,6 +232,8 @@ void RollBack(Transaction& tx) {
     job.restorer.RollBackSpike(
         event.rollback(),
         SpikeRollbacksBefore(job.spec(), job.restorer.setbacks(), episode.first_step()));
+  } else if (state.has_last_sound_step()) {
+    job.restorer.GoBack(*event.mutable_rollback() = PlanAuditRollback(job));
   } else {
     *event.mutable_rollback() =
         PlanRollback(job.training(), job.restorer.setbacks(), job.checkpoints.steps());

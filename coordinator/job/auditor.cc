@@ -44,6 +44,7 @@ std::optional<AuditFinding> Auditor::OnRound(const worker::v1::TrainTask& task, 
   if (!has_own_deal || (!finding.agrees() && std::ssize(rounds_) < kAuditRounds))
     return std::nullopt;
   audited_step_ = task.step();
+  finding.is_blatant = lopsidedness > 2 * usual_lopsidedness_;
   // Data whose gradients vary widely must not have most of its steps done three times.
   if (!is_spike && finding.outvoted.empty())
     usual_lopsidedness_ = std::max(usual_lopsidedness_, 1.2 * lopsidedness);

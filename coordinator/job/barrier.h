@@ -50,6 +50,10 @@ class Barrier {
   worker::v1::TaskId TaskOf(int64_t generation, int64_t sequence) const;
   // Whether the task that it is collecting reports on is an attempt.
   bool collects_attempt() const { return open_ && open_->plan.has_train(); }
+  // Whether it is an attempt or a validation, which a new generation can simply do again.
+  bool collects_passes() const {
+    return collects_attempt() || (open_ && open_->plan.has_evaluate());
+  }
   // While it is collecting: whether `rank` has reported.
   bool HasReported(int rank) const { return open_->reports[rank].has_task(); }
 

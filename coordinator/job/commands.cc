@@ -14,12 +14,14 @@ namespace {
 
 using Command = Lifecycle::Command;
 
-v1::Event CommandAt(int64_t step, const char* command, const Changes& changes = {}) {
+v1::Event CommandAt(int64_t step, const char* command, const std::string& by,
+                    const Changes& changes = {}) {
   constexpr size_t kMaxChangeBytes = 300;
   constexpr size_t kMaxChangesNoted = 50;
   v1::Event event;
   event.mutable_command()->set_command(command);
   event.mutable_command()->set_step(step);
+  if (!by.empty()) event.mutable_command()->set_by(by);
   for (const std::string& change :
        std::span(changes).first(std::min(changes.size(), kMaxChangesNoted)))
     event.mutable_command()->add_changes(Abridge(Printable(change), kMaxChangeBytes));
@@ -29,7 +31,7 @@ v1::Event CommandAt(int64_t step, const char* command, const Changes& changes = 
 // A new command is a reason to try again what has failed.
 void AcceptCommand(Transaction& tx, Command command, const char* name) {
   tx.job.lifecycle.Request(command);
-  tx.Note(CommandAt(tx.job.history.progress().step(), name));
+  tx.Note(CommandAt(tx.job.history.progress().step(), name, tx.caller()));
   tx.job.checkpointer.ForgetFailures();
   tx.job.watchdog.ForgiveGenerations();
 }
@@ -54,6 +56,21 @@ StatusOr<std::optional<int64_t>> ChosenStep(const JobParts& job,
 void Enqueue(Transaction& tx, std::span<const std::string> workers, absl::Duration grace) {
   tx.job.rejoin.Begin(workers, grace);
   tx.Enter(v1::JOB_STATE_QUEUED);
+}
+
+void OnSubmitted(Transaction& tx) {
+  v1::StateEvent queued;
+  queued.set_state(v1::JOB_STATE_QUEUED);
+  if (!tx.caller().empty()) queued.set_by(tx.caller());
+  tx.Enter(queued);
+}
+
+void NotePreemption(Transaction& tx, int workers, const std::string& job_id) {
+  v1::Event event;
+  event.mutable_preemption()->set_step(tx.job.history.progress().step());
+  event.mutable_preemption()->set_workers(workers);
+  event.mutable_preemption()->set_job(job_id);
+  tx.Note(std::move(event));
 }
 
 Status CancelJob(Transaction& tx, bool skip_checkpoint) {
@@ -124,8 +141,9 @@ StatusOr<Changes> UpdateJob(Transaction& tx, const v1::Amendment& amendment) {
   // An attempt may be on its way.
   const int64_t reached =
       job.history.progress().step() + (job.barrier.state() == Barrier::State::kCollecting ? 1 : 0);
-  HS_ASSIGN_OR_RETURN(Changes changes,
-                      job.settings.Propose(amendment, reached, job.checkpoints.saved_step()));
+  HS_ASSIGN_OR_RETURN(
+      Changes changes,
+      job.settings.Propose(amendment, reached, job.checkpoints.saved_step(), tx.caller()));
   if (changes.empty()) return changes;
   job.checkpointer.SetFailedStep(0);
   if (job.lifecycle.stopped()) ApplySettings(tx);
@@ -156,13 +174,13 @@ StatusOr<Changes> ResumeJob(Transaction& tx, const v1::ResumeJobRequest& request
   job.consistency.ForgiveDivergences();
   job.restorer.OnResumed(request.has_from_step() ? std::optional(from) : std::nullopt,
                          job.lifecycle.public_state() == v1::JOB_STATE_FAILED);
-  tx.Note(CommandAt(from, "resume", changes));
+  tx.Note(CommandAt(from, "resume", tx.caller(), changes));
   Enqueue(tx);
   return changes;
 }
 
 void CordonMember(Transaction& tx, WorkerId worker, const std::string& name) {
-  v1::Event event = CommandAt(tx.job.history.progress().step(), "cordon");
+  v1::Event event = CommandAt(tx.job.history.progress().step(), "cordon", tx.caller());
   event.mutable_command()->set_worker(name);
   tx.Note(std::move(event));
   tx.job.membership.MarkLeaving(worker);
@@ -171,13 +189,14 @@ void CordonMember(Transaction& tx, WorkerId worker, const std::string& name) {
 void ApplySettings(Transaction& tx) {
   JobParts& job = tx.job;
   const int64_t saved = job.checkpoints.saved_step();
+  const std::string by = job.settings.pending_by();
   const StatusOr<Changes> changes = job.settings.ApplyPending(saved);
   if (!changes.ok()) {
     tx.Warn("the settings were not changed: " + Message(changes.status()),
             v1::WARNING_KIND_COMMAND_FAILED);
     return;
   }
-  tx.Note(CommandAt(saved, "set", *changes));
+  tx.Note(CommandAt(saved, "set", by, *changes));
   if (job.restorer.setbacks().has_earliest_step()) job.restorer.SetEarliestStep(saved);
   job.watchdog.ForgiveGenerations();
   job.membership.ForgetMemory();

@@ -29,4 +29,9 @@ void CordonMember(Transaction& tx, WorkerId worker, const std::string& name);
 // workers then load under the new settings, just as they would after a fault.
 void ApplySettings(Transaction& tx);
 
+// Queues a new job.
+void OnSubmitted(Transaction& tx);
+// Puts in the history that this many `workers` are to go to the job `job_id`.
+void NotePreemption(Transaction& tx, int workers, const std::string& job_id);
+
 }  // namespace halfstep::coordinator

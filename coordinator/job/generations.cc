@@ -112,7 +112,12 @@ void ReadFolder(Transaction& tx) {
   open.job_id = job.id;
   open.folder = job.folder;
   open.first_start = job.membership.generation() == 0;
-  if (const v1::ModelSpec& model = job.spec().model();
+  open.is_opening = !job.restorer.setbacks().has_earliest_step();
+  open.may_be_archived = open.last_step != 0 && (job.checkpoints.saved_step() > 0 ||
+                                                 (open.is_opening && !job.has_new_folder));
+  v1::JobSpec localized = job.spec();
+  open.remote_inputs = LocalizeInputs(localized, job.sandbox.remotes, job.folder.remote_inputs());
+  if (const v1::ModelSpec& model = localized.model();
       model.has_pretrained() && (HasAdapters(model) || !model.trainable().empty()))
     open.frozen_base = job.sandbox.volume / model.pretrained();
   tx.Emit(std::move(open));
@@ -168,6 +173,7 @@ void FormGeneration(Transaction& tx) {
   }
   tx.MarkProgress(plan.id());
   *form.mutable_spec() = job.spec();
+  LocalizeInputs(*form.mutable_spec(), job.sandbox.remotes, job.folder.remote_inputs());
   form.set_model_rules(job.training().state.model_rules());
   job.sandbox.CopyTo(form);
   SendFormTasks(tx, std::move(plan));

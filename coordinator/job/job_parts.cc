@@ -37,8 +37,9 @@ void AddWorkerFacts(const JobParts& job, JobFacts& facts) {
 void AddTrainingFacts(const JobParts& job, JobFacts& facts) {
   const TrainingView training = job.training();
   const PendingCheckpoint* pending = job.checkpointer.pending();
-  facts.rollback_owed =
-      training.state.trouble().owes_rollback() || training.state.spikes().episode().owes_rollback();
+  facts.rollback_owed = training.state.trouble().owes_rollback() ||
+                        training.state.spikes().episode().owes_rollback() ||
+                        training.state.has_last_sound_step();
   facts.validation_owed = ValidationOwed(training);
   facts.sample_owed = SampleOwed(training);
   const int64_t tried_step =
@@ -61,12 +62,24 @@ void AddTrainingFacts(const JobParts& job, JobFacts& facts) {
                              !job.checkpoints.steps().contains(best);
 }
 
+// A job goes on reading its copies of what was on a remote that is no longer listed.
+Sandbox SandboxOf(const store::v1::JobRecord& record, const Sandbox& shared) {
+  Sandbox own = shared.For(record.job().owner());
+  for (const std::string& remote : record.remotes()) {
+    if (std::ranges::count(own.remotes, remote) == 0) own.remotes.push_back(remote);
+  }
+  return own;
+}
+
 }  // namespace
 
 JobParts::JobParts(const store::v1::JobRecord& record, worker::v1::ProgressRecord progress_record,
-                   Sandbox job_sandbox)
+                   const Sandbox& job_sandbox)
     : id(record.job().id()),
-      sandbox(std::move(job_sandbox)),
+      owner(record.job().owner()),
+      has_own_workers(record.job().has_own_workers()),
+      has_new_folder(record.has_new_folder()),
+      sandbox(SandboxOf(record, job_sandbox)),
       folder{(sandbox.volume / record.job().folder()).lexically_normal()},
       lifecycle(record),
       settings(record),
@@ -83,6 +96,7 @@ JobParts::JobParts(const store::v1::JobRecord& record, worker::v1::ProgressRecor
 
 void JobParts::WriteTo(store::v1::JobRecord& record) const {
   settings.WriteTo(record);
+  record.mutable_remotes()->Assign(sandbox.remotes.begin(), sandbox.remotes.end());
   WriteAllButSettingsTo(record);
 }
 

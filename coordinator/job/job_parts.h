@@ -35,7 +35,7 @@ namespace halfstep::coordinator {
 struct JobParts {
   // From a stored or a new `record`, which has its submit time.
   JobParts(const store::v1::JobRecord& record, worker::v1::ProgressRecord progress_record,
-           Sandbox job_sandbox);
+           const Sandbox& job_sandbox);
   // Overwrites all of `record` that the parts own, except what the History does.
   void WriteTo(store::v1::JobRecord& record) const;
   // As WriteTo, without the specs, which are slow to copy at every step.
@@ -62,6 +62,9 @@ struct JobParts {
   JobFacts Facts() const;
 
   const std::string id;
+  const std::string owner;
+  const bool has_own_workers;  // As in the Job message.
+  const bool has_new_folder;   // As in JobRecord.
   const Sandbox sandbox;
   const JobFolder folder;
 

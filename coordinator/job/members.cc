@@ -169,7 +169,7 @@ std::vector<WorkerId> FindDispensable(const JobParts& job,
                                       absl::FunctionRef<bool(WorkerId)> is_silent,
                                       absl::FunctionRef<bool(WorkerId)> is_heard) {
   // The first attempt of a generation may compile the model, and hold up a worker's heartbeats.
-  if (!job.barrier.collects_attempt() || !job.watchdog.has_stepped()) return {};
+  if (!job.barrier.collects_passes() || !job.watchdog.has_stepped()) return {};
   std::set<int> live_parts;
   for (const Member& member : job.ranks()) {
     if (is_heard(member.id)) live_parts.insert(member.parallel.part());

@@ -55,21 +55,46 @@ std::optional<v1::MiscalculationEvent> SettleAudit(Transaction& tx, const AuditF
   v1::MiscalculationEvent event;
   event.set_step(task.step());
   event.set_factor(finding.factor);
+  bool has_lasted = false;
   event.set_action(is_settled ? "repeated" : "unsettled");
   for (const int rank : named) {
     const Member& member = job.members()[rank];
     if (event.workers_size() < kMaxWorkersNamed) event.add_workers(member.name);
     // With fewer, the results that outvote a worker are partly its own.
     if (!is_settled || member.parallel.dp_size < 3) continue;
-    const bool is_drill = job.drills.HasMiscalculated(member.id);
-    event.set_action(is_drill ? "left_out" : "cordoned");
-    tx.KeepOut(member.id, /*cordons=*/!is_drill);
+    // A cordon goes by name, and an owner's own workers could take that of any in the pool.
+    const bool cordons =
+        !job.drills.HasMiscalculated(member.id) && (job.owner.empty() || !job.has_own_workers);
+    event.set_action(cordons ? "cordoned" : "left_out");
+    tx.KeepOut(member.id, cordons);
+    has_lasted |= !finding.erratic.contains(rank) && !finding.is_blatant;
   }
   const bool is_passing = is_settled || !finding.erratic.empty();
   if (is_passing || finding.factor >= kGrossFactor)
     RejectAsMiscalculated(job.training(), is_settled ? std::optional(*named.begin()) : std::nullopt,
                           /*gives_up=*/!is_passing, judgement);
+  // A worker that repeats its error may have made it in every step since the last audit.
+  const int64_t interval = job.spec().workers().audit_every_steps();
+  if (has_lasted && interval > 0 && job.step() % interval != 0)
+    judgement.state.set_last_sound_step(job.step() / interval * interval);
   return event;
+}
+
+v1::RollbackEvent PlanAuditRollback(const JobParts& job) {
+  const int64_t sound = job.training().state.last_sound_step();
+  const int64_t earliest = job.restorer.setbacks().earliest_step();
+  std::set<int64_t> targets(job.checkpoints.steps().lower_bound(earliest),
+                            job.checkpoints.steps().end());
+  // The start stands in for a checkpoint only while it is near.
+  if (targets.empty() || (earliest == 0 && sound == 0)) targets.insert(earliest);
+  const auto later = targets.upper_bound(sound);
+  v1::RollbackEvent rollback;
+  rollback.set_from_step(job.step());
+  rollback.set_step(later == targets.begin() ? *later : *std::prev(later));
+  rollback.set_reason(fmt::format(
+      "a worker may have miscalculated every step after {}{}", sound,
+      rollback.step() > sound ? ", and the job has no checkpoint from that far back" : ""));
+  return rollback;
 }
 
 }  // namespace halfstep::coordinator

@@ -13,4 +13,7 @@ std::optional<v1::MiscalculationEvent> SettleAudit(Transaction& tx, const AuditF
                                                    const worker::v1::TrainTask& task,
                                                    Judgement& judgement);
 
+// Chooses the checkpoint to go back to, for a job whose state has a `last_sound_step`.
+v1::RollbackEvent PlanAuditRollback(const JobParts& job);
+
 }  // namespace halfstep::coordinator

@@ -60,6 +60,8 @@ class Restorer {
   void RollBack(const v1::RollbackEvent& rollback);
   // Notes a rollback for a spike, which comes after `earlier` others that got the job no further.
   void RollBackSpike(const v1::RollbackEvent& rollback, int earlier);
+  // Goes back as `rollback` says, and counts it against no limit.
+  void GoBack(const v1::RollbackEvent& rollback);
   // Says why the next generation may find itself at an earlier step than the history.
   void ExplainRollback(std::string reason) { rollback_reason_ = std::move(reason); }
   // Notes a resume. One `from_step` is a rollback, on trial until workers have loaded the job.
@@ -74,8 +76,6 @@ class Restorer {
   void OnStopped();
 
  private:
-  void GoBack(const v1::RollbackEvent& rollback);
-
   store::v1::Setbacks setbacks_;
   bool listing_ = false;
   std::optional<StatusOr<RestorePoint>> point_;

@@ -16,14 +16,18 @@ Settings::Settings(const store::v1::JobRecord& record)
                .chooses_micro_size = record.chooses_micro_size()}) {
   Stored& stored = stored_.Edit();
   if (record.job().pending().has_spec()) stored.pending = record.job().pending().spec();
+  stored.pending_by = record.job().pending().spec_by();
   if (record.has_fallback()) stored.fallback = record.fallback();
 }
 
 void Settings::WriteTo(store::v1::JobRecord& record) const {
   *record.mutable_job()->mutable_spec() = stored_->spec;
   record.mutable_job()->mutable_pending()->clear_spec();
-  if (stored_->pending)
+  record.mutable_job()->mutable_pending()->clear_spec_by();
+  if (stored_->pending) {
     *record.mutable_job()->mutable_pending()->mutable_spec() = *stored_->pending;
+    record.mutable_job()->mutable_pending()->set_spec_by(stored_->pending_by);
+  }
   record.clear_fallback();
   if (stored_->fallback) *record.mutable_fallback() = *stored_->fallback;
   record.set_chooses_micro_size(stored_->chooses_micro_size);
@@ -34,7 +38,7 @@ Settings::State Settings::state() const {
 }
 
 StatusOr<Changes> Settings::Propose(const v1::Amendment& amendment, int64_t reached_step,
-                                    int64_t saved_step) {
+                                    int64_t saved_step, const std::string& by) {
   Stored& stored = stored_.Edit();
   const v1::JobSpec& before = stored.pending ? *stored.pending : stored.spec;
   HS_ASSIGN_OR_RETURN(v1::JobSpec next, Amend(before, amendment));
@@ -52,6 +56,7 @@ StatusOr<Changes> Settings::Propose(const v1::Amendment& amendment, int64_t reac
   if (changes.empty()) return changes;
   if (amendment.set().batch().has_micro_size()) stored.chooses_micro_size = false;
   stored.pending = std::move(next);
+  stored.pending_by = by;
   return changes;
 }
 

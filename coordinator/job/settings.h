@@ -46,7 +46,9 @@ class Settings {
   // Checks a `halfstep set`, and makes it pending if it changes anything. The job has come to
   // `reached_step`, and its newest checkpoint is at `saved_step`.
   StatusOr<Changes> Propose(const v1::Amendment& amendment, int64_t reached_step,
-                            int64_t saved_step);
+                            int64_t saved_step, const std::string& by = "");
+  // Who gave the latest `halfstep set`.
+  const std::string& pending_by() const { return stored_->pending_by; }
   // Puts the pending spec on trial, or drops it if the checkpoint at `saved_step` refuses it.
   StatusOr<Changes> ApplyPending(int64_t saved_step);
   // Forgets the pending spec.
@@ -79,6 +81,7 @@ class Settings {
   struct Stored {
     v1::JobSpec spec;
     std::optional<v1::JobSpec> pending;
+    std::string pending_by;
     std::optional<store::v1::Fallback> fallback;
     bool chooses_micro_size = false;
   };

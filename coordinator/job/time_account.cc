@@ -22,10 +22,9 @@ void TimeAccount::CountUpTo(absl::Time now) {
       return has_trained_ ? sums.set_recovery_seconds(sums.recovery_seconds() + seconds)
                           : sums.set_start_seconds(sums.start_seconds() + seconds);
     case Pursuit::kAttempt:
-      attempt_seconds_ += seconds;
-      return;
     case Pursuit::kValidation:
-      return sums.set_validation_seconds(sums.validation_seconds() + seconds);
+      task_seconds_ += seconds;
+      return;
     case Pursuit::kCheckpoint:
       return sums.set_checkpoint_seconds(sums.checkpoint_seconds() + seconds);
     case Pursuit::kChecks:
@@ -33,9 +32,16 @@ void TimeAccount::CountUpTo(absl::Time now) {
   }
 }
 
+void TimeAccount::OnCutShort() {
+  v1::Goodput& sums = *record_.mutable_goodput();
+  sums.set_recovery_seconds(sums.recovery_seconds() + std::exchange(task_seconds_, 0));
+}
+
 void TimeAccount::Begin(Pursuit pursuit) {
   v1::Goodput& sums = *record_.mutable_goodput();
-  sums.set_recovery_seconds(sums.recovery_seconds() + std::exchange(attempt_seconds_, 0));
+  if (pursuit_ == Pursuit::kValidation)
+    sums.set_validation_seconds(sums.validation_seconds() + std::exchange(task_seconds_, 0));
+  OnCutShort();
   pursuit_ = pursuit;
   has_trained_ &= pursuit != Pursuit::kStopped;
 }
@@ -45,7 +51,7 @@ void TimeAccount::OnApplied(int64_t step, double lag_seconds) {
   // A step that is redone is left for Begin, to count as recovery.
   if (step <= record_.furthest_step()) return;
   record_.set_furthest_step(step);
-  const double seconds = std::exchange(attempt_seconds_, 0);
+  const double seconds = std::exchange(task_seconds_, 0);
   const double lag = std::min(lag_seconds, seconds);
   v1::Goodput& sums = *record_.mutable_goodput();
   sums.set_straggler_seconds(sums.straggler_seconds() + lag);
@@ -54,7 +60,7 @@ void TimeAccount::OnApplied(int64_t step, double lag_seconds) {
 
 void TimeAccount::OnRetried() {
   v1::Goodput& sums = *record_.mutable_goodput();
-  sums.set_retry_seconds(sums.retry_seconds() + std::exchange(attempt_seconds_, 0));
+  sums.set_retry_seconds(sums.retry_seconds() + std::exchange(task_seconds_, 0));
 }
 
 }  // namespace halfstep::coordinator

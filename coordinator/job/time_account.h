@@ -41,12 +41,14 @@ class TimeAccount {
   void StartOverFrom(int64_t step) { record_.set_furthest_step(step); }
   // The attempt under way is not applied, or was a round of an audit.
   void OnRetried();
+  // The attempt or the validation under way has been given up.
+  void OnCutShort();
 
  private:
   worker::v1::TimeRecord record_;
   Pursuit pursuit_;
   bool has_trained_;  // Since the job was submitted or resumed.
-  double attempt_seconds_ = 0;
+  double task_seconds_ = 0;
 };
 
 }  // namespace halfstep::coordinator

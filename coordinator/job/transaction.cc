@@ -101,6 +101,7 @@ void Transaction::ReleaseAll() {
 }
 
 void Transaction::EndGeneration() {
+  job.time.OnCutShort();
   job.barrier.CutShort();
   job.membership.EndGeneration();
 }

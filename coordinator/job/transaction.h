@@ -17,6 +17,8 @@ class Transaction {
 
   // The time of the event.
   absl::Time now() const { return context_.now; }
+  // Who gave the command that is the event; empty if it is none.
+  const std::string& caller() const { return context_.caller.name; }
   // The workers that the job has let go of in this event.
   const std::vector<WorkerId>& released() const { return released_; }
 

@@ -6,6 +6,7 @@
 
 #include "common/spec/spec.h"
 #include "common/spec/words.h"
+#include "coordinator/cluster/dispatch.h"
 
 namespace halfstep::coordinator {
 namespace {
@@ -71,6 +72,18 @@ void ClusterMetrics::OnWorkerJoined(const std::string& name) {
   lease.end = absl::Now() + kJoinMemory;
 }
 
+void ClusterMetrics::ShowArchive(const Archiver::Backlog& backlog) {
+  if (archive_lag_ == nullptr) {
+    archive_lag_ = &series_.AddGauge(
+        "halfstep_archive_lag_seconds",
+        "The age of the oldest checkpoint or export that has yet to be archived.");
+    archive_failures_ = &series_.AddGauge("halfstep_archive_failing_jobs",
+                                          "Jobs whose last copy to the archive failed.");
+  }
+  archive_lag_->Set(absl::ToDoubleSeconds(backlog.lag));
+  archive_failures_->Set(static_cast<double>(backlog.failing_jobs));
+}
+
 void ClusterMetrics::Count(const Cluster& cluster, absl::Time now) {
   for (auto* leases : {&states_, &joins_})
     std::erase_if(*leases, [&](const auto& entry) { return entry.second.end < now; });
@@ -79,6 +92,21 @@ void ClusterMetrics::Count(const Cluster& cluster, absl::Time now) {
        const v1::Worker& worker : listed.workers())
     ++counts[!worker.job_id().empty() ? "busy" : worker.cordoned() ? "cordoned" : "free"];
   for (const auto& [state, gauge] : workers_by_state_) gauge->Set(counts[state]);
+  for (const auto& [engine, demand] : MeasureDemand(cluster.jobs(), cluster.workers())) {
+    auto& [needed, wanted] = demand_[engine];
+    if (needed == nullptr) {
+      needed = &series_.AddGauge(
+          "halfstep_workers_needed",
+          "The workers with which every job that is queued or running would have its minimum.",
+          {{"engine", engine}});
+      wanted = &series_.AddGauge(
+          "halfstep_workers_wanted",
+          "The most workers that the jobs which are queued or running could give work to.",
+          {{"engine", engine}});
+    }
+    needed->Set(static_cast<double>(demand.needed));
+    wanted->Set(static_cast<double>(demand.wanted));
+  }
   const std::vector<const v1::Job*> jobs = cluster.jobs().LiveJobs();
   for (const auto& [state, gauge] : jobs_by_state_)
     gauge->Set(static_cast<double>(std::ranges::count(jobs, state, &v1::Job::state)));

@@ -3,6 +3,7 @@
 #include <map>
 #include <string>
 
+#include "coordinator/archive/archiver.h"
 #include "coordinator/cluster/cluster.h"
 #include "coordinator/server/job_metrics.h"
 
@@ -25,6 +26,8 @@ class ClusterMetrics {
   void Forget(const std::string& job_id) { states_.erase(job_id); }
   // Counts a connection of the worker `name` in halfstep_joins_total.
   void OnWorkerJoined(const std::string& name);
+  // Sets the series of the archive, which exist only from the first call on.
+  void ShowArchive(const Archiver::Backlog& backlog);
   // Recounts the workers and jobs of `cluster`, and drops the series that have expired by `now`.
   void Count(const Cluster& cluster, absl::Time now);
 
@@ -42,6 +45,9 @@ class ClusterMetrics {
   prometheus::Registry& registry_;
   SeriesSet series_;
   prometheus::Gauge& longest_wait_;
+  prometheus::Gauge* archive_lag_ = nullptr;
+  prometheus::Gauge* archive_failures_ = nullptr;
+  std::map<std::string, std::pair<prometheus::Gauge*, prometheus::Gauge*>> demand_;  // By engine.
   std::map<std::string, prometheus::Gauge*> workers_by_state_;
   std::map<v1::JobState, prometheus::Gauge*> jobs_by_state_;
   std::map<std::string, JobMetrics> jobs_;

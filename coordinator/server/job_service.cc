@@ -4,14 +4,11 @@
 #include <atomic>
 
 #include "common/process/channel.h"
-#include "common/process/log.h"
-#include "common/remote_names.h"
 #include "common/spec/job_file.h"
 #include "common/spec/spec.h"
 #include "common/spec/words.h"
-#include "coordinator/server/event_loop.h"
+#include "coordinator/server/job_commands.h"
 #include "coordinator/server/services.h"
-#include "coordinator/store/volume.h"
 #include "halfstep/v1/job_service.grpc.pb.h"
 
 namespace halfstep::coordinator {
@@ -42,11 +39,11 @@ StatusOr<v1::ParseJobResponse> Parse(const v1::ParseJobRequest& request) {
 
 class JobService final : public v1::JobService::Service {
  public:
-  JobService(EventLoop& loop, Authorizer& authorizer) : loop_(loop), authorizer_(authorizer) {}
+  JobService(EventLoop& loop, CallAuthorizer& authorizer) : loop_(loop), authorizer_(authorizer) {}
 
   grpc::Status SubmitJob(grpc::ServerContext* call, const v1::SubmitJobRequest* request,
                          v1::SubmitJobResponse* response) override {
-    return Answer(*call, Role::kSubmitter, response, [&] { return Submit(*request); });
+    return Command(*call, &coordinator::SubmitJob, *request, response);
   }
 
   grpc::Status CancelJob(grpc::ServerContext* call, const v1::CancelJobRequest* request,
@@ -56,7 +53,7 @@ class JobService final : public v1::JobService::Service {
 
   grpc::Status ResumeJob(grpc::ServerContext* call, const v1::ResumeJobRequest* request,
                          v1::ResumeJobResponse* response) override {
-    return Answer(*call, Role::kSubmitter, response, [&] { return Resume(*request); });
+    return Command(*call, &coordinator::ResumeJob, *request, response);
   }
 
   grpc::Status PauseJob(grpc::ServerContext* call, const v1::PauseJobRequest* request,
@@ -71,7 +68,7 @@ class JobService final : public v1::JobService::Service {
 
   grpc::Status ExportJob(grpc::ServerContext* call, const v1::ExportJobRequest* request,
                          v1::ExportJobResponse* response) override {
-    return Answer(*call, Role::kSubmitter, response, [&] { return Export(*request); });
+    return Command(*call, &coordinator::ExportJob, *request, response);
   }
 
   grpc::Status UpdateJob(grpc::ServerContext* call, const v1::UpdateJobRequest* request,
@@ -81,45 +78,54 @@ class JobService final : public v1::JobService::Service {
 
   grpc::Status CordonWorker(grpc::ServerContext* call, const v1::CordonWorkerRequest* request,
                             v1::CordonWorkerResponse* response) override {
-    return Command(*call, &Cluster::Cordon, *request, response);
+    return Command(*call, &coordinator::CordonWorker, *request, response);
   }
 
   grpc::Status DeleteJob(grpc::ServerContext* call, const v1::DeleteJobRequest* request,
                          v1::DeleteJobResponse* response) override {
-    return Answer(*call, Role::kSubmitter, response, [&] { return Delete(*request); });
+    return Command(*call, &coordinator::DeleteJob, *request, response);
   }
 
   grpc::Status ParseJob(grpc::ServerContext* call, const v1::ParseJobRequest* request,
                         v1::ParseJobResponse* response) override {
-    return Answer(*call, Role::kSubmitter, response, [&] { return Parse(*request); });
+    return Answer(*call, Role::kSubmitter, response,
+                  [&](const Caller&) { return Parse(*request); });
   }
 
   grpc::Status RunProbe(grpc::ServerContext* call, const v1::RunProbeRequest* request,
                         v1::RunProbeResponse* response) override {
     return Answer(*call, Role::kSubmitter, response,
-                  [&] { return Probe(*call, request->probe()); });
+                  [&](const Caller& caller) { return Probe(*call, caller, request->probe()); });
   }
 
   grpc::Status GetJob(grpc::ServerContext* call, const v1::GetJobRequest* request,
                       v1::GetJobResponse* response) override {
-    return Answer(*call, Role::kViewer, response, [&] { return Get(*request); });
+    return Answer(*call, Role::kViewer, response,
+                  [&](const Caller& caller) { return Get(caller, *request); });
   }
 
   grpc::Status GetHistory(grpc::ServerContext* call, const v1::GetHistoryRequest* request,
                           v1::GetHistoryResponse* response) override {
-    return Answer(*call, Role::kViewer, response, [&] { return History(*request); });
+    return Answer(*call, Role::kViewer, response,
+                  [&](const Caller& caller) { return History(caller, *request); });
+  }
+
+  grpc::Status GetLogs(grpc::ServerContext* call, const v1::GetLogsRequest* request,
+                       v1::GetLogsResponse* response) override {
+    return Answer(*call, Role::kViewer, response,
+                  [&](const Caller& caller) { return Logs(caller, *request); });
   }
 
   grpc::Status ListJobs(grpc::ServerContext* call, const v1::ListJobsRequest* request,
                         v1::ListJobsResponse* response) override {
-    return Answer(*call, Role::kViewer, response, [&] {
+    return Answer(*call, Role::kViewer, response, [&](const Caller&) {
       return loop_.Call([&](Cluster& cluster, Context&) { return cluster.jobs().List(*request); });
     });
   }
 
   grpc::Status ListWorkers(grpc::ServerContext* call, const v1::ListWorkersRequest* /*request*/,
                            v1::ListWorkersResponse* response) override {
-    return Answer(*call, Role::kViewer, response, [&] {
+    return Answer(*call, Role::kViewer, response, [&](const Caller&) {
       return StatusOr<v1::ListWorkersResponse>(
           loop_.Call([](Cluster& cluster, Context&) { return cluster.ListWorkers(); }));
     });
@@ -127,7 +133,7 @@ class JobService final : public v1::JobService::Service {
 
   grpc::Status WatchJob(grpc::ServerContext* call, const v1::WatchJobRequest* request,
                         grpc::ServerWriter<v1::WatchJobResponse>* writer) override {
-    if (const Status admitted = authorizer_.Admit(*call, Role::kViewer); !admitted.ok())
+    if (const Status admitted = authorizer_.Admit(*call, Role::kViewer).status(); !admitted.ok())
       return ToGrpc(admitted);
     const absl::Cleanup leave = [this] { --watchers_; };
     if (++watchers_ > kMaxWatchers) {
@@ -138,10 +144,11 @@ class JobService final : public v1::JobService::Service {
   }
 
  private:
+  // `work` takes the Caller.
   template <typename Response, typename Work>
   grpc::Status Answer(grpc::ServerContext& call, Role role, Response* response, Work work) {
-    const Status admitted = authorizer_.Admit(call, role);
-    StatusOr<Response> result = admitted.ok() ? work() : admitted;
+    const StatusOr<Caller> caller = authorizer_.Admit(call, role);
+    StatusOr<Response> result = caller.ok() ? work(*caller) : caller.status();
     if (!result.ok()) return ToGrpc(result.status());
     *response = *std::move(result);
     return grpc::Status::OK;
@@ -151,103 +158,51 @@ class JobService final : public v1::JobService::Service {
   grpc::Status Command(grpc::ServerContext& call,
                        StatusOr<Response> (Cluster::*method)(Context&, const Request&),
                        const Request& request, Response* response) {
-    return Answer(call, Role::kSubmitter, response, [&] {
-      return loop_.Call(
-          [&](Cluster& cluster, Context& context) { return (cluster.*method)(context, request); });
-    });
+    return Answer(call, Role::kSubmitter, response,
+                  [&](const Caller& caller) { return loop_.Order(caller, method, request); });
   }
 
-  // Workers check again, but could not tell the caller at once.
-  StatusOr<v1::SubmitJobResponse> Submit(const v1::SubmitJobRequest& request) {
-    const Sandbox& sandbox = loop_.sandbox();
-    for (const std::string& path : DataPaths(request.spec())) {
-      if (sandbox.confines() && IsUrl(path))
-        return Invalid(
-            "{} is a URL, which jobs may not read here; `halfstep cp` puts files on the volume",
-            path);
-      HS_RETURN_IF_ERROR(sandbox.LocateInput(path).status());
-    }
-    if (!request.folder().empty()) {
-      const JobFolder folder{sandbox.volume / request.folder()};
-      HS_RETURN_IF_ERROR(CheckWritable(sandbox, folder));
-      HS_RETURN_IF_ERROR(CheckFolderIsFree(folder));
-    }
-    return loop_.Call(
-        [&](Cluster& cluster, Context& context) { return cluster.Submit(context, request); });
+  template <typename Request, typename Response>
+  grpc::Status Command(grpc::ServerContext& call,
+                       StatusOr<Response> (*command)(EventLoop&, const Caller&, const Request&),
+                       const Request& request, Response* response) {
+    return Answer(call, Role::kSubmitter, response,
+                  [&](const Caller& caller) { return command(loop_, caller, request); });
   }
 
-  // Refuses to take a job's model from under another job that starts from it.
-  Status CheckModelIsUnused(const std::string& job) {
-    HS_ASSIGN_OR_RETURN(const v1::WatchJobResponse read, loop_.Read(job, 0, 0));
-    const JobFolder folder{loop_.sandbox().volume / read.job().folder()};
-    HS_RETURN_IF_ERROR(
-        CheckNotRead(loop_.sandbox(), loop_.Uses(), folder.adapter(), read.job().id()));
-    return CheckNotRead(loop_.sandbox(), loop_.Uses(), folder.model(), read.job().id());
+  StatusOr<v1::GetLogsResponse> Logs(const Caller& caller, const v1::GetLogsRequest& request) {
+    HS_ASSIGN_OR_RETURN(const v1::WatchJobResponse read, loop_.Read(caller, request.job(), 0, 0));
+    v1::GetLogsResponse response;
+    response.set_text(RepairUtf8(loop_.logs().Read(read.job().id())));
+    return response;
   }
 
-  StatusOr<v1::ResumeJobResponse> Resume(const v1::ResumeJobRequest& request) {
-    HS_RETURN_IF_ERROR(CheckModelIsUnused(request.job()));
-    return loop_.Call(
-        [&](Cluster& cluster, Context& context) { return cluster.Resume(context, request); });
-  }
-
-  StatusOr<v1::ExportJobResponse> Export(const v1::ExportJobRequest& request) {
-    HS_RETURN_IF_ERROR(CheckModelIsUnused(request.job()));
-    return loop_.Call(
-        [&](Cluster& cluster, Context& context) { return cluster.Export(context, request); });
-  }
-
-  StatusOr<v1::DeleteJobResponse> Delete(const v1::DeleteJobRequest& request) {
-    HS_RETURN_IF_ERROR(CheckModelIsUnused(request.job()));
-    HS_ASSIGN_OR_RETURN(v1::DeleteJobResponse response,
-                        loop_.Call([&](Cluster& cluster, Context& context) {
-                          return cluster.Delete(context, request);
-                        }));
-    const v1::Job& job = response.job();
-    Log(Severity::kInfo, "deleted {} ({}), and its files in {}", job.id(), job.spec().name(),
-        job.folder());
-    const Status removed = RemoveJobFiles(loop_.sandbox(), job);
-    if (removed.ok()) return response;
-    return Error(StatusCode::kInternal, "{} is forgotten, but some of its files are left: {}",
-                 response.job().id(), Message(removed));
-  }
-
-  StatusOr<v1::GetJobResponse> Get(const v1::GetJobRequest& request) {
-    HS_ASSIGN_OR_RETURN(v1::WatchJobResponse read, loop_.Read(request.job(), 0, 0));
+  StatusOr<v1::GetJobResponse> Get(const Caller& caller, const v1::GetJobRequest& request) {
+    HS_ASSIGN_OR_RETURN(v1::WatchJobResponse read, loop_.Read(caller, request.job(), 0, 0));
     v1::GetJobResponse response;
     response.mutable_job()->Swap(read.mutable_job());
     return response;
   }
 
-  StatusOr<v1::GetHistoryResponse> History(const v1::GetHistoryRequest& request) {
+  StatusOr<v1::GetHistoryResponse> History(const Caller& caller,
+                                           const v1::GetHistoryRequest& request) {
     const int size = request.page_size();
     if (size < 0) return Invalid("page_size is {}, but must not be negative", size);
     HS_ASSIGN_OR_RETURN(
         v1::WatchJobResponse read,
-        loop_.Read(request.job(), request.after_index(),
+        loop_.Read(caller, request.job(), request.after_index(),
                    size == 0 ? kMaxEventsPerPage : std::min(size, kMaxEventsPerPage)));
     v1::GetHistoryResponse response;
     response.mutable_events()->Swap(read.mutable_events());
     return response;
   }
 
-  // Each call that waits has a worker or the promise of one, which bounds them.
-  StatusOr<v1::RunProbeResponse> Probe(const grpc::ServerContext& call, const v1::Probe& probe) {
-    HS_ASSIGN_OR_RETURN(const int64_t number, loop_.Call([&](Cluster& cluster, Context& context) {
-      return cluster.StartProbe(context, probe);
-    }));
-    std::optional<StatusOr<v1::ProbeResult>> result;
-    while (!result) {
-      absl::SleepFor(kWatchInterval);
-      result = loop_.Call([&](Cluster& cluster, Context& context) {
-        auto ended = call.IsCancelled() ? absl::UnavailableError("the call was cancelled")
-                                        : cluster.probes().Peek(number);
-        if (ended) cluster.probes().Forget(context, number);
-        return ended;
-      });
-    }
+  StatusOr<v1::RunProbeResponse> Probe(const grpc::ServerContext& call, const Caller& caller,
+                                       const v1::Probe& probe) {
     v1::RunProbeResponse response;
-    HS_ASSIGN_OR_RETURN(*response.mutable_result(), *std::move(result));
+    HS_ASSIGN_OR_RETURN(
+        *response.mutable_result(),
+        coordinator::RunProbe(loop_, caller, probe, [&] { return !call.IsCancelled(); }));
     return response;
   }
 
@@ -255,14 +210,15 @@ class JobService final : public v1::JobService::Service {
                grpc::ServerWriter<v1::WatchJobResponse>& writer) {
     v1::Job sent;
     while (!call.IsCancelled()) {
-      HS_RETURN_IF_ERROR(authorizer_.Check(call, Role::kViewer));
-      HS_ASSIGN_OR_RETURN(const v1::WatchJobResponse update,
-                          loop_.Read(cursor.job(), cursor.after_index(), kMaxEventsPerPage));
+      HS_ASSIGN_OR_RETURN(const Caller caller, authorizer_.Check(call, Role::kViewer));
+      HS_ASSIGN_OR_RETURN(
+          const v1::WatchJobResponse update,
+          loop_.Read(caller, cursor.job(), cursor.after_index(), kMaxEventsPerPage));
       const bool news = !update.events().empty() ||
                         !google::protobuf::util::MessageDifferencer::Equals(update.job(), sent);
       if (news && !writer.Write(update)) break;
       sent = update.job();
-      cursor.set_job(sent.id());  // A name might come to stand for a newer job.
+      cursor.set_job(ById(sent.id()));  // A name might come to stand for a newer job.
       if (!update.events().empty()) cursor.set_after_index(update.events().rbegin()->index());
       if (update.events_size() == kMaxEventsPerPage) continue;
       if (HasEnded(sent.state())) return OkStatus();
@@ -272,13 +228,13 @@ class JobService final : public v1::JobService::Service {
   }
 
   EventLoop& loop_;
-  Authorizer& authorizer_;
+  CallAuthorizer& authorizer_;
   std::atomic<int> watchers_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeJobService(EventLoop& loop, Authorizer& authorizer) {
+std::unique_ptr<grpc::Service> MakeJobService(EventLoop& loop, CallAuthorizer& authorizer) {
   return std::make_unique<JobService>(loop, authorizer);
 }
 

@@ -41,6 +41,16 @@ StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsFor(const TlsFiles
 
 }  // namespace
 
+StatusOr<TlsIdentity> ReadIdentity(const TlsFiles& tls) {
+  constexpr int64_t kMaxPemBytes = 1 << 20;
+  TlsIdentity identity;
+  if (tls.key.empty()) return identity;
+  HS_RETURN_IF_ERROR(CheckPair(tls));
+  HS_ASSIGN_OR_RETURN(identity.certificate, ReadFile(tls.certificate, kMaxPemBytes));
+  HS_ASSIGN_OR_RETURN(identity.key, ReadFile(tls.key, kMaxPemBytes));
+  return identity;
+}
+
 StatusOr<std::unique_ptr<grpc::Server>> Listen(grpc::ServerBuilder& builder, const TlsFiles& tls,
                                                Address& address) {
   // Otherwise a second coordinator could bind the same port, and take half of the workers.

@@ -5,6 +5,7 @@
 
 #include "common/files.h"
 #include "common/process/address.h"
+#include "coordinator/web/http_server.h"
 
 namespace halfstep::coordinator {
 
@@ -14,6 +15,9 @@ struct TlsFiles {
   std::string certificate;
   std::string key;
 };
+
+// Returns what the files of `tls` hold, if they are a certificate and its key.
+StatusOr<TlsIdentity> ReadIdentity(const TlsFiles& tls);
 
 // Starts the server with its limits, and sets the port of `address` to the one that was bound.
 StatusOr<std::unique_ptr<grpc::Server>> Listen(grpc::ServerBuilder& builder, const TlsFiles& tls,

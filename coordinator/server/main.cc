@@ -9,74 +9,56 @@
 #include "common/process/signals.h"
 #include "common/spec/json.h"
 #include "common/text.h"
-#include "coordinator/server/event_loop.h"
-#include "coordinator/server/listener.h"
+#include "coordinator/server/job_commands.h"
+#include "coordinator/server/options.h"
 #include "coordinator/server/services.h"
+#include "coordinator/web/page.h"
 
 namespace halfstep::coordinator {
 namespace {
 
 constexpr double kUsualRateLimit = 500;
 
-struct Options {
-  std::string listen = kDefaultCoordinator;
-  std::string metrics = "127.0.0.1:7421";
-  std::string state_folder = "halfstep-state";
-  std::string volume = ".";
-  std::string ready_file;
-  TlsFiles tls;
-  std::string token_folder;
-  std::vector<std::string> data_roots;
-  std::optional<double> rate_limit;
-  double drain_seconds = 600;
-  bool insecure = false;
-  bool group_writable = false;
-  double heartbeat_seconds = absl::ToDoubleSeconds(Timeouts().heartbeat);
-  double reconnect_seconds = absl::ToDoubleSeconds(Timeouts().reconnect);
+// The page of a cluster, with all that it needs.
+struct Web {
+  Web(EventLoop& loop, Authorizer& authorizer, const Options& options)
+      : site(MakeClusterSite(loop)), page(*site, authorizer, digests, HostsOf(options)) {}
+
+  static std::set<std::string> HostsOf(const Options& options) {
+    std::set<std::string> hosts;
+    for (const std::string& host : options.web_hosts) hosts.insert(Lowercase(host));
+    return hosts;
+  }
+
+  std::unique_ptr<Site> site;
+  DigestCache digests;
+  Page page;
+  std::unique_ptr<HttpServer> server;
 };
 
-StatusOr<Path> RealFolder(const char* flag, const std::string& path) {
-  const StatusOr<Path> real = RealPath(path);
-  if (!real.ok()) return Error(real.status().code(), "{}: {}", flag, Message(real.status()));
-  if (!IsUtf8(real->string())) return Invalid("the path {} is not UTF-8", real->string());
-  return *real;
+// Null if there is to be none.
+StatusOr<std::unique_ptr<Web>> StartWeb(EventLoop& loop, Authorizer& authorizer,
+                                        const Options& options) {
+  if (options.web == "none") return nullptr;
+  HS_ASSIGN_OR_RETURN(const Address address, ParseGuarded(options, options.web));
+  HS_ASSIGN_OR_RETURN(TlsIdentity identity, ReadIdentity(options.tls));
+  auto web = std::make_unique<Web>(loop, authorizer, options);
+  HS_ASSIGN_OR_RETURN(web->server,
+                      HttpServer::Start(address, std::move(identity),
+                                        [page = &web->page](const HttpRequest& request) {
+                                          return page->Answer(request);
+                                        }));
+  return web;
 }
 
-StatusOr<Sandbox> SandboxFor(const Options& options) {
-  Sandbox sandbox;
-  HS_ASSIGN_OR_RETURN(sandbox.volume, RealFolder("--volume", options.volume));
-  HS_ASSIGN_OR_RETURN(sandbox.state_folder, FollowLinks(options.state_folder));
-  if (!IsUtf8(sandbox.state_folder.string()))
-    return Invalid("the path {} is not UTF-8", sandbox.state_folder.string());
-  if (options.token_folder.empty() && options.data_roots.empty()) return sandbox;
-  sandbox.roots = {sandbox.volume};
-  for (const std::string& root : options.data_roots) {
-    // Only workers need have it.
-    HS_ASSIGN_OR_RETURN(const Path real, FollowLinks(root));
-    if (real != sandbox.volume) sandbox.roots.push_back(real);
-  }
-  return sandbox;
+Status CheckRclone(const Options& options, const Sandbox& sandbox) {
+  if (options.archive.empty() && options.data_remotes.empty()) return OkStatus();
+  return Rclone(RcloneScratch(sandbox), [] { return true; })
+      .Run({"version"}, absl::Seconds(30))
+      .status();
 }
 
-Status CheckSafety(const Options& options, const Address& address, const Sandbox& sandbox) {
-  const bool guarded = !options.token_folder.empty() && !options.tls.key.empty();
-  if (!address.IsLoopback() && !guarded && !options.insecure) {
-    return Invalid(
-        "anyone who can reach {} could run jobs and read files; give --tls-cert, --tls-key and "
-        "--token-dir, or else --insecure if you trust that network",
-        options.listen);
-  }
-  for (const std::string& secret : {options.tls.key, options.token_folder}) {
-    const Path real = FollowLinks(secret).value_or("");
-    const auto holds = [&](const Path& root) { return IsWithin(real, root); };
-    if (!secret.empty() && (holds(sandbox.volume) || std::ranges::any_of(sandbox.roots, holds)))
-      return Invalid(
-          "{} is where jobs and clients can read it; move it, or choose another --volume", secret);
-  }
-  return OkStatus();
-}
-
-void RunUntilStopped(EventLoop& loop, Authorizer& authorizer) {
+void RunUntilStopped(EventLoop& loop, Authorizer& authorizer, const TlsFiles& tls, Web* web) {
   Status tokens;
   for (int64_t tick = 1; AwaitStopSignal(absl::Milliseconds(200)) == 0; ++tick) {
     loop.OnTick();
@@ -85,6 +67,9 @@ void RunUntilStopped(EventLoop& loop, Authorizer& authorizer) {
     if (const Status loaded = authorizer.Load();
         std::exchange(tokens, loaded) != loaded && !loaded.ok())
       Log(Severity::kWarning, "keeping the old tokens: {}", Message(loaded));
+    // In the middle of a rotation the two files do not fit, and the old ones stay in use.
+    if (StatusOr<TlsIdentity> identity = ReadIdentity(tls); identity.ok() && web != nullptr)
+      web->server->UseIdentity(*std::move(identity)).IgnoreError();
   }
   MetricsServer::Pulse(false);
 }
@@ -109,10 +94,10 @@ void SaveRunningJobs(EventLoop& loop, absl::Duration timeout) {
 }
 
 Status Serve(const Options& options) {
-  HS_ASSIGN_OR_RETURN(Address address, Address::Parse(options.listen));
+  HS_ASSIGN_OR_RETURN(Address address, ParseGuarded(options, options.listen));
   HS_ASSIGN_OR_RETURN(const Address metrics_address, Address::Parse(options.metrics));
   HS_ASSIGN_OR_RETURN(const Sandbox sandbox, SandboxFor(options));
-  HS_RETURN_IF_ERROR(CheckSafety(options, address, sandbox));
+  HS_ASSIGN_OR_RETURN(const OwnerLimits limits, LimitsFor(options));
   Authorizer authorizer(
       options.token_folder,
       options.insecure         ? Authorizer::Audience::kAnyone
@@ -121,37 +106,46 @@ Status Serve(const Options& options) {
       options.rate_limit.value_or(options.token_folder.empty() ? 0 : kUsualRateLimit));
   HS_RETURN_IF_ERROR(authorizer.Load());
   HS_ASSIGN_OR_RETURN(Store store, Store::Open(options.state_folder));
+  HS_RETURN_IF_ERROR(CheckRclone(options, sandbox));
   HS_ASSIGN_OR_RETURN(SavedState saved, store.Load());
   HS_ASSIGN_OR_RETURN(const std::unique_ptr<MetricsServer> metrics,
                       MetricsServer::Start(metrics_address));
 
   ClusterMetrics series(metrics->registry());
   EventLoop loop(
-      std::move(store), std::move(saved), sandbox,
-      {absl::Seconds(options.heartbeat_seconds), absl::Seconds(options.reconnect_seconds)}, series);
+      std::move(store), std::move(saved),
+      {sandbox,
+       {absl::Seconds(options.heartbeat_seconds), absl::Seconds(options.reconnect_seconds)},
+       limits,
+       options.archive},
+      series);
+  HS_ASSIGN_OR_RETURN(const std::unique_ptr<Web> web, StartWeb(loop, authorizer, options));
+  CallAuthorizer calls(authorizer);
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  const std::unique_ptr<grpc::Service> jobs = MakeJobService(loop, authorizer);
-  const std::unique_ptr<grpc::Service> files = MakeVolumeService(loop, authorizer);
+  const std::unique_ptr<grpc::Service> jobs = MakeJobService(loop, calls);
+  const std::unique_ptr<grpc::Service> files = MakeVolumeService(loop, calls);
   builder.RegisterService(jobs.get()).RegisterService(files.get());
-  const std::unique_ptr<WorkerService> workers = WorkerService::Register(loop, authorizer, builder);
+  const std::unique_ptr<WorkerService> workers = WorkerService::Register(loop, calls, builder);
   HS_ASSIGN_OR_RETURN(const std::unique_ptr<grpc::Server> server,
                       Listen(builder, options.tls, address));
-  authorizer.OnListening(address);
+  calls.OnListening(address);
   workers->Start();
   Log(Severity::kInfo, "coordinator {} listens on {}, with metrics on {} and the volume {}",
       Version(), address.ToString(), metrics->address().ToString(), sandbox.volume.string());
+  Json addresses = {{"address", address.ToString()}, {"metrics", metrics->address().ToString()}};
+  if (web) {
+    addresses["web"] = web->server->url();
+    Log(Severity::kInfo, "the page is at {}", web->server->url());
+  }
   RouteGrpcLog(true);
   MetricsServer::Pulse(true);
 
-  Status status;
-  if (!options.ready_file.empty()) {
-    status = WriteFileAtomically(
-        options.ready_file,
-        Dump({{"address", address.ToString()}, {"metrics", metrics->address().ToString()}}));
-  }
-  if (status.ok()) RunUntilStopped(loop, authorizer);
+  Status status = options.ready_file.empty()
+                      ? OkStatus()
+                      : WriteFileAtomically(options.ready_file, Dump(addresses));
+  if (status.ok()) RunUntilStopped(loop, authorizer, options.tls, web.get());
   SaveRunningJobs(loop, absl::Seconds(options.drain_seconds));
   Log(Severity::kInfo, "stopping");
   loop.Freeze();
@@ -170,51 +164,7 @@ int main(int argc, char** argv) {
   halfstep::coordinator::Options options;
   CLI::App app("Queues training jobs, judges every step, and commits checkpoints.",
                "halfstep-coordinator");
-  app.option_defaults()->always_capture_default();
-  app.add_option("--listen", options.listen, "Where to serve gRPC; port 0 picks a free one")
-      ->type_name("HOST:PORT");
-  app.add_option("--metrics", options.metrics, "Where to serve /metrics")->type_name("HOST:PORT");
-  app.add_option("--state-dir", options.state_folder, "The database's folder, on a local disk")
-      ->type_name("DIR");
-  app.add_option("--volume", options.volume,
-                 "Data and job folders; workers must see it at the same path")
-      ->type_name("DIR");
-  app.add_option("--ready-file", options.ready_file, "Write the bound addresses here, as JSON")
-      ->type_name("FILE");
-  app.add_option("--heartbeat-timeout", options.heartbeat_seconds,
-                 "A worker that is silent for this long is dropped")
-      ->type_name("SECONDS")
-      ->envname("HALFSTEP_HEARTBEAT_TIMEOUT")
-      ->check(CLI::Range(0.5, 86400.0));
-  app.add_option("--reconnect-timeout", options.reconnect_seconds,
-                 "After a restart, how long to wait for a job's workers before using a checkpoint")
-      ->type_name("SECONDS")
-      ->envname("HALFSTEP_RECONNECT_TIMEOUT")
-      ->check(CLI::Range(0.0, 86400.0));
-  CLI::Option* certificate =
-      app.add_option("--tls-cert", options.tls.certificate, "Serve TLS with this chain, in PEM")
-          ->type_name("FILE");
-  certificate->needs(app.add_option("--tls-key", options.tls.key, "Its key")
-                         ->type_name("FILE")
-                         ->needs(certificate));
-  app.add_option("--token-dir", options.token_folder,
-                 "Take only the tokens in its files viewer, submitter and worker")
-      ->type_name("DIR");
-  app.add_option("--data-root", options.data_roots,
-                 "Jobs may read here and on the volume, and nowhere else; may be repeated")
-      ->type_name("DIR")
-      ->default_str("");
-  app.add_option("--drain-timeout", options.drain_seconds,
-                 "Seconds that running jobs get to checkpoint when it is asked to stop; 0 for none")
-      ->capture_default_str()
-      ->check(CLI::Range(0.0, 86400.0));
-  app.add_option("--rate-limit", options.rate_limit,
-                 "Calls a second for each token; default 500 with tokens, and 0 is none")
-      ->check(CLI::Range(0.0, 1e6));
-  app.add_flag("--insecure", options.insecure,
-               "Without tokens, serve anyone; and allow --listen beyond loopback without TLS");
-  halfstep::AddLogFormat(app);
-  halfstep::AddGroupWritable(app);
+  halfstep::coordinator::AddFlags(app, options);
   if (const std::optional<int> exit_status = halfstep::ParseCommandLine(app, argc, argv))
     return *exit_status;
   options.group_writable = app.count("--group-writable") > 0;

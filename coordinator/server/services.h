@@ -6,23 +6,23 @@
 
 #include <memory>
 
-#include "coordinator/server/authorizer.h"
+#include "coordinator/server/call_authorizer.h"
 
 namespace halfstep::coordinator {
 
 class EventLoop;
 
 // Returns the implementation of halfstep.v1.JobService.
-std::unique_ptr<grpc::Service> MakeJobService(EventLoop& loop, Authorizer& authorizer);
+std::unique_ptr<grpc::Service> MakeJobService(EventLoop& loop, CallAuthorizer& authorizer);
 // Returns the implementation of halfstep.v1.VolumeService, on the volume of `loop`'s sandbox.
-std::unique_ptr<grpc::Service> MakeVolumeService(EventLoop& loop, Authorizer& authorizer);
+std::unique_ptr<grpc::Service> MakeVolumeService(EventLoop& loop, CallAuthorizer& authorizer);
 
 // Serves every worker's stream on one thread. To stop: freeze the EventLoop, shut the server down,
 // and then call Stop.
 class WorkerService {
  public:
   // Creates the service and adds it to `builder`, before the server starts.
-  static std::unique_ptr<WorkerService> Register(EventLoop& loop, Authorizer& authorizer,
+  static std::unique_ptr<WorkerService> Register(EventLoop& loop, CallAuthorizer& authorizer,
                                                  grpc::ServerBuilder& builder);
   virtual ~WorkerService() = default;
 

@@ -34,7 +34,7 @@ Status CheckNotWritten(const Sandbox& sandbox, const std::vector<Use>& uses, con
     if (use.failed) continue;
     const JobFolder folder{sandbox.volume / use.folder};
     if (Overlap(path, folder.checkpoints()) || Overlap(path, folder.history()) ||
-        Overlap(path, folder.tensorboard()))
+        Overlap(path, folder.tensorboard()) || Overlap(path, folder.remote_inputs()))
       return Error(StatusCode::kFailedPrecondition, "{} writes there, and has not ended", use.id);
   }
   return OkStatus();

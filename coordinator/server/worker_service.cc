@@ -18,7 +18,7 @@ using Continuation = std::function<void(bool ok)>;
 // member.
 class WorkerStream final : public WorkerLink, public std::enable_shared_from_this<WorkerStream> {
  public:
-  WorkerStream(EventLoop& loop, Authorizer& authorizer, WorkerId id)
+  WorkerStream(EventLoop& loop, CallAuthorizer& authorizer, WorkerId id)
       : loop_(loop), authorizer_(authorizer), id_(id) {}
 
   void Accept(v1::WorkerService::AsyncService& service, grpc::ServerCompletionQueue* queue,
@@ -56,11 +56,14 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
   }
 
   bool IsAllowed() {
-    Status status = authorizer_.Check(call_, Role::kWorker);
-    // A script can serve only its own job, so its submitter's token will do.
-    if (absl::IsPermissionDenied(status) && may_be_script_ &&
-        authorizer_.Check(call_, Role::kSubmitter).ok())
-      status = OkStatus();
+    Status status = authorizer_.Check(call_, Role::kWorker).status();
+    // A worker that serves one job alone needs only the token of someone who may change that job.
+    if (absl::IsPermissionDenied(status) && (!greeted_ || job_folder_)) {
+      const StatusOr<Caller> caller = authorizer_.Check(call_, Role::kSubmitter);
+      if (caller.ok() && (!greeted_ || caller->owner.empty() ||
+                          IsWithin(*job_folder_, Path(kUsersFolder) / caller->owner)))
+        status = OkStatus();
+    }
     if (!status.ok()) Close(status);
     return status.ok();
   }
@@ -82,7 +85,8 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
       loop_.OnWorkerMessage(id_, std::move(incoming_));
     } else if (incoming_.has_hello()) {
       greeted_ = true;
-      may_be_script_ = incoming_.hello().worker().has_script_folder();
+      if (const v1::Worker& worker = incoming_.hello().worker(); worker.has_job_folder())
+        job_folder_ = worker.job_folder();
       if (!IsAllowed()) return;
       loop_.OnWorkerJoined(id_, shared_from_this(), incoming_.hello(),
                            PeerAddress(call_.peer()).value_or(Address()).host);
@@ -104,14 +108,14 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
   }
 
   EventLoop& loop_;
-  Authorizer& authorizer_;
+  CallAuthorizer& authorizer_;
   const WorkerId id_;
   grpc::ServerContext call_;
   grpc::ServerAsyncReaderWriter<worker::v1::ConnectResponse, worker::v1::ConnectRequest> stream_{
       &call_};
   worker::v1::ConnectRequest incoming_;
   bool greeted_ = false;
-  bool may_be_script_ = true;  // Until its Hello says.
+  std::optional<std::string> job_folder_;  // As in its Hello.
   std::mutex mutex_;
   std::deque<std::shared_ptr<const worker::v1::ConnectResponse>>
       outbox_;                      // The front is being written.
@@ -123,7 +127,7 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
 // a quiet second, which would hold up the barrier of any longer step.
 class QueuedWorkerService final : public WorkerService {
  public:
-  QueuedWorkerService(EventLoop& loop, Authorizer& authorizer, grpc::ServerBuilder& builder)
+  QueuedWorkerService(EventLoop& loop, CallAuthorizer& authorizer, grpc::ServerBuilder& builder)
       : loop_(loop),
         authorizer_(authorizer),
         queue_(builder.RegisterService(&service_).AddCompletionQueue()) {}
@@ -161,7 +165,7 @@ class QueuedWorkerService final : public WorkerService {
   }
 
   EventLoop& loop_;
-  Authorizer& authorizer_;
+  CallAuthorizer& authorizer_;
   v1::WorkerService::AsyncService service_;
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   WorkerId last_id_ = 0;
@@ -172,7 +176,7 @@ class QueuedWorkerService final : public WorkerService {
 
 }  // namespace
 
-std::unique_ptr<WorkerService> WorkerService::Register(EventLoop& loop, Authorizer& authorizer,
+std::unique_ptr<WorkerService> WorkerService::Register(EventLoop& loop, CallAuthorizer& authorizer,
                                                        grpc::ServerBuilder& builder) {
   return std::make_unique<QueuedWorkerService>(loop, authorizer, builder);
 }

@@ -131,7 +131,7 @@ Status CarryOut(const Commit& commit) {
 
 Status CheckWritable(const Sandbox& sandbox, const JobFolder& folder) {
   if (!sandbox.confines()) return OkStatus();
-  const Sandbox volume{sandbox.volume, {sandbox.volume}};
+  const Sandbox volume{sandbox.volume, {sandbox.home()}};
   for (const Path& entry : folder.entries()) HS_RETURN_IF_ERROR(volume.Locate(entry).status());
   return OkStatus();
 }
@@ -142,7 +142,8 @@ Status RemoveJobFiles(const Sandbox& sandbox, const v1::Job& job) {
   // A job that never started may have been refused for what its folder held.
   const bool trained = job.progress().has_parameters();
   Status status;
-  for (const Path& entry : {own.history(), own.staging(), own.trash()})
+  for (const Path& entry : {own.history(), own.staging(), own.trash(), own.remote_inputs(),
+                            own.archive_mark(), own.archiving(), own.restoring()})
     status.Update(RemoveTree(entry));
   status.Update(RemoveMatches(own.checkpoints(),
                               std::regex(trained ? R"((damaged-|undone-)?step-\d+(\.\d+)?)" : "")));

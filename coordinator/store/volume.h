@@ -15,7 +15,8 @@ Status CarryOut(const Commit& commit);
 // Moves `retire.from`, if it exists, out of the way, and deletes it unless `retire.keep`.
 Status CarryOut(const Retire& retire);
 
-// Refuses a `folder` through whose links a job would write off the volume, if `sandbox` confines.
+// Refuses a `folder` through whose links a job would write off the volume or its owner's part of
+// that, if `sandbox` confines.
 Status CheckWritable(const Sandbox& sandbox, const JobFolder& folder);
 // Removes what a job wrote, and its folder if that leaves it empty.
 Status RemoveJobFiles(const Sandbox& sandbox, const v1::Job& job);

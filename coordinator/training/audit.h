@@ -41,6 +41,8 @@ struct AuditFinding {
   std::set<int> outvoted;   // Ranks with a result that the others agree against.
   std::set<int> erratic;    // Those of them that did not repeat their own result.
   std::set<int> disputing;  // Ranks that each repeat their own result, with no majority among them.
+  // One rank's gradient stands so far above its peers' that no earlier step can have had the like.
+  bool is_blatant = false;
 
   bool agrees() const { return factor <= 1 + kAuditTolerance; }
 };

@@ -188,6 +188,8 @@ def cluster() -> dashboard.Dashboard:
             )
         ),
         graph("Longest wait in the queue", "s", {"wait": now("queue_wait_seconds", ALL, "job")}),
+        graph("Workers wanted", "none", {"{{engine}}": now("workers_wanted", ALL, "engine")}),
+        graph("Archive lag", "s", {"lag": now("archive_lag_seconds", ALL, "job")}),
         stacked(graph("Tokens a second", "short", {"{{job_id}}": rate("processed_tokens", ALL)})),
         graph("Goodput", "percentunit", {"{{job_id}}": rate("applied_seconds", ALL)}),
         graph("MFU", "percentunit", {"{{job_id}}": utilisation(ALL)}),

@@ -78,15 +78,15 @@ class Client:
         found = self._channel.call("JobService/GetJob", job=id_or_name).job
         return Job(self._channel, found.id, id_or_name)
 
-    def jobs(self) -> list[Status]:
-        """Newest first."""
+    def jobs(self, owner: str | None = None, state: str | None = None) -> list[Status]:
+        """Newest first. `owner` and `state`, such as "running", leave the others out."""
         found: list[Status] = []
         token = ""
         while True:
-            page = self._channel.call("JobService/ListJobs", page_token=token)
+            page = self._channel.call("JobService/ListJobs", page_token=token, owner=owner)
             found += map(Status.of, page.jobs)
             if not (token := page.next_page_token):
-                return found
+                return [job for job in found if state in (None, job.state)]
 
     def workers(self) -> list[Row]:
         return [row(worker) for worker in self._channel.call("JobService/ListWorkers").workers]

@@ -47,6 +47,7 @@ class Status:
     loss_scale: float | None
     checkpoints: list[int]
     folder: str
+    owner: str
     details: Row = field(repr=False)
 
     @classmethod
@@ -64,6 +65,7 @@ class Status:
             loss_scale=progress.get("loss_scale"),
             checkpoints=job["checkpoints"],
             folder=job["folder"],
+            owner=job["owner"],
             details=job,
         )
 
@@ -105,6 +107,10 @@ class Job:
             if event not in kinds:
                 raise Invalid(f"{event!r} is no kind of event; choose from {', '.join(kinds)}")
         return [line for line in self._events(0) if event in (None, line["event"])]
+
+    def logs(self) -> str:
+        """What the coordinator and the workers have logged about the job."""
+        return str(self._call("GetLogs").text)
 
     def _updates(self, after: int, timeout: float | None) -> Iterator[Any]:
         deadline = None if timeout is None else time.monotonic() + timeout

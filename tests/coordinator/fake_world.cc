@@ -52,7 +52,7 @@ WorkerId FakeWorld::Join(const std::string& kind, const std::string& node) {
 
 WorkerId FakeWorld::JoinAsScript(const std::string& folder) {
   Worker worker = NextWorker("cpu");
-  worker.hello.mutable_worker()->set_script_folder(folder);
+  worker.hello.mutable_worker()->set_job_folder(folder);
   return Connect(std::move(worker));
 }
 

@@ -124,3 +124,15 @@ tests:
           - {labels: '{alertname="HalfstepWorkerFrozen", job_id="job-1"}', value: 1}
           - {labels: '{alertname="HalfstepShardAtRisk", job_id="job-2"}', value: 1}
           - {labels: '{alertname="HalfstepShardAtRisk", job_id="job-3"}', value: 1}
+
+  - interval: 1m
+    input_series:
+      - {series: 'halfstep_archive_failing_jobs{job="dead"}', values: 1x30}
+      - {series: 'halfstep_archive_lag_seconds{job="slow"}', values: 3000+60x30}
+      - {series: 'halfstep_archive_failing_jobs{job="blip"}', values: 0x20 1x5 0x5}
+    promql_expr_test:
+      - expr: count by (job) (ALERTS{alertstate="firing", alertname="HalfstepArchiveBehind"})
+        eval_time: 25m
+        exp_samples:
+          - {labels: '{job="dead"}', value: 1}
+          - {labels: '{job="slow"}', value: 1}

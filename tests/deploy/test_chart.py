@@ -118,7 +118,7 @@ def test_it_installs_and_upgrades_under_strict_validation_and_pod_security(kube,
         assert "IPC_LOCK" in try_pod(kube, "strict", worker).stderr
         assert (
             len(kube.get(name, "prometheusrule/halfstep-alerts")["spec"]["groups"][0]["rules"])
-            == 14
+            == 15
         )
         assert all(
             map(json.loads, kube.get(name, "configmap/halfstep-dashboards")["data"].values())

@@ -19,7 +19,7 @@ from harness import (
     wait_for_steps,
 )
 
-VIEWING = {"GetJob", "ListJobs", "WatchJob", "GetHistory", "ListWorkers"}
+VIEWING = {"GetJob", "ListJobs", "WatchJob", "GetHistory", "GetLogs", "ListWorkers"}
 
 
 def share(cluster, job):

@@ -123,7 +123,9 @@ bool Daemon::Handle(const Event& event) {
 void Daemon::WatchStops(const std::vector<coordinator::Effect>& effects) {
   for (const coordinator::Effect& effect : effects) {
     const auto* append = std::get_if<coordinator::AppendEvent>(&effect);
-    if (append == nullptr || !HasStopped(append->event.state().state())) continue;
+    if (append == nullptr) continue;
+    if (append->event.spike_outcome().has_checkpoint()) world_.referee.OnDiverged(append->job_id);
+    if (!HasStopped(append->event.state().state())) continue;
     std::vector<Referee::Replica> released;
     for (const coordinator::Effect& other : effects) {
       const auto* send = std::get_if<coordinator::Send>(&other);

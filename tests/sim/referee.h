@@ -37,6 +37,8 @@ class Referee {
   void OnRetired(const std::string& job, const Volume::Folder& folder);
   // Someone has said that the job need not wait for a checkpoint.
   void OnGivenUp(const std::string& job) { given_up_.insert(job); }
+  // The job has found that it has diverged, so that its replicas are to be given up.
+  void OnDiverged(const std::string& job) { first_wanted_[job] = generations_[job] + 1; }
   // The job has stopped, and let go of workers that had these replicas.
   struct Replica {
     Weights weights;
@@ -55,7 +57,7 @@ class Referee {
   std::map<std::string, int64_t> saved_steps_;  // The latest in a checkpoint or a model.
   std::map<std::string, int64_t> generations_;  // The last that was announced.
   // The first generation whose replicas count: the last that had none to go on from, or the one
-  // after a stop.
+  // after a stop or a divergence.
   std::map<std::string, int64_t> first_wanted_;
   std::set<std::string> given_up_;
 };

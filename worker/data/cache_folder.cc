@@ -35,7 +35,7 @@ Path TokenCacheFolder(const Sandbox& sandbox) {
     if (MakeFolders(folder).ok()) chmod(folder.c_str(), S_IRWXU);
     return folder;
   }
-  return sandbox.volume / "token-cache";
+  return sandbox.volume / kTokenCacheFolder;
 }
 
 void MarkTokenCacheInUse(const File& file) {

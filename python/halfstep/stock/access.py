@@ -16,6 +16,7 @@ class Access:
     volume: Path = Path()
     roots: tuple[Path, ...] = ()  # With none, a job reads whatever the worker can.
     state_folder: Path | None = None
+    owner: str = ""  # If there is one, other owners' parts of the volume are closed.
     allows_downloads: bool = False
     trusts_remote_code: bool = False
     progress: Progress = field(default_factory=Progress)
@@ -31,10 +32,17 @@ class Access:
                 "downloads nothing; start it with --allow-downloads, or use `halfstep cp`"
             )
 
+    def _holds_anothers(self, real: Path) -> bool:
+        users = self.volume / "users"
+        closed = real.is_relative_to(users) or real.is_relative_to(self.volume / "token-cache")
+        return users.is_relative_to(real) or (closed and not real.is_relative_to(users / self.owner))
+
     def allows(self, path: Path) -> bool:
         """Under a root, hidden names are closed too: they are someone's keys and settings."""
         real = Path(os.path.realpath(path))
         if self.confines and self.state_folder and real.is_relative_to(self.state_folder):
+            return False
+        if self.owner and self._holds_anothers(real):
             return False
         below = [real.relative_to(root) for root in self.roots if real.is_relative_to(root)]
         return not self.confines or any(
@@ -45,7 +53,7 @@ class Access:
         """Resolves a job's `path`, which need not exist."""
         if not self.allows(located := self.volume / path):
             roots = ", ".join(map(str, self.roots))
-            raise Invalid(f"{path} is hidden, or outside the folders that jobs may use ({roots})")
+            raise Invalid(f"{path} is hidden, another owner's, or outside the folders that jobs may use ({roots})")
         return located
 
     def expand(self, pattern: str) -> list[Path]:

@@ -64,6 +64,7 @@ class JobEngine(TorchEngine):
                 volume=Path(task.volume),
                 roots=tuple(map(Path, task.roots)),
                 state_folder=Path(task.state_folder) if task.state_folder else None,
+                owner=task.owner,
             )
         except Exception as error:
             # Here an exception from a library is its word on the job's model or settings.

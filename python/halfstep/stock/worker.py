@@ -33,6 +33,7 @@ class Options:
     coordinator: str
     name: str
     node: str
+    job_folder: str
     version: str
     device: str
     threads: int
@@ -88,6 +89,8 @@ def _serve(options: Options) -> None:
         torch.set_num_threads(options.threads)
     worker = {"name": options.name, "node": options.node, "version": options.version}
     worker |= describe_device(device) | {"engine": "transformers", "device_reason": ""}
+    if options.job_folder:
+        worker["job_folder"] = options.job_folder
     metrics.describe(worker, lambda: held_bytes(device), gpu_bytes(device))
     log.info(
         "worker %s uses %s, with metrics on %s", options.name, worker["device"], metrics.address

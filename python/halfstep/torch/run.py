@@ -126,7 +126,7 @@ def run_program(
         metrics = closed_later(WorkerMetrics(launch.metrics_address))
         metrics.describe(worker, lambda: held_bytes(tensors.device), gpu_bytes(tensors.device))
         engine = closed_later(ScriptEngine(replica, description, metrics))
-        channel, worker["script_folder"] = launch.start(
+        channel, worker["job_folder"] = launch.start(
             {**job, "script": description}, metrics.address
         )
         closed_later(channel)

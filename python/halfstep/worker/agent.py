@@ -24,6 +24,7 @@ CHANNEL_OPTIONS = {
     "grpc.http2.ping_timeout_ms": 6000,
 }
 STALL_PATIENCE_SECONDS = 30
+MAX_LOG_CHARACTERS = 4000
 
 log = logging.getLogger("halfstep")
 
@@ -40,6 +41,21 @@ class Task:
 
 
 Work = Task | Settle | Drop
+
+
+class _LogForwarder(logging.Handler):
+    """Gives the coordinator each entry of the worker's log, for `halfstep logs`."""
+
+    def __init__(self, send: Callable[[Fields], None]) -> None:
+        super().__init__()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record)[-MAX_LOG_CHARACTERS:].encode(errors="replace").decode()
+        self._send({"log": {"is_warning": record.levelno >= logging.WARNING, "message": text}})
+        # Python prints an entry by itself only if there is no handler at all.
+        if logging.lastResort and not logging.root.handlers and log.handlers == [self]:
+            logging.lastResort.handle(record)
 
 
 class Agent:
@@ -67,6 +83,7 @@ class Agent:
         self._idle = True
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep_connected, daemon=True)
+        self._forwarder = _LogForwarder(lambda message: self._outbox.put(message))
         self.volume: str | None = None  # Set once a coordinator has welcomed the worker.
         self.connected = False
         self.draining = False  # Set it to ask for leave to go.
@@ -74,10 +91,12 @@ class Agent:
         self.failure: Error | None = None  # Why the worker cannot go on.
 
     def __enter__(self) -> "Agent":
+        log.addHandler(self._forwarder)
         self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        log.removeHandler(self._forwarder)
         with self._lock:
             self._closed.set()
             self._end_stream()

@@ -96,6 +96,6 @@ def serve(engine: Engine, agent: Agent, tenure: Tenure) -> Outcome:
             if agent.dismissed or (
                 agent.draining and (not is_needed or silence > tenure.drain_seconds)
             ):
-                raise SystemExit(0)
+                raise SystemExit(int(os.environ.get("HALFSTEP_DRAIN_STATUS", "0")))
             if engine.refusal is not None and not is_needed and tenure.exits_when_turned_away:
                 raise engine.refusal

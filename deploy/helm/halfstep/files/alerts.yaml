@@ -119,6 +119,14 @@ groups:
           explain: "halfstep explain {{ $labels.job_id }}"
           runbook: docs/monitoring.md#halfstepshardatrisk
 
+      - alert: HalfstepArchiveBehind
+        expr: halfstep_archive_failing_jobs > 0 or halfstep_archive_lag_seconds > 3600
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Checkpoints are not reaching the archive"
+          runbook: docs/monitoring.md#halfsteparchivebehind
+
       - alert: HalfstepJobFailed
         expr: halfstep_job_state{state="failed"}
         labels: {severity: warning}

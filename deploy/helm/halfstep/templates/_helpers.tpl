@@ -19,19 +19,52 @@ app.kubernetes.io/component: coordinator
 app.kubernetes.io/component: {{ (last .).component }}
 {{- end }}
 
+{{/* The pods of the batch Jobs that `halfstep manifest` prints. */}}
+{{- define "halfstep.jobs" -}}
+{{ include "halfstep.selector" . }}
+app.kubernetes.io/component: job
+{{- end }}
+
+{{/* Takes the root, a pool's own `image`, and what its tag has after the root's. */}}
+{{- define "halfstep.image" -}}
+{{- $root := first . }}{{ $own := index . 1 | default dict }}{{ $image := $root.Values.image -}}
+{{- $isRoots := not (or $own.repository $own.tag (last .)) -}}
+{{- $digest := $own.digest | default (ternary $image.digest "" $isRoots) -}}
+{{- if and $image.digest (not $digest) (not $own.tag) }}
+{{- fail "image.digest is set, so a pool with another image needs a digest or a tag of its own" }}
+{{- end }}
+{{- $own.repository | default $image.repository }}
+{{- if $digest }}@{{ $digest }}
+{{- else }}:{{ $own.tag | default (printf "%v%s" ($image.tag | default $root.Chart.AppVersion) (last .)) }}
+{{- end }}
+{{- end }}
+
 {{/* The pools of workers as a JSON list. Each has the keys of `workers`, an image and a component. */}}
 {{- define "halfstep.pools" -}}
-{{- $pools := list (merge (dict "component" "worker") (deepCopy .Values.workers)) -}}
+{{- $given := dict "worker" dict -}}
 {{- with .Values.transformersWorkers }}
-{{- if .replicas }}
-{{- $pool := merge (dict "component" "transformers-worker" "engine" "transformers") (deepCopy $.Values.workers) -}}
-{{- range $key, $value := . }}{{ $_ := set $pool $key $value }}{{ end -}}
-{{- $tag := .image.tag | default (printf "%v-transformers" ($.Values.image.tag | default $.Chart.AppVersion)) -}}
-{{- $_ := set $pool "image" (printf "%s:%s" (.image.repository | default $.Values.image.repository) $tag) -}}
+{{- if or .replicas (.autoscaling).enabled }}
+{{- $_ := set $given "transformers-worker" (merge (dict "engine" "transformers") .) }}
+{{- end }}
+{{- end }}
+{{- range $name, $own := .Values.workerPools }}{{ $_ := set $given (printf "worker-%s" $name) $own }}{{ end -}}
+{{- $pools := list -}}
+{{- range $component, $own := $given }}
+{{- $pool := merge (dict "component" $component "engine" "native") (deepCopy $.Values.workers) -}}
+{{- /* Each pool would otherwise scale to the whole demand. */ -}}
+{{- if ne $component "worker" }}{{ $_ := set $pool "autoscaling" dict }}{{ end -}}
+{{- range $key, $value := $own }}{{ $_ := set $pool $key $value }}{{ end -}}
+{{- $suffix := ternary "" "-transformers" (eq $pool.engine "native") -}}
+{{- $_ := set $pool "image" (include "halfstep.image" (list $ $own.image $suffix)) -}}
 {{- $pools = append $pools $pool -}}
 {{- end }}
-{{- end }}
 {{- toJson $pools -}}
+{{- end }}
+
+{{/* Takes a kind of pod's values, and its selector, whose labels it cannot replace. */}}
+{{- define "halfstep.podMetadata" -}}
+labels: {{ merge (fromYaml (last .)) (first .).podLabels | toJson }}
+annotations: {{ toJson (first .).podAnnotations }}
 {{- end }}
 
 {{/* Takes the root and a key. Gives the largest value that a pool has for it. */}}
@@ -72,7 +105,7 @@ securityContext: {{ mergeOverwrite (deepCopy $root.Values.podSecurityContext) ((
 {{- with $root.Values.imagePullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}
-{{- range $key, $value := pick (last .) "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
+{{- range $key, $value := pick (last .) "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" "serviceAccountName" "schedulerName" }}
 {{- if $value }}
 {{ $key }}: {{ toJson $value }}
 {{- end }}
@@ -82,7 +115,7 @@ imagePullSecrets: {{ toJson . }}
 {{/* Takes the root, the values of that kind of pod, and the name of the port with the probes. */}}
 {{- define "halfstep.container" -}}
 {{- $root := first . -}}
-image: {{ (index . 1).image | default (printf "%s:%v" $root.Values.image.repository ($root.Values.image.tag | default $root.Chart.AppVersion)) | quote }}
+image: {{ (index . 1).image | default (include "halfstep.image" (list $root dict "")) | quote }}
 imagePullPolicy: {{ $root.Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
@@ -107,19 +140,25 @@ readinessProbe:
   timeoutSeconds: 5
 {{- end }}
 
+{{/* Takes the root and the values of that kind of pod. */}}
 {{- define "halfstep.mounts" -}}
+{{- $values := (first .).Values -}}
 - {name: data, mountPath: /data}
 - {name: tmp, mountPath: /tmp}
-{{- range $index, $root := .Values.dataRoots }}
+{{- range $index, $root := $values.dataRoots }}
 - {name: root-{{ $index }}, mountPath: {{ $root.mountPath | quote }}, readOnly: true}
 {{- end }}
-{{- if .Values.security.enabled }}
+{{- range (last .).extraVolumeMounts }}
+- {{ toJson . }}
+{{- end }}
+{{- if $values.security.enabled }}
 - {name: tls, mountPath: /etc/halfstep/tls, readOnly: true}
 - {name: tokens, mountPath: /etc/halfstep/tokens, readOnly: true}
 {{- end }}
 {{- end }}
 
-{{/* Takes the root, and the keys of each secret that the pod may see. */}}
+{{/* Takes the root, the values of that kind of pod, and the keys of each secret that it may see. No
+keys means all. */}}
 {{- define "halfstep.volumes" -}}
 {{- $root := first . -}}
 - name: data
@@ -129,6 +168,9 @@ readinessProbe:
 {{- range $index, $more := $root.Values.dataRoots }}
 - {{ merge (dict "name" (printf "root-%d" $index)) $more.volume | toJson }}
 {{- end }}
+{{- range (index . 1).extraVolumes }}
+- {{ toJson . }}
+{{- end }}
 {{- if $root.Values.security.enabled }}
 {{- $secrets := dict "tls" (include "halfstep.tlsSecret" $root) "tokens" (include "halfstep.tokenSecret" $root) }}
 {{- range $name, $keys := last . }}
@@ -136,10 +178,12 @@ readinessProbe:
   secret:
     secretName: {{ get $secrets $name }}
     defaultMode: 0440
+    {{- with $keys }}
     items:
-      {{- range $keys }}
+      {{- range . }}
       - {key: {{ . }}, path: {{ . }}}
       {{- end }}
+    {{- end }}
 {{- end }}
 {{- end }}
 {{- end }}

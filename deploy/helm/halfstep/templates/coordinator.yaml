@@ -13,6 +13,7 @@ spec:
     {{- include "halfstep.coordinators" . | nindent 4 }}
   ports:
     - {name: grpc, port: {{ $values.service.port }}, targetPort: grpc}
+    - {name: web, port: {{ $values.service.webPort }}, targetPort: web, appProtocol: {{ ternary "https" "http" .Values.security.enabled }}}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -28,9 +29,7 @@ spec:
       {{- include "halfstep.coordinators" . | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "halfstep.coordinators" . | nindent 8 }}
-      annotations: {{ toJson $values.podAnnotations }}
+      {{- include "halfstep.podMetadata" (list $values (include "halfstep.coordinators" .)) | nindent 6 }}
     spec:
       {{- include "halfstep.pod" (list . $values) | nindent 6 }}
       # On SIGTERM it checkpoints the running jobs, so that an upgrade loses no step.
@@ -42,12 +41,25 @@ spec:
           args:
             - --listen=0.0.0.0:7420
             - --metrics=0.0.0.0:7421
+            - --web=0.0.0.0:7422
             - --state-dir=/var/lib/halfstep
             - --volume=/data
             - --data-root=/data
             - --group-writable
             {{- range .Values.dataRoots }}
             - {{ printf "--data-root=%s" .mountPath | quote }}
+            {{- end }}
+            {{- with .Values.objectStorage.archive }}
+            - {{ printf "--archive=%s" . | quote }}
+            {{- end }}
+            {{- range .Values.objectStorage.dataRemotes }}
+            - {{ printf "--data-remote=%s" . | quote }}
+            {{- end }}
+            {{- range $owner, $most := .Values.security.ownerWorkers }}
+            - {{ printf "--owner-workers=%s=%d" $owner (int $most) | quote }}
+            {{- end }}
+            {{- range $owner, $most := .Values.security.ownerPriority }}
+            - {{ printf "--owner-priority=%s=%d" $owner (int $most) | quote }}
             {{- end }}
             - --heartbeat-timeout={{ int $values.heartbeatTimeoutSeconds }}
             - --reconnect-timeout={{ int $values.reconnectTimeoutSeconds }}
@@ -64,15 +76,23 @@ spec:
           env:
             # NVIDIA's bases ask for every GPU of the node.
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+            - {name: HOME, value: /tmp}
+            {{- range $values.env }}
+            - {{ toJson . }}
+            {{- end }}
+          {{- with .Values.objectStorage.secret }}
+          envFrom: [{secretRef: {name: {{ quote . }}}}]
+          {{- end }}
           ports:
             - {name: grpc, containerPort: 7420}
             - {name: metrics, containerPort: 7421}
+            - {name: web, containerPort: 7422}
           resources: {{ toJson $values.resources }}
           volumeMounts:
             - {name: state, mountPath: /var/lib/halfstep}
-            {{- include "halfstep.mounts" . | nindent 12 }}
+            {{- include "halfstep.mounts" (list . $values) | nindent 12 }}
       volumes:
-        {{- include "halfstep.volumes" (list . (dict "tls" (list "tls.crt" "tls.key") "tokens" (list "viewer" "submitter" "worker"))) | nindent 8 }}
+        {{- include "halfstep.volumes" (list . $values (dict "tls" (list "tls.crt" "tls.key") "tokens" list)) | nindent 8 }}
   volumeClaimTemplates:
     - metadata: {name: state}
       spec:

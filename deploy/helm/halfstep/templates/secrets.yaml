@@ -26,7 +26,9 @@ kind: Secret
 metadata:
   {{- include "halfstep.metadata" (list . "tokens") | nindent 2 }}
 data:
-  {{- range list "viewer" "submitter" "worker" }}
+  {{- $holders := list "viewer" "submitter" "worker" }}
+  {{- range $security.submitters }}{{ $holders = append $holders (printf "submitter.%s" .) }}{{ end }}
+  {{- range uniq $holders }}
   {{ . }}: {{ dig . (randAlphaNum 48 | b64enc) $data | quote }}
   {{- end }}
 {{- end }}

@@ -9,7 +9,9 @@ kind: Deployment
 metadata:
   {{- include "halfstep.metadata" (list $ $values.component) | nindent 2 }}
 spec:
+  {{- if not $values.autoscaling.enabled }}
   replicas: {{ int $values.replicas }}
+  {{- end }}
   # A new pod needs the GPUs of an old one.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
@@ -19,9 +21,7 @@ spec:
       {{- include "halfstep.workers" (list $ $values) | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "halfstep.workers" (list $ $values) | nindent 8 }}
-      annotations: {{ toJson $values.podAnnotations }}
+      {{- include "halfstep.podMetadata" (list $values (include "halfstep.workers" (list $ $values))) | nindent 6 }}
     spec:
       {{- include "halfstep.pod" (list $ $values) | nindent 6 }}
       terminationGracePeriodSeconds: {{ int $values.gracePeriodSeconds }}
@@ -36,8 +36,8 @@ spec:
             {{- with $values.threads }}
             - --threads={{ int . }}
             {{- end }}
-            {{- with $values.engine }}
-            - --engine={{ . }}
+            {{- if ne $values.engine "native" }}
+            - --engine={{ $values.engine }}
             {{- end }}
             {{- if $values.allowDownloads }}
             - --allow-downloads
@@ -60,9 +60,9 @@ spec:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-            # Both pools share it. No job can name a hidden folder.
+            # All pools share it. No job can name a hidden folder.
             - {name: HF_HOME, value: /data/.cache/huggingface}
-            {{- if $values.engine }}
+            {{- if ne $values.engine "native" }}
             - {name: HOME, value: /tmp}
             {{- end }}
             {{- with $values.hubTokenSecret }}
@@ -86,11 +86,30 @@ spec:
           resources: {{ toJson $resources }}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
-            {{- include "halfstep.mounts" $ | nindent 12 }}
+            {{- include "halfstep.mounts" (list $ $values) | nindent 12 }}
       volumes:
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ $values.sharedMemory }}}
-        {{- include "halfstep.volumes" (list $ (dict "tls" (list "ca.crt") "tokens" (list "worker"))) | nindent 8 }}
+        {{- include "halfstep.volumes" (list $ $values (dict "tls" (list "ca.crt") "tokens" (list "worker"))) | nindent 8 }}
+{{- if $values.autoscaling.enabled }}
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  {{- include "halfstep.metadata" (list $ $values.component) | nindent 2 }}
+spec:
+  scaleTargetRef: {name: {{ include "halfstep.name" $ }}-{{ $values.component }}}
+  minReplicaCount: 0
+  maxReplicaCount: {{ $values.autoscaling.maxReplicas | default 1 | int }}
+  triggers:
+    - type: prometheus
+      metadata:
+        serverAddress: {{ required "autoscaling needs the address of a Prometheus" $values.autoscaling.prometheus | quote }}
+        query: max(halfstep_workers_wanted{namespace="{{ $.Release.Namespace }}", pod="{{ include "halfstep.name" $ }}-coordinator-0", engine="{{ $values.engine }}"})
+        threshold: {{ int $values.perPod | quote }}
+        # While the coordinator is away, the pods hold steps that are in no checkpoint.
+        ignoreNullValues: "false"
+{{- end }}
 {{- if $.Values.podDisruptionBudget.enabled }}
 ---
 apiVersion: policy/v1

@@ -1,0 +1,3 @@
+halfstep_library(halfstep_coordinator_access
+  SOURCES authorizer.cc peer_account.cc
+  PUBLIC halfstep_common_process)

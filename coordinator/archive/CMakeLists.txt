@@ -1,0 +1,3 @@
+halfstep_library(halfstep_coordinator_archive
+  SOURCES archive.cc archiver.cc rclone.cc remote_inputs.cc
+  PUBLIC halfstep_common_process)
