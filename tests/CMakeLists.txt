@@ -42,7 +42,8 @@ halfstep_test(coordinator_test
   SOURCES coordinator/cluster_test.cc coordinator/ending_test.cc coordinator/faults_test.cc
           coordinator/recovery_test.cc coordinator/saving_test.cc coordinator/store_test.cc
           coordinator/parts_test.cc coordinator/planner_test.cc coordinator/script_test.cc
-          coordinator/quiet_faults_test.cc coordinator/training_test.cc
+          coordinator/quiet_faults_test.cc coordinator/sharing_test.cc
+          coordinator/training_test.cc coordinator/curves_test.cc
   LIBRARIES halfstep_coordinator_server halfstep_fake_world)
 
 halfstep_test(sim_test

@@ -81,24 +81,42 @@ def cluster(tmp_path, worker_kind):
     running.close()
 
 
+def guard(tmp_path_factory, monkeypatch, *flags, owners=()):
+    keys = tmp_path_factory.mktemp("secrets")
+    make_certificate(keys)
+    for holder in ("viewer", "submitter", "worker", *(f"submitter.{name}" for name in owners)):
+        (keys / holder).write_text(secrets.token_hex(16) + "\n")
+    monkeypatch.setenv("HALFSTEP_CA_FILE", str(keys / "tls.crt"))
+    monkeypatch.setenv("HALFSTEP_TOKEN_FILE", str(keys / "submitter"))
+    tls = ("--tls-cert", keys / "tls.crt", "--tls-key", keys / "tls.key")
+    running = Cluster(tmp_path_factory.mktemp("volume"), *tls, "--token-dir", keys, *flags)
+    running.keys = keys
+    running.token = lambda holder: (keys / holder).read_text().strip()
+    running.hire = lambda *flags: running.add_worker(
+        "--device=cpu", f"--token-file={keys}/worker", *flags
+    )
+    monkeypatch.setenv("HALFSTEP_COORDINATOR", running.address)
+    return running
+
+
 @pytest.fixture
 def guarded(tmp_path_factory, monkeypatch):
     """A cluster with TLS and tokens, whose volume has none of the test's files.
 
     The environment has a submitter's credentials, and `hire()` adds a worker.
     """
-    keys = tmp_path_factory.mktemp("secrets")
-    make_certificate(keys)
-    for role in ("viewer", "submitter", "worker"):
-        (keys / role).write_text(secrets.token_hex(16) + "\n")
-    monkeypatch.setenv("HALFSTEP_CA_FILE", str(keys / "tls.crt"))
-    monkeypatch.setenv("HALFSTEP_TOKEN_FILE", str(keys / "submitter"))
-    tls = ("--tls-cert", keys / "tls.crt", "--tls-key", keys / "tls.key")
-    running = Cluster(tmp_path_factory.mktemp("volume"), *tls, "--token-dir", keys)
-    running.keys = keys
-    running.hire = lambda *flags: running.add_worker(
-        "--device=cpu", f"--token-file={keys}/worker", *flags
-    )
-    monkeypatch.setenv("HALFSTEP_COORDINATOR", running.address)
+    running = guard(tmp_path_factory, monkeypatch)
+    yield running
+    running.close()
+
+
+@pytest.fixture
+def team(tmp_path_factory, monkeypatch, job):
+    """As `guarded`, with the job's data on the volume, and the owners ana and bo, who has limits."""
+    limits = ("--owner-workers=bo=2", "--owner-priority=bo=0")
+    running = guard(tmp_path_factory, monkeypatch, *limits, owners=("ana", "bo"))
+    running.acting_as = lambda name: ("--token-file", running.keys / f"submitter.{name}")
+    for name in ("train.txt", "valid.txt"):
+        shutil.copy(job.parent / name, running.volume)
     yield running
     running.close()

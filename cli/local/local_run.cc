@@ -142,7 +142,7 @@ class Runner {
 
   // Waits until the archive has all that `job`, which has ended, has left in its folder.
   Status AwaitArchive(v1::Job job) {
-    if (!job.has_archive()) return OkStatus();
+    if (!job.has_archive() || job.invalid()) return OkStatus();
     if (job.archive().pending()) Say("copying to the archive");
     bool has_said_why = false;
     const bool was_stopped = stop_.made();

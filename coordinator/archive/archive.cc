@@ -1,11 +1,13 @@
 #include "coordinator/archive/archive.h"
 
 #include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_split.h>
 #include <google/protobuf/util/json_util.h>
 
 #include <algorithm>
 #include <array>
 #include <ranges>
+#include <set>
 
 #include "common/checksum.h"
 #include "common/spec/changes.h"
@@ -168,7 +170,8 @@ Status Archive::Restore() {
   // The job has gone back to its start, and the archive has yet to follow.
   if (IsThere(folder_.undone(newest))) return Adopt(found);
   if (found->writer() != writer_ && found->writer() != index_.writer()) {
-    if (found->spec().name() != job_.spec().name() || found->owner() != job_.owner())
+    if (found->spec().name() != job_.spec().name() ||
+        (!job_.owner().empty() && found->owner() != job_.owner()))
       return Invalid("the archive belongs to another job, \"{}\"; give --archive a new place",
                      found->spec().name());
     HS_ASSIGN_OR_RETURN(const v1::JobSpec earlier, ResolveSpec(found->spec()));
@@ -208,39 +211,44 @@ Status Archive::DropUndone(const Checksums& local) {
 
 // Hard links keep the files while the job goes on and deletes them. Where the volume has no links,
 // a copy that the job overtakes fails, and the next try takes a newer one.
-Status Archive::Upload(const std::string& name, Exclusive exclusively,
-                       absl::FunctionRef<Status(const Path&)> send) const {
+Path Archive::Pin(const std::string& name) const {
   using std::filesystem::copy_options;
   const Path links = folder_.archiving() / "files";
-  HS_RETURN_IF_ERROR(RemoveTree(links));
-  HS_RETURN_IF_ERROR(MakeFolders(folder_.archiving()));
-  const absl::Cleanup unlink = [&] { RemoveTree(links).IgnoreError(); };
+  if (!RemoveTree(links).ok() || !MakeFolders(folder_.archiving()).ok()) return folder_.root / name;
   std::error_code error;
-  HS_RETURN_IF_ERROR(exclusively([&] {
-    std::filesystem::copy(
-        folder_.root / name, links,
-        copy_options::recursive | copy_options::create_hard_links | copy_options::skip_symlinks,
-        error);
-    return OkStatus();
-  }));
-  return send(error ? folder_.root / name : links);
+  std::filesystem::copy(
+      folder_.root / name, links,
+      copy_options::recursive | copy_options::create_hard_links | copy_options::skip_symlinks,
+      error);
+  return error ? folder_.root / name : links;
 }
 
-Status Archive::CopyCheckpoint(int64_t step, Exclusive exclusively) {
-  const std::string name = CheckpointName(step);
-  return Upload(name, exclusively, [&](const Path& from) -> Status {
-    const std::optional<std::string> checksum = ManifestChecksum(from);
-    if (!checksum) return OkStatus();  // The job has dropped it meanwhile.
-    const std::string manifest = At(name + "/" + kManifestName);
-    HS_RETURN_IF_ERROR(rclone_
-                           .Transfer({"sync", fmt::format("--exclude=/{}", kManifestName),
-                                      "--delete-excluded", "--", from, At(name)})
-                           .status());
-    HS_RETURN_IF_ERROR(rclone_.Transfer({"copyto", "--", from / kManifestName, manifest}).status());
-    if (ManifestChecksum(from) != checksum) return OkStatus();
-    (*index_.mutable_checkpoints())[step] = *checksum;
-    return WriteIndex();
-  });
+// It is chosen and pinned in one go, since the job may drop checkpoints faster than the store
+// answers.
+StatusOr<std::optional<int64_t>> Archive::CopyNewestMissing(Exclusive exclusively) {
+  std::optional<int64_t> step;
+  Path from;
+  HS_RETURN_IF_ERROR(exclusively([&] {
+    for (const auto& [one, checksum] : LocalCheckpoints()) {
+      if (!index_.checkpoints().contains(one)) step = one;
+    }
+    if (step) from = Pin(CheckpointName(*step));
+    return OkStatus();
+  }));
+  const std::optional<std::string> checksum = step ? ManifestChecksum(from) : std::nullopt;
+  if (!step || !checksum) return std::nullopt;
+  const std::string name = CheckpointName(*step);
+  HS_RETURN_IF_ERROR(rclone_
+                         .Transfer({"sync", fmt::format("--exclude=/{}", kManifestName),
+                                    "--delete-excluded", "--", from, At(name)})
+                         .status());
+  HS_RETURN_IF_ERROR(
+      rclone_.Transfer({"copyto", "--", from / kManifestName, At(name + "/" + kManifestName)})
+          .status());
+  if (ManifestChecksum(from) != checksum) return std::nullopt;
+  (*index_.mutable_checkpoints())[*step] = *checksum;
+  HS_RETURN_IF_ERROR(WriteIndex());
+  return step;
 }
 
 Status Archive::CopyExport(const std::string& checksum, Exclusive exclusively) {
@@ -250,31 +258,45 @@ Status Archive::CopyExport(const std::string& checksum, Exclusive exclusively) {
   }
   for (const std::string name : {JobFolder{}.model(), JobFolder{}.adapter()}) {
     if (!IsThere(folder_.root / name)) continue;
-    HS_RETURN_IF_ERROR(Upload(name, exclusively, [&](const Path& from) {
-      return rclone_.Transfer({"sync", "--", from, At(name)}).status();
+    Path from;
+    HS_RETURN_IF_ERROR(exclusively([&] {
+      from = Pin(name);
+      return OkStatus();
     }));
+    HS_RETURN_IF_ERROR(rclone_.Transfer({"sync", "--", from, At(name)}).status());
   }
   index_.set_export_(checksum);
   return WriteIndex();
 }
 
 // The old ones stay until one that is newer than them is whole.
-Status Archive::Prune(const Checksums& local) {
+Status Archive::Prune() {
+  const Checksums local = LocalCheckpoints();
   const Checksums listed(index_.checkpoints().begin(), index_.checkpoints().end());
   for (const auto& [step, checksum] : listed) {
-    if (!local.empty() && !local.contains(step) && step < listed.rbegin()->first)
+    const int64_t newest = listed.rbegin()->first;
+    // The newest is of a course that the job has just left, unless the job has got that far.
+    if (!local.contains(step) && step < newest && local.lower_bound(newest) != local.end())
       index_.mutable_checkpoints()->erase(step);
   }
   if (index_.checkpoints().size() < listed.size()) HS_RETURN_IF_ERROR(WriteIndex());
-  HS_ASSIGN_OR_RETURN(const std::vector<std::string> names,
-                      rclone_.List(At("checkpoints"), kAnswerTime));
-  for (const std::string& name : names) {
-    const std::optional<int64_t> step = JobFolder::StepOf(name.substr(0, name.size() - 1));
-    if (!name.ends_with('/') || !step || index_.checkpoints().contains(*step)) continue;
-    const Status purged = rclone_.Transfer({"purge", "--", At(CheckpointName(*step))}).status();
-    if (!absl::IsNotFound(purged)) HS_RETURN_IF_ERROR(purged);
+  // By files, since some stores go on listing a folder that is empty.
+  const StatusOr<std::string> files =
+      rclone_.Transfer({"lsf", "--recursive", "--files-only", "--", At("checkpoints")});
+  if (!absl::IsNotFound(files.status())) HS_RETURN_IF_ERROR(files.status());
+  const std::vector<std::string> paths = absl::StrSplit(files.value_or(""), '\n');
+  std::set<std::string> unlisted;
+  for (const std::string& path : paths) {
+    const std::string name = path.substr(0, path.find('/'));
+    if (const std::optional<int64_t> step = JobFolder::StepOf(name);
+        step && !index_.checkpoints().contains(*step))
+      unlisted.insert(fmt::format("--include=/{}/**", name));
   }
-  return OkStatus();
+  if (unlisted.empty()) return OkStatus();
+  std::vector<std::string> command = {"delete", "--rmdirs"};
+  command.insert(command.end(), unlisted.begin(), unlisted.end());
+  command.insert(command.end(), {"--", At("checkpoints")});
+  return rclone_.Transfer(std::move(command)).status();
 }
 
 Status Archive::Sync(Exclusive exclusively) {
@@ -288,16 +310,13 @@ Status Archive::Sync(Exclusive exclusively) {
   if (found && found->writer() != writer_ && IsCurrent()) return OkStatus();
   if (index_.writer() != writer_) HS_RETURN_IF_ERROR(WriteIndex());
   HS_RETURN_IF_ERROR(DropUndone(local));
-  for (const auto& [step, checksum] : std::views::reverse(local)) {
-    if (index_.checkpoints().contains(step)) continue;
-    HS_RETURN_IF_ERROR(CopyCheckpoint(step, exclusively));
-    // The next round begins with the newer one.
-    if (const Checksums now = LocalCheckpoints();
-        now.upper_bound(local.rbegin()->first) != now.end())
-      break;
+  for (bool goes_on = true; goes_on;) {
+    HS_ASSIGN_OR_RETURN(const std::optional<int64_t> copied, CopyNewestMissing(exclusively));
+    // If the job has moved on meanwhile, another round is owed.
+    goes_on = copied && LocalCheckpoints() == local;
   }
   if (exported && !HasExport()) HS_RETURN_IF_ERROR(CopyExport(*exported, exclusively));
-  HS_RETURN_IF_ERROR(Prune(local));
+  HS_RETURN_IF_ERROR(Prune());
   return WriteMark();
 }
 

@@ -59,12 +59,12 @@ class Archive {
   Status WriteIndex();
   Status WriteMark() const;
   Status DropUndone(const Checksums& local);
-  // Makes the folder `name` of the archive equal to that of the job, as that is now.
-  Status Upload(const std::string& name, Exclusive exclusively,
-                absl::FunctionRef<Status(const Path&)> send) const;
-  Status CopyCheckpoint(int64_t step, Exclusive exclusively);
+  // Returns where the job's folder `name` can be read as it is now, until the next call.
+  Path Pin(const std::string& name) const;
+  // Copies the newest checkpoint that the archive lacks, if there is one, and returns its step.
+  StatusOr<std::optional<int64_t>> CopyNewestMissing(Exclusive exclusively);
   Status CopyExport(const std::string& checksum, Exclusive exclusively);
-  Status Prune(const Checksums& local);
+  Status Prune();
 
   const Rclone& rclone_;
   const std::string location_;

@@ -47,8 +47,8 @@ class TimeAccount {
  private:
   worker::v1::TimeRecord record_;
   Pursuit pursuit_;
-  bool has_trained_;  // Since the job was submitted or resumed.
-  double task_seconds_ = 0;
+  bool has_trained_;         // Since the job was submitted or resumed.
+  double task_seconds_ = 0;  // Spent on the task that is under way.
 };
 
 }  // namespace halfstep::coordinator

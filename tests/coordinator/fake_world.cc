@@ -11,7 +11,7 @@ void FakeWorld::Restart(bool loses_unsynced) {
     events.resize(store_.History("job-1").size());
   }
   Context context{now};
-  cluster_.emplace(context, Sandbox{"/volume"}, store_.Load());
+  cluster_.emplace(context, Sandbox{"/volume"}, store_.Load(), Timeouts(), "", limits);
   CarryOut(context);
 }
 

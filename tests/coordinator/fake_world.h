@@ -36,7 +36,7 @@ class FakeWorld {
 
   template <typename Event>
   auto Do(Event event) {
-    Context context{now};
+    Context context{now, {.name = owner, .owner = owner}};
     auto result = event(*cluster_, context);
     CarryOut(context);
     return result;
@@ -117,6 +117,8 @@ class FakeWorld {
   // Changes what a worker reports on an attempt.
   std::function<void(WorkerId, const worker::v1::TrainTask&, worker::v1::Trained&)> spoil;
   std::function<double(int64_t step)> validation_loss;
+  std::string owner;        // Who gives the commands.
+  OwnerLimits limits;       // From the next restart.
   double checked_loss = 0;  // Of the weights that are about to be exported.
   std::string valid_fingerprint = "valid";
   absl::Time now = absl::UnixEpoch();

@@ -41,6 +41,13 @@ class ControlPlane:
         self.environment = os.environ | {"KUBECONFIG": f"{folder}/config", "HOME": str(folder)}
         wait_for(lambda: self.attempt("kubectl", "get", "--raw=/readyz").returncode == 0)
 
+    def start_job_controller(self):
+        flags = ["--controllers=job", "--leader-elect=false", "--secure-port=0"]
+        flags.append(f"--kubeconfig={self.environment['KUBECONFIG']}")
+        self.processes.append(
+            subprocess.Popen(["kube-controller-manager", *flags], stderr=subprocess.DEVNULL)
+        )
+
     def attempt(self, *command, **options):
         words = list(map(str, command))
         return subprocess.run(

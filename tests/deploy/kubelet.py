@@ -38,6 +38,8 @@ class Kubelet:
             "link add pods type bridge", "address add 192.0.2.1/24 dev pods", "link set pods up"
         )
         self.pods = []
+        # What the image has beside the programs: folders by their path in it, and variables.
+        self.image_folders, self.image_variables = {}, {}
         self.publish("", "")
 
     def publish(self, service, address):
@@ -67,15 +69,20 @@ class Pod:
         self.network.ip(f"address add {self.address}/24 dev eth0", "link set eth0 up")
 
         fields = {"metadata.name": name, "spec.nodeName": "node-1", "status.podIP": self.address}
-        environment = {"PATH": "/opt/halfstep/bin:/usr/bin:/usr/sbin"}
+        environment = {"PATH": "/opt/halfstep/bin:/usr/bin:/usr/sbin"} | kubelet.image_variables
+
+        def expand(text):
+            return re.sub(
+                r"\$\$|\$\((\w+)\)", lambda match: environment[match[1]] if match[1] else "$", text
+            )
+
         for variable in self.container.get("env", []):
             environment[variable["name"]] = (
-                variable.get("value") or fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
+                expand(variable["value"])
+                if "value" in variable
+                else fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
             )
-        words = self.container["command"] + self.container["args"]
-        words = [
-            re.sub(r"\$\((\w+)\)", lambda match: environment[match[1]], word) for word in words
-        ]
+        words = map(expand, self.container["command"] + self.container.get("args", []))
         user = spec["securityContext"]
         become = [
             "setpriv",
@@ -121,6 +128,9 @@ class Pod:
             self.kubelet.folder / "hosts",
             "/etc/hosts",
         ]
+        flags += ["--perms", "1777", "--dir", "/tmp"]
+        for inside, outside in self.kubelet.image_folders.items():
+            flags += ["--ro-bind", outside, inside]
         volumes = {volume["name"]: volume for volume in self.spec["volumes"]}
         for mount in self.container["volumeMounts"]:
             source = self.provide(mount["name"], volumes.get(mount["name"], {}))
@@ -131,7 +141,7 @@ class Pod:
             ]
         return flags + (
             ["--remount-ro", "/"]
-            if self.container["securityContext"]["readOnlyRootFilesystem"]
+            if self.container["securityContext"].get("readOnlyRootFilesystem")
             else []
         )
 
@@ -143,7 +153,7 @@ class Pod:
         paths = [folder]
         if secret := volume.get("secret"):
             data = self.kubelet.read_secret(secret["secretName"])
-            for item in secret["items"]:
+            for item in secret.get("items") or [{"key": key, "path": key} for key in data]:
                 paths.append(folder / item["path"])
                 paths[-1].write_bytes(base64.b64decode(data[item["key"]]))
                 paths[-1].chmod(secret["defaultMode"])

@@ -3,11 +3,9 @@
 import json
 import re
 import signal
-import subprocess
 from unittest.mock import ANY
 
 import pytest
-from control_plane import ControlPlane
 from harness import (
     BIN,
     FOR_EVER,
@@ -19,35 +17,9 @@ from harness import (
     sets,
     wait_for_steps,
 )
-from kubelet import Kubelet
 
 CHART = ROOT / "deploy/helm/halfstep"
 LAPTOP, GPU, RDMA = (f"--values={CHART}/values-{name}.yaml" for name in ("laptop", "gpu", "rdma"))
-
-
-@pytest.fixture(scope="module")
-def kube(tmp_path_factory):
-    need("etcd", "kube-apiserver", "kubectl", "helm")
-    plane = ControlPlane(tmp_path_factory.mktemp("kube"))
-    # The Prometheus Operator's own definitions are not at hand, so these take any fields.
-    for kind in ("PodMonitor", "PrometheusRule"):
-        schema = {
-            "openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-        }
-        definition = {
-            "apiVersion": "apiextensions.k8s.io/v1",
-            "kind": "CustomResourceDefinition",
-            "metadata": {"name": f"{kind.lower()}s.monitoring.coreos.com"},
-            "spec": {
-                "group": "monitoring.coreos.com",
-                "scope": "Namespaced",
-                "names": {"kind": kind, "plural": f"{kind.lower()}s"},
-                "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
-            },
-        }
-        plane.run("kubectl", "create", "-f-", input=json.dumps(definition))
-    yield plane
-    plane.close()
 
 
 def pod_specs(kube, namespace):
@@ -164,6 +136,89 @@ def test_a_second_pool_has_the_other_engine_and_only_the_grants_that_are_given(k
         assert "transformers-worker" in str(rules[0]["from"])
 
 
+def test_pools_pod_settings_an_ingress_and_owners_reach_the_objects(kube, tmp_path):
+    digest = "sha256:" + "a" * 64
+    pod = {
+        "podLabels": {"team": "ml", "app.kubernetes.io/name": "other"},
+        "serviceAccountName": "trainer",
+        "schedulerName": "volcano",
+        "env": [{"name": "A", "value": "b"}],
+        "extraVolumes": [{"name": "scratch", "emptyDir": {}}],
+        "extraVolumeMounts": [{"name": "scratch", "mountPath": "/scratch"}],
+    }
+    scaling = {"enabled": True, "maxReplicas": 4, "prometheus": "http://prometheus:9090"}
+    values = {
+        "image": {"digest": digest},
+        "coordinator": pod,
+        "workers": pod | {"autoscaling": scaling, "perPod": 2},
+        "workerPools": {
+            "spot": {"replicas": 3, "nodeSelector": {"capacity": "spot"}},
+            "hf": {"engine": "transformers", "image": {"tag": "own"}},
+        },
+        "ingress": {"enabled": True, "host": "halfstep.example"},
+        "security": {"submitters": ["ana"], "ownerWorkers": {"*": 8}, "ownerPriority": {"ana": 5}},
+        "objectStorage": {"archive": "s3:a/b", "dataRemotes": ["s3:c"], "secret": "rclone"},
+    }
+    (tmp_path / "values.json").write_text(json.dumps(values))
+    kube.add_namespace("team", "restricted")
+    release = ("halfstep", CHART, "-n", "team", f"--values={tmp_path}/values.json")
+    rendered = kube.run("helm", "template", *release)
+    kube.run("kubectl", "create", "--dry-run=server", "--validate=strict", "-f-", input=rendered)
+    kube.run("helm", "install", *release)
+
+    def spec(name):
+        return kube.get("team", name)["spec"]
+
+    for name in (
+        "statefulset/halfstep-coordinator",
+        "deployment/halfstep-worker",
+        "deployment/halfstep-worker-spot",
+    ):
+        template = spec(name)["template"]
+        (container,) = template["spec"]["containers"]
+        assert try_pod(kube, "team", template["spec"]).returncode == 0
+        assert (
+            template["metadata"]["labels"].items()
+            >= {"team": "ml", "app.kubernetes.io/name": "halfstep"}.items()
+        )
+        assert (
+            template["spec"].items()
+            >= {"serviceAccountName": "trainer", "schedulerName": "volcano"}.items()
+        )
+        assert container["image"] == f"halfstep@{digest}"
+        assert pod["env"][0] in container["env"]
+        assert pod["extraVolumeMounts"][0] in container["volumeMounts"]
+        assert ("envFrom" in container) == ("coordinator" in name)
+    flags = {
+        "--archive=s3:a/b",
+        "--data-remote=s3:c",
+        "--owner-workers=*=8",
+        "--owner-priority=ana=5",
+    }
+    assert flags <= set(pod_specs(kube, "team")[0]["containers"][0]["args"])
+    assert "submitter.ana" in kube.get("team", "secret/halfstep-tokens")["data"]
+    assert spec("deployment/halfstep-worker-spot")["replicas"] == 3
+    assert "halfstep:own" in str(spec("deployment/halfstep-worker-hf"))
+    peers = str(spec("networkpolicy/halfstep-worker")["ingress"][0])
+    assert "worker-spot" in peers
+    assert "worker-hf" not in peers
+    assert spec("ingress/halfstep-page")["tls"] == [{"hosts": ["halfstep.example"]}]
+
+    (scaler,) = kube.get("team", "scaledobject")["items"]
+    assert (
+        scaler["spec"]["minReplicaCount"],
+        scaler["spec"]["triggers"][0]["metadata"]["threshold"],
+    ) == (0, "2")
+    kube.run("kubectl", "-n", "team", "scale", "deployment/halfstep-worker", "--replicas=0")
+    kube.run("helm", "upgrade", *release)
+    assert spec("deployment/halfstep-worker")["replicas"] == 0
+    for change, why in (
+        ("security.enabled=false", "needs security"),
+        ("transformersWorkers.replicas=1", "a digest or a tag"),
+    ):
+        assert why in kube.attempt("helm", "template", *release, f"--set={change}").stderr
+
+
 def test_the_schema_refuses_a_misspelt_key_and_the_versions_agree(kube):
     assert "replica" in kube.attempt("helm", "template", CHART, "--set=workers.replica=2").stderr
     assert "string" in kube.attempt("helm", "template", CHART, "--set=image.tag=20261226").stderr
@@ -187,18 +242,6 @@ def test_the_compose_file_is_valid_and_mounts_what_exists():
             program, *flags = service["command"]
             known = re.findall(r"--[\w-]+", output_of(BIN / program, "--help"))
             assert {flag.split("=")[0] for flag in flags} <= set(known)
-
-
-@pytest.fixture
-def kubelet(kube, tmp_path_factory):
-    need("bwrap", "curl", "ip")
-    if subprocess.run(["unshare", "--net", "--mount", "true"], check=False).returncode != 0:
-        pytest.skip("needs the right to make namespaces")
-    running = Kubelet(
-        tmp_path_factory.mktemp("node"), lambda name: kube.get("live", f"secret/{name}")["data"]
-    )
-    yield running
-    running.close()
 
 
 def test_its_pods_train_over_tls_and_lose_no_step_to_scaling_or_an_upgrade(kube, kubelet, job):

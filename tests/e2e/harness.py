@@ -252,7 +252,7 @@ class Cluster:
         self.coordinator, ready = self._start(
             "halfstep-coordinator", "--listen", self.address, *places, *self.flags
         )
-        self.address, self.metrics = ready["address"], ready["metrics"]
+        self.address, self.metrics, self.page = ready["address"], ready["metrics"], ready["web"]
 
     def add_worker(self, *flags):
         """Returns its metrics address."""
@@ -265,6 +265,13 @@ class Cluster:
 
     def call(self, *arguments, status=0):
         return halfstep(*arguments, "--coordinator", self.address, status=status)
+
+    def refuse(self, *arguments):
+        """Checks that the command fails for reading what belongs to another owner."""
+        command = start("halfstep", *arguments, "--coordinator", self.address)
+        said = command.communicate(timeout=300)[0]
+        assert command.returncode in (1, 2), said
+        assert "owner" in said, said
 
     def json(self, *arguments):
         return json.loads(self.call(*arguments, "--json").stdout)

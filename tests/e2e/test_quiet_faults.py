@@ -85,6 +85,16 @@ def test_an_audit_finds_a_percent(job, folder, workers, layout, action):
     assert "1%" in halfstep("explain", folder).stdout
 
 
+def test_the_steps_that_a_faulty_device_spoiled_before_its_audit_are_redone(job, tmp_path):
+    settings = EXACT | {"workers__audit_every_steps": 8, "checkpoint__every_steps": 0}
+    run(job, tmp_path / "calm", 1, **settings)
+    drill = {"fault": "faulty_device", "attempts": [5], "rank": 1, "factor": 1.5}
+    run(job, tmp_path / "faulty", 3, drill, **settings)
+    (rollback,) = history(tmp_path / "faulty", "rollback")
+    assert (rollback["from_step"], rollback["step"]) == (7, 0)
+    assert model_bytes(tmp_path / "faulty") == model_bytes(tmp_path / "calm")
+
+
 @both_workers
 def test_a_straggler_is_dealt_less_and_no_bit_changes(job, tmp_path):
     settings = EXACT | {"steps": 90}

@@ -20,6 +20,8 @@ from harness import (
 )
 
 VIEWING = {"GetJob", "ListJobs", "WatchJob", "GetHistory", "GetLogs", "ListWorkers"}
+# An empty request to change a file names the volume's root.
+NOT_FOR_OWNERS = {"CordonWorker", "UploadFile", "RemoveFile"}
 
 
 def share(cluster, job):
@@ -32,7 +34,8 @@ def replace(path, text):
     path.with_suffix(".new").replace(path)
 
 
-def test_every_rpc_refuses_no_token_a_wrong_one_and_each_wrong_role(guarded):
+def test_every_rpc_refuses_no_token_a_wrong_one_and_each_wrong_role(team):
+    guarded = team
     grpc = pytest.importorskip("grpc")
     reflection = pytest.importorskip("grpc_reflection.v1alpha.proto_reflection_descriptor_database")
     from google.protobuf.descriptor_pool import DescriptorPool
@@ -61,14 +64,14 @@ def test_every_rpc_refuses_no_token_a_wrong_one_and_each_wrong_role(guarded):
             return error.code().name
         return "OK"
 
-    tokens = {
-        role: (guarded.keys / role).read_text().strip()
-        for role in ("viewer", "submitter", "worker")
-    }
+    roles = ("viewer", "submitter", "submitter.ana", "worker")
+    tokens = {role: guarded.token(role) for role in roles}
     for service, method in methods:
         for header in (None, "Bearer " + "0" * 32, "Bearer", tokens["submitter"]):
             assert code(service, method, header) == "UNAUTHENTICATED", method
         allowed = {"viewer", "submitter"} if method in VIEWING else {"submitter"}
+        if method not in NOT_FOR_OWNERS:
+            allowed.add("submitter.ana")
         for role, token in tokens.items():
             answer = code(service, method, "Bearer " + token)
             assert answer != "UNAUTHENTICATED"

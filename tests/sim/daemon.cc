@@ -124,7 +124,8 @@ void Daemon::WatchStops(const std::vector<coordinator::Effect>& effects) {
   for (const coordinator::Effect& effect : effects) {
     const auto* append = std::get_if<coordinator::AppendEvent>(&effect);
     if (append == nullptr) continue;
-    if (append->event.spike_outcome().has_checkpoint()) world_.referee.OnDiverged(append->job_id);
+    if (append->event.spike_outcome().has_checkpoint())
+      world_.referee.OnDiverged(append->job_id, append->event.spike_outcome().step());
     if (!HasStopped(append->event.state().state())) continue;
     std::vector<Referee::Replica> released;
     for (const coordinator::Effect& other : effects) {

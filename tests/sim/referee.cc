@@ -77,7 +77,8 @@ void Referee::OnStopped(const std::string& job, const std::vector<Replica>& rele
   std::set<Part> parts;
   for (const auto& [weights, generation] : released) {
     // A worker may come back after the job has taken it for dead, and gone on from a checkpoint.
-    if (!weights.corrupt && weights.step > saved_steps_[job] && generation >= first_wanted)
+    if (!weights.corrupt && weights.step > saved_steps_[job] && generation >= first_wanted &&
+        !diverged_.contains({job, weights.step}))
       parts.insert(weights.part);
   }
   int covered = 0;

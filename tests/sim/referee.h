@@ -37,8 +37,12 @@ class Referee {
   void OnRetired(const std::string& job, const Volume::Folder& folder);
   // Someone has said that the job need not wait for a checkpoint.
   void OnGivenUp(const std::string& job) { given_up_.insert(job); }
-  // The job has found that it has diverged, so that its replicas are to be given up.
-  void OnDiverged(const std::string& job) { first_wanted_[job] = generations_[job] + 1; }
+  // The job has found that it has diverged, at `step`. Its replicas are to be given up, also if
+  // a restarted coordinator first brings them together again.
+  void OnDiverged(const std::string& job, int64_t step) {
+    first_wanted_[job] = generations_[job] + 1;
+    diverged_.insert({{job, step - 1}, {job, step}});
+  }
   // The job has stopped, and let go of workers that had these replicas.
   struct Replica {
     Weights weights;
@@ -60,6 +64,7 @@ class Referee {
   // after a stop or a divergence.
   std::map<std::string, int64_t> first_wanted_;
   std::set<std::string> given_up_;
+  std::set<std::pair<std::string, int64_t>> diverged_;  // Jobs and steps.
 };
 
 }  // namespace halfstep::sim

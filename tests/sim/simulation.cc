@@ -55,6 +55,7 @@ std::vector<std::string> ChooseJobs(World& world, Weather weather) {
             (weather == Weather::kCorruption ? 3 : rolls[6] + (weather == Weather::kQuiet ? 2 : 1)),
         stages, shards, sets_copies ? "shard_copies: 2" : "", rolls[8],
         std::array{"report", "skip", "rollback"}[rolls[7]]);
+    job += fmt::format(" priority: {}", rolls[0] % 5 / 3);
   }
   return jobs;
 }

@@ -13,6 +13,9 @@ export const MARKS = {
 };
 const MARK_HEIGHT = 11;
 
+// The library's own legend has inline styles, which the page's policy forbids.
+Dygraph.PLUGINS = Dygraph.PLUGINS.filter((plugin) => plugin !== Dygraph.Plugins.Legend);
+
 const colour = (tone) => getComputedStyle(document.documentElement).getPropertyValue(`--${tone}`).trim();
 
 // Returns dygraphs' rows: a step, and then each line's [low, mean, high].
@@ -25,6 +28,15 @@ function rowsOf(lines) {
     }
   });
   return [...rows.values()].sort((a, b) => a[0] - b[0]);
+}
+
+// The ticks of a logarithmic axis, as dygraphs asks for them.
+function powersOfTwo(low, high, pixels, ...rest) {
+  const [first, last] = [Math.ceil(Math.log2(low)), Math.floor(Math.log2(high))];
+  if (!(last > first)) return Dygraph.numericLinearTicks(low, high, pixels, ...rest);
+  const stride = Math.ceil((last - first + 1) / Math.max(1, pixels / 32));
+  return Array.from({ length: Math.floor((last - first) / stride) + 1 }, (_, index) => 2 ** (first + index * stride))
+    .map((v) => ({ v, label: compact(v) }));
 }
 
 export class Chart {
@@ -79,14 +91,13 @@ export class Chart {
       labels: ['step', ...names],
       series: Object.fromEntries(this.#lines.map((line, index) =>
         [names[index], { color: colour(line.tone), drawPoints: isSparse(line) }])),
-      customBars: true, fillAlpha: 0.35, connectSeparatedPoints: true, strokeWidth: 1.5, pointSize: 2.5,
+      customBars: true, fillAlpha: 0.35, connectSeparatedPoints: true, strokeWidth: 1.6, pointSize: 2.5,
       logscale: this.#isLogarithmic && !hasZero,
       dateWindow: steps, valueRange: null, xRangePad: 6, yRangePad: 16, rightGap: 14,
-      showLabelsOnHighlight: false, legend: 'never',
       gridLineColor: colour('line'), axisLineColor: colour('line'), gridLineWidth: 1,
       axes: {
         x: { drawGrid: false, pixelsPerLabel: 70, axisLabelFormatter: (step) => (Number.isInteger(step) ? compact(step) : '') },
-        y: { axisLabelWidth: 48, pixelsPerLabel: 32, axisLabelFormatter: compact },
+        y: { axisLabelWidth: 52, pixelsPerLabel: 32, axisLabelFormatter: compact, ticker: this.#isLogarithmic && !hasZero ? powersOfTwo : Dygraph.numericLinearTicks },
       },
       underlayCallback: (context, area, graph) => this.#drawMarks(context, area, graph),
       highlightCallback: (event, step) => this.#describe(this.#selected = step),
@@ -109,7 +120,7 @@ export class Chart {
         context.globalAlpha = 1;
         context.fillText(glyph, last = x, top);
         context.globalAlpha = 0.3;
-        if (kind !== 'checkpoint' && places.length <= 30) context.fillRect(x - 0.5, top + MARK_HEIGHT, 1, area.h);
+        if (kind !== 'checkpoint' && places.length <= area.w / 40) context.fillRect(x - 0.5, top + MARK_HEIGHT, 1, area.h);
       }
       if (places.length > 0) top += MARK_HEIGHT;
     }

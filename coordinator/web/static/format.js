@@ -13,7 +13,7 @@ export const number = orDash((value) => {
 const COMPACT = new Intl.NumberFormat('en', { notation: 'compact', maximumSignificantDigits: 4 });
 export const compact = orDash((value) => (Math.abs(value) < 1e4 ? number(value) : COMPACT.format(value)));
 
-export const percent = orDash((share) => `${Number((100 * share).toPrecision(3))}%`);
+export const percent = orDash((share) => (share > 0 && share < 1e-4 ? '<0.01%' : `${Number((100 * share).toFixed(share < 0.01 ? 2 : 1))}%`));
 
 export const duration = orDash((exact) => {
   const seconds = Math.round(exact);

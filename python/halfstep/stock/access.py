@@ -35,7 +35,9 @@ class Access:
     def _holds_anothers(self, real: Path) -> bool:
         users = self.volume / "users"
         closed = real.is_relative_to(users) or real.is_relative_to(self.volume / "token-cache")
-        return users.is_relative_to(real) or (closed and not real.is_relative_to(users / self.owner))
+        return users.is_relative_to(real) or (
+            closed and not real.is_relative_to(users / self.owner)
+        )
 
     def allows(self, path: Path) -> bool:
         """Under a root, hidden names are closed too: they are someone's keys and settings."""
@@ -53,7 +55,9 @@ class Access:
         """Resolves a job's `path`, which need not exist."""
         if not self.allows(located := self.volume / path):
             roots = ", ".join(map(str, self.roots))
-            raise Invalid(f"{path} is hidden, another owner's, or outside the folders that jobs may use ({roots})")
+            raise Invalid(
+                f"{path} is hidden, another owner's, or outside the folders that jobs may use ({roots})"
+            )
         return located
 
     def expand(self, pattern: str) -> list[Path]:
