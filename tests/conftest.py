@@ -112,7 +112,7 @@ def guarded(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def team(tmp_path_factory, monkeypatch, job):
-    """As `guarded`, with the job's data on the volume, and the owners ana and bo, who has limits."""
+    """As `guarded`, with the job's data, and the owners ana and bo. Bo has limits."""
     limits = ("--owner-workers=bo=2", "--owner-priority=bo=0")
     running = guard(tmp_path_factory, monkeypatch, *limits, owners=("ana", "bo"))
     running.acting_as = lambda name: ("--token-file", running.keys / f"submitter.{name}")

@@ -19,7 +19,7 @@ BUILD = Path(__file__).resolve().parents[2] / "build"
 
 
 class Load:
-    """A coordinator with one endless job. Each of `victims` is a process with that many of its workers."""
+    """A coordinator with one endless job. `victims` count the workers of further processes."""
 
     def __init__(self, workers: int, stack: ExitStack, victims: Sequence[int] = ()) -> None:
         self.stack = stack

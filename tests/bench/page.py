@@ -22,7 +22,8 @@ from harness import FOR_EVER, ROOT, daemons, history, sets, start, wait_for, wai
 POLL_SECONDS = 2  # As in coordinator/web/static/main.js.
 DRAWN = """
 const done = arguments[0], main = document.querySelector('main');
-const look = () => ('loaded' in main.dataset ? done(performance.now()) : requestAnimationFrame(look));
+const look = () =>
+  ('loaded' in main.dataset ? done(performance.now()) : requestAnimationFrame(look));
 look();
 """
 
@@ -54,13 +55,9 @@ def time_drawing(folder, screenshot):
         for _ in range(7):
             browser.open(f"{page}#/jobs/{folder.name}")
             times.append(browser.driver.execute_async_script(DRAWN) / 1000)
-        print(
-            f"from the address to the drawn page: {statistics.median(times):.2f} s, at most {max(times):.2f}"
-        )
+        print(f"drawing the page: {statistics.median(times):.2f} s, at most {max(times):.2f}")
         points = ask(page, f"/api/jobs/{folder.name}/curves")[1]["points"]
-        print(
-            f"the highest loss among its {len(points)} points: {max(p['loss'][2] for p in points)}, of 9"
-        )
+        print(f"highest loss of {len(points)} points: {max(p['loss'][2] for p in points)}, of 9")
         if screenshot:
             browser.driver.save_screenshot(screenshot)
     finally:
@@ -69,7 +66,7 @@ def time_drawing(folder, screenshot):
             browser.close()
 
 
-def be_a_page(page, is_open, delay):
+def be_a_page(page, is_open, delay, statuses):
     """Makes the requests of an open page. Browsers would be on other machines."""
     connection = http.client.HTTPConnection(urlsplit(page).netloc)
     time.sleep(delay)
@@ -77,14 +74,16 @@ def be_a_page(page, is_open, delay):
         for path in ("/api/jobs/job-1", "/api/jobs/job-1/curves") if is_open.is_set() else ():
             connection.request("GET", path)
             response = connection.getresponse()
-            assert response.status == 200 and response.read()
+            statuses.append(response.status)
+            response.read()
         time.sleep(POLL_SECONDS)
 
 
 def time_readers(folder, pages, rounds):
     coordinator, is_open = daemons(folder)["coordinator"], threading.Event()
+    statuses = []
     for number in range(pages):
-        arguments = (coordinator["web"], is_open, POLL_SECONDS * number / pages)
+        arguments = (coordinator["web"], is_open, POLL_SECONDS * number / pages, statuses)
         threading.Thread(target=be_a_page, args=arguments, daemon=True).start()
 
     def processor_seconds():
@@ -97,6 +96,9 @@ def time_readers(folder, pages, rounds):
         began, used = time.time(), processor_seconds()
         time.sleep(POLL_SECONDS)
         windows.append((began, time.time(), processor_seconds() - used))
+    is_open.clear()
+    assert set(statuses) == {200}
+    print(f"{len(statuses)} requests, of {2 * pages * rounds} that were due")
     ends = [line["time"] for line in history(folder, "attempt")]
 
     def step_seconds(window):
@@ -108,7 +110,7 @@ def time_readers(folder, pages, rounds):
     ]
     error = statistics.stdev(ratios) / math.sqrt(rounds)
     print(
-        f"a step with {pages} pages open, over one with none: {statistics.mean(ratios):.3f} ± {error:.3f}"
+        f"a step with {pages} pages, over one without: {statistics.mean(ratios):.3f} ± {error:.3f}"
     )
     closed, opened = (sum(w[2] for w in windows[i::2]) / rounds / POLL_SECONDS for i in (0, 1))
     print(f"the coordinator's share of a core: {opened:.1%} with them, {closed:.1%} without")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import (
+    BIN,
     FOR_EVER,
     ROOT,
     applied_steps,
@@ -20,7 +21,6 @@ from harness import (
     sets,
     wait_for,
     wait_for_steps,
-    BIN,
 )
 
 CHART = ROOT / "deploy/helm/halfstep"

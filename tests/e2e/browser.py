@@ -18,7 +18,7 @@ FLAGS = (
 
 
 def ask(page, path, method="GET", ca_file=None, **headers):
-    """The status and the body, parsed if it is JSON. X_Halfstep_Page is the header X-Halfstep-Page."""
+    """The status and the body, parsed if it is JSON. A header has _ for - in its name."""
     place = urlsplit(page).netloc
     if ca_file:
         trust = ssl.create_default_context(cafile=ca_file)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-
 import signal
 import subprocess
 
@@ -134,7 +133,8 @@ def test_the_slurm_example_replaces_a_task_and_takes_nothing_from_the_pool(
     # Stands in for srun on one node: it drops its own flags, and notes the task's process.
     srun = tmp_path / "srun"
     srun.write_text(
-        f'#!/bin/sh\nwhile [ "${{1#--}}" != "$1" ]; do shift; done\necho $$ >>{tmp_path}/tasks\nexec "$@"\n'
+        f'#!/bin/sh\nwhile [ "${{1#--}}" != "$1" ]; do shift; done\n'
+        f'echo $$ >>{tmp_path}/tasks\nexec "$@"\n'
     )
     srun.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{BIN}", prepend=":")

@@ -91,7 +91,7 @@ export class Chart {
       labels: ['step', ...names],
       series: Object.fromEntries(this.#lines.map((line, index) =>
         [names[index], { color: colour(line.tone), drawPoints: isSparse(line) }])),
-      customBars: true, fillAlpha: 0.35, connectSeparatedPoints: true, strokeWidth: 1.6, pointSize: 2.5,
+      customBars: true, fillAlpha: 0, connectSeparatedPoints: true, strokeWidth: 1.6, pointSize: 2.5,
       logscale: this.#isLogarithmic && !hasZero,
       dateWindow: steps, valueRange: null, xRangePad: 6, yRangePad: 16, rightGap: 14,
       gridLineColor: colour('line'), axisLineColor: colour('line'), gridLineWidth: 1,
@@ -99,11 +99,28 @@ export class Chart {
         x: { drawGrid: false, pixelsPerLabel: 70, axisLabelFormatter: (step) => (Number.isInteger(step) ? compact(step) : '') },
         y: { axisLabelWidth: 52, pixelsPerLabel: 32, axisLabelFormatter: compact, ticker: this.#isLogarithmic && !hasZero ? powersOfTwo : Dygraph.numericLinearTicks },
       },
-      underlayCallback: (context, area, graph) => this.#drawMarks(context, area, graph),
+      underlayCallback: (context, area, graph) => { this.#drawBands(context, area, graph); this.#drawMarks(context, area, graph); },
       highlightCallback: (event, step) => this.#describe(this.#selected = step),
       unhighlightCallback: () => this.#describe(this.#selected = null),
       zoomCallback: (first, last) => { if (this.#graph.isZoomed('x')) this.#zoom(first, last); },
     };
+  }
+
+  // As a bar for each point, since the tip of a filled band would be too thin to see.
+  #drawBands(context, area, graph) {
+    const width = Math.min(3, Math.max(1.5, area.w / this.#rows.length));
+    context.save();
+    context.globalAlpha = 0.4;
+    this.#lines.forEach((line, index) => {
+      context.fillStyle = colour(line.tone);
+      context.beginPath();
+      for (const [step, ...values] of this.#rows.filter((row) => row[index + 1])) {
+        const [bottom, , top] = values[index].map((value) => graph.toDomYCoord(value));
+        context.rect(graph.toDomXCoord(step) - width / 2, top, width, bottom - top);
+      }
+      context.fill();
+    });
+    context.restore();
   }
 
   // Each kind has a row of its own at the top. Its glyphs keep apart, so that many do not blur.

@@ -56,7 +56,8 @@ class Access:
         if not self.allows(located := self.volume / path):
             roots = ", ".join(map(str, self.roots))
             raise Invalid(
-                f"{path} is hidden, another owner's, or outside the folders that jobs may use ({roots})"
+                f"{path} is hidden, another owner's, "
+                f"or outside the folders that jobs may use ({roots})"
             )
         return located
 

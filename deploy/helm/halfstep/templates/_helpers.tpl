@@ -63,7 +63,7 @@ app.kubernetes.io/component: job
 
 {{/* Takes a kind of pod's values, and its selector, whose labels it cannot replace. */}}
 {{- define "halfstep.podMetadata" -}}
-labels: {{ merge (fromYaml (last .)) (first .).podLabels | toJson }}
+labels: {{ merge (fromYaml (last .)) ((first .).podLabels | default dict) | toJson }}
 annotations: {{ toJson (first .).podAnnotations }}
 {{- end }}
 

@@ -13,7 +13,7 @@ spec:
     {{- include "halfstep.coordinators" . | nindent 4 }}
   ports:
     - {name: grpc, port: {{ $values.service.port }}, targetPort: grpc}
-    - {name: web, port: {{ $values.service.webPort }}, targetPort: web, appProtocol: {{ ternary "https" "http" .Values.security.enabled }}}
+    - {name: web, port: {{ $values.service.webPort | default 7422 }}, targetPort: web, appProtocol: {{ ternary "https" "http" .Values.security.enabled }}}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -49,10 +49,10 @@ spec:
             {{- range .Values.dataRoots }}
             - {{ printf "--data-root=%s" .mountPath | quote }}
             {{- end }}
-            {{- with .Values.objectStorage.archive }}
+            {{- with (.Values.objectStorage).archive }}
             - {{ printf "--archive=%s" . | quote }}
             {{- end }}
-            {{- range .Values.objectStorage.dataRemotes }}
+            {{- range (.Values.objectStorage).dataRemotes }}
             - {{ printf "--data-remote=%s" . | quote }}
             {{- end }}
             {{- range $owner, $most := .Values.security.ownerWorkers }}
@@ -80,7 +80,7 @@ spec:
             {{- range $values.env }}
             - {{ toJson . }}
             {{- end }}
-          {{- with .Values.objectStorage.secret }}
+          {{- with (.Values.objectStorage).secret }}
           envFrom: [{secretRef: {name: {{ quote . }}}}]
           {{- end }}
           ports:

@@ -1,5 +1,5 @@
 {{- $ingress := .Values.ingress -}}
-{{- if $ingress.enabled }}
+{{- if ($ingress).enabled }}
 {{- if not .Values.security.enabled }}
 {{- fail "ingress needs security.enabled, or anyone could cancel jobs from the page" }}
 {{- end }}

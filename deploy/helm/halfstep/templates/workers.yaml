@@ -9,7 +9,7 @@ kind: Deployment
 metadata:
   {{- include "halfstep.metadata" (list $ $values.component) | nindent 2 }}
 spec:
-  {{- if not $values.autoscaling.enabled }}
+  {{- if not ($values.autoscaling).enabled }}
   replicas: {{ int $values.replicas }}
   {{- end }}
   # A new pod needs the GPUs of an old one.
@@ -91,7 +91,7 @@ spec:
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ $values.sharedMemory }}}
         {{- include "halfstep.volumes" (list $ $values (dict "tls" (list "ca.crt") "tokens" (list "worker"))) | nindent 8 }}
-{{- if $values.autoscaling.enabled }}
+{{- if ($values.autoscaling).enabled }}
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
