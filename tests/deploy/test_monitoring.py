@@ -46,7 +46,7 @@ def test_the_dashboards_are_what_grafanas_sdk_builds():
 def watched(tmp_path):
     """A cluster of two workers, and a function that asks its Prometheus."""
     need("prometheus", "promtool")
-    cluster = Cluster(tmp_path)
+    cluster = Cluster(tmp_path, "--archive", tmp_path.with_suffix(".archive"))
     cluster.targets = [cluster.metrics, cluster.add_worker(), cluster.add_worker()]
     settings = {
         "global": {"scrape_interval": "200ms", "evaluation_interval": "200ms"},

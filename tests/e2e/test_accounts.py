@@ -49,6 +49,13 @@ def test_another_account_can_do_nothing_with_a_run(job, folder, background, stra
             f"only the account that started it, and this call is from uid {STRANGER}"
             in result.stdout
         )
+    account = {"user": STRANGER, "group": STRANGER, "capture_output": True, "text": True}
+    page = daemons(folder)["coordinator"]["web"]
+    for path in ("", "api/overview"):
+        reader = f"import http.client as h; c = h.HTTPConnection({page.split('/')[2]!r})"
+        reader += f"; c.request('GET', '/{path}'); print(c.getresponse().status)"
+        answer = subprocess.run(["/usr/bin/python3", "-c", reader], check=True, cwd="/", **account)
+        assert answer.stdout == "403\n"
     worker = stranger(*there, "--device=cpu", program="halfstep-worker", wait=False)
     try:
         next(line for line in worker.stdout if "only the account that started it" in line)

@@ -83,6 +83,21 @@ def test_an_owner_writes_only_at_home_and_reads_all_but_other_homes(team, job, t
     team.call("generate", model, "--prompt", "half", *ana)
 
 
+def test_the_transformers_engine_keeps_owners_apart_too(team, job, monkeypatch):
+    if "HALFSTEP_PYTHON" not in os.environ:
+        pytest.skip("needs PyTorch, which scripts/test --with-pytorch installs")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "python"))
+    ana, bo = team.acting_as("ana"), team.acting_as("bo")
+    team.hire("--engine=transformers")
+    team.call("cp", job.parent / "train.txt", "volume:users/ana/own.txt", *ana)
+    (team.volume / "link.txt").symlink_to("users/ana/own.txt")
+    team.call("submit", job, "--watch", *sets(steps=1, data__train="[link.txt]"), *ana)
+    model = team.json("status", "job-1")["folder"] + "/model"
+    for reads in ("users/*/own.txt", "link.txt", "users"):
+        team.refuse("preview", job, *sets(data__train=json.dumps([reads])), *bo)
+    team.refuse("submit", job, "--watch", *sets(model=f"{{pretrained: {model}}}"), *bo)
+
+
 def test_limits_hold_and_list_filters(team, job):
     ana, bo = team.acting_as("ana"), team.acting_as("bo")
     assert (

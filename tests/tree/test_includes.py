@@ -26,7 +26,7 @@ BELOW = {
     "coordinator/store": ["coordinator/cluster", "common/process"],
     "coordinator/access": ["coordinator", "common/process"],
     "coordinator/archive": ["coordinator", "common/process"],
-    "coordinator/web": ["coordinator/access", "common/report"],
+    "coordinator/web": ["coordinator/access", "coordinator/job", "common/report"],
     "coordinator/server": ["coordinator/store", "coordinator/archive", "coordinator/web"],
     "worker/tokenizer": ["common"],
     "worker/data": ["worker/tokenizer"],
