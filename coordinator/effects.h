@@ -72,6 +72,7 @@ struct OpenFolder {
   bool is_opening = false;  // The job has not loaded since it was submitted or resumed.
   // If the folder has no checkpoint, the archive may have ones that the job must go on from.
   bool may_be_archived = false;
+  std::map<int64_t, int64_t> undone;       // As in Setbacks.
   std::vector<RemoteInput> remote_inputs;  // To be copied first, unless they are there.
 };
 

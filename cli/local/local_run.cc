@@ -122,7 +122,7 @@ class Runner {
     HS_ASSIGN_OR_RETURN(job, Follow(job, earlier ? earlier->history_size() : 0));
     follower_.ClearBar();
     if (!stop_announced_ && stop_.made()) Say("stopping after a checkpoint");
-    const Status archived = AwaitArchive(job);
+    Status archived = AwaitArchive(job);
     if (job.state() != v1::JOB_STATE_SUCCEEDED && !archived.ok()) Say(Message(archived));
     if (stop_.made() && job.state() == v1::JOB_STATE_CANCELLED) {
       HS_RETURN_IF_ERROR(daemon_failure_);
@@ -204,7 +204,10 @@ class Runner {
 
   StatusOr<v1::Job> Submit(const v1::JobSpec& spec) {
     if (options_.from_step)
-      return Invalid("--from-step needs an earlier run in {}", options_.folder);
+      return Invalid("--from-step needs an earlier run in {}{}", options_.folder,
+                     options_.archive.empty()
+                         ? ""
+                         : "; run once without it, to fetch the archive's checkpoints");
     v1::SubmitJobRequest request;
     *request.mutable_spec() = spec;
     request.set_folder(".");
@@ -223,15 +226,18 @@ class Runner {
     const StatusOr<v1::ResumeJobResponse> resumed = connection_.Resume(request);
     HS_RETURN_IF_ERROR(
         Annotate(resumed.status(), fmt::format("the job in {} has changed", options_.folder)));
-    if (earlier.checkpoints().empty()) return resumed->job();
-    // Beside what was last trained with, which a spec that the workers then refused is not.
-    const StatusOr<store::v1::Manifest> newest =
-        ReadManifest(JobFolder{options_.folder}.checkpoint(*earlier.checkpoints().rbegin()));
-    for (const std::string& change :
-         DescribeChanges(newest.ok() ? newest->spec() : earlier.spec(), resumed->job().spec())) {
-      Say("changed " + change);
-    }
+    if (!earlier.checkpoints().empty()) SayChanges(earlier, resumed->job().spec());
     return resumed->job();
+  }
+
+  // Compares `spec` with what the newest checkpoint of `job` was trained with, which a spec that
+  // the workers then refused is not.
+  void SayChanges(const v1::Job& job, const v1::JobSpec& spec) {
+    const StatusOr<store::v1::Manifest> newest =
+        ReadManifest(JobFolder{options_.folder}.checkpoint(*job.checkpoints().rbegin()));
+    for (const std::string& change :
+         DescribeChanges(newest.ok() ? newest->spec() : job.spec(), spec))
+      Say("changed " + change);
   }
 
   Status RestartDaemons() {
@@ -266,13 +272,16 @@ class Runner {
 
   // It polls, so that one thread can also mind signals and children, and outlast a coordinator.
   StatusOr<v1::Job> Follow(v1::Job job, int64_t seen) {
-    while (true) {
+    for (bool is_new = seen == 0;;) {
       HS_RETURN_IF_ERROR(Supervise());
       // A coordinator that is stopping or dying can fail a call with nearly any code.
       Status polled = Poll(job, seen);
       if (!polled.ok() && stop_.demands()) return absl::CancelledError("stopped");
       if (absl::IsInvalidArgument(polled)) return polled;
       if (polled.ok()) HS_RETURN_IF_ERROR(FollowEngine(job));
+      // The first checkpoints that a new job has may be an archive's.
+      if (job.has_archive() && !job.checkpoints().empty() && std::exchange(is_new, false))
+        SayChanges(job, job.spec());
       if (polled.ok() && seen < job.history_size()) {
         stop_.Await(absl::ZeroDuration());
         continue;

@@ -25,6 +25,7 @@ std::string Place(const v1::AttemptEvent& attempt) {
 
 void RunReport::Add(const v1::Event& event) {
   if (event.has_attempt()) AddAttempt(event.attempt());
+  if (event.has_generation()) step_ = std::max(step_, event.generation().step());
   if (event.command().command() == "export" && HasStopped(state_.state())) only_exports_ = true;
   if (event.has_state() && only_exports_) {
     only_exports_ = !HasStopped(event.state().state());

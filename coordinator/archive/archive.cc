@@ -51,6 +51,21 @@ bool IsThere(const Path& path) {
   return std::filesystem::exists(path, error);
 }
 
+bool HaveSameCopies(const store::v1::ArchiveIndex& a, const store::v1::ArchiveIndex& b) {
+  const auto listed = [](const store::v1::ArchiveIndex& index) {
+    return std::map<int64_t, std::string>(index.checkpoints().begin(), index.checkpoints().end());
+  };
+  return a.writer() == b.writer() && listed(a) == listed(b) && a.export_() == b.export_();
+}
+
+bool WasUndone(const Path& checkpoint, const std::map<int64_t, int64_t>& undone) {
+  const StatusOr<store::v1::Manifest> manifest = ReadManifest(checkpoint);
+  return manifest.ok() && std::ranges::any_of(undone, [&](const auto& rollback) {
+           return manifest->state().step() > rollback.first &&
+                  manifest->state().attempt() <= rollback.second;
+         });
+}
+
 }  // namespace
 
 bool HasCheckpoint(const JobFolder& folder) {
@@ -126,10 +141,10 @@ StatusOr<std::optional<store::v1::ArchiveIndex>> Archive::FetchIndex(
 }
 
 Status Archive::Adopt(std::optional<store::v1::ArchiveIndex> found) {
-  if (found && found->writer() != writer_ && found->writer() != index_.writer())
+  if (found && found->writer() != writer_ && !HaveSameCopies(*found, index_))
     return Invalid(
         "the archive belongs to another run of a job named \"{}\"; give --archive a new place, or "
-        "resume that run in an empty folder",
+        "go on from that run's checkpoints in an empty folder",
         found->spec().name());
   index_ = std::move(found).value_or(store::v1::ArchiveIndex());
   return OkStatus();
@@ -162,7 +177,7 @@ Status Archive::CheckIsOwn() {
   return Adopt(*found);
 }
 
-Status Archive::Restore() {
+Status Archive::Restore(const std::map<int64_t, int64_t>& undone) {
   HS_ASSIGN_OR_RETURN(const auto found, FetchIndex(kAnswerTime));
   if (!found) return OkStatus();
   const Checksums listed(found->checkpoints().begin(), found->checkpoints().end());
@@ -190,7 +205,10 @@ Status Archive::Restore() {
   HS_RETURN_IF_ERROR(WriteMark());
   HS_RETURN_IF_ERROR(MakeFolders(folder_.checkpoints()));
   for (const auto& [step, checksum] : std::views::reverse(listed))
-    HS_RETURN_IF_ERROR(MoveIntoPlace(arrived.checkpoint(step), folder_.checkpoint(step)));
+    HS_RETURN_IF_ERROR(
+        MoveIntoPlace(arrived.checkpoint(step), WasUndone(arrived.checkpoint(step), undone)
+                                                    ? folder_.undone(step)
+                                                    : folder_.checkpoint(step)));
   return RemoveTree(folder_.restoring());
 }
 

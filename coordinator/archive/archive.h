@@ -41,7 +41,8 @@ class Archive {
   Status CheckIsOwn();
   // Fills a folder that has no checkpoint with the archive's, if it has any. The archive may be
   // that of an earlier job, if this one has its name and can carry on from it.
-  Status Restore();
+  // Those that `undone` rules out, as in Setbacks, are set aside.
+  Status Restore(const std::map<int64_t, int64_t>& undone);
   // Copies to the archive what it lacks, newest first, and then deletes what the folder has
   // dropped.
   Status Sync(Exclusive exclusively);
@@ -54,7 +55,7 @@ class Archive {
   std::optional<std::string> LocalExport() const;
   // None if the archive is new.
   StatusOr<std::optional<store::v1::ArchiveIndex>> FetchIndex(absl::Duration patience) const;
-  // Takes `found` as the index, if this job wrote it or has restored from it.
+  // Takes `found` as the index, if this job wrote it, or has restored from it as it still is.
   Status Adopt(std::optional<store::v1::ArchiveIndex> found);
   Status WriteIndex();
   Status WriteMark() const;

@@ -76,7 +76,7 @@ Status Archiver::Open(const Rclone& rclone, const v1::Job& job, const OpenFolder
   if (HasCheckpoint(open.folder))
     return open.is_opening ? Redact(archive.CheckIsOwn()) : OkStatus();
   if (!open.may_be_archived) return OkStatus();
-  const Status restored = Redact(archive.Restore());
+  Status restored = Redact(archive.Restore(open.undone));
   if (restored.ok() || absl::IsInvalidArgument(restored)) return restored;
   return Error(restored.code(),
                "the job has no checkpoint here, and cannot read its archive, which may have one; "

@@ -9,6 +9,7 @@
 #include <csignal>
 
 #include "common/process/process.h"
+#include "common/spec/remotes.h"
 #include "common/text.h"
 
 namespace halfstep::coordinator {
@@ -29,8 +30,10 @@ Status FailureOf(int wait_status, const Path& log) {
   const std::vector<std::string> lines = absl::StrSplit(text, '\n', absl::SkipWhitespace());
   // The last message may go on over indented lines.
   std::string said;
-  for (const std::string& line : lines)
-    said = std::isdigit(static_cast<unsigned char>(line.front())) != 0 ? line : said + " " + line;
+  for (const std::string& line : lines) {
+    if (std::isdigit(static_cast<unsigned char>(line.front())) != 0) said.clear();
+    said.append(said.empty() ? "" : " ").append(line);
+  }
   return Error(code == kFolderNotFound || code == kFileNotFound ? StatusCode::kNotFound
                                                                 : StatusCode::kUnavailable,
                "rclone {}: {}", EndingText(wait_status), said);
@@ -74,6 +77,19 @@ StatusOr<std::vector<std::string>> Rclone::List(const std::string& folder,
   const StatusOr<std::string> text = Run({"lsf", "--", folder}, patience);
   if (!absl::IsNotFound(text.status())) HS_RETURN_IF_ERROR(text.status());
   return absl::StrSplit(text.value_or(""), '\n', absl::SkipEmpty());
+}
+
+Status Rclone::CheckRemotes(const std::vector<std::string>& paths) const {
+  HS_ASSIGN_OR_RETURN(const std::string known, Run({"listremotes"}, absl::Seconds(30)));
+  for (const std::string& path : paths) {
+    const std::string name = path.substr(0, path.find_first_of(":,"));
+    // Remotes from variables are listed in lower case.
+    if (HasRemoteName(path) &&
+        Lowercase("\n" + known).find(Lowercase("\n" + name + ":")) == std::string::npos)
+      return Invalid(
+          "rclone has no remote named \"{}\"; `rclone listremotes` shows those that it has", name);
+  }
+  return OkStatus();
 }
 
 std::string JoinRemote(const std::string& root, const std::string& relative) {

@@ -28,6 +28,8 @@ class Rclone {
   StatusOr<std::string> Run(std::vector<std::string> arguments, absl::Duration patience) const;
   // Returns the names in `folder`, those of folders with a slash at the end; none if it is missing.
   StatusOr<std::vector<std::string>> List(const std::string& folder, absl::Duration patience) const;
+  // Refuses any of `paths` whose remote is not configured. It asks no store.
+  Status CheckRemotes(const std::vector<std::string>& paths) const;
 
  private:
   const Path scratch_;

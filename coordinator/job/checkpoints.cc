@@ -77,6 +77,8 @@ void StartSnapshot(Transaction& tx, const JobFacts& facts) {
                                .sets_aside = job.lifecycle.doubts_weights()};
   *checkpoint.manifest.mutable_spec() = job.spec();
   *checkpoint.manifest.mutable_state() = job.training().state;
+  if (const v1::Progress& shown = job.history.progress(); shown.has_validation())
+    *checkpoint.manifest.mutable_validation() = shown.validation();
   if (job.members().front().engine == kTransformersEngine)
     checkpoint.manifest.set_engine(kTransformersEngine);
   for (const Member& member : job.ranks()) checkpoint.writers[member.id] = member.name;

@@ -21,6 +21,14 @@ void OnLastSaveFailed(Transaction& tx, const Status& why) {
   job.watchdog.ForgiveGenerations();
 }
 
+// The job had stopped, and was woken only for an export. It goes back to the state that it had.
+void OnLateExportFailed(Transaction& tx, const Status& why) {
+  tx.Warn("cannot export the model: " + Message(why), v1::WARNING_KIND_EXPORT_FAILED);
+  tx.job.lifecycle.Clear(Lifecycle::Command::kExport);
+  tx.job.watchdog.ForgiveGenerations();
+  tx.ForgetReplicas();
+}
+
 }  // namespace
 
 void EndJob(Transaction& tx, v1::JobState state, const Status& why, const v1::Recovery* recovery) {
@@ -30,9 +38,11 @@ void EndJob(Transaction& tx, v1::JobState state, const Status& why, const v1::Re
     job.watchdog.ForgiveGenerations();
     return tx.ForgetReplicas();
   }
-  if (job.lifecycle.ending() && job.holds_state() &&
-      !job.lifecycle.Pending(Lifecycle::Command::kExport))
+  if (job.lifecycle.ending() && job.lifecycle.Pending(Lifecycle::Command::kExport)) {
+    if (!why.ok()) return OnLateExportFailed(tx, why);
+  } else if (job.lifecycle.ending() && job.holds_state()) {
     return OnLastSaveFailed(tx, why);
+  }
   Lifecycle::Ending ending{.invalid = absl::IsInvalidArgument(why)};
   ending.event.set_state(state);
   if (!why.ok()) ending.event.set_reason(ReasonText(Message(why)));

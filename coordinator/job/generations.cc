@@ -45,6 +45,8 @@ Status ActivateTraining(JobParts& job, worker::v1::FormTask& form) {
   if (point) HS_RETURN_IF_ERROR(job.settings.CarryOnFrom(*point));
   HS_RETURN_IF_ERROR(CheckRestorePoint(job, point));
   if (point) form.set_checkpoint(job.folder.checkpoint(point->state().step()));
+  if (point && point->has_validation() && !job.history.progress().has_validation())
+    job.history.ShowValidation(point->validation());
   job.progress.Restart(job.spec(),
                        StartingState(job.spec(), job.restorer.setbacks(),
                                      {point ? &*point : nullptr, job.checkpoints.lowest_loss(),
@@ -134,7 +136,7 @@ void OnFolderRead(Transaction& tx, StatusOr<FolderContents> contents) {
   }
   job.exporter.OnFolderRead(contents->has_model);
   job.restorer.OnListed(job.checkpoints.Open(std::move(contents->checkpoints)),
-                        contents->free_bytes);
+                        contents->free_bytes, job.history.progress().attempt());
   // The coordinator before this one may have died between a commit and its line.
   const int64_t newest = job.checkpoints.steps().empty() ? 0 : *job.checkpoints.steps().rbegin();
   if (newest > job.checkpoints.saved_step() && newest <= job.history.progress().step() &&

@@ -42,6 +42,10 @@ class History {
   // Updates the speed and the time that is left, which cover roughly the last 50 attempts. All of
   // them take time, but only applied ones count, so a job that skips every step shows no speed.
   void ObserveSpeed(const v1::AttemptEvent& attempt, int64_t steps_left);
+  // Shows the `validation` of a checkpoint that the job has loaded.
+  void ShowValidation(const v1::ValidationEvent& validation) {
+    *shown_.mutable_progress()->mutable_validation() = validation;
+  }
   // Shows where the job's time has gone.
   void ShowGoodput(const v1::Goodput& goodput) {
     *shown_.mutable_progress()->mutable_goodput() = goodput;

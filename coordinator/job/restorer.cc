@@ -21,15 +21,17 @@ OpenFolder Restorer::BeginListing(int keep) {
   OpenFolder open;
   if (setbacks_.retiring()) open.last_step = setbacks_.rollback_step();
   if (!setbacks_.keeps_retired()) open.max_undone = keep;
+  open.undone.insert(setbacks_.undone().begin(), setbacks_.undone().end());
   open.tentative = setbacks_.tentative();
   return open;
 }
 
-void Restorer::OnListed(StatusOr<RestorePoint> point, int64_t free_bytes) {
+void Restorer::OnListed(StatusOr<RestorePoint> point, int64_t free_bytes, int64_t attempt) {
   listing_ = false;
   point_.emplace(std::move(point));
   free_bytes_ = free_bytes;
   if (setbacks_.tentative()) return;
+  if (setbacks_.retiring()) (*setbacks_.mutable_undone())[setbacks_.rollback_step()] = attempt;
   setbacks_.set_retiring(false);
   setbacks_.set_keeps_retired(false);
 }

@@ -47,8 +47,8 @@ class Restorer {
   // Begins to read the folder. Returns the part of the order that says which checkpoints a rollback
   // sets aside. Of those that automatic rollbacks set aside, `keep` stay.
   OpenFolder BeginListing(int keep);
-  // The folder has been read, and any later checkpoints set aside.
-  void OnListed(StatusOr<RestorePoint> point, int64_t free_bytes);
+  // The folder has been read, and any later checkpoints set aside. `attempt` is the job's last.
+  void OnListed(StatusOr<RestorePoint> point, int64_t free_bytes, int64_t attempt);
   // The folder could not be read.
   void OnListingFailed(const Status& why);
   // Forgets the restore point.

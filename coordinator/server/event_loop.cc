@@ -232,7 +232,10 @@ void EventLoop::Publish(const AppendEvent& appended) {
   const Severity severity =
       event.has_warning() || event.has_divergence() ? Severity::kWarning : Severity::kInfo;
   LogLine(severity, HistoryLine(event), subject);
-  if (!event.has_sample()) logs_.Append(job_id, LogText(severity, EventText(event), {}));
+  if (!event.has_sample())
+    logs_.Append(
+        job_id,
+        LogText(severity, event.has_warning() ? event.warning().message() : EventText(event), {}));
 }
 
 }  // namespace halfstep::coordinator

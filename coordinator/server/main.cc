@@ -53,9 +53,9 @@ StatusOr<std::unique_ptr<Web>> StartWeb(EventLoop& loop, Authorizer& authorizer,
 
 Status CheckRclone(const Options& options, const Sandbox& sandbox) {
   if (options.archive.empty() && options.data_remotes.empty()) return OkStatus();
-  return Rclone(RcloneScratch(sandbox), [] { return true; })
-      .Run({"version"}, absl::Seconds(30))
-      .status();
+  std::vector<std::string> paths = options.data_remotes;
+  paths.push_back(options.archive);
+  return Rclone(RcloneScratch(sandbox), [] { return true; }).CheckRemotes(paths);
 }
 
 void RunUntilStopped(EventLoop& loop, Authorizer& authorizer, const TlsFiles& tls, Web* web) {

@@ -196,7 +196,7 @@ TEST(Restorer, ARollbackOnCommandSetsNothingAsideUntilWorkersHaveLoadedIt) {
   restorer.OnResumed(3, /*failed=*/false);
   EXPECT_TRUE(restorer.BeginListing(2).tentative);
   EXPECT_EQ(restorer.state(), Restorer::State::kListing);
-  restorer.OnListed(RestorePoint(), 0);
+  restorer.OnListed(RestorePoint(), 0, 0);
   EXPECT_EQ(restorer.state(), Restorer::State::kReady);
   Restorer refused = restorer;
   refused.OnStopped();

@@ -1,5 +1,6 @@
 """Archives and remote inputs, against a real S3 store."""
 
+import json
 import os
 import shutil
 import signal
@@ -10,6 +11,7 @@ from harness import (
     FOR_EVER,
     Cluster,
     applied_steps,
+    both_workers,
     checkpoints,
     daemons,
     halfstep,
@@ -195,4 +197,71 @@ def test_run_reads_a_model_and_data_from_a_listed_remote(job, folder, tmp_path, 
         in tune(
             "missing", remote[0], f"{place}/nothing.txt", "--data-remote", place, status=2
         ).stderr
+    )
+
+
+@both_workers
+def test_a_folder_that_has_fallen_behind_its_archive_cannot_take_it_back(job, tmp_path):
+    def run(name, status=0, **settings):
+        flags = ("--dir", tmp_path / name, "--archive", tmp_path / "archive", *sets(**settings))
+        return halfstep("run", job, *flags, status=status)
+
+    run("first", steps=12)
+    run("second", steps=12)
+    assert json.loads(halfstep("explain", tmp_path / "second", "--json").stdout)["step"] == 12
+    run("first", steps=20)
+    for steps in (12, 14):
+        assert "belongs to another run" in run("second", steps=steps, status=2).stderr
+    assert checkpoints(tmp_path / "archive") == checkpoints(tmp_path / "first")
+    assert "changed steps: 20 -> 24" in run("third", steps=24).stdout
+    assert checkpoints(tmp_path / "archive")[-1] == 24
+
+
+def test_a_job_that_has_lost_its_volume_does_not_go_back_to_what_it_had_undone(job, tmp_path):
+    volume, archive = tmp_path / "volume", tmp_path / "archive"
+    volume.mkdir()
+    for name in ("train.txt", "valid.txt"):
+        shutil.copy(job.parent / name, volume)
+    cluster = Cluster(volume, "--archive", archive)
+
+    def archived():
+        wait_for(lambda: not cluster.json("status", "job-1")["archive"]["pending"])
+
+    try:
+        cluster.add_worker()
+        cluster.call("submit", job, "--folder=run", "--watch", *sets(checkpoint__every_steps=4))
+        archived()
+        shutil.copytree(archive, tmp_path / "stale")
+        cluster.call("resume", "job-1", "--from-step=4", "--watch", *sets(optimizer__lr=1e-4))
+        archived()
+        right = model_bytes(volume / "run")
+        validation = cluster.json("status", "job-1")["progress"]["validation"]
+
+        # An export that cannot be made does not fail the job.
+        (volume / "train.txt").rename(volume / "away")
+        assert "cannot export" in cluster.call("export", "job-1", "--step=4", status=1).stderr
+        (volume / "away").rename(volume / "train.txt")
+        wait_for(lambda: cluster.json("status", "job-1")["state"] == "succeeded")
+        archived()
+
+        shutil.rmtree(volume / "run")
+        shutil.rmtree(archive)
+        (tmp_path / "stale").rename(archive)
+        cluster.call("resume", "job-1", "--watch")
+        assert model_bytes(volume / "run") == right
+        archived()
+
+        # A new job gets the last validation with the checkpoint.
+        cluster.call("delete", "job-1")
+        again = ("--folder=run", "--watch", *sets(optimizer__lr=1e-4))
+        cluster.call("submit", job, *again)
+        assert cluster.json("status", "job-2")["progress"]["validation"] == validation
+    finally:
+        cluster.close()
+
+
+def test_a_remote_that_rclone_lacks_is_refused_at_once(job, folder, store):
+    assert (
+        'no remote named "s4"'
+        in halfstep("run", job, "--dir", folder, "--archive=s4:a", status=2).stderr
     )

@@ -72,7 +72,8 @@ class Simulation {
       // Enough for the default to keep two copies of each shard.
       if (weather == Weather::kOneByOne ||
           (request.spec().workers().shard_optimizer() && request.spec().seed() % 2 == 0))
-        fleet_ = std::max<size_t>(fleet_, 4 * StagesOf(request.spec()) + request.spec().seed() % 3);
+        fleet_ = std::max<size_t>(
+            fleet_, int64_t{4} * StagesOf(request.spec()) + request.spec().seed() % 3);
       while (nodes_.size() < fleet_) Spawn();
       steps_ = request.spec().steps();
       stages_ = StagesOf(request.spec());
