@@ -11,7 +11,8 @@
 
 namespace halfstep {
 
-// Returns whether `path` begins as an rclone path does, with a name and a colon.
+// Returns whether `path` begins as an rclone path does, with a name and a colon. The name
+// "volume" is Halfstep's own.
 bool HasRemoteName(std::string_view path);
 // Returns whether `path` is one of `remotes`, or lies under one.
 bool IsOnRemotes(std::string_view path, std::span<const std::string> remotes);
