@@ -17,7 +17,7 @@ bool HasRemoteName(std::string_view path) {
   };
   return colon != std::string_view::npos && absl::ascii_isalpha(path.front()) &&
          std::ranges::all_of(path.substr(0, colon), is_allowed) &&
-         !path.substr(colon).starts_with("://") && !path.starts_with("volume:");
+         !path.substr(colon).starts_with("://") && !path.starts_with(kVolumePrefix);
 }
 
 bool IsOnRemotes(std::string_view path, std::span<const std::string> remotes) {
