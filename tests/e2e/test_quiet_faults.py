@@ -126,5 +126,5 @@ def test_a_frozen_and_a_lost_worker_are_named_and_change_no_bit(job, folder):
     assert [w.get("kind") for w in history(folder, "warning")].count("lost_worker") == 2
     assert not history(folder, "rollback")
     assert "was frozen or cut off" in halfstep("explain", folder).stdout
-    halfstep("run", job, "--dir", job.parent / "calm", *flags)
-    assert model_bytes(folder) == model_bytes(job.parent / "calm")
+    halfstep("run", job, "--dir", folder.parent / "calm", *flags)
+    assert model_bytes(folder) == model_bytes(folder.parent / "calm")
