@@ -16,7 +16,8 @@ inline constexpr int kLongestSequence = 1 << 20;
 // after the backward pass.
 inline constexpr int64_t kDefaultBucketBytes = 4 << 20;
 inline constexpr int64_t kDefaultCompareSteps = 1;
-// The default of workers.audit_every_steps, at which audits take half a percent of the time.
+// The default of workers.audit_every_steps, at which spot checks take at most half a percent of the
+// time.
 inline constexpr int64_t kDefaultAuditSteps = 200;
 // The default of spikes.patience.
 inline constexpr int64_t kDefaultSpikePatience = 50;

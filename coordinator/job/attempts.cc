@@ -124,7 +124,8 @@ PaceMonitor::Reading NotePace(Transaction& tx, const TaskOutcome& outcome, int64
   return pace;
 }
 
-// Has the workers discard a round of an audit. The planner then starts the attempt again.
+// Has the workers discard a spot check or a round of an audit. The planner then starts the attempt
+// again.
 void DiscardRound(Transaction& tx, const TaskOutcome& outcome) {
   worker::v1::Decision decision;
   *decision.mutable_task() = outcome.plan.id();
@@ -174,6 +175,11 @@ void StartAttempt(Transaction& tx) {
 void OnAttemptReported(Transaction& tx, const TaskOutcome& outcome) {
   JobParts& job = tx.job;
   const worker::v1::TrainTask& task = outcome.plan.train();
+  const int dp_size = job.members().front().parallel.dp_size;
+  if (task.is_spot_check()) {
+    job.auditor.OnSpotCheck(task, outcome.reports, dp_size);
+    return DiscardRound(tx, outcome);
+  }
   Judgement judgement = JudgeAttempt(job.training(), job.restorer.setbacks(), outcome.reports,
                                      job.auditor.Redeals(task));
   std::optional<v1::MiscalculationEvent> miscalculation;
@@ -181,8 +187,7 @@ void OnAttemptReported(Transaction& tx, const TaskOutcome& outcome) {
     job.auditor.Abandon();
   } else {
     const std::optional<AuditFinding> finding =
-        job.auditor.OnRound(task, outcome.reports, job.members().front().parallel.dp_size,
-                            judgement.spikes.spike.has_value());
+        job.auditor.OnRound(task, outcome.reports, dp_size, judgement.spikes.spike.has_value());
     if (!finding) return DiscardRound(tx, outcome);
     miscalculation = SettleAudit(tx, *finding, task, judgement);
   }
@@ -195,8 +200,7 @@ void OnAttemptReported(Transaction& tx, const TaskOutcome& outcome) {
   if (applied && !judgement.state.spikes().has_episode()) job.layers.Remember(outcome.reports);
   job.progress.OnVerdict(judgement, std::move(lines));
   if (judgement.passed_over) job.restorer.PassOver(*judgement.passed_over);
-  const bool has_checks =
-      job.members().front().parallel.dp_size > 1 || ChecksEveryUpdate(job.spec());
+  const bool has_checks = dp_size > 1 || ChecksEveryUpdate(job.spec());
   for (const v1::Drill& drill : task.drills()) {
     if (const std::optional<std::string> why = WhyIdle(drill, outcome.reports, has_checks))
       tx.Warn(fmt::format("the drill at attempt {} {}", attempt.attempt(), *why));

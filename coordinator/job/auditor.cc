@@ -11,7 +11,10 @@ void Auditor::Adjust(const v1::JobSpec& spec, int dp_size, worker::v1::TrainTask
   const bool is_scheduled = dp_size > 1 && interval > 0 && task.step() % interval == 0 &&
                             task.step() != audited_step_ && task.step() >= rests_until_ &&
                             task.drills().empty();
-  if (rounds_.empty()) return task.set_rotation(own_rotation_ + (is_scheduled ? 1 : 0));
+  if (rounds_.empty()) {
+    if (is_scheduled && task.step() == doubted_step_) return task.set_rotation(own_rotation_ + 1);
+    return task.set_is_spot_check(is_scheduled);
+  }
 
   // Up to three workers have each share in turn, twice. The attempt's own deal comes last, and also
   // as soon as two deals agree.

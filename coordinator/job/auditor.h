@@ -9,8 +9,9 @@
 namespace halfstep::coordinator {
 
 // Owns the audit under way: repeats of one attempt's work, with the shares moved among the workers.
-// An attempt is audited at workers.audit_every_steps, when it is a spike, and when one rank's
-// gradient dwarfs its peers'.
+// An attempt is audited when it is a spike, when one rank's gradient dwarfs its peers', and when a
+// spot check fails. In a spot check, at workers.audit_every_steps, every rank computes the step's
+// first micro-batch.
 //
 // Repeats are not attempts. They change no training state, and the round that is judged is dealt
 // as the attempt would be without an audit. So none of this is stored, and a new generation or a
@@ -26,12 +27,16 @@ class Auditor {
 
   // Makes `task`, as PlanAttempt gave it, that of the next round.
   void Adjust(const v1::JobSpec& spec, int dp_size, worker::v1::TrainTask& task);
+  // Takes the reports on a spot check. The attempt follows it, and is audited unless it passed.
+  void OnSpotCheck(const worker::v1::TrainTask& task, Reports reports, int dp_size) {
+    (PassesSpotCheck(reports, dp_size) ? audited_step_ : doubted_step_) = task.step();
+  }
   // Takes a round that had no fault. Returns nothing if another round is needed. Otherwise the
   // audit, if there was one, is over, and the attempt is to be judged by this round.
   std::optional<AuditFinding> OnRound(const worker::v1::TrainTask& task, Reports reports,
                                       int dp_size, bool is_spike);
-  // Puts off the scheduled audits after `step`, whose workers will differ again. Such an audit
-  // takes more rounds than others, so this keeps their share of the time the same.
+  // Puts off the spot checks after `step`, whose workers will differ again. The audit that follows
+  // each takes many rounds, so this keeps their share of the time small.
   void Rest(const v1::JobSpec& spec, int64_t step) {
     rests_until_ = step + kAuditRounds * spec.workers().audit_every_steps();
   }
@@ -47,8 +52,9 @@ class Auditor {
   std::vector<AuditRound> rounds_;
   int own_rotation_ = 0;  // That the attempt has without an audit.
   bool suspects_spike_ = false;
-  int64_t audited_step_ = 0;
-  int64_t rests_until_ = 0;  // The step before which no scheduled audit is done.
+  int64_t audited_step_ = 0;  // The last that had an audit, or passed a spot check.
+  int64_t doubted_step_ = 0;  // The last that failed a spot check.
+  int64_t rests_until_ = 0;   // The step before which no spot check is done.
   double usual_lopsidedness_ = kLeastLopsidedness;
   bool told_of_noise_ = false;
 };

@@ -168,7 +168,7 @@ void ReplaceStragglers(Transaction& tx, int64_t newcomers) {
 std::vector<WorkerId> FindDispensable(const JobParts& job,
                                       absl::FunctionRef<bool(WorkerId)> is_silent,
                                       absl::FunctionRef<bool(WorkerId)> is_heard) {
-  // The first attempt of a generation may compile the model, and hold up a worker's heartbeats.
+  // The first attempt of a generation may compile the model, which can starve a whole machine.
   if (!job.barrier.collects_passes() || !job.watchdog.has_stepped()) return {};
   std::set<int> live_parts;
   for (const Member& member : job.ranks()) {

@@ -2,6 +2,7 @@
 #include <mutex>
 #include <optional>
 #include <thread>
+#include <unordered_map>
 
 #include "common/process/channel.h"
 #include "coordinator/server/event_loop.h"
@@ -11,15 +12,20 @@
 namespace halfstep::coordinator {
 namespace {
 
+constexpr size_t kMaxLifeKeyBytes = 64;
+
 // A completion queue's tag, which is called once and then deleted.
 using Continuation = std::function<void(bool ok)>;
+
+// The connected workers, by their Hello's `life_key`. Only the completion queue's thread uses it.
+using LifeKeys = std::unordered_map<std::string, WorkerId>;
 
 // One worker's stream. Its pending operations own it, and so does the event loop while it is a
 // member.
 class WorkerStream final : public WorkerLink, public std::enable_shared_from_this<WorkerStream> {
  public:
-  WorkerStream(EventLoop& loop, CallAuthorizer& authorizer, WorkerId id)
-      : loop_(loop), authorizer_(authorizer), id_(id) {}
+  WorkerStream(EventLoop& loop, CallAuthorizer& authorizer, LifeKeys& life_keys, WorkerId id)
+      : loop_(loop), authorizer_(authorizer), life_keys_(life_keys), id_(id) {}
 
   void Accept(v1::WorkerService::AsyncService& service, grpc::ServerCompletionQueue* queue,
               std::function<void()> accept_next) {
@@ -78,9 +84,10 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
       std::unique_lock lock(mutex_);
       closed_ = true;
       lock.unlock();
-      return loop_.OnWorkerLost(id_);
+      return OnLost();
     }
-    if (incoming_.has_heartbeat() && !IsAllowed()) return loop_.OnWorkerLost(id_);
+    if ((incoming_.has_heartbeat() || incoming_.has_sign_of_life()) && !IsAllowed())
+      return OnLost();
     if (greeted_) {
       loop_.OnWorkerMessage(id_, std::move(incoming_));
     } else if (incoming_.has_hello()) {
@@ -88,12 +95,26 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
       if (const v1::Worker& worker = incoming_.hello().worker(); worker.has_job_folder())
         job_folder_ = worker.job_folder();
       if (!IsAllowed()) return;
+      life_key_ = incoming_.hello().life_key().substr(0, kMaxLifeKeyBytes);
+      if (!life_key_.empty()) life_keys_[life_key_] = id_;
       loop_.OnWorkerJoined(id_, shared_from_this(), incoming_.hello(),
                            PeerAddress(call_.peer()).value_or(Address()).host);
+    } else if (incoming_.has_sign_of_life()) {
+      // Any message ends a worker's silence, and an empty one says nothing more.
+      if (const auto worker = life_keys_.find(incoming_.sign_of_life()); worker != life_keys_.end())
+        loop_.OnWorkerMessage(worker->second, {});
     } else {
       return Close(Invalid("a worker's first message must be Hello"));
     }
     Read();
+  }
+
+  void OnLost() {
+    // The worker's next stream may have taken the key already.
+    if (const auto entry = life_keys_.find(life_key_);
+        entry != life_keys_.end() && entry->second == id_)
+      life_keys_.erase(entry);
+    loop_.OnWorkerLost(id_);
   }
 
   // With mutex_ held. A write that fails makes the read fail too.
@@ -109,6 +130,7 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
 
   EventLoop& loop_;
   CallAuthorizer& authorizer_;
+  LifeKeys& life_keys_;
   const WorkerId id_;
   grpc::ServerContext call_;
   grpc::ServerAsyncReaderWriter<worker::v1::ConnectResponse, worker::v1::ConnectRequest> stream_{
@@ -116,6 +138,7 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
   worker::v1::ConnectRequest incoming_;
   bool greeted_ = false;
   std::optional<std::string> job_folder_;  // As in its Hello.
+  std::string life_key_;
   std::mutex mutex_;
   std::deque<std::shared_ptr<const worker::v1::ConnectResponse>>
       outbox_;                      // The front is being written.
@@ -151,7 +174,7 @@ class QueuedWorkerService final : public WorkerService {
 
  private:
   void AcceptNext() {
-    std::make_shared<WorkerStream>(loop_, authorizer_, ++last_id_)
+    std::make_shared<WorkerStream>(loop_, authorizer_, life_keys_, ++last_id_)
         ->Accept(service_, queue_.get(), [this] { AcceptNext(); });
   }
 
@@ -168,6 +191,7 @@ class QueuedWorkerService final : public WorkerService {
   CallAuthorizer& authorizer_;
   v1::WorkerService::AsyncService service_;
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  LifeKeys life_keys_;
   WorkerId last_id_ = 0;
   std::mutex mutex_;
   bool stopping_ = false;

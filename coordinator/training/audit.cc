@@ -89,6 +89,20 @@ double Lopsidedness(const AuditRound& round, int dp_size) {
   return largest;
 }
 
+bool PassesSpotCheck(Reports reports, int dp_size) {
+  const AuditRound round = AuditRound::Of(reports, dp_size, 0);
+  bool has_gradient = false;
+  for (int rank = 0; rank < std::ssize(reports); ++rank) {
+    const AuditRound::Result& result = round.results[rank];
+    const int first = rank - rank % dp_size;
+    if (reports[rank].trained().has_fault() || std::isnan(result.norm) ||
+        Distance({rank, result}, {first, round.results[first]}) > kAuditTolerance)
+      return false;
+    has_gradient |= result.norm > 0;
+  }
+  return has_gradient;
+}
+
 AuditFinding CompareRounds(std::span<const AuditRound> rounds, int dp_size) {
   AuditFinding finding;
   for (int share = 0; share < std::ssize(rounds.front().results); ++share) {

@@ -34,6 +34,10 @@ struct AuditRound {
 // The largest ratio of a rank's gradient norm to the median of those in its stage that had work.
 double Lopsidedness(const AuditRound& round, int dp_size);
 
+// Whether the ranks of each stage, which all had the same micro-batch, gave the same result. A
+// micro-batch with a fault or with no gradient shows nothing, and so does not pass.
+bool PassesSpotCheck(Reports reports, int dp_size);
+
 // What the rounds of an audit show.
 struct AuditFinding {
   double factor = 1;        // The largest ratio between two results for one share.

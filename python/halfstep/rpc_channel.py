@@ -75,6 +75,12 @@ class RpcChannel:
         self._channel = self._open()
         self._pool: Any = None
 
+    def arguments(self) -> dict[str, Any]:
+        """Returns, as JSON's types, the arguments with which another process reaches the same."""
+        files = {"token_file": self._token_file, "ca_file": self._ca_file}
+        paths = {name: os.fspath(path) for name, path in files.items() if path}
+        return {"address": self.address, "token": self._token, **paths}
+
     def _open(self) -> grpc.Channel:
         if not self._uses_tls:
             return grpc.insecure_channel(self.address, self._options)

@@ -124,6 +124,20 @@ TEST_F(QuietFault, AWorkerThatIsAPercentOffIsCordonedAtTheFirstAudit) {
   EXPECT_EQ(view().state(), v1::JOB_STATE_SUCCEEDED);
 }
 
+TEST_F(QuietFault, HealthyWorkersRepeatOneMicroBatchAndNeverAWholeStep) {
+  std::vector<std::tuple<int64_t, bool, int>> tasks;
+  Begin(3, "workers {audit_every_steps: 70}",
+        [&](WorkerId id, const TrainTask& task, worker::v1::Trained&) {
+          if (id == 1 && task.step() % 70 == 0)
+            tasks.emplace_back(task.step(), task.is_spot_check(), task.rotation());
+        });
+  RunAll();
+  using Task = std::tuple<int64_t, bool, int>;
+  EXPECT_THAT(tasks, ElementsAre(Task(70, true, 0), Task(70, false, 0), Task(140, true, 0),
+                                 Task(140, false, 0)));
+  EXPECT_EQ(view().progress().attempt(), 150);
+}
+
 TEST_F(QuietFault, AnotherKindOfDeviceIsOnlyASuspect) {
   Begin(3, "workers {audit_every_steps: 100}",
         [](WorkerId id, const TrainTask&, worker::v1::Trained& trained) {
@@ -151,8 +165,9 @@ TEST_F(QuietFault, TwoWorkersThatAreFarApartAreBothNamedAndNothingIsApplied) {
 TEST_F(QuietFault, WorkThatChangesOnEveryWorkerAtOnceIsNobodysFault) {
   int calls = 0;
   Begin(3, "workers {audit_every_steps: 100}",
-        [&](WorkerId, const TrainTask& task, worker::v1::Trained& trained) {
-          if (task.step() == 100 && calls++ < 3) trained.set_own_norm(1.5);
+        [&](WorkerId id, const TrainTask& task, worker::v1::Trained& trained) {
+          if (task.is_spot_check() ? id == 1 : task.step() == 100 && calls++ < 3)
+            trained.set_own_norm(1.5);
         });
   RunAll();
   EXPECT_THAT(Blames(), IsEmpty());

@@ -52,6 +52,29 @@ def script(tmp_path):
     return tmp_path / "train.py"
 
 
+HOLDS_THE_GIL = """\
+import ctypes, os, sys, torch
+from halfstep.torch import fit
+model, calls = torch.nn.Linear(3, 1), []
+def loss(model, batch):
+    calls.append(None)
+    if len(calls) == 4 and not os.system(f"mkdir '{sys.argv[1]}'"):
+        ctypes.PyDLL(None).sleep(12)
+    return model(batch).square().mean()
+job = {"steps": 8, "batch": {"size": 4}}
+fit(model, torch.optim.SGD(model.parameters(), lr=0.1), torch.ones(8, 3), loss, job=job)
+"""
+
+
+def test_a_long_call_that_holds_the_gil_is_no_freeze(script, folder, tmp_path):
+    script.write_text(HOLDS_THE_GIL)
+    halfstep("run", script, "--dir", folder, "--workers", 2, "--", tmp_path / "held")
+    assert (tmp_path / "held").exists()
+    assert history(folder, "frozen_worker") == []
+    assert len(history(folder, "generation")) == 1
+    assert applied_steps(folder) == list(range(1, 9))
+
+
 def test_run_shows_what_each_process_prints_and_gives_all_the_same_weights(script, folder):
     output = halfstep("run", script, "--dir", folder, "--workers", 2, "--", "--lr", "a b").stdout
     first, second = (line.split("| ")[1] for line in output.splitlines() if "| weights" in line)

@@ -71,7 +71,10 @@ inline Gradient Backward(const Weights& weights, const worker::v1::TrainTask& ta
   constexpr uint64_t kPoison = 135;
   Gradient gradient{.first_sample = task.first_sample()};
   for (int i = 0; i < task.samples(); ++i) {
-    if (i / task.micro_size() % role.dp_size != (role.dp_rank + task.rotation()) % role.dp_size)
+    const int slice = i / task.micro_size();
+    if (task.is_spot_check()
+            ? slice > 0
+            : slice % role.dp_size != (role.dp_rank + task.rotation()) % role.dp_size)
       continue;
     const auto sample = static_cast<uint64_t>(task.first_sample() + i);
     const uint64_t bits =

@@ -95,8 +95,9 @@ class Attempt:
         """Loads this rank's micro-batches. Returns the `requests` that any rank has."""
         task, group, source, seed = self.task, self._group, self._source, self._passes.seed
         started = time.perf_counter()
-        mine = deal(self._spans, group, task.rotation, task.share_ends)
-        ahead = list(mine)
+        dealt = deal(self._spans, group, task.rotation, task.share_ends)
+        mine = self._spans[:1] if task.is_spot_check else dealt
+        ahead = list(dict.fromkeys(mine + dealt))
         for later in range(1, 1 + -(-self._loader.processes // max(1, len(mine)))):
             first = task.first_sample + later * task.samples
             ahead += deal(

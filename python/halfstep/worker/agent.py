@@ -15,6 +15,7 @@ from ..errors import Error, NotAllowed
 from ..rpc_channel import RpcChannel
 from .rendezvous import Rendezvous
 from .session import Drop, Effect, Fields, Leave, Reply, Run, Session, Settle
+from .stand_in import StandIn
 
 PROTOCOL_VERSION = 5
 # A worker must notice a dead coordinator while its successor is still waiting.
@@ -92,6 +93,7 @@ class Agent:
 
     def __enter__(self) -> "Agent":
         log.addHandler(self._forwarder)
+        self._stand_in = StandIn(self._channel)
         self._thread.start()
         return self
 
@@ -101,6 +103,7 @@ class Agent:
             self._closed.set()
             self._end_stream()
         self._thread.join(timeout=2)
+        self._stand_in.close()
 
     @property
     def is_member(self) -> bool:
@@ -137,6 +140,7 @@ class Agent:
         failures = 0
         while not self._closed.is_set():
             code, details = self._serve_stream()
+            self._stand_in.expect(None)
             was_connected, self.connected = self.connected, False
             with self._lock:
                 self._end_stream()
@@ -171,7 +175,8 @@ class Agent:
             with self._lock:
                 outbox, kept = self._outbox, self._session.rejoin_info()
             hello = {"protocol_version": PROTOCOL_VERSION, "worker": self._worker}
-            requests = self._requests({**hello, "rejoin_info": kept}, outbox)
+            hello |= {"rejoin_info": kept, "life_key": self._stand_in.key}
+            requests = self._requests(hello, outbox)
             self._call = self._channel.converse("WorkerService/Connect", requests)
             for message in self._call:
                 with self._lock:
@@ -187,6 +192,7 @@ class Agent:
     def _requests(
         self, hello: Fields, outbox: "queue.SimpleQueue[Fields | None]"
     ) -> Iterator[Fields]:
+        self._stand_in.expect(self._heartbeat_seconds)
         yield {"hello": hello}
         last_beat = time.monotonic()
         while True:
@@ -195,6 +201,7 @@ class Agent:
                 waiting = self._rendezvous.waiting and not self._rendezvous.cancelled
                 beat = {"activity": self._activity(), "waiting": waiting, "draining": self.draining}
                 last_beat = time.monotonic()
+                self._stand_in.expect(self._heartbeat_seconds)
                 yield {"heartbeat": beat | {"note": self._note()}}
                 continue
             try:

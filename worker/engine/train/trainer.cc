@@ -73,9 +73,10 @@ StatusOr<Work> Trainer::Prepare(const worker::v1::TrainTask& task, const Dataset
   if (groups.parallel().shards > 1) clock_.Enter(PhaseClock::kReduce);
   HS_ASSIGN_OR_RETURN(const Recipe* recipe, UseRecipe(task.recipe(), groups));
   const Slices slices{task.samples(), task.micro_size()};
-  Work work{task,   data,
-            groups, SampleStream(seed_, data.size()),
-            slices, slices.Of(groups.parallel(), task.rotation(), task.share_ends())};
+  const Range mine = task.is_spot_check()
+                         ? Range{0, 1}
+                         : slices.Of(groups.parallel(), task.rotation(), task.share_ends());
+  Work work{task, data, groups, SampleStream(seed_, data.size()), slices, mine};
   // The loss is the mean over the whole batch, however it is split.
   const auto targets = static_cast<double>(
       work.CountTargets({task.first_sample(), task.first_sample() + task.samples()}));
