@@ -25,7 +25,7 @@ class Backend {
     int64_t logits_at_once = 0;
   };
   static constexpr Appetite kCpuAppetite = {2048, 32 << 20};
-  static constexpr Appetite kGpuAppetite = {8192, 512 << 20};
+  static constexpr Appetite kGpuAppetite = {32768, 512 << 20};
 
   // Returns an estimate of the part of a GPU's `memory_bytes` that tensors must leave for CUDA's
   // context, cuBLASLt's workspace and NCCL's buffers, with a margin.
@@ -89,6 +89,12 @@ class Backend {
   virtual Status Download(const std::byte* from, std::span<std::byte> to) = 0;
   // Sets `bytes` of device `memory` to zero.
   virtual void Zero(std::byte* memory, int64_t bytes) = 0;
+
+  // Returns the size of a copy of a product's operand `b` in the layout that the back end
+  // multiplies from, or 0 if keeping one would gain nothing.
+  virtual int64_t PackedBytes(const Tensor& /*b*/, bool /*transpose_b*/) { return 0; }
+  // Writes that copy to `to`, for kernels::Matmul::packed_b.
+  virtual void Pack(const Tensor& /*b*/, bool /*transpose_b*/, std::byte* /*to*/) {}
 
   // Each overload of Run starts the kernel that kernels.h describes for its `args`.
   virtual void Run(const kernels::Measure& args) = 0;

@@ -51,6 +51,8 @@ struct Matmul {
   // Where Backend::Traits::rounds_products_early, a monitor without counts gets the peak after
   // rounding. One with counts costs a second product, in FP32. Neither changes `out`.
   TensorMonitor monitor;
+  // What Backend::Pack made of `b` and `transpose_b`; optional. It changes no bit of `out`.
+  const std::byte* packed_b = nullptr;
 };
 
 // Sums the rows of `in` into `out`: added to it if `accumulate`, otherwise overwriting it.
@@ -99,6 +101,10 @@ struct NormBackward {
   Tensor bias_gradient;     // [1, n], FP32; optional.
   bool accumulate = false;  // Into weight_gradient and bias_gradient.
   TensorMonitor monitor;    // On in_gradient.
+  // The rest is optional work that would otherwise read a tensor again.
+  TensorMonitor incoming_monitor;  // On out_gradient; keeps no counts.
+  Tensor addend_sums;              // [1, n], FP32: as ColumnSum of `addend`.
+  bool accumulate_addend_sums = false;
 };
 
 // The activation functions: GELU by its tanh approximation or exactly, ReLU and SiLU.
@@ -123,33 +129,38 @@ struct ActivationBackward {
   TensorMonitor monitor;
   Tensor factor_gradient;  // If there is a factor.
   TensorMonitor factor_monitor;
+  // The rest is optional work that would otherwise read a tensor again.
+  TensorMonitor incoming_monitor;  // On out_gradient; keeps no counts.
+  // [CeilDiv(rows, kRowsPerSum), n], FP32. Each row gets the sum of so many rows of in_gradient, as
+  // they were stored. Not with a factor.
+  Tensor partial_sums;
+
+  static constexpr int64_t kRowsPerSum = 64;
 };
 
-// Applies rotary position embedding, and lays heads out as attention reads them: side by side, each
-// `repeats` times. In a head, element i and element i + pairs() rotate together; those past the
-// pairs are copied. `packed` and `spread` do not overlap.
+// Applies rotary position embedding, and lays heads out side by side, as attention reads them. In a
+// head, element i and element i + pairs() rotate together; those past the pairs are copied.
+// `packed` and `spread` are the same view, or do not overlap.
 struct Rotary {
   Tensor packed;  // Head h is at column h * stride. Nothing between the heads is touched.
-  Tensor spread;  // [rows, heads * repeats * head_size]
+  Tensor spread;  // [rows, heads * head_size]
   int64_t head_size = 1;
   int64_t stride = 1;
-  int64_t repeats = 1;
-  Tensor angles;     // [positions, 2 * pairs], FP32: the cosines, then the sines; optional.
-  Tensor positions;  // [1, rows], I32, if there are angles.
-  // The derivative, from `spread` to `packed`: it sums the repeats and turns them back.
-  bool backward = false;
+  Tensor angles;          // [positions, 2 * pairs], FP32: the cosines, then the sines; optional.
+  Tensor positions;       // [1, rows], I32, if there are angles.
+  bool backward = false;  // The derivative, which turns the other way from `spread` to `packed`.
   TensorMonitor monitor;
 
-  constexpr int64_t heads() const { return spread.columns / (repeats * head_size); }
+  constexpr int64_t heads() const { return spread.columns / head_size; }
   constexpr int64_t pairs() const { return angles.columns / 2; }
-  // Returns `count` columns of `head` in `packed`, from the head's column `first`.
-  constexpr Tensor Packed(int64_t head, int64_t first, int64_t count) const {
-    return packed.Columns({head * stride + first, head * stride + first + count});
+  // These return `count` columns of `head`, from its column `first`, where it is read and written.
+  constexpr Tensor Source(int64_t head, int64_t first, int64_t count) const {
+    const int64_t begin = head * (backward ? head_size : stride) + first;
+    return (backward ? spread : packed).Columns({begin, begin + count});
   }
-  // Returns `count` columns of copy `repeat` of `head` in `spread`, from the head's column `first`.
-  constexpr Tensor Spread(int64_t head, int64_t repeat, int64_t first, int64_t count) const {
-    const int64_t begin = (head * repeats + repeat) * head_size + first;
-    return spread.Columns({begin, begin + count});
+  constexpr Tensor Target(int64_t head, int64_t first, int64_t count) const {
+    const int64_t begin = head * (backward ? stride : head_size) + first;
+    return (backward ? packed : spread).Columns({begin, begin + count});
   }
 };
 
@@ -185,16 +196,17 @@ struct Sequences {
   constexpr int64_t count() const { return offsets.columns - 1; }
 };
 
-// softmax(scale q k^T) v, for each sequence and head. All of q, k, v and out have one type, and
-// probabilities are rounded to it before they meet v, as they are on tensor cores. No output
-// overlaps an input.
+// softmax(scale q k^T) v, for each sequence and head. With fewer heads of keys than of queries,
+// each serves a run of group_size() query heads, which is grouped-query attention. All of q, k, v
+// and out have one type, and probabilities are rounded to it before they meet v, as they are on
+// tensor cores. No output overlaps an input.
 struct Attention {
   Tensor query;  // [query rows, heads * head size]
-  Tensor key;    // [key rows, heads * head size]
+  Tensor key;    // [key rows, key heads * head size]
   Tensor value;  // As `key`.
   Sequences query_sequences;
   Sequences key_sequences;
-  int64_t heads = 1;
+  int64_t heads = 1;  // Of the queries.
   float scale = 1;
   bool causal = false;  // Query i of a sequence sees keys 0 to i.
   Dropout dropout;      // On probabilities. Rows are queries; columns are keys' positions.
@@ -202,6 +214,7 @@ struct Attention {
   Tensor log_sum_exp;   // [query rows, heads], FP32.
 
   constexpr int64_t head_size() const { return query.columns / heads; }
+  constexpr int64_t group_size() const { return query.columns / key.columns; }
 };
 
 // The derivative of Attention. A query that sees one key gets a gradient of exactly zero, since
@@ -212,8 +225,9 @@ struct AttentionBackward {
   Tensor query_gradient;
   Tensor key_gradient;
   Tensor value_gradient;
-  TensorMonitor
-      monitor;  // On those three. The scores' gradients, which are rounded too, add to its peak.
+  // On those three. The scores' gradients, which are rounded too, add to its peak.
+  TensorMonitor monitor;
+  TensorMonitor incoming_monitor;  // On out_gradient; keeps no counts.
 };
 
 // The target of a row that CrossEntropy does not score, as PyTorch's ignore_index.

@@ -84,8 +84,9 @@ void CheckShapes(const NormBackward& args) {
   HS_CHECK(Is(args.statistics, DType::kF32, args.in.rows, 2));
   HS_CHECK(ShapedAs(args.out_gradient, args.in) && ShapedAs(args.in_gradient, args.in));
   HS_CHECK(AbsentOrShapedAs(args.addend, args.in));
-  for (const Tensor& sums : {args.weight_gradient, args.bias_gradient})
+  for (const Tensor& sums : {args.weight_gradient, args.bias_gradient, args.addend_sums})
     HS_CHECK(!sums || Is(sums, DType::kF32, 1, args.in.columns));
+  HS_CHECK((args.addend || !args.addend_sums) && !args.incoming_monitor.counts);
 }
 
 void CheckShapes(const Activation& args) {
@@ -98,11 +99,15 @@ void CheckShapes(const ActivationBackward& args) {
   HS_CHECK(ShapedAs(args.out_gradient, args.in) && ShapedAs(args.in_gradient, args.in));
   HS_CHECK(!args.factor ||
            (ShapedAs(args.factor, args.in) && ShapedAs(args.factor_gradient, args.in)));
+  HS_CHECK(!args.partial_sums ||
+           Is(args.partial_sums, DType::kF32,
+              CeilDiv(args.in.rows, ActivationBackward::kRowsPerSum), args.in.columns));
+  HS_CHECK(!args.incoming_monitor.counts && !(args.factor && args.partial_sums));
 }
 
 void CheckShapes(const Rotary& args) {
-  HS_CHECK(args.head_size > 0 && args.stride >= args.head_size && args.repeats > 0);
-  HS_CHECK(Floats(args.spread, args.packed.rows, args.heads() * args.repeats * args.head_size));
+  HS_CHECK(args.head_size > 0 && args.stride >= args.head_size);
+  HS_CHECK(Floats(args.spread, args.packed.rows, args.heads() * args.head_size));
   HS_CHECK(Floats(args.packed) &&
            args.packed.columns >= (args.heads() - 1) * args.stride + args.head_size);
   HS_CHECK(2 * args.pairs() <= args.head_size);
@@ -118,7 +123,9 @@ void CheckShapes(const DropoutAdd& args) {
 
 void CheckShapes(const Attention& args) {
   HS_CHECK(Floats(args.query) && args.heads > 0 && args.query.columns % args.heads == 0);
-  HS_CHECK(Is(args.key, args.query.dtype, args.key.rows, args.query.columns));
+  HS_CHECK(args.scale > 0);
+  HS_CHECK(Is(args.key, args.query.dtype, args.key.rows, args.key.columns));
+  HS_CHECK(args.key.columns % args.head_size() == 0 && args.query.columns % args.key.columns == 0);
   HS_CHECK(Matches(args.value, args.key) && Matches(args.out, args.query));
   HS_CHECK(Is(args.log_sum_exp, DType::kF32, args.query.rows, args.heads));
   for (const Sequences& sequences : {args.query_sequences, args.key_sequences}) {
@@ -130,7 +137,7 @@ void CheckShapes(const Attention& args) {
 
 void CheckShapes(const AttentionBackward& args) {
   CheckShapes(args.forward);
-  HS_CHECK(Matches(args.out_gradient, args.forward.out));
+  HS_CHECK(Matches(args.out_gradient, args.forward.out) && !args.incoming_monitor.counts);
   HS_CHECK(Matches(args.query_gradient, args.forward.query));
   HS_CHECK(Matches(args.key_gradient, args.forward.key));
   HS_CHECK(Matches(args.value_gradient, args.forward.value));

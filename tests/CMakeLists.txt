@@ -28,12 +28,16 @@ halfstep_test(common_test
   LIBRARIES halfstep_common_process halfstep_common_report)
 
 halfstep_library(halfstep_kernel_cases
-  SOURCES kernels/cases.cc kernels/checks.cc kernels/optimizer_checks.cc kernels/oracle.cc
-          kernels/range_checks.cc kernels/rig.cc
+  SOURCES kernels/attention_checks.cc kernels/cases.cc kernels/checks.cc
+          kernels/optimizer_checks.cc kernels/oracle.cc kernels/range_checks.cc kernels/rig.cc
   PUBLIC halfstep_test_support)
+halfstep_library(halfstep_amx_model
+  SOURCES kernels/amx_model.cc
+  PUBLIC halfstep_kernels_cpu)
+target_compile_options(halfstep_amx_model PRIVATE -O3 -ffp-contract=off -fno-trapping-math)
 halfstep_test(kernels_test
   SOURCES kernels/architectures_test.cc kernels/cpu_test.cc
-  LIBRARIES halfstep_kernel_cases halfstep_kernels_cpu PkgConfig::hwy)
+  LIBRARIES halfstep_amx_model halfstep_kernel_cases PkgConfig::hwy)
 
 halfstep_library(halfstep_fake_world
   SOURCES coordinator/fake_world.cc
@@ -51,10 +55,10 @@ halfstep_test(sim_test
   LIBRARIES halfstep_coordinator_cluster halfstep_worker_agent)
 
 halfstep_test(worker_test
-  SOURCES worker/architectures_test.cc worker/checks_test.cc worker/gpt2_test.cc
+  SOURCES worker/architectures_test.cc worker/checks_test.cc worker/fusion_test.cc worker/gpt2_test.cc
           worker/nccl_settings_test.cc worker/precision_test.cc worker/session_test.cc
           worker/stages_test.cc worker/trainer_test.cc worker/tuning_test.cc
-  LIBRARIES halfstep_kernels_cpu halfstep_worker_tools)
+  LIBRARIES halfstep_amx_model halfstep_worker_tools PkgConfig::hwy)
 
 halfstep_test(text_test
   SOURCES worker/data_test.cc worker/reading_test.cc worker/text_test.cc
@@ -73,7 +77,7 @@ endif()
 
 # On a real GPU, or skipped. virtual_gpu/ registers the same tests again.
 halfstep_test(cuda_test
-  SOURCES kernels/cuda_test.cc worker/nccl_test.cc
+  SOURCES kernels/cuda_cost_test.cc kernels/cuda_test.cc worker/nccl_test.cc
   LIBRARIES halfstep_kernel_cases halfstep_worker_tools)
 
 if(HALFSTEP_NCCL)

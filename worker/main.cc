@@ -252,7 +252,7 @@ int main(int argc, char** argv) {
       ->type_name("HOST:PORT")
       ->envname("HALFSTEP_COORDINATOR")
       ->capture_default_str();
-  app.add_option("--engine", options.engine, "The jobs that it takes")
+  app.add_option("--engine", options.engine, "The engine whose jobs this worker takes")
       ->transform(
           CLI::IsMember({halfstep::kNativeEngine, halfstep::kTransformersEngine}, CLI::ignore_case))
       ->capture_default_str();

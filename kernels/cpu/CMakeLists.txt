@@ -1,6 +1,7 @@
 halfstep_library(halfstep_kernels_cpu
-  SOURCES attention.cc backend.cc cross_entropy.cc digest.cc elementwise.cc embedding.cc
-          fixed_point.cc matmul.cc norm.cc optimizer.cc peak.cc rotary.cc thread_pool.cc
+  SOURCES amx.cc attention.cc backend.cc cross_entropy.cc digest.cc elementwise.cc embedding.cc
+          fixed_point.cc matmul.cc method.cc norm.cc optimizer.cc packing.cc peak.cc rotary.cc
+          thread_pool.cc
   PUBLIC halfstep_kernels
   PRIVATE PkgConfig::hwy)
 

@@ -12,6 +12,7 @@
 #include "common/host.h"
 #include "common/text.h"
 #include "kernels/cpu/entry_points.h"
+#include "kernels/cpu/method.h"
 
 namespace halfstep::cpu {
 namespace {
@@ -25,7 +26,9 @@ constexpr int64_t kReserveBytes = 64 << 20;
 
 const char* InstructionSet() {
   const int64_t targets = hwy::SupportedTargets();
-  if ((targets & HWY_AVX3) != 0) return HasBF16Products() ? "AVX-512 with BF16" : "AVX-512";
+  const Unit unit = MethodFor(DType::kBF16).unit;
+  if (unit == Unit::kAmx) return "AMX";
+  if ((targets & HWY_AVX3) != 0) return unit == Unit::kBF16Dot ? "AVX-512 with BF16" : "AVX-512";
   return (targets & HWY_AVX2) != 0 ? "AVX2" : "portable code";
 }
 
@@ -91,6 +94,15 @@ class CpuBackend final : public Backend {
     return OkStatus();
   }
   void Zero(std::byte* memory, int64_t bytes) override { std::memset(memory, 0, bytes); }
+
+  int64_t PackedBytes(const Tensor& b, bool transpose_b) override {
+    // Beside FP32 multiply-adds packing takes little time, and the copies would be twice as large.
+    if (MethodFor(b.dtype).unit == Unit::kFma) return 0;
+    return PackOperand(b, transpose_b, nullptr);
+  }
+  void Pack(const Tensor& b, bool transpose_b, std::byte* to) override {
+    PackOperand(b, transpose_b, to);
+  }
 
   void Run(const kernels::Measure& args) override { cpu::Run(args, pool_); }
   void Run(const kernels::Matmul& args) override { cpu::Run(args, pool_); }

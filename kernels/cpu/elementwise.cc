@@ -15,6 +15,8 @@ namespace {
 
 using kernels::Nonlinearity;
 
+constexpr int64_t kRowsPerSum = kernels::ActivationBackward::kRowsPerSum;
+
 struct ValueAndSlope {
   Vector value;
   Vector slope;
@@ -111,12 +113,16 @@ void ActivateRow(const kernels::ActivationBackward& args, int64_t row) {
     }
     meter.Store(out, c, addend.AddTo(c, hn::Mul(gradient, slope)));
   });
+  if (!args.partial_sums) return;
+  const Row sums(args.partial_sums, row / kRowsPerSum);
+  for (int64_t c = 0, end = args.in.columns; c < end; c += kLanes)
+    sums.Store(c, row % kRowsPerSum == 0 ? out.Load(c) : sums.AddTo(c, out.Load(c)));
 }
 
 template <typename Args, typename... Tensors>
-void Activate(const Args& args, ThreadPool& pool, const Tensors&... others) {
+void Activate(const Args& args, int64_t rows_per_task, ThreadPool& pool, const Tensors&... others) {
   const auto run = [&]<typename R>() HWY_ATTR {
-    ForEachRow(args.in, pool, [&](int64_t row) HWY_ATTR {
+    ForEachRow(args.in.rows, rows_per_task, pool, [&](int64_t row) HWY_ATTR {
       switch (args.function) {
         case Nonlinearity::kGeluTanh:
           return ActivateRow<Nonlinearity::kGeluTanh, R>(args, row);
@@ -133,11 +139,13 @@ void Activate(const Args& args, ThreadPool& pool, const Tensors&... others) {
 }
 
 void RunActivation(const kernels::Activation& args, ThreadPool& pool) {
-  Activate(args, pool, args.out);
+  Activate(args, RowsPerTask(args.in), pool, args.out);
 }
 
 void RunActivationBackward(const kernels::ActivationBackward& args, ThreadPool& pool) {
-  Activate(args, pool, args.out_gradient, args.addend, args.in_gradient, args.factor_gradient);
+  if (args.incoming_monitor) Run(kernels::Measure{args.out_gradient, args.incoming_monitor}, pool);
+  Activate(args, args.partial_sums ? kRowsPerSum : RowsPerTask(args.in), pool, args.out_gradient,
+           args.addend, args.in_gradient, args.factor_gradient);
 }
 
 void RunDropoutAdd(const kernels::DropoutAdd& args, ThreadPool& pool) {

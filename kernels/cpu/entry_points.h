@@ -6,17 +6,9 @@
 
 namespace halfstep::cpu {
 
-// Whether the processor multiplies pairs of BF16 values, which doubles the rate of their products.
-inline bool HasBF16Products() {
-#ifdef __x86_64__
-  return __builtin_cpu_supports("avx512bf16");
-#else
-  return false;
-#endif
-}
-
-// Makes instruction sets below AVX-512 pack such pairs too.
-inline bool pair_bf16_for_test = false;
+// Returns the size of the packed copy of a product's operand `b`, and writes it to `to` unless that
+// is null.
+int64_t PackOperand(const Tensor& b, bool transpose_b, std::byte* to);
 
 // Times the innermost loop of a matrix product, on operands that stay in the first-level cache.
 double MeasurePeakFlops(DType dtype, ThreadPool& pool);

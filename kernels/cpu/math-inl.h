@@ -42,6 +42,22 @@ HWY_INLINE Vector Exp(Vector x) {
   return hn::IfThenZeroElse(hn::Lt(x, Splat(-87)), hn::Mul(series, power));
 }
 
+// e^x for a softmax, whose x is not above 0. It may be off by |x| units in the last place more than
+// Exp, which is what rounding x has cost already.
+HWY_INLINE Vector SoftmaxExp(Vector x) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  const Vector power = hn::Mul(x, Splat(std::numbers::log2e_v<float>));
+  const Vector fraction{_mm512_reduce_ps(power.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)};
+  // 2^fraction, fitted on [0, 1] to within 2e-7.
+  const Vector series = Polynomial(fraction, 0.00186713127F, 0.00901702776F, 0.055799915F,
+                                   0.24016445F, 0.693151312F, 1.0F);
+  return Vector{_mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x.raw, Splat(-87).raw, _CMP_NLT_UQ),
+                                       series.raw, power.raw)};
+#else
+  return Exp(x);
+#endif
+}
+
 // The standard normal distribution function, within 1e-7 (Abramowitz and Stegun, 7.1.26).
 // `bell` is exp(-x^2 / 2).
 HWY_INLINE Vector NormalDistribution(Vector x, Vector bell) {

@@ -1,6 +1,5 @@
-// Matrix products. Operands are widened to FP32 while they are packed, so 16-bit inputs cost no
-// more than 32-bit ones and halve the memory traffic. Where the processor multiplies pairs of BF16
-// values, two neighbours along the depth are packed into each 32-bit word instead.
+// Matrix products. Operands are converted to the Method's format while they are packed, so 16-bit
+// inputs cost no more than 32-bit ones and halve the memory traffic.
 //
 // A task is a block of the output. For each slab of the depth it packs its columns of B, which then
 // stay in the second-level cache while bands of A are packed and run past them. The depth is never
@@ -14,263 +13,269 @@
 #include <hwy/cache_control.h>
 
 #include "common/host.h"
+#include "kernels/cpu/amx.h"
 #include "kernels/cpu/entry_points.h"
+#include "kernels/cpu/meter-inl.h"
+#include "kernels/cpu/packing-inl.h"
+#include "kernels/cpu/prefetcher.h"
 #include "kernels/cpu/tiles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace halfstep::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kTileRows = 6;
-constexpr int64_t kSlabDepth = 384;
-constexpr int64_t kBandRows = 8 * kTileRows;
-// Packed rows of A start on different cache sets.
-constexpr int64_t kBandStride = kSlabDepth + 16;
-// Bounds the FP32 partial sums that a task keeps between slabs.
-constexpr int64_t kMaxBlockRows = 22 * kBandRows;
+constexpr int kTileRows = 6;
 
-struct Grid {
-  int64_t row_blocks;
-  int64_t column_blocks;
+// How a product of one depth and type is cut up for the caches. A tile is a strip of rows by a
+// panel of columns.
+class Blocking {
+ public:
+  Blocking(DType dtype, int64_t depth)
+      : method(MethodFor(dtype)),
+        strip_rows(method.on_amx() ? kAmxBlock : kTileRows),
+        // AMX needs its rows of A in the first-level cache, and its sums in the second.
+        band_rows(method.on_amx() ? kAmxBlock : int64_t{8} * kTileRows),
+        max_block_rows((method.on_amx() ? 16 : 22) * band_rows),
+        panel_columns(method.on_amx() ? kAmxBlock : kTileColumns),
+        slabs(CeilDiv(method.LeftWords(depth), method.on_amx() ? 256 : 384)),
+        depth_(depth) {}
+
+  // Returns share `part` of `total`, in whole multiples of `unit` but for the end.
+  static Range AlignedShare(int64_t total, int64_t unit, int64_t parts, int64_t part) {
+    const Range units = Share(CeilDiv(total, unit), parts, part);
+    return {units.begin * unit, std::min(total, units.end * unit)};
+  }
+
+  Range Depths(int64_t slab) const { return AlignedShare(depth_, DepthUnit(), slabs, slab); }
+  int64_t MaxSlabDepth() const {
+    return CeilDiv(CeilDiv(depth_, DepthUnit()), slabs) * DepthUnit();
+  }
+  // Returns the words of one packed panel of B. Every slab has room for the deepest.
+  int64_t PanelWords() const { return method.Steps(MaxSlabDepth()) * panel_columns; }
+  int64_t PanelsIn(int64_t columns) const { return CeilDiv(columns, panel_columns); }
+
+  // Packs one slab of the `columns` of `b`.
+  void PackB(const Tensor& b, bool transposed, int64_t slab, Range columns, float* to) const {
+    PackRight(method, SlabOf(b, transposed, slab, columns), transposed,
+              RoundUp(columns.size(), method.on_amx() ? kAmxBlock : kLanes),
+              {to, panel_columns, panel_columns, PanelWords()});
+  }
+
+  // Returns one slab of some rows of A or columns of B, as it is stored.
+  Tensor SlabOf(const Tensor& operand, bool depth_is_along_rows, int64_t slab, Range part) const {
+    return depth_is_along_rows ? operand.Rows(part).Columns(Depths(slab))
+                               : operand.Rows(Depths(slab)).Columns(part);
+  }
+
+  const Method method;
+  const int64_t strip_rows;
+  const int64_t band_rows;
+  const int64_t max_block_rows;  // Bounds the FP32 partial sums that a task keeps between slabs.
+  const int64_t panel_columns;
+  const int64_t slabs;
+
+ private:
+  int64_t DepthUnit() const { return method.format == Format::kPairs ? 32 : 16; }
+
+  const int64_t depth_;
 };
 
-// Packing is repeated for each block, so blocks are as large as the cache allows, and are then cut
-// only until the threads have equal shares.
-Grid ChooseGrid(const Tensor& out, int64_t depth, int threads) {
-  const int64_t panel_bytes = std::min(depth, kSlabDepth) * kTileColumns * 4;
-  const int64_t panels =
-      std::clamp<int64_t>(SecondLevelCacheBytes() * 5 / 8 / panel_bytes, 1, 512 / kTileColumns);
-  Grid grid{CeilDiv(out.rows, kMaxBlockRows), CeilDiv(out.columns, panels * kTileColumns)};
-  constexpr int64_t kMinBlockWork = 1 << 20;
-  for (int64_t blocks = grid.row_blocks * grid.column_blocks;
-       blocks % threads != 0 && blocks < int64_t{8} * threads &&
-       out.elements() * depth / blocks > kMinBlockWork;
-       blocks = grid.row_blocks * grid.column_blocks) {
-    const int64_t rows = out.rows / grid.row_blocks;
-    const int64_t columns = out.columns / grid.column_blocks;
-    if (columns > 2 * rows && columns >= 2 * kTileColumns) {
-      ++grid.column_blocks;
-    } else if (rows >= 2 * kTileRows) {
-      ++grid.row_blocks;
-    } else {
-      break;
+// How the output is divided among tasks.
+class Grid {
+ public:
+  // Packing is repeated for each block, so blocks are as large as the cache allows. They are cut
+  // further in whichever way lets the busiest thread end soonest.
+  Grid(const Blocking& blocking, const Tensor& out, int64_t depth, int64_t threads)
+      : blocking_(blocking), out_(out) {
+    constexpr int64_t kMinThreadWork = 1 << 19;
+    // Packing a row of A, or a column of B, costs about as much as this many more of the other.
+    constexpr int64_t kPackingCost = 16;
+    threads = std::clamp<int64_t>(out.elements() * depth / kMinThreadWork, 1, threads);
+    const int64_t strips = CeilDiv(out.rows, blocking.strip_rows);
+    const int64_t panels = blocking.PanelsIn(out.columns);
+    const int64_t fewest_down = CeilDiv(out.rows, blocking.max_block_rows);
+    const int64_t fewest_across = CeilDiv(
+        panels, std::clamp<int64_t>(SecondLevelCacheBytes() * 5 / 8 / (4 * blocking.PanelWords()),
+                                    1, 512 / blocking.panel_columns));
+    int64_t least = std::numeric_limits<int64_t>::max();
+    for (int64_t across = fewest_across; across <= std::min(panels, fewest_across + threads - 1);
+         ++across) {
+      for (const int64_t more_rounds : {0, 1}) {
+        const int64_t rounds = CeilDiv(fewest_down * across, threads) + more_rounds;
+        const int64_t down = std::min(strips, rounds * threads / across);
+        const int64_t cost = rounds * (CeilDiv(strips, down) * blocking.strip_rows + kPackingCost) *
+                             (CeilDiv(panels, across) * blocking.panel_columns + kPackingCost);
+        if (cost >= least) continue;
+        least = cost;
+        row_blocks_ = down;
+        column_blocks_ = across;
+      }
     }
   }
-  return grid;
-}
 
-// Share `part` of `total`, in whole multiples of `unit` but for the end.
-Range AlignedShare(int64_t total, int64_t unit, int64_t parts, int64_t part) {
-  const Range units = Share(CeilDiv(total, unit), parts, part);
-  return {units.begin * unit, std::min(total, units.end * unit)};
-}
-
-// Asks for the cache lines of a tensor a few rows at a time, so that they arrive while the tiles in
-// between are computed. The hardware does not see a stride this long coming.
-class Prefetcher {
- public:
-  Prefetcher(const Tensor& tensor, int64_t portions)
-      : tensor_(tensor), rows_at_once_(CeilDiv(tensor.rows, portions)) {}
-
-  HWY_INLINE void Advance() {
-    const int64_t bytes = tensor_.columns * SizeOf(tensor_.dtype);
-    for (const int64_t end = std::min(tensor_.rows, row_ + rows_at_once_); row_ < end; ++row_) {
-      const std::byte* data = tensor_.At(row_);
-      for (int64_t offset = 0; offset < bytes; offset += 64)
-        __builtin_prefetch(data + offset, 0, 2);
-      __builtin_prefetch(data + bytes - 1, 0, 2);
-    }
+  int64_t blocks() const { return row_blocks_ * column_blocks_; }
+  Range RowsOf(int64_t block) const {
+    return Blocking::AlignedShare(out_.rows, blocking_.strip_rows, row_blocks_,
+                                  block / column_blocks_);
+  }
+  Range ColumnsOf(int64_t block) const {
+    return Blocking::AlignedShare(out_.columns, blocking_.panel_columns, column_blocks_,
+                                  block % column_blocks_);
   }
 
  private:
-  Tensor tensor_;
-  int64_t rows_at_once_;
-  int64_t row_ = 0;
+  const Blocking& blocking_;
+  const Tensor& out_;
+  int64_t row_blocks_ = 1;
+  int64_t column_blocks_ = 1;
 };
 
-int64_t DepthOf(const kernels::Matmul& args) {
-  return args.transpose_a ? args.a.rows : args.a.columns;
-}
-
-bool CanPair(const kernels::Matmul& args) {
-  const bool wanted = kLanes == 16 ? HasBF16Products() : pair_bf16_for_test;
-  return wanted && args.a.dtype == DType::kBF16 && DepthOf(args) % 2 == 0 &&
-         (args.transpose_a || args.a.stride % 2 == 0) &&
-         (!args.transpose_b || args.b.stride % 2 == 0);
-}
-
-// An operand at half the depth. If that runs along its rows, pairs are words already. Otherwise
-// this views the even rows, for DepthRow.
-Tensor Paired(const Tensor& operand, bool depth_along_rows) {
-  if (depth_along_rows)
-    return {operand.data, DType::kF32, operand.rows, operand.columns / 2, operand.stride / 2};
-  return {operand.data, operand.dtype, operand.rows / 2, operand.columns, operand.stride * 2};
-}
-
-// A row of an operand whose depth runs down its columns, as the words that a tile reads.
-template <bool kPairs, typename R = Row>
-class DepthRow {
- public:
-  DepthRow(const Tensor& operand, int64_t row)
-      : even_(operand, row),
-        odd_(Tensor::Dense(operand.At(row, kPairs ? operand.stride / 2 : 0), operand.dtype, 1,
-                           operand.columns),
-             0) {}
-
-  HWY_INLINE Vector Load(int64_t column) const {
-    if constexpr (!kPairs) return even_.Load(column);
-    const Words low = hn::ShiftRight<16>(hn::BitCast(kWords, even_.Load(column)));
-    return hn::Or(hn::BitCast(kFloats, low), odd_.Load(column));
+// Computes a tile of up to kVectors vectors, or fewer if that covers `columns`.
+template <bool kPairs, int kVectors = kTileVectors>
+HWY_NOINLINE void RunTile(int64_t columns, const Product& tile) {
+  if constexpr (kVectors > 1) {
+    if (columns <= (kVectors - 1) * kLanes) return RunTile<kPairs, kVectors - 1>(columns, tile);
   }
+  for (int64_t i = 0; tile.accumulate && i < kTileRows * kTileColumns; i += 16)
+    hwy::Prefetch(tile.c + i);
+  MultiplyTile<kTileRows, kVectors, kPairs>({tile.a, tile.a_row_stride, 1, tile.b, kTileColumns,
+                                             tile.c, kTileColumns, tile.steps, tile.accumulate});
+}
 
- private:
-  R even_;
-  R odd_;
-};
-
-// With kPairs, the operands are Paired.
-template <bool kPairs>
+// One task's part of a product.
 class Block {
  public:
-  Block(const kernels::Matmul& args, Range rows, Range columns, Scratch& scratch)
+  Block(const kernels::Matmul& args, const Blocking& blocking, Range rows, Range columns,
+        Scratch& scratch)
       : args_(args),
+        blocking_(blocking),
         rows_(rows),
         columns_(columns),
-        depth_(DepthOf(args)),
-        slabs_(CeilDiv(depth_, kSlabDepth)),
-        panels_(CeilDiv(columns.size(), kTileColumns)),
-        packed_b_(scratch.Floats(panels_ * kPanelFloats)),
-        packed_a_(scratch.Floats(kBandFloats)),
-        paired_a_(kPairs ? scratch.Floats(kSlabDepth * kBandRows) : nullptr),
-        sums_(scratch.Floats((slabs_ > 1 ? RoundUp(rows.size(), kTileRows) : kTileRows) * panels_ *
-                             kTileColumns)) {}
+        panels_(blocking.PanelsIn(columns.size())),
+        panel_words_(blocking.PanelWords()),
+        // So that packed rows of A start on different cache sets.
+        band_stride_(blocking.method.LeftWords(blocking.MaxSlabDepth()) | 16),
+        packed_b_(scratch.Floats(panels_ * panel_words_)),
+        packed_a_(scratch.Floats(blocking.band_rows * band_stride_)),
+        sums_(scratch.Floats(RoundUp(blocking.slabs > 1 ? rows.size() : 1, blocking.strip_rows) *
+                             panels_ * blocking.panel_columns)) {}
 
-  void Run() {
-    for (int64_t slab = 0; slab < slabs_; ++slab) {
-      PackB(Depths(slab));
-      for (int64_t row = rows_.begin; row < rows_.end; row += kBandRows) RunBand(slab, row);
+  // `next_columns` are those of the block that this thread will probably get next.
+  void Run(Range next_columns) {
+    const AmxScope amx(blocking_.method);
+    const int64_t tiles = CeilDiv(rows_.size(), blocking_.strip_rows) * panels_;
+    for (int64_t slab = 0; slab < blocking_.slabs; ++slab) {
+      if (args_.packed_b == nullptr)
+        blocking_.PackB(args_.b, args_.transpose_b, slab, columns_, packed_b_);
+      const float* b =
+          args_.packed_b == nullptr ? packed_b_ : StoredB(slab, columns_).RowAs<float>();
+      Prefetcher next_b(
+          slab + 1 < blocking_.slabs ? StoredB(slab + 1, columns_) : StoredB(0, next_columns),
+          tiles);
+      for (int64_t row = rows_.begin; row < rows_.end; row += blocking_.band_rows)
+        RunBand(slab, row, b, next_b);
     }
   }
 
  private:
-  static constexpr int64_t kPanelFloats = kSlabDepth * kTileColumns;
-  static constexpr int64_t kBandFloats = (kBandRows + kLanes) * kBandStride;
+  Range BandAt(int64_t row) const { return {row, std::min(rows_.end, row + blocking_.band_rows)}; }
 
-  Range Depths(int64_t slab) const { return AlignedShare(depth_, 16, slabs_, slab); }
-  Range BandAt(int64_t row) const { return {row, std::min(rows_.end, row + kBandRows)}; }
-  Range Panel(int64_t panel) const {
-    const int64_t first = columns_.begin + panel * kTileColumns;
-    return {first, std::min(columns_.end, first + kTileColumns)};
+  // The memory that some columns of B are read from in a slab.
+  Tensor StoredB(int64_t slab, Range columns) const {
+    if (columns.size() == 0) return {};
+    if (args_.packed_b == nullptr)
+      return blocking_.SlabOf(args_.b, args_.transpose_b, slab, columns);
+    const int64_t panel =
+        slab * blocking_.PanelsIn(args_.out.columns) + blocking_.PanelsIn(columns.begin);
+    constexpr int64_t kRowWords = 128;
+    return Tensor::Dense(const_cast<std::byte*>(args_.packed_b) + 4 * panel * panel_words_,
+                         DType::kF32, blocking_.PanelsIn(columns.size()) * panel_words_ / kRowWords,
+                         kRowWords);
   }
 
-  // The part of A, as it is stored, that a band reads in a slab.
   Tensor BandOfA(int64_t slab, int64_t row) const {
-    return args_.transpose_a ? args_.a.Rows(Depths(slab)).Columns(BandAt(row))
-                             : args_.a.Rows(BandAt(row)).Columns(Depths(slab));
+    return blocking_.SlabOf(args_.a, !args_.transpose_a, slab, BandAt(row));
   }
 
   Tensor BandAfter(int64_t slab, int64_t row) const {
-    if (row + kBandRows < rows_.end) return BandOfA(slab, row + kBandRows);
-    return slab + 1 < slabs_ ? BandOfA(slab + 1, rows_.begin) : Tensor{};
+    if (BandAt(row).end < rows_.end) return BandOfA(slab, BandAt(row).end);
+    return slab + 1 < blocking_.slabs ? BandOfA(slab + 1, rows_.begin) : Tensor{};
   }
 
-  HWY_NOINLINE void PackB(Range depths) {
-    if (args_.transpose_b) {
-      for (int64_t panel = 0; panel < panels_; ++panel) {
-        WidenTransposed(args_.b.Rows(Panel(panel)).Columns(depths),
-                        packed_b_ + panel * kPanelFloats);
-      }
-      return;
-    }
-    const Tensor slab = args_.b.Rows(depths).Columns(columns_);
-    const auto copy = [slab, packed = packed_b_]<typename R>() HWY_ATTR {
-      constexpr int64_t kRowsAhead = 8;
-      Prefetcher ahead(slab.Rows({std::min(kRowsAhead, slab.rows), slab.rows}), slab.rows);
-      for (int64_t k = 0; k < slab.rows; ++k) {
-        ahead.Advance();
-        const DepthRow<kPairs, R> row(slab, k);
-        float* to = packed + k * kTileColumns;
-        for (int64_t first = 0; first < slab.columns; first += kTileColumns, to += kPanelFloats) {
-          for (int64_t c = 0; c < kTileColumns; c += kLanes)
-            Store(first + c < slab.columns ? row.Load(first + c) : Splat(0), to + c);
-        }
-      }
-    };
-    WithRows(copy, slab);
+  // Returns `band` as rows of words. That takes no copy if it has that form already.
+  Tensor PackA(const Tensor& band, int64_t rows) const {
+    const int64_t per_word = 4 / SizeOf(band.dtype);
+    const bool is_packed = (per_word == 1 || blocking_.method.unit == Unit::kBF16Dot) &&
+                           !args_.transpose_a && rows % kTileRows == 0 &&
+                           band.columns % per_word == 0 && band.stride % per_word == 0 &&
+                           reinterpret_cast<uintptr_t>(band.data) % 4 == 0;
+    if (is_packed) return {.data = band.data, .stride = band.stride / per_word};
+    PackLeft(blocking_.method, band, args_.transpose_a, RoundUp(rows, blocking_.strip_rows),
+             packed_a_, band_stride_);
+    return {.data = reinterpret_cast<std::byte*>(packed_a_), .stride = band_stride_};
   }
 
-  Tensor PairRows(const Tensor& band) const {
-    for (int64_t k = 0; k < band.rows; ++k) {
-      const DepthRow<kPairs> row(band, k);
-      for (int64_t c = 0; c < band.columns; c += kLanes)
-        Store(row.Load(c), paired_a_ + k * kBandRows + c);
-    }
-    return {reinterpret_cast<std::byte*>(paired_a_), DType::kF32, band.rows, band.columns,
-            kBandRows};
-  }
-
-  HWY_NOINLINE void PackA(const Tensor& band) {
-    if (!args_.transpose_a) {
-      Widen(band, RoundUp(band.rows, kTileRows), packed_a_, kBandStride);
-      return;
-    }
-    // Transposing costs less than the cache lines that tiles would waste on a band left as it is.
-    const Tensor source = kPairs ? PairRows(band) : band;
-    WidenTransposed(source, source.rows, packed_a_, kBandStride);
-    for (int64_t r = RoundUp(source.columns, kLanes); r < RoundUp(source.columns, kTileRows); ++r)
-      std::fill_n(packed_a_ + r * kBandStride, source.rows, 0.0F);
-  }
-
-  void RunBand(int64_t slab, int64_t first_row) {
+  void RunBand(int64_t slab, int64_t first_row, const float* b, Prefetcher& next_b) {
+    const Method method = blocking_.method;
+    const int64_t strip_rows = blocking_.strip_rows;
+    const int64_t panel_columns = blocking_.panel_columns;
     const Range band = BandAt(first_row);
-    const bool last_slab = slab + 1 == slabs_;
-    PackA(BandOfA(slab, first_row));
-    Prefetcher next_band(BandAfter(slab, first_row), CeilDiv(band.size(), kTileRows) * panels_);
-    const int64_t stride = panels_ * kTileColumns;
-    for (int64_t row = band.begin; row < band.end; row += kTileRows) {
-      const Range strip{row, std::min(band.end, row + kTileRows)};
-      float* sums = sums_ + (slabs_ > 1 ? (row - rows_.begin) * stride : 0);
+    const bool last_slab = slab + 1 == blocking_.slabs;
+    const int64_t steps = method.Steps(blocking_.Depths(slab).size());
+    const Tensor a = PackA(BandOfA(slab, first_row), band.size());
+    Prefetcher next_band(BandAfter(slab, first_row), CeilDiv(band.size(), strip_rows) * panels_);
+    for (int64_t row = band.begin; row < band.end; row += strip_rows) {
+      const Range strip{row, std::min(band.end, row + strip_rows)};
+      float* sums =
+          sums_ + (blocking_.slabs > 1 ? (row - rows_.begin) * panels_ * panel_columns : 0);
       Prefetcher out(last_slab ? args_.out.Rows(strip).Columns(columns_) : Tensor{}, panels_);
-      Prefetcher addend(
-          last_slab && args_.addend ? args_.addend.Rows(strip).Columns(columns_) : Tensor{},
-          panels_);
-      for (int64_t panel = 0; panel < panels_; ++panel) {
+      Prefetcher addend(last_slab ? args_.addend.Rows(strip).Columns(columns_) : Tensor{}, panels_);
+      Product tile{a.RowAs<float>(row - band.begin),
+                   a.stride,
+                   1,
+                   b,
+                   panel_columns,
+                   sums,
+                   panel_columns,
+                   steps,
+                   slab > 0};
+      for (int64_t left = columns_.size(); left > 0; left -= panel_columns) {
         next_band.Advance();
+        next_b.Advance();
         out.Advance();
         addend.Advance();
-        RunTile(packed_a_ + (row - band.begin) * kBandStride, packed_b_ + panel * kPanelFloats,
-                sums + panel * kTileRows * kTileColumns, Depths(slab).size(), slab > 0);
+        if (method.on_amx()) {
+          MultiplyOnAmx(method.format, kAmxBlock, kAmxBlock, tile);
+        } else {
+          method.unit == Unit::kBF16Dot ? RunTile<true>(left, tile) : RunTile<false>(left, tile);
+        }
+        tile.b += panel_words_;
+        tile.c += strip_rows * panel_columns;
       }
-      if (last_slab) Finish(strip, sums);
+      if (!last_slab) continue;
+      method.on_amx() ? Finish<kAmxBlock, kAmxBlock>(strip, sums)
+                      : Finish<kTileRows, kTileColumns>(strip, sums);
     }
-  }
-
-  static HWY_NOINLINE void RunTile(const float* a, const float* b, float* sums, int64_t depth,
-                                   bool accumulate) {
-    for (int64_t i = 0; i < kTileRows * kTileColumns; i += 16) hwy::Prefetch(sums + i);
-    MultiplyTile<kTileRows, kTileVectors, kPairs>(
-        {a, kBandStride, 1, b, kTileColumns, sums, kTileColumns, depth, accumulate});
   }
 
   // Adds the bias and the addend to a strip of tiles, and rounds it into the output.
+  template <int64_t kRows, int64_t kColumns>
   HWY_NOINLINE void Finish(Range strip, const float* sums) const {
     const Tensor outs = args_.out.Rows(strip).Columns(columns_);
     const Tensor addends = args_.addend.Rows(strip).Columns(columns_);
     const Tensor biases = args_.bias.Columns(columns_);
     const auto store = [=, monitor = args_.monitor]<typename R>() HWY_ATTR {
       const R bias(biases, 0);
-      const int64_t columns = outs.columns;
+      const auto columns = static_cast<uint64_t>(outs.columns);
       Meter meter(monitor);
       for (int64_t r = 0; r < outs.rows; ++r) {
         const R addend(addends, r);
         const R out(outs, r);
-        const float* from = sums + r * kTileColumns;
-        for (int64_t first = 0; first < columns; first += kTileColumns) {
-          for (int64_t c = 0; c < kTileColumns; c += kLanes) {
-            if (HWY_UNLIKELY(first + c >= columns)) break;
-            const Vector sum = Load(from + first * kTileRows + c);
-            meter.Store(out, first + c, addend.AddTo(first + c, bias.AddTo(first + c, sum)));
-          }
+        const float* from = sums + r * kColumns;
+        for (uint64_t c = 0; c < columns; c += kLanes) {
+          const Vector sum = Load(from + c / kColumns * (kRows * kColumns) + c % kColumns);
+          const auto column = static_cast<int64_t>(c);
+          meter.Store(out, column, addend.AddTo(column, bias.AddTo(column, sum)));
         }
       }
     };
@@ -278,35 +283,37 @@ class Block {
   }
 
   const kernels::Matmul& args_;
+  const Blocking& blocking_;
   const Range rows_;
   const Range columns_;
-  const int64_t depth_;
-  const int64_t slabs_;
   const int64_t panels_;
-  float* const packed_b_;  // [panel][depth][kTileColumns]
-  float* const packed_a_;  // [row][kBandStride]
-  float* const paired_a_;  // [depth][kBandRows]: a transposed band on its way there.
-  float* const sums_;      // [strip][panel][kTileRows][kTileColumns]
+  const int64_t panel_words_;
+  const int64_t band_stride_;
+  float* const packed_b_;  // [panel][step][column]
+  float* const packed_a_;  // [row][band_stride_]
+  float* const sums_;      // [strip][panel][row][column]
 };
 
-template <bool kPairs>
-void RunBlocks(const kernels::Matmul& args, ThreadPool& pool) {
-  const Grid grid = ChooseGrid(args.out, DepthOf(args), pool.threads());
-  pool.Run(grid.row_blocks * grid.column_blocks, [&](int64_t task, Scratch& scratch) HWY_ATTR {
-    Block<kPairs>(
-        args, AlignedShare(args.out.rows, kTileRows, grid.row_blocks, task / grid.column_blocks),
-        AlignedShare(args.out.columns, kTileColumns, grid.column_blocks, task % grid.column_blocks),
-        scratch)
-        .Run();
+void RunMatmul(const kernels::Matmul& args, ThreadPool& pool) {
+  const int64_t depth = args.transpose_a ? args.a.rows : args.a.columns;
+  const Blocking blocking(args.a.dtype, depth);
+  const Grid grid(blocking, args.out, depth, pool.threads());
+  pool.Run(grid.blocks(), [&](int64_t task, Scratch& scratch) HWY_ATTR {
+    const int64_t next = task + pool.threads();
+    Block(args, blocking, grid.RowsOf(task), grid.ColumnsOf(task), scratch)
+        .Run(next < grid.blocks() ? grid.ColumnsOf(next) : Range{});
   });
 }
 
-void RunMatmul(const kernels::Matmul& args, ThreadPool& pool) {
-  if (!CanPair(args)) return RunBlocks<false>(args, pool);
-  kernels::Matmul paired = args;
-  paired.a = Paired(args.a, !args.transpose_a);
-  paired.b = Paired(args.b, args.transpose_b);
-  RunBlocks<true>(paired, pool);
+// The copy is [slab][panel][step][column].
+int64_t PackWhole(const Tensor& b, bool transposed, std::byte* to) {
+  const Blocking blocking(b.dtype, transposed ? b.columns : b.rows);
+  const int64_t columns = transposed ? b.rows : b.columns;
+  const int64_t slab_words = blocking.PanelsIn(columns) * blocking.PanelWords();
+  for (int64_t slab = 0; to != nullptr && slab < blocking.slabs; ++slab)
+    blocking.PackB(b, transposed, slab, {0, columns},
+                   reinterpret_cast<float*>(to) + slab * slab_words);
+  return 4 * blocking.slabs * slab_words;
 }
 
 }  // namespace
@@ -316,5 +323,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace halfstep::cpu {
 HS_DISPATCH(Matmul)
+HWY_EXPORT(PackWhole);
+int64_t PackOperand(const Tensor& b, bool transpose_b, std::byte* to) {
+  return HWY_DYNAMIC_DISPATCH(PackWhole)(b, transpose_b, to);
+}
 }  // namespace halfstep::cpu
 #endif

@@ -17,8 +17,8 @@ namespace {
 // Sums over rows, in two levels whose order depends on the shape alone. body(row, partial) adds a
 // row to `partial`, which holds one run of whole vectors for each of `outs`.
 template <size_t kOuts, typename Body>
-void SumOverRows(const Tensor& in, const std::array<Tensor, kOuts>& outs, bool accumulate,
-                 ThreadPool& pool, const Body& body) {
+void SumOverRows(const Tensor& in, const std::array<Tensor, kOuts>& outs,
+                 const std::array<bool, kOuts>& accumulate, ThreadPool& pool, const Body& body) {
   const int64_t width = RoundUp(in.columns, 16);
   const int64_t stride = width * static_cast<int64_t>(kOuts);
   const int64_t step = std::max<int64_t>(RowsPerTask(in), 64);
@@ -38,7 +38,7 @@ void SumOverRows(const Tensor& in, const std::array<Tensor, kOuts>& outs, bool a
       for (int64_t block = 0; block < blocks; ++block) {
         sum = hn::Add(sum, Load(partials + block * stride + i * width + c));
       }
-      out.Store(c, accumulate ? out.AddTo(c, sum) : sum);
+      out.Store(c, accumulate[i] ? out.AddTo(c, sum) : sum);
     }
   }
 }
@@ -47,7 +47,7 @@ HWY_INLINE void AddInto(Vector vector, float* sum) { Store(hn::Add(Load(sum), ve
 
 void RunColumnSum(const kernels::ColumnSum& args, ThreadPool& pool) {
   const auto run = [&]<typename R>() HWY_ATTR {
-    SumOverRows<1>(args.in, {args.out}, args.accumulate, pool,
+    SumOverRows<1>(args.in, {args.out}, {args.accumulate}, pool,
                    [&](int64_t row, std::array<float*, 1> partial) HWY_ATTR {
                      const R in(args.in, row);
                      for (int64_t c = 0, end = args.in.columns; c < end; c += kLanes)
@@ -95,8 +95,9 @@ void RunNorm(const kernels::Norm& args, ThreadPool& pool) {
 }
 
 template <typename R>
-void DifferentiateRow(const kernels::NormBackward& args, int64_t row, float* weight_sums,
-                      float* bias_sums) {
+void DifferentiateRow(const kernels::NormBackward& args, int64_t row,
+                      const std::array<float*, 3>& sums) {
+  const auto [weight_sums, bias_sums, addend_sums] = sums;
   const int64_t width = args.in.columns;
   const Vector mean = Splat(args.statistics.RowAs<float>(row)[0]);
   const Vector inverse = Splat(args.statistics.RowAs<float>(row)[1]);
@@ -120,6 +121,8 @@ void DifferentiateRow(const kernels::NormBackward& args, int64_t row, float* wei
 
   const R addend(args.addend, row);
   const R out(args.in_gradient, row);
+  for (int64_t c = 0; args.addend_sums && c < width; c += kLanes)
+    AddInto(addend.Load(c), addend_sums + c);
   Meter meter(args.monitor);
   for (int64_t c = 0; c < width; c += kLanes) {
     const Vector unit = hn::Mul(hn::Sub(in.Load(c), mean), inverse);
@@ -130,10 +133,12 @@ void DifferentiateRow(const kernels::NormBackward& args, int64_t row, float* wei
 }
 
 void RunNormBackward(const kernels::NormBackward& args, ThreadPool& pool) {
+  if (args.incoming_monitor) Run(kernels::Measure{args.out_gradient, args.incoming_monitor}, pool);
   const auto run = [&]<typename R>() HWY_ATTR {
-    SumOverRows<2>(args.in, {args.weight_gradient, args.bias_gradient}, args.accumulate, pool,
-                   [&](int64_t row, std::array<float*, 2> partial)
-                       HWY_ATTR { DifferentiateRow<R>(args, row, partial[0], partial[1]); });
+    SumOverRows<3>(args.in, {args.weight_gradient, args.bias_gradient, args.addend_sums},
+                   {args.accumulate, args.accumulate, args.accumulate_addend_sums}, pool,
+                   [&](int64_t row, std::array<float*, 3> partial)
+                       HWY_ATTR { DifferentiateRow<R>(args, row, partial); });
   };
   WithRows(run, args.in, args.weight, args.out_gradient, args.addend, args.in_gradient);
 }

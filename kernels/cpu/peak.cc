@@ -7,6 +7,7 @@
 
 #include <chrono>
 
+#include "kernels/cpu/amx.h"
 #include "kernels/cpu/entry_points.h"
 #include "kernels/cpu/tiles-inl.h"
 
@@ -19,30 +20,39 @@ constexpr int64_t kDepth = 512;
 constexpr int64_t kTilesPerTask = 200;
 
 template <bool kPairs>
-HWY_NOINLINE void RunTile(const TileProduct& tile) {
+HWY_NOINLINE void RunTile(const Product& tile) {
   MultiplyTile<kRows, kTileVectors, kPairs>(tile);
 }
 
-double MeasurePeak(DType dtype, ThreadPool& pool) {
-  const bool pairs = dtype == DType::kBF16 && kLanes == 16 && HasBF16Products();
-  const int64_t tasks = int64_t{8} * pool.threads();
-  std::chrono::duration<double> best = std::chrono::hours(1);
-  for (int round = 0; round < 20; ++round) {
-    const auto start = std::chrono::steady_clock::now();
-    pool.Run(tasks, [&](int64_t /*task*/, Scratch& scratch) HWY_ATTR {
-      float* zeros = scratch.Floats(kDepth * kRows + kTileColumns);
-      std::fill_n(zeros, kDepth * kRows + kTileColumns, 0.0F);
-      const TileProduct tile{zeros,        1,      kRows,
-                             zeros,        0,      scratch.Floats(kRows * kTileColumns),
-                             kTileColumns, kDepth, false};
-      for (int64_t i = 0; i < kTilesPerTask; ++i)
-        pairs ? RunTile<true>(tile) : RunTile<false>(tile);
-    });
-    best = std::min<std::chrono::duration<double>>(best, std::chrono::steady_clock::now() - start);
+// Returns the operations that it has done.
+int64_t Exercise(const Method& method, Scratch& scratch) {
+  if (method.on_amx()) {
+    const AmxScope amx(method);
+    // An FP16 product takes four of BF16.
+    return ExerciseAmx(20'000) / (method.format == Format::kSplit ? 4 : 1);
   }
-  return static_cast<double>((pairs ? 4 : 2) * tasks * kTilesPerTask * kRows * kTileColumns *
-                             kDepth) /
-         best.count();
+  const bool pairs = method.format == Format::kPairs;
+  float* zeros = scratch.Floats(kDepth * kRows + kTileColumns);
+  std::fill_n(zeros, kDepth * kRows + kTileColumns, 0.0F);
+  const Product tile{zeros,        1,      kRows, zeros, 0, scratch.Floats(kRows * kTileColumns),
+                     kTileColumns, kDepth, false};
+  for (int64_t i = 0; i < kTilesPerTask; ++i) pairs ? RunTile<true>(tile) : RunTile<false>(tile);
+  return (pairs ? 4 : 2) * kTilesPerTask * kRows * kTileColumns * kDepth;
+}
+
+double MeasurePeak(DType dtype, ThreadPool& pool) {
+  const Method method = MethodFor(dtype);
+  double best = 0;
+  for (int round = 0; round < 20; ++round) {
+    std::atomic<int64_t> operations = 0;
+    const auto start = std::chrono::steady_clock::now();
+    pool.Run(int64_t{8} * pool.threads(), [&](int64_t /*task*/, Scratch& scratch) HWY_ATTR {
+      operations += Exercise(method, scratch);
+    });
+    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+    best = std::max(best, static_cast<double>(operations) / time.count());
+  }
+  return best;
 }
 
 }  // namespace

@@ -30,8 +30,8 @@ class Scratch {
 
 // Runs the tasks of one kernel at a time, on the calling thread and `threads - 1` helpers.
 //
-// Tasks are claimed one by one, so the caller never waits for a helper that has yet to wake. Which
-// thread runs a task is left to chance: a task's result must not depend on it.
+// Tasks are claimed one by one in rising order, so the caller never waits for a helper that has yet
+// to wake. Which thread runs a task is left to chance: a task's result must not depend on it.
 class ThreadPool {
  public:
   // One piece of a kernel. `scratch` belongs to the thread that runs the task.

@@ -75,13 +75,20 @@ HWY_INLINE Vector FromBF16(HalfWords bits) {
   return hn::BitCast(kFloats, hn::ShiftLeft<16>(hn::PromoteTo(kWords, bits)));
 }
 
-HWY_INLINE HalfWords ToBF16(Vector vector) {
+// Returns words whose upper halves are the values of `vector` in BF16, unless they are NaNs.
+HWY_INLINE Words RoundToUpperHalf(Vector vector) {
   const Words bits = hn::BitCast(kWords, vector);
   const Words odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kWords, 1));
-  const Words rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, odd), hn::Set(kWords, 0x7fff)));
-  const Words kept =
-      hn::IfThenElse(hn::RebindMask(kWords, hn::IsNaN(vector)), hn::Set(kWords, 0x7fc0), rounded);
-  return hn::DemoteTo(kHalfWords, hn::BitCast(kIntegers, kept));
+  return hn::Add(hn::Add(bits, odd), hn::Set(kWords, 0x7fff));
+}
+
+HWY_INLINE HalfWords UpperHalves(Words words) {
+  return hn::TruncateTo(kHalfWords, hn::ShiftRight<16>(words));
+}
+
+HWY_INLINE HalfWords ToBF16(Vector vector) {
+  return UpperHalves(hn::IfThenElse(hn::RebindMask(kWords, hn::IsNaN(vector)),
+                                    hn::Set(kWords, 0x7fc00000), RoundToUpperHalf(vector)));
 }
 
 // The values that a store to `dtype` and a load from it would give.
@@ -208,14 +215,19 @@ inline int64_t RowsPerTask(const Tensor& tensor) {
   return std::max<int64_t>(1, 32768 / tensor.columns);
 }
 
-// Calls body(row) for every row.
+// Calls body(row) for each of so many `rows`. A task takes `step` of them, in rising order.
 template <typename Body>
-void ForEachRow(const Tensor& tensor, ThreadPool& pool, const Body& body) {
-  const int64_t step = RowsPerTask(tensor);
-  pool.Run(CeilDiv(tensor.rows, step), [&](int64_t task, Scratch& /*scratch*/) HWY_ATTR {
-    const int64_t end = std::min(tensor.rows, (task + 1) * step);
+void ForEachRow(int64_t rows, int64_t step, ThreadPool& pool, const Body& body) {
+  pool.Run(CeilDiv(rows, step), [&](int64_t task, Scratch& /*scratch*/) HWY_ATTR {
+    const int64_t end = std::min(rows, (task + 1) * step);
     for (int64_t row = task * step; row < end; ++row) body(row);
   });
+}
+
+// Calls body(row) for every row of `tensor`.
+template <typename Body>
+void ForEachRow(const Tensor& tensor, ThreadPool& pool, const Body& body) {
+  ForEachRow(tensor.rows, RowsPerTask(tensor), pool, body);
 }
 
 }  // namespace halfstep::cpu::HWY_NAMESPACE

@@ -21,7 +21,7 @@ constexpr int MinBlocks(Pass pass, DType type, int width) {
   if (kCompilesForTuring || type == DType::kF32) return 1;
   if (pass == Pass::kForward) return width <= 64 ? 4 : 1;
   if (width > 32) return 1;
-  return pass == Pass::kQueryGradient ? 4 : 3;
+  return pass == Pass::kQueryGradient ? 4 : 2;
 }
 
 template <DType kType, int kWidth>
@@ -51,8 +51,8 @@ struct FlashKernel {
   int own_rows;
   size_t shared_bytes;
 
-  void Launch(const kernels::Attention& shape, const kernels::Sequences& own,
-              const Arguments& arguments, Stream& stream) const {
+  void Launch(const kernels::Attention& shape, Side own, const Arguments& arguments,
+              Stream& stream) const {
     stream.Launch(function, {BlocksFor(shape, own, own_rows), kTileThreads, shared_bytes},
                   arguments);
   }
@@ -121,7 +121,7 @@ AttentionPath Run(const kernels::Attention& args, Stream& stream) {
     RunPlainly(args, stream);
     return AttentionPath::kPlain;
   }
-  variant->forward.Launch(args, args.query_sequences, args, stream);
+  variant->forward.Launch(args, Side::kQueries, args, stream);
   return variant->path();
 }
 
@@ -137,8 +137,8 @@ AttentionPath Run(const kernels::AttentionBackward& args, Stream& stream) {
     RunPlainly(args, gradients.expected, stream);
     return AttentionPath::kPlain;
   }
-  variant->query_gradient.Launch(forward, forward.query_sequences, gradients, stream);
-  variant->key_gradients.Launch(forward, forward.key_sequences, gradients, stream);
+  variant->query_gradient.Launch(forward, Side::kQueries, gradients, stream);
+  variant->key_gradients.Launch(forward, Side::kKeys, gradients, stream);
   return variant->path();
 }
 

@@ -6,7 +6,9 @@
 namespace halfstep::cuda {
 namespace {
 
-constexpr int kThreads = 1024;
+// Two such blocks fit a multiprocessor, so one reads while the other waits at a barrier. With more,
+// the rows under way would not stay in the second-level cache for their second reading.
+constexpr int kThreads = 768;
 
 // Over the classes other than the target, since 1 - p would cancel when the model is sure and
 // right.
@@ -40,7 +42,8 @@ __device__ Others ScanOthers(const Row& logits, int classes, int target, float t
   return {largest.x, sums.x, largest.y, sums.y};
 }
 
-__global__ void __launch_bounds__(kThreads) CrossEntropy(const kernels::CrossEntropy args) {
+__global__ void __launch_bounds__(kThreads, kCompilesForTuring ? 1 : 2)
+    CrossEntropy(const kernels::CrossEntropy args) {
   const auto classes = static_cast<int>(args.logits.columns);
   const int32_t target = As<int32_t>(args.targets.data)[blockIdx.x];
   const bool counts = target != kernels::kIgnoredTarget;

@@ -1,5 +1,6 @@
 // Kernels in which each element stands alone.
 
+#include <array>
 #include <numbers>
 
 #include "kernels/cuda/meter.cuh"
@@ -42,16 +43,47 @@ __global__ void __launch_bounds__(kPackThreads) Activate(const kernels::Activati
   });
 }
 
-template <Nonlinearity kFunction>
-__global__ void __launch_bounds__(kPackThreads) Activate(const kernels::ActivationBackward args) {
+constexpr int kWarpsDown = kPackThreads / kWarp;
+
+// A block of the backward pass is one warp across, and covers the rows of one partial sum. A gated
+// activation has no such sums, and no registers for a loop.
+constexpr unsigned RowsPerBlock(bool gated) {
+  return gated ? kWarpsDown : kernels::ActivationBackward::kRowsPerSum;
+}
+
+// Writes the sum of `mine` down each column of the block's threads. The whole block calls it.
+__device__ void StoreSumDown(const Floats& mine, const Row& out, int64_t column) {
+  __shared__ float all[kWarpsDown][kPack][kWarp];
+  HS_FOR_PACK (i) all[threadIdx.y][i][threadIdx.x] = mine[i];
+  __syncthreads();
+  if (threadIdx.y > 0) return;
+  Floats sum;
+#pragma unroll 1
+  for (const auto& warp : all) {
+    HS_FOR_PACK (i) sum[i] += warp[i][threadIdx.x];
+  }
+  out.Store(column, sum);
+}
+
+template <Nonlinearity kFunction, bool kGated>
+__global__ void __launch_bounds__(kPackThreads,
+                                  kGated || kFunction == Nonlinearity::kGeluErf ? 3 : 4)
+    ActivateBackward(const __grid_constant__ kernels::ActivationBackward args) {
   Meter meter(args.monitor);
   Meter factor_meter(args.factor_monitor);
-  ForThisThreadsPacks(args.in, [&](int64_t row, int64_t column) {
+  PeakMeter incoming_meter;
+  Floats total;
+  const unsigned column = (blockIdx.y * kWarp + threadIdx.x) * kPack;
+#pragma unroll 1
+  for (unsigned down = 0; down < RowsPerBlock(kGated); down += kWarpsDown) {
+    const unsigned row = blockIdx.x * RowsPerBlock(kGated) + down + threadIdx.y;
+    if (row >= args.in.rows) break;
     const Row in(args.in, row);
     const Bits in_bits = in.Fetch(column);
     Floats incoming = Row(args.out_gradient, row).Load(column);
     const Floats x = in.Decode(in_bits);
-    if (args.factor) {
+    incoming_meter.Note(incoming);
+    if constexpr (kGated) {
       const Floats factor = Row(args.factor, row).Load(column);
       Floats of_factor;
       HS_FOR_PACK (i) {
@@ -63,17 +95,31 @@ __global__ void __launch_bounds__(kPackThreads) Activate(const kernels::Activati
     Floats sum = args.addend ? Row(args.addend, row).Load(column) : Floats{};
     HS_FOR_PACK (i) sum[i] += incoming[i] * Evaluate<kFunction>(x[i]).y;
     meter.Store(Row(args.in_gradient, row), column, sum);
-  });
+    if (!kGated && args.partial_sums)
+      HS_FOR_PACK (i) total[i] += RoundTo(args.in_gradient.dtype, sum[i]);
+  }
   meter.Publish();
-  factor_meter.Publish();
+  if constexpr (kGated) factor_meter.Publish();
+  incoming_meter.Publish(args.incoming_monitor);
+  if (!kGated && args.partial_sums) StoreSumDown(total, Row(args.partial_sums, blockIdx.x), column);
 }
 
-template <typename Args>
-void LaunchActivation(const Args& args, Stream& stream) {
-  void (*const kernels[])(Args) = {&Activate<Nonlinearity::kGeluTanh>,
-                                   &Activate<Nonlinearity::kGeluErf>,
-                                   &Activate<Nonlinearity::kRelu>, &Activate<Nonlinearity::kSilu>};
-  stream.Launch(kernels[static_cast<int>(args.function)], GridOfPacks(args.in), args);
+struct ActivationKernels {
+  void (*forward)(kernels::Activation);
+  void (*backward)(kernels::ActivationBackward);
+  void (*gated_backward)(kernels::ActivationBackward);
+};
+
+template <Nonlinearity kFunction>
+ActivationKernels KernelsOf() {
+  return {&Activate<kFunction>, &ActivateBackward<kFunction, false>,
+          &ActivateBackward<kFunction, true>};
+}
+
+ActivationKernels KernelsOf(Nonlinearity function) {
+  const std::array all = {KernelsOf<Nonlinearity::kGeluTanh>(), KernelsOf<Nonlinearity::kGeluErf>(),
+                          KernelsOf<Nonlinearity::kRelu>(), KernelsOf<Nonlinearity::kSilu>()};
+  return all[static_cast<int>(function)];
 }
 
 __global__ void __launch_bounds__(kPackThreads) DropoutAdd(const kernels::DropoutAdd args) {
@@ -118,9 +164,16 @@ __global__ void __launch_bounds__(kPackThreads) Measure(const kernels::Measure a
 void Run(const kernels::Measure& args, Stream& stream) {
   stream.Launch(&Measure, GridOfPacks(args.in), args);
 }
-void Run(const kernels::Activation& args, Stream& stream) { LaunchActivation(args, stream); }
+void Run(const kernels::Activation& args, Stream& stream) {
+  stream.Launch(KernelsOf(args.function).forward, GridOfPacks(args.in), args);
+}
 void Run(const kernels::ActivationBackward& args, Stream& stream) {
-  LaunchActivation(args, stream);
+  const dim3 blocks(
+      static_cast<unsigned>(CeilDiv(args.in.rows, RowsPerBlock(static_cast<bool>(args.factor)))),
+      static_cast<unsigned>(CeilDiv(args.in.columns, kWarp * kPack)));
+  const ActivationKernels all = KernelsOf(args.function);
+  stream.Launch(args.factor ? all.gated_backward : all.backward, {blocks, {kWarp, kWarpsDown}},
+                args);
 }
 void Run(const kernels::DropoutAdd& args, Stream& stream) {
   stream.Launch(&DropoutAdd, GridOfPacks(args.in), args);

@@ -27,7 +27,8 @@ struct KeyGradientTiles {
 };
 
 // The dot product of a query's output and its gradient, shared among the four lanes that have it.
-__device__ inline float ExpectedOf(const Strip& out, const Strip& out_gradient, int query) {
+__device__ inline float ExpectedOf(const Strip& out, const Strip& out_gradient, int query,
+                                   PeakMeter& meter) {
   float sum = 0;
 #pragma unroll 1
   for (int column = static_cast<int>(threadIdx.x % 4) * kPack; column < out.columns;
@@ -35,6 +36,7 @@ __device__ inline float ExpectedOf(const Strip& out, const Strip& out_gradient, 
     const Floats a = out.RowAt(query).Load(column);
     const Floats b = out_gradient.RowAt(query).Load(column);
     HS_FOR_PACK (i) sum += a[i] * b[i];
+    meter.Note(b);
   }
   return WarpReduce<4>(sum, Plus{});
 }
@@ -44,7 +46,7 @@ __device__ void QueryGradient(const AttentionGradients& gradients) {
   using Place = Tiling::Place;
   const kernels::AttentionBackward& args = gradients.args;
   const kernels::Attention& forward = args.forward;
-  const FlashHead<Tiling> head(forward, forward.query_sequences, true);
+  const FlashHead<Tiling> head(forward, Side::kQueries);
   if (head.first >= head.queries) return;
   auto& tiles = SharedTiles<QueryGradientTiles<Tiling>>();
   tiles.query.BeginCopy(head.OfQueries(forward.query), head.first);
@@ -53,15 +55,17 @@ __device__ void QueryGradient(const AttentionGradients& gradients) {
   uint64_t dropout_keys[2];
   float log_sum_exp[2];
   float expected[2];
+  PeakMeter incoming_meter;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int query = head.PositionOf(half);
     dropout_keys[half] = head.DropoutKeyOf(forward.dropout, query);
     log_sum_exp[half] = query < head.queries ? head.LogSumExp(forward, query) * kLog2E : 0;
-    expected[half] =
-        ExpectedOf(head.OfQueries(forward.out), head.OfQueries(args.out_gradient), query);
+    expected[half] = ExpectedOf(head.OfQueries(forward.out), head.OfQueries(args.out_gradient),
+                                query, incoming_meter);
     if (Place::LeadsRow() && query < head.queries) head.Expected(gradients, query) = expected[half];
   }
+  incoming_meter.Publish(args.incoming_monitor);
 
   typename Tiling::Sums sums;
   Meter meter(args.monitor);
@@ -100,7 +104,7 @@ __device__ void KeyGradients(const AttentionGradients& gradients) {
   using Place = Tiling::Place;
   const kernels::AttentionBackward& args = gradients.args;
   const kernels::Attention& forward = args.forward;
-  const FlashHead<Tiling> head(forward, forward.key_sequences, false);
+  FlashHead<Tiling> head(forward, Side::kKeys);
   if (head.first >= head.keys) return;
   auto& tiles = SharedTiles<KeyGradientTiles<Tiling>>();
   tiles.key.BeginCopy(head.OfKeys(forward.key), head.first);
@@ -153,7 +157,9 @@ __device__ void KeyGradients(const AttentionGradients& gradients) {
     AddWeighted(value_sums, weights, tiles.out_gradient[buffer], Place::FirstColumn(), dtype);
     AddWeighted(key_sums, slopes, tiles.query[buffer], Place::FirstColumn(), dtype);
   };
-  StreamTiles<Tiling>(forward.causal ? head.first : 0, head.queries, begin_copy, add_tile);
+#pragma unroll 1
+  for (; head.index != (head.key_index + 1) * GroupSize(forward); ++head.index)
+    StreamTiles<Tiling>(forward.causal ? head.first : 0, head.queries, begin_copy, add_tile);
   key_sums.ForEach([&](int /*half*/, int /*column*/, float& sum) { sum *= forward.scale; });
   Meter meter(args.monitor);
   tiles.key.Write(key_sums, head.OfKeys(args.key_gradient), head.first, meter);

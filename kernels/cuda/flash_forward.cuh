@@ -15,8 +15,7 @@ struct ForwardTiles {
 template <typename Tiling>
 __device__ void Forward(const kernels::Attention& args) {
   using Place = Tiling::Place;
-  // Under a causal mask the last tiles have the most to do, so they start first.
-  const FlashHead<Tiling> head(args, args.query_sequences, true);
+  const FlashHead<Tiling> head(args, Side::kQueries);
   if (head.first >= head.queries) return;
   auto& tiles = SharedTiles<ForwardTiles<Tiling>>();
   tiles.query.BeginCopy(head.OfQueries(args.query), head.first);

@@ -27,12 +27,17 @@ template <typename Tiling>
 struct FlashHead : Head {
   using Place = Tiling::Place;
 
-  __device__ FlashHead(const kernels::Attention& args, const kernels::Sequences& tiled,
-                       bool last_first)
-      : Head(args, tiled, Tiling::kOwnRows, last_first) {}
+  // Under a causal mask the last queries and the first keys have the most to do, so they start
+  // first.
+  __device__ FlashHead(const kernels::Attention& args, Side side)
+      : Head(args, side, Tiling::kOwnRows, side == Side::kQueries) {}
 
-  __device__ Strip OfQueries(const Tensor& tensor) const { return Of(tensor, query_row, queries); }
-  __device__ Strip OfKeys(const Tensor& tensor) const { return Of(tensor, key_row, keys); }
+  __device__ Strip OfQueries(const Tensor& tensor) const {
+    return Of(tensor, query_row, queries, index);
+  }
+  __device__ Strip OfKeys(const Tensor& tensor) const {
+    return Of(tensor, key_row, keys, key_index);
+  }
 
   // Positions in the sequence: of the warp's first row, and of one of this lane's two rows.
   __device__ int WarpPosition() const { return first + Place::FirstRow(); }
@@ -67,9 +72,9 @@ struct FlashHead : Head {
   }
 
  private:
-  __device__ Strip Of(const Tensor& tensor, int first_row, int rows) const {
+  __device__ Strip Of(const Tensor& tensor, int first_row, int rows, int head) const {
     Strip strip{tensor.data, Tiling::TypeOf(tensor), rows, size, tensor.stride};
-    strip.data = strip.At(first_row, index * size);
+    strip.data = strip.At(first_row, head * size);
     return strip;
   }
 };

@@ -79,4 +79,23 @@ class Meter {
   uint32_t flushed_ = 0;
 };
 
+// As a Meter for a monitor that keeps no counts, in fewer registers.
+class PeakMeter {
+ public:
+  // What lies past the end of a row reads as zeros, so it may be noted too.
+  __device__ void Note(const Floats& values) {
+    HS_FOR_PACK (i) peak_ = Peak{}(peak_, values[i]);
+  }
+
+  // Whole warps call it.
+  __device__ void Publish(const kernels::TensorMonitor& monitor) const {
+    Meter meter(monitor);
+    meter.NotePeak(peak_);
+    meter.Publish();
+  }
+
+ private:
+  float peak_ = 0;
+};
+
 }  // namespace halfstep::cuda

@@ -116,13 +116,17 @@ struct NormTerms {
     }
   }
 
-  __device__ void AddTo(float2& along, Floats& weight_sum, Floats& bias_sum) const {
+  __device__ void AddTo(float2& along) const {
     HS_FOR_PACK (i) {
       along.x += unit_gradient[i];
       along.y += unit_gradient[i] * unit[i];
-      weight_sum[i] += incoming[i] * unit[i];
-      bias_sum[i] += incoming[i];
     }
+  }
+
+  __device__ Floats WeightTerm() const {
+    Floats term;
+    HS_FOR_PACK (i) term[i] = incoming[i] * unit[i];
+    return term;
   }
 
   Floats unit;
@@ -130,48 +134,98 @@ struct NormTerms {
   Floats unit_gradient;
 };
 
-// The sum down each column of a block's threads, for its first row. The whole block calls it.
-__device__ Floats SumDown(const Floats& mine) {
-  __shared__ float all[kPack][kRowThreads];
-  __syncthreads();  // The call before may still be reading.
-  HS_FOR_PACK (i) all[i][threadIdx.y * blockDim.x + threadIdx.x] = mine[i];
-  __syncthreads();
-  Floats sum;
-  for (unsigned y = 0; threadIdx.y == 0 && y < blockDim.y; ++y) {
-    HS_FOR_PACK (i) sum[i] += all[i][y * blockDim.x + threadIdx.x];
-  }
-  return sum;
-}
+// One of the backward pass's sums over rows, for the block's row of `partial`. A thread sums its
+// first pack in shared memory: in registers, the three sums would let only one block fit a
+// multiprocessor. Later packs are summed in `partial` itself.
+class RunningSum {
+ public:
+  static constexpr int kCount = 3;
+  static constexpr size_t kBytesPerThread = kCount * kPack * sizeof(float);
 
-// Block b takes share b of the rows, and writes their sums to row b of the weight's and the bias's
-// gradients. Only a block with one row of threads has later packs.
-__global__ void __launch_bounds__(kRowThreads) NormBackward(const kernels::NormBackward args) {
-  const int64_t width = args.in.columns;
-  const int64_t own_column = int64_t{threadIdx.x} * kPack;
-  const Range rows = Share(args.in.rows, gridDim.x, blockIdx.x);
-  const Row weight_sums(args.weight_gradient, blockIdx.x);
-  const Row bias_sums(args.bias_gradient, blockIdx.x);
-  Floats weight_sum;
-  Floats bias_sum;
+  __device__ RunningSum(const Tensor& partial, int index) : partial_(partial), index_(index) {
+    Half(0, threadIdx.y) = Half(1, threadIdx.y) = {};
+  }
+
+  __device__ void AddFirst(const Floats& x) const {
+    if (!partial_) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float4& sum = Half(half, threadIdx.y);
+      const float4 old = sum;
+      const float* term = x.values + 4 * half;
+      sum = {old.x + term[0], old.y + term[1], old.z + term[2], old.w + term[3]};
+    }
+  }
+
+  __device__ void AddLater(int64_t column, Floats x, bool is_first_row) const {
+    const Row sums(partial_, blockIdx.x);
+    const Floats old = is_first_row ? Floats{} : sums.Load(column);
+    HS_FOR_PACK (i) x[i] += old[i];
+    sums.Store(column, x);
+  }
+
+  // Adds up the rows of threads. For the first of those rows, after a barrier.
+  __device__ void Finish() const {
+    Floats sum;
+#pragma unroll 1
+    for (unsigned y = 0; y < blockDim.y; ++y) {
+      const float4 low = Half(0, y);
+      const float4 high = Half(1, y);
+      const Floats term{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+      HS_FOR_PACK (i) sum[i] += term[i];
+    }
+    Row(partial_, blockIdx.x).Store(int64_t{threadIdx.x} * kPack, sum);
+  }
+
+ private:
+  __device__ float4& Half(int half, unsigned y) const {
+    extern __shared__ float4 running_sums[];
+    return running_sums[((2 * index_ + half) * blockDim.y + y) * blockDim.x + threadIdx.x];
+  }
+
+  const Tensor& partial_;
+  const int index_;
+};
+
+// Block b takes share b of the rows, and writes their sums to row b of the three tensors of sums.
+// Only with kWide do threads have later packs, and then a block has one row of threads.
+template <bool kWide>
+__global__ void __launch_bounds__(kRowThreads, kWide ? 1 : 2)
+    NormBackward(const __grid_constant__ kernels::NormBackward args) {
+  const auto width = static_cast<int>(args.in.columns);
+  const Range share = Share(args.in.rows, gridDim.x, blockIdx.x);
+  const auto end = static_cast<int>(share.end);
+  const RunningSum weight_sum(args.weight_gradient, 0);
+  const RunningSum bias_sum(args.bias_gradient, 1);
+  const RunningSum addend_sum(args.addend_sums, 2);
   Meter meter(args.monitor);
-  for (int64_t top = rows.begin; top < rows.end; top += blockDim.y) {
+  PeakMeter incoming_meter;
+#pragma unroll 1
+  for (auto top = static_cast<int>(share.begin); top < end; top += static_cast<int>(blockDim.y)) {
     // Threads that have no row left must still meet the others, so they work past a row's end.
-    const int64_t row = min(top + threadIdx.y, rows.end - 1);
-    const int64_t first = top + threadIdx.y < rows.end ? own_column : width;
+    const int own_row = top + static_cast<int>(threadIdx.y);
+    const int row = min(own_row, end - 1);
+    const int first = own_row < end ? static_cast<int>(threadIdx.x) * kPack : width;
     const float2 statistics{As<float>(args.statistics.At(row))[0],
                             As<float>(args.statistics.At(row))[1]};
-    const Row addend(args.addend, row);
-    const Bits addend_bits = addend.Fetch(first);
+    const Bits addend_bits = Row(args.addend, row).Fetch(first);
     const NormTerms held(args, row, first, statistics);
     float2 along{};
-    held.AddTo(along, weight_sum, bias_sum);
-    ForLaterPacks(width, [&](int64_t column) {
-      Floats weights = row > rows.begin ? weight_sums.Load(column) : Floats{};
-      Floats biases = row > rows.begin ? bias_sums.Load(column) : Floats{};
-      NormTerms(args, row, column, statistics).AddTo(along, weights, biases);
-      weight_sums.Store(column, weights);
-      bias_sums.Store(column, biases);
-    });
+    held.AddTo(along);
+    incoming_meter.Note(held.incoming);
+    weight_sum.AddFirst(held.WeightTerm());
+    bias_sum.AddFirst(held.incoming);
+    const Floats addend = Row(args.addend, row).Decode(addend_bits);
+    addend_sum.AddFirst(addend);
+    if constexpr (kWide) {
+      ForLaterPacks(width, [&](int64_t column) {
+        const NormTerms terms(args, row, column, statistics);
+        terms.AddTo(along);
+        incoming_meter.Note(terms.incoming);
+        weight_sum.AddLater(column, terms.WeightTerm(), row == share.begin);
+        bias_sum.AddLater(column, terms.incoming, row == share.begin);
+      });
+    }
     along = BlockReduce(along, Plus{}, Plus{});
     along = {args.centers ? along.x / static_cast<float>(width) : 0,
              along.y / static_cast<float>(width)};
@@ -181,15 +235,22 @@ __global__ void __launch_bounds__(kRowThreads) NormBackward(const kernels::NormB
         out[i] += (terms.unit_gradient[i] - along.x - terms.unit[i] * along.y) * statistics.y;
       meter.Store(Row(args.in_gradient, row), column, out);
     };
-    finish(first, held, addend.Decode(addend_bits));
-    ForLaterPacks(width, [&](int64_t column) {
-      finish(column, NormTerms(args, row, column, statistics), addend.Load(column));
-    });
+    finish(first, held, addend);
+    if constexpr (kWide) {
+      ForLaterPacks(width, [&](int64_t column) {
+        const Floats later = Row(args.addend, row).Load(column);
+        addend_sum.AddLater(column, later, row == share.begin);
+        finish(column, NormTerms(args, row, column, statistics), later);
+      });
+    }
   }
-  const int64_t sum_column = threadIdx.y == 0 ? own_column : width;
-  weight_sums.Store(sum_column, SumDown(weight_sum));
-  bias_sums.Store(sum_column, SumDown(bias_sum));
   meter.Publish();
+  incoming_meter.Publish(args.incoming_monitor);
+  __syncthreads();
+  if (threadIdx.y > 0) return;
+  weight_sum.Finish();
+  bias_sum.Finish();
+  addend_sum.Finish();
 }
 
 }  // namespace
@@ -215,17 +276,26 @@ void Run(const kernels::NormBackward& args, Stream& stream) {
   // them, so that there are still enough threads to fill a large card.
   constexpr int64_t kRowsPerBlock = 32;
   const unsigned across = ThreadsForRow(args.in.columns, kRowThreads);
-  const unsigned down = std::min(4U, kRowThreads / across);
+  const unsigned down = std::min(8U, kRowThreads / across);
   const int64_t blocks = std::min(kMaxRowsInOneSum, CeilDiv(args.in.rows, kRowsPerBlock));
-  const Tensor partial = ScratchRows(stream, 2 * blocks, args.in.columns);
+  const Tensor partial = ScratchRows(stream, RunningSum::kCount * blocks, args.in.columns);
+  const auto partial_for = [&](const Tensor& sums, int index) {
+    return sums ? partial.Rows({index * blocks, (index + 1) * blocks}) : Tensor{};
+  };
   kernels::NormBackward first = args;
-  first.weight_gradient = partial.Rows({0, blocks});
-  first.bias_gradient = partial.Rows({blocks, 2 * blocks});
-  stream.Launch(&NormBackward, {static_cast<unsigned>(blocks), {across, down}}, first);
+  first.weight_gradient = partial_for(args.weight_gradient, 0);
+  first.bias_gradient = partial_for(args.bias_gradient, 1);
+  first.addend_sums = partial_for(args.addend_sums, 2);
+  stream.Launch(
+      args.in.columns > kRowThreads * kPack ? &NormBackward<true> : &NormBackward<false>,
+      {static_cast<unsigned>(blocks), {across, down}, RunningSum::kBytesPerThread * across * down},
+      first);
   if (args.weight_gradient)
     LaunchSum({first.weight_gradient, args.weight_gradient, args.accumulate}, stream);
   if (args.bias_gradient)
     LaunchSum({first.bias_gradient, args.bias_gradient, args.accumulate}, stream);
+  if (args.addend_sums)
+    LaunchSum({first.addend_sums, args.addend_sums, args.accumulate_addend_sums}, stream);
 }
 
 }  // namespace halfstep::cuda

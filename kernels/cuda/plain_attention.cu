@@ -17,15 +17,23 @@ __device__ int Lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
 class PlainHead : public Head {
  public:
-  __device__ PlainHead(const kernels::Attention& args, const kernels::Sequences& tiled)
-      : Head(args, tiled, kWarps, false),
+  __device__ PlainHead(const kernels::Attention& args, Side side)
+      : Head(args, side, kWarps, false),
         position(first + static_cast<int>(threadIdx.x / kWarp)),
         args_(args) {}
 
   __device__ Row OfQuery(const Tensor& tensor, int query) const {
-    return Slice(tensor, query_row + query);
+    return Slice(tensor, query_row + query, index);
   }
-  __device__ Row OfKey(const Tensor& tensor, int key) const { return Slice(tensor, key_row + key); }
+  __device__ Row OfKey(const Tensor& tensor, int key) const {
+    return Slice(tensor, key_row + key, key_index);
+  }
+  // Returns the query head that is `later` places further on in the same group.
+  __device__ PlainHead Sibling(int later) const {
+    PlainHead sibling = *this;
+    sibling.index += later;
+    return sibling;
+  }
   __device__ int VisibleKeys() const { return args_.causal ? min(keys, position + 1) : keys; }
 
   __device__ float Dot(const Row& left, const Row& right) const {
@@ -81,8 +89,8 @@ class PlainHead : public Head {
   const int position;  // Of this warp's query or key.
 
  private:
-  __device__ Row Slice(const Tensor& tensor, int row) const {
-    return {Tensor::Dense(tensor.At(row, int64_t{index} * size), tensor.dtype, 1, size), 0};
+  __device__ Row Slice(const Tensor& tensor, int row, int head) const {
+    return {Tensor::Dense(tensor.At(row, int64_t{head} * size), tensor.dtype, 1, size), 0};
   }
 
   const kernels::Attention& args_;
@@ -90,7 +98,7 @@ class PlainHead : public Head {
 
 __global__ void __launch_bounds__(kWarps* kWarp, 4)
     PlainForward(const __grid_constant__ kernels::Attention args) {
-  const PlainHead head(args, args.query_sequences);
+  const PlainHead head(args, Side::kQueries);
   const int query = head.position;
   if (query >= head.queries) return;
   float maximum = -INFINITY;
@@ -129,7 +137,7 @@ __device__ float ScoreGradient(const PlainHead& head, const kernels::AttentionBa
 __global__ void __launch_bounds__(kWarps* kWarp, 4)
     PlainQueryGradient(const __grid_constant__ AttentionGradients gradients) {
   const kernels::AttentionBackward& args = gradients.args;
-  const PlainHead head(args.forward, args.forward.query_sequences);
+  const PlainHead head(args.forward, Side::kQueries);
   const int query = head.position;
   if (query >= head.queries) return;
   const float expected =
@@ -152,30 +160,36 @@ __global__ void __launch_bounds__(kWarps* kWarp, 4)
 __global__ void __launch_bounds__(kWarps* kWarp, 4)
     PlainKeyGradients(const __grid_constant__ AttentionGradients gradients) {
   const kernels::AttentionBackward& args = gradients.args;
-  const PlainHead head(args.forward, args.forward.key_sequences);
+  const PlainHead head(args.forward, Side::kKeys);
   const int key = head.position;
   if (key >= head.keys) return;
-  const Range queries{args.forward.causal ? key : 0, head.queries};
+  // A pair is one query of one head in the group.
+  const int group = GroupSize(args.forward);
+  const Range pairs{args.forward.causal ? key * group : 0, head.queries * group};
   Meter meter(args.monitor);
   head.Combine(
-      queries,
-      [&](int query) {
-        return Probability(head, args.forward, query, key) * head.Kept(query, key);
+      pairs,
+      [&](int pair) {
+        const PlainHead own = head.Sibling(pair % group);
+        return Probability(own, args.forward, pair / group, key) * own.Kept(pair / group, key);
       },
-      [&](int query) { return head.OfQuery(args.out_gradient, query); }, 1,
-      head.OfKey(args.value_gradient, key), meter);
+      [&](int pair) { return head.Sibling(pair % group).OfQuery(args.out_gradient, pair / group); },
+      1, head.OfKey(args.value_gradient, key), meter);
   head.Combine(
-      queries,
-      [&](int query) {
-        return ScoreGradient(head, args, query, key, head.Expected(gradients, query));
+      pairs,
+      [&](int pair) {
+        const PlainHead own = head.Sibling(pair % group);
+        return ScoreGradient(own, args, pair / group, key, own.Expected(gradients, pair / group));
       },
-      [&](int query) { return head.OfQuery(args.forward.query, query); }, args.forward.scale,
-      head.OfKey(args.key_gradient, key), meter);
+      [&](int pair) {
+        return head.Sibling(pair % group).OfQuery(args.forward.query, pair / group);
+      },
+      args.forward.scale, head.OfKey(args.key_gradient, key), meter);
   meter.Publish();
 }
 
-Stream::Grid GridFor(const kernels::Attention& args, const kernels::Sequences& tiled) {
-  return {{BlocksFor(args, tiled, kWarps),
+Stream::Grid GridFor(const kernels::Attention& args, Side side) {
+  return {{BlocksFor(args, side, kWarps),
            static_cast<unsigned>(CeilDiv(args.head_size(), kFeaturesPerBlock))},
           kWarps * kWarp};
 }
@@ -183,14 +197,16 @@ Stream::Grid GridFor(const kernels::Attention& args, const kernels::Sequences& t
 }  // namespace
 
 void RunPlainly(const kernels::Attention& args, Stream& stream) {
-  stream.Launch(&PlainForward, GridFor(args, args.query_sequences), args);
+  stream.Launch(&PlainForward, GridFor(args, Side::kQueries), args);
 }
 
 void RunPlainly(const kernels::AttentionBackward& args, float* expected, Stream& stream) {
   const kernels::Attention& forward = args.forward;
   const AttentionGradients gradients{args, expected};
-  stream.Launch(&PlainQueryGradient, GridFor(forward, forward.query_sequences), gradients);
-  stream.Launch(&PlainKeyGradients, GridFor(forward, forward.key_sequences), gradients);
+  if (args.incoming_monitor)
+    Run(kernels::Measure{args.out_gradient, args.incoming_monitor}, stream);
+  stream.Launch(&PlainQueryGradient, GridFor(forward, Side::kQueries), gradients);
+  stream.Launch(&PlainKeyGradients, GridFor(forward, Side::kKeys), gradients);
 }
 
 }  // namespace halfstep::cuda

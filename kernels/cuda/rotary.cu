@@ -1,5 +1,4 @@
-// Rotary positions, and the sharing of keys and values among heads. A thread takes one pack of a
-// head's pairs, or of what lies past them.
+// Rotary positions. A thread takes one pack of a head's pairs, or of what lies past them.
 
 #include "kernels/cuda/meter.cuh"
 
@@ -9,23 +8,12 @@ namespace {
 // Some columns of one head in one row, on whichever side is read and whichever is written.
 struct HeadPart {
   __device__ Floats Read(const kernels::Rotary& args, int column) const {
-    if (!args.backward) return Row(args.Packed(head, first, count), row).Load(column);
-    Floats sum;
-#pragma unroll 1
-    for (int repeat = 0; repeat < args.repeats; ++repeat) {
-      const Floats term = Row(args.Spread(head, repeat, first, count), row).Load(column);
-      HS_FOR_PACK (i) sum[i] += term[i];
-    }
-    return sum;
+    return Row(args.Source(head, first, count), row).Load(column);
   }
 
   __device__ void Write(const kernels::Rotary& args, int column, const Floats& values,
                         Meter& meter) const {
-    if (args.backward)
-      return meter.Store(Row(args.Packed(head, first, count), row), column, values);
-#pragma unroll 1
-    for (int repeat = 0; repeat < args.repeats; ++repeat)
-      meter.Store(Row(args.Spread(head, repeat, first, count), row), column, values);
+    meter.Store(Row(args.Target(head, first, count), row), column, values);
   }
 
   int64_t row;

@@ -10,6 +10,14 @@
 
 namespace halfstep::cuda {
 
+// Turing (sm_75) has no asynchronous copies, no BF16, an mma of half the depth, and room for only
+// 1,024 threads on a multiprocessor.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+inline constexpr bool kCompilesForTuring = true;
+#else
+inline constexpr bool kCompilesForTuring = false;
+#endif
+
 inline constexpr int kPack = 8;  // Elements: 16 bytes of a 16-bit type.
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffU;

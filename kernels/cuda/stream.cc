@@ -62,7 +62,9 @@ bool Stream::ShortOfMemory(int64_t bytes) {
 }
 
 void Stream::LaunchUntyped(const void* kernel, const Grid& grid, const void* arguments) {
-  if (ok() && grid.shared_bytes > kSharedBytesWithoutOptIn) {
+  // The limit includes a kernel's static memory, which is small where there is also dynamic memory.
+  constexpr size_t kMaxStaticBytes = 1024;
+  if (ok() && grid.shared_bytes + kMaxStaticBytes > kSharedBytesWithoutOptIn) {
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(grid.shared_bytes)),
           "cudaFuncSetAttribute");

@@ -5,13 +5,6 @@
 
 namespace halfstep::cuda {
 
-// Turing (sm_75) has no asynchronous copies, no BF16, and an mma of half the depth.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-inline constexpr bool kCompilesForTuring = true;
-#else
-inline constexpr bool kCompilesForTuring = false;
-#endif
-
 __device__ inline uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -38,12 +38,12 @@ BENCHMARK(FmaCeiling);
 #endif
 
 // The three products of a linear layer: 0 forward, 1 the input's gradient, 2 the weight's.
-void Matmul(benchmark::State& state) {
+void Matmul(benchmark::State& state, DType dtype) {
   Device device(cpu::MakeBackend(1));
   const int64_t tokens = state.range(1);
-  const Array x = Random(device, DType::kF16, tokens, state.range(2));
-  const Array y = Random(device, DType::kF16, tokens, state.range(3));
-  const Array weight = Random(device, DType::kF16, x.columns, y.columns);
+  const Array x = Random(device, dtype, tokens, state.range(2));
+  const Array y = Random(device, dtype, tokens, state.range(3));
+  const Array weight = Random(device, dtype, x.columns, y.columns);
   const Array gradient = Random(device, DType::kF32, x.columns, y.columns);
   const std::array<kernels::Matmul, 3> products = {
       {{.a = x, .b = weight, .out = y},
@@ -52,48 +52,51 @@ void Matmul(benchmark::State& state) {
   while (state.KeepRunning()) device.Run(products[state.range(0)]);
   CountFlops(state, 2 * tokens * weight.elements());
 }
-BENCHMARK(Matmul)
-    ->ArgNames({"product", "tokens", "in", "out"})
-    ->ArgsProduct({{0, 1, 2}, {384}, {128}, {512}})
-    ->ArgsProduct({{0, 1, 2}, {2048}, {384}, {1536}})
-    ->ArgsProduct({{0, 1, 2}, {1024}, {3072}, {768}});
+void MatmulShapes(benchmark::internal::Benchmark* benchmark) {
+  benchmark->ArgNames({"product", "tokens", "in", "out"})
+      ->ArgsProduct({{0, 1, 2}, {384}, {128}, {512}})
+      ->ArgsProduct({{0, 1, 2}, {2048}, {384}, {1536}})
+      ->ArgsProduct({{0, 1, 2}, {1024}, {3072}, {768}});
+}
+BENCHMARK_CAPTURE(Matmul, fp16, DType::kF16)->Apply(MatmulShapes);
+BENCHMARK_CAPTURE(Matmul, bf16, DType::kBF16)->Apply(MatmulShapes);
 
-// Causal, forward and backward. The count is of the scores that are not masked.
-void Attention(benchmark::State& state) {
+// Causal, forward and backward. As in a step's utilisation, only the scores that are not masked
+// count, and not their recomputation.
+void Attention(benchmark::State& state, DType dtype) {
+  constexpr int64_t kHeads = 6;
   Device device(cpu::MakeBackend(1));
   const auto length = static_cast<int32_t>(state.range(0));
-  const int64_t width = 6 * state.range(1);
+  const int64_t width = kHeads * state.range(1);
   const std::vector<int32_t> starts = {0, length, 2 * length};
   const Array offsets = device.UploadRow(DType::kI32, std::span(starts));
-  std::vector<Array> parts(8);
-  for (Array& part : parts) part = Random(device, DType::kF16, starts.back(), width);
-  const Array log_sum_exp = device.Allocate(DType::kF32, starts.back(), 6);
-  const kernels::AttentionBackward args{{parts[0],
-                                         parts[1],
-                                         parts[2],
-                                         {offsets, length},
-                                         {offsets, length},
-                                         6,
-                                         0.125F,
-                                         true,
-                                         {},
-                                         parts[3],
-                                         log_sum_exp},
-                                        parts[4],
-                                        parts[5],
-                                        parts[6],
-                                        parts[7]};
+  std::vector<Array> by_query(4);
+  std::vector<Array> by_key(4);
+  for (Array& part : by_query) part = Random(device, dtype, starts.back(), width);
+  for (Array& part : by_key) part = Random(device, dtype, starts.back(), width / state.range(2));
+  const Array log_sum_exp = device.Allocate(DType::kF32, starts.back(), kHeads);
+  const kernels::Sequences sequences{offsets, length};
+  const kernels::Attention forward{by_query[0], by_key[0],   by_key[1],  sequences,
+                                   sequences,   kHeads,      0.125F,     true,
+                                   {},          by_query[1], log_sum_exp};
+  const kernels::AttentionBackward backward{forward, by_query[2], by_query[3], by_key[2],
+                                            by_key[3]};
   while (state.KeepRunning()) {
-    device.Run(args.forward);
-    device.Run(args);
+    device.Run(forward);
+    device.Run(backward);
   }
-  CountFlops(state, width * 7 * starts.back() * length);
+  CountFlops(state, static_cast<int64_t>(CountOperations(forward) + CountOperations(backward)));
 }
-BENCHMARK(Attention)
-    ->ArgNames({"length", "head"})
-    ->Args({64, 32})
-    ->Args({256, 64})
-    ->Args({1024, 64});
+void AttentionShapes(benchmark::internal::Benchmark* benchmark) {
+  benchmark->ArgNames({"length", "head", "group"})
+      ->Args({64, 32, 1})
+      ->Args({256, 64, 1})
+      ->Args({256, 64, 3})
+      ->Args({1024, 64, 3})
+      ->Args({4096, 128, 3});
+}
+BENCHMARK_CAPTURE(Attention, fp16, DType::kF16)->Apply(AttentionShapes);
+BENCHMARK_CAPTURE(Attention, bf16, DType::kBF16)->Apply(AttentionShapes);
 
 }  // namespace
 }  // namespace halfstep

@@ -67,7 +67,24 @@ void AddShapedCases(std::vector<KernelCase>& cases) {
            {.query_lengths = {66}, .heads = 1, .head_size = 96, .causal = true, .dropout = 0.1F},
            {.query_lengths = {7}, .heads = 2, .head_size = 136, .key_lengths = {34}},
            {.query_lengths = {66}, .heads = 1, .head_size = 256, .causal = true, .dropout = 0.1F},
-           {.query_lengths = {18, 13}, .heads = 2, .head_size = 260, .causal = true}}) {
+           {.query_lengths = {18, 13}, .heads = 2, .head_size = 260, .causal = true},
+           {.query_lengths = {70, 9},
+            .heads = 6,
+            .head_size = 32,
+            .causal = true,
+            .dropout = 0.1F,
+            .group_size = 3},
+           {.query_lengths = {1, 5},
+            .heads = 2,
+            .head_size = 12,
+            .key_lengths = {67, 3},
+            .group_size = 2},
+           {.query_lengths = {11},
+            .heads = 2,
+            .head_size = 260,
+            .causal = true,
+            .dropout = 0.1F,
+            .group_size = 2}}) {
     cases.push_back({"Attention",
                      fmt::format("[{}] x {} x {}", fmt::join(shape.query_lengths, " "), shape.heads,
                                  shape.head_size),
@@ -78,15 +95,17 @@ void AddShapedCases(std::vector<KernelCase>& cases) {
 std::vector<KernelCase> MakeCases() {
   std::vector<KernelCase> cases;
   AddShapedCases(cases);
-  for (const RotaryShape& shape : std::vector<RotaryShape>{{1, 2, 1, 2, 1},
-                                                           {3, 7, 0, 7, 2},
-                                                           {2, 64, 32, 64, 3},
-                                                           {3, 64, 8, 192, 1},
-                                                           {2, 41, 19, 43, 2}}) {
+  for (const RotaryShape& shape : std::vector<RotaryShape>{{1, 2, 1, 2},
+                                                           {3, 7, 0, 7},
+                                                           {2, 64, 32, 64, true},
+                                                           {3, 12, 5, 12, true},
+                                                           {3, 64, 8, 192},
+                                                           {2, 41, 19, 43}}) {
     cases.push_back({"Rotary",
                      fmt::format("{} x {}, {} pairs", shape.heads, shape.head_size, shape.pairs),
                      [=](Rig& rig) { CheckRotary(rig, shape); }});
   }
+  cases.push_back({"Norm", "wider than a block", [](Rig& rig) { CheckNorm(rig, 3, 4200, true); }});
   cases.push_back({"FixedPoint", "", &CheckFixedPoint});
   cases.push_back({"Digest", "", &CheckDigest});
   cases.push_back({"GradientStatistics", "", &CheckGradientStatistics});

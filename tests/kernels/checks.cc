@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "tests/kernels/oracle.h"
 
@@ -12,12 +11,6 @@ namespace halfstep::testing {
 namespace {
 
 using kernels::Nonlinearity;
-
-std::vector<int32_t> Offsets(const std::vector<int32_t>& lengths) {
-  std::vector<int32_t> offsets(lengths.size() + 1);
-  std::partial_sum(lengths.begin(), lengths.end(), offsets.begin() + 1);
-  return offsets;
-}
 
 }  // namespace
 
@@ -38,6 +31,13 @@ void CheckMatmul(Rig& rig, int64_t m, int64_t n, int64_t k) {
     const Matrix expected = oracle::Sum(unbiased, rig.Get(args.bias));
     args.monitor = rig.NewMonitor();
     args.monitor.counts = form != 1;
+    Backend& backend = rig.device().backend();
+    const Array packed =
+        rig.device().Allocate(kF32, 1, backend.PackedBytes(args.b, args.transpose_b) / 4);
+    if (packed.columns > 0 && (form + m) % 2 == 0) {
+      backend.Pack(args.b, args.transpose_b, packed.data);
+      args.packed_b = packed.data;
+    }
     rig.device().Run(args);
     // A library's pass for the bias reads a rounded product, with or without the addend in it.
     const bool early = rig.device().traits().rounds_products_early;
@@ -116,7 +116,14 @@ void CheckNorm(Rig& rig, int64_t rows, int64_t columns, bool centers) {
   for (const Tensor& addend : {Tensor{}, rig.Normal(rows, columns)}) {
     backward.addend = addend;
     backward.monitor = rig.NewMonitor();
+    backward.incoming_monitor = rig.NewPeakMonitor();
+    if (addend) backward.addend_sums = rig.Normal(kF32, 1, columns);
+    backward.accumulate_addend_sums = centers;
+    const Matrix earlier = centers ? rig.Get(backward.addend_sums) : Matrix();
     rig.device().Run(backward);
+    rig.ExpectPeak(backward.incoming_monitor, incoming, 0);
+    if (addend)
+      rig.Expect(backward.addend_sums, oracle::Sum(oracle::ColumnSums(rig.Get(addend)), earlier));
     rig.ExpectPeak(backward.monitor, oracle::Sum(in_gradient, rig.Get(addend)));
     rig.Expect(backward.in_gradient, oracle::Sum(in_gradient, rig.Get(addend)));
     rig.Expect(
@@ -129,7 +136,7 @@ void CheckNorm(Rig& rig, int64_t rows, int64_t columns, bool centers) {
   // As for frozen parameters.
   backward.weight_gradient = {};
   if (!centers) backward.bias_gradient = {};
-  backward.addend = {};
+  backward.addend = backward.addend_sums = {};
   rig.device().Run(backward);
   rig.Expect(backward.in_gradient, in_gradient);
   if (centers)
@@ -150,12 +157,22 @@ void CheckActivations(Rig& rig, int64_t rows, int64_t columns) {
                      [&](int64_t r, int64_t c) { return oracle::Activate(function, x(r, c)); }});
     const Tensor addend = function == Nonlinearity::kSilu ? in : Tensor{};
     const kernels::TensorMonitor monitor = rig.NewMonitor();
-    rig.device().Run(kernels::ActivationBackward{.function = function,
-                                                 .in = in,
-                                                 .out_gradient = incoming,
-                                                 .addend = addend,
-                                                 .in_gradient = out,
-                                                 .monitor = monitor});
+    constexpr int64_t kRowsPerSum = kernels::ActivationBackward::kRowsPerSum;
+    const kernels::ActivationBackward args{
+        .function = function,
+        .in = in,
+        .out_gradient = incoming,
+        .addend = addend,
+        .in_gradient = out,
+        .monitor = monitor,
+        .incoming_monitor = rig.NewPeakMonitor(),
+        .partial_sums = rig.Output(kF32, CeilDiv(rows, kRowsPerSum), columns)};
+    rig.device().Run(args);
+    rig.ExpectPeak(args.incoming_monitor, dy, 0);
+    for (int64_t i = 0; i < args.partial_sums.rows; ++i) {
+      const Range summed{i * kRowsPerSum, std::min(rows, (i + 1) * kRowsPerSum)};
+      rig.Expect(args.partial_sums.Rows({i, i + 1}), oracle::ColumnSums(rig.Get(out.Rows(summed))));
+    }
     const Matrix gradient(rows, columns, [&](int64_t r, int64_t c) {
       return dy(r, c) * oracle::Slope(function, x(r, c));
     });
@@ -201,10 +218,10 @@ void CheckRotary(Rig& rig, const RotaryShape& shape) {
   const int64_t pairs = shape.pairs;
   const std::vector<int32_t> positions = rig.Draw<int32_t>(kRows, kPositions);
   kernels::Rotary args{.packed = rig.Normal(kRows, shape.heads * shape.stride),
-                       .spread = rig.Output(kRows, shape.heads * shape.repeats * size),
+                       .spread = rig.Output(kRows, shape.heads * size),
                        .head_size = size,
-                       .stride = shape.stride,
-                       .repeats = shape.repeats};
+                       .stride = shape.stride};
+  if (shape.in_place) args.spread = args.packed;
   if (pairs > 0) args.angles = rig.Normal(kF32, kPositions, 2 * pairs);
   if (pairs > 0) args.positions = rig.Row(DType::kI32, positions);
   const Matrix angles = rig.Get(args.angles);
@@ -214,7 +231,7 @@ void CheckRotary(Rig& rig, const RotaryShape& shape) {
                   [&](int64_t from, int64_t to) -> double {
                     const int64_t i = from % shape.stride;
                     const int64_t j = to % size;
-                    if (from / shape.stride != to / size / shape.repeats || i >= size) return 0;
+                    if (from / shape.stride != to / size || i >= size) return 0;
                     if (i >= 2 * pairs || j >= 2 * pairs) return i == j ? 1 : 0;
                     if (i == j) return angles(positions[row], i % pairs);
                     return std::abs(i - j) != pairs
@@ -222,21 +239,25 @@ void CheckRotary(Rig& rig, const RotaryShape& shape) {
                                : angles(positions[row], pairs + i % pairs) * (i < j ? 1 : -1);
                   });
   };
+  const auto row_of = [](const Matrix& matrix, int64_t row) {
+    return Matrix(1, matrix.columns, [&](int64_t, int64_t c) { return matrix(row, c); });
+  };
+  const Matrix input = rig.Get(args.packed);
   rig.device().Run(args);
   for (int64_t row = 0; row < kRows; ++row) {
-    rig.Expect(args.spread.Rows({row, row + 1}),
-               oracle::Product(rig.Get(args.packed.Rows({row, row + 1})), map_of(row)));
+    rig.Expect(args.spread.Rows({row, row + 1}), oracle::Product(row_of(input, row), map_of(row)));
   }
 
   args.backward = true;
   args.spread = rig.Normal(kRows, args.spread.columns);
+  if (shape.in_place) args.packed = args.spread;
   args.monitor = rig.NewMonitor();
+  const Matrix incoming = rig.Get(args.spread);
   Matrix expected = rig.Get(args.packed);
   Matrix written;
   rig.device().Run(args);
   for (int64_t row = 0; row < kRows; ++row) {
-    const Matrix gradient =
-        oracle::Product(rig.Get(args.spread.Rows({row, row + 1})), oracle::Transposed(map_of(row)));
+    const Matrix gradient = oracle::Product(row_of(incoming, row), oracle::Transposed(map_of(row)));
     for (int64_t c = 0; c < expected.columns; ++c) {
       if (c % shape.stride < size) written.values.push_back(expected(row, c) = gradient(0, c));
     }
@@ -318,72 +339,6 @@ void CheckAxpby(Rig& rig, int64_t rows, int64_t columns) {
   rig.device().Run(kernels::Axpby{.alpha = 3, .x = x, .beta = -0.5F, .y = out, .out = out});
   rig.Expect(out, {rows, columns,
                    [&](int64_t r, int64_t c) { return 3 * values(r, c) - rounded(r, c) / 2; }});
-}
-
-void CheckAttention(Rig& rig, const AttentionShape& shape) {
-  const std::vector<int32_t>& key_lengths =
-      shape.key_lengths.empty() ? shape.query_lengths : shape.key_lengths;
-  const std::vector<int32_t> queries = Offsets(shape.query_lengths);
-  const std::vector<int32_t> keys = Offsets(key_lengths);
-  const int64_t width = shape.heads * shape.head_size;
-  const std::vector<uint64_t> token_keys = rig.Draw<uint64_t>(queries.back(), UINT64_MAX);
-  const kernels::AttentionBackward args{
-      .forward = {.query = rig.Normal(queries.back(), width),
-                  .key = rig.Normal(keys.back(), width),
-                  .value = rig.Normal(keys.back(), width),
-                  .query_sequences = {rig.Row(DType::kI32, queries),
-                                      std::ranges::max(shape.query_lengths)},
-                  .key_sequences = {rig.Row(DType::kI32, keys), std::ranges::max(key_lengths)},
-                  .heads = shape.heads,
-                  .scale = 1.5F / std::sqrt(static_cast<float>(shape.head_size)),
-                  .causal = shape.causal,
-                  .dropout = {shape.dropout, 5, rig.Row(DType::kI64, token_keys)},
-                  .out = rig.Output(queries.back(), width),
-                  .log_sum_exp = rig.Output(kF32, queries.back(), shape.heads)},
-      .out_gradient = rig.Normal(queries.back(), width),
-      .query_gradient = rig.Output(queries.back(), width),
-      .key_gradient = rig.Output(keys.back(), width),
-      .value_gradient = rig.Output(keys.back(), width),
-      .monitor = rig.NewMonitor()};
-  const kernels::Attention& forward = args.forward;
-  rig.device().Run(forward);
-  rig.device().Run(args);
-
-  // Probabilities, the output and the scores' gradients are each rounded on the way.
-  const double noise = 2e-5 + 12 * RoundingError(rig.dtype());
-  Matrix monitored;
-  for (size_t sequence = 0; sequence < key_lengths.size(); ++sequence) {
-    for (int64_t head = 0; head < shape.heads; ++head) {
-      const Range rows{queries[sequence], queries[sequence + 1]};
-      const Range columns = Share(width, shape.heads, head);
-      const auto by_query = [&](const Tensor& tensor) {
-        return tensor.Rows(rows).Columns(columns);
-      };
-      const auto by_key = [&](const Tensor& tensor) {
-        return tensor.Rows({keys[sequence], keys[sequence + 1]}).Columns(columns);
-      };
-      const Matrix kept(rows.size(), key_lengths[sequence], [&](int64_t q, int64_t k) {
-        return oracle::DropoutFactor(forward.dropout, token_keys[rows.begin + q], head, k);
-      });
-      const oracle::Attended expected =
-          oracle::Attend(rig.Get(by_query(forward.query)), rig.Get(by_key(forward.key)),
-                         rig.Get(by_key(forward.value)), rig.Get(by_query(args.out_gradient)), kept,
-                         forward.scale, shape.causal);
-      rig.Expect(by_query(forward.out), expected.out, noise);
-      rig.Expect(forward.log_sum_exp.Rows(rows).Columns({head, head + 1}), expected.log_sum_exp);
-      rig.Expect(by_key(args.value_gradient), expected.value_gradient, noise);
-      for (const Matrix* gradient : {&expected.query_gradient, &expected.key_gradient,
-                                     &expected.value_gradient, &expected.score_gradient})
-        std::ranges::copy(gradient->values, std::back_inserter(monitored.values));
-      if (shape.causal || key_lengths[sequence] == 1)
-        rig.Expect(by_query(args.query_gradient).Rows({0, 1}), Matrix(1, shape.head_size), 0);
-      // With one key these are zero but for rounding, which no relative measure can judge.
-      if (key_lengths[sequence] == 1) continue;
-      rig.Expect(by_query(args.query_gradient), expected.query_gradient, noise);
-      rig.Expect(by_key(args.key_gradient), expected.key_gradient, noise);
-    }
-  }
-  rig.ExpectPeak(args.monitor, monitored, noise);
 }
 
 }  // namespace halfstep::testing

@@ -16,6 +16,7 @@ struct AttentionShape {
   bool causal = false;
   float dropout = 0;
   std::vector<int32_t> key_lengths;  // If they are not the queries'.
+  int64_t group_size = 1;            // Query heads for each head of keys.
 };
 
 struct RotaryShape {
@@ -23,7 +24,7 @@ struct RotaryShape {
   int64_t head_size = 1;
   int64_t pairs = 0;
   int64_t stride = 1;
-  int64_t repeats = 1;
+  bool in_place = false;
 };
 
 void CheckMatmul(Rig& rig, int64_t m, int64_t n, int64_t k);

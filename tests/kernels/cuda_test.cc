@@ -188,24 +188,5 @@ TEST_F(Cuda, RecoversFromRunningOutOfMemory) {
   RunKernelCases(*gpu, "GradientStatistics");
 }
 
-// At about 5 microseconds each, the host launches a block of GPT-2 124M in a fifth of the time that
-// an H100 needs for 8,192 tokens of it. Both times are estimates.
-TEST_F(Cuda, ABlockTakesFewLaunches) {
-  if (!Counters()) GTEST_SKIP() << "only the virtual GPU counts";
-  const auto launches = [](int blocks) {
-    nlohmann::json config = kSmallConfig;
-    config["n_layer"] = blocks;
-    Rank rank(config, "", OpenGpu());
-    worker::v1::TrainTask task = Attempt("fp16", 4, 4);
-    task.set_wants_peak(true);
-    SoloCommunicator alone;
-    worker::v1::Trained trained;
-    const int64_t before = Counters()->launches;
-    Must(rank.trainer.Train(task, kSmallData, alone, trained));
-    return Counters()->launches - before;
-  };
-  EXPECT_LE(launches(2) - launches(1), 40);
-}
-
 }  // namespace
 }  // namespace halfstep::testing

@@ -54,6 +54,8 @@ class Rig {
 
   // One that has seen nothing, and keeps counts.
   kernels::TensorMonitor NewMonitor();
+  // One that has seen nothing, and keeps no counts.
+  kernels::TensorMonitor NewPeakMonitor() { return {.stats = NewMonitor().stats}; }
   kernels::TensorStats Read(const kernels::TensorMonitor& monitor);
   // The monitor must have seen these values before they were rounded, and nothing else.
   void ExpectPeak(const kernels::TensorMonitor& monitor, const Matrix& expected,

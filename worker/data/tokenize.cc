@@ -144,7 +144,7 @@ StatusOr<TokenCache> Tokenize(const DataOptions& options, TextForm form, const P
         HS_ASSIGN_OR_RETURN(const std::string key_now, KeyFor(options, form, {path, translations}));
         return key_now == key
                    ? OkStatus()
-                   : Invalid("{} was changed while the job was reading it", path.string());
+                   : Invalid("{} was changed while the job was reading it; start the job again when the file is complete", path.string());
       });
 }
 

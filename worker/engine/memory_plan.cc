@@ -246,4 +246,11 @@ StatusOr<v1::MemoryPlan> PlanMemory(const v1::JobSpec& spec, const Workload& wor
   return plan;
 }
 
+int64_t RoomForPackedWeights(const v1::MemoryPlan& plan, const Hardware& hardware) {
+  int64_t spare = hardware.room_bytes;
+  for (const v1::StagePlan& stage : plan.stages())
+    spare = std::min(spare, hardware.room_bytes - stage.peak_bytes());
+  return std::max<int64_t>(0, spare / 8);
+}
+
 }  // namespace halfstep

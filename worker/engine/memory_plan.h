@@ -30,4 +30,8 @@ StatusOr<v1::MemoryPlan> PlanMemory(const v1::JobSpec& spec, const Workload& wor
                                     const Hardware& hardware,
                                     std::optional<int> shards = std::nullopt);
 
+// Returns how much memory packed copies of frozen weights may take beside `plan`, which leaves them
+// out: an eighth of what a worker has to spare.
+int64_t RoomForPackedWeights(const v1::MemoryPlan& plan, const Hardware& hardware);
+
 }  // namespace halfstep

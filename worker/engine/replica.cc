@@ -29,15 +29,16 @@ StatusOr<std::unique_ptr<Replica>> Replica::Create(Device& device, const worker:
                                                                .progress = std::move(progress)}));
   const ParallelRank parallel = ParallelRank::Of(form);
   const bool shards_are_fixed = form.has_peer_rank() || spec.workers().has_shard_copies();
-  HS_ASSIGN_OR_RETURN(
-      const v1::MemoryPlan plan,
-      PlanMemory(spec, workload, form.size(), Hardware::Of(device, form.node_workers()),
-                 shards_are_fixed ? std::optional(parallel.shards) : std::nullopt));
+  const Hardware hardware = Hardware::Of(device, form.node_workers());
+  HS_ASSIGN_OR_RETURN(const v1::MemoryPlan plan,
+                      PlanMemory(spec, workload, form.size(), hardware,
+                                 shards_are_fixed ? std::optional(parallel.shards) : std::nullopt));
   HS_RETURN_IF_ERROR(CheckFits(plan));
   fewest_shards = std::min(plan.fewest_shards(), parallel.dp_size);
   if (fewest_shards > parallel.shards)
     return absl::ResourceExhaustedError("it has no room for two copies of each shard");
   HS_RETURN_IF_ERROR(workload.Allocate(device, spec, parallel));
+  workload.store->packed().Reset(RoomForPackedWeights(plan, hardware));
   std::unique_ptr<Replica> replica(
       new Replica(device, std::move(workload), spec, Sandbox::Of(form)));
   replica->fitting_micro_size_ = plan.micro_size();

@@ -5,6 +5,7 @@
 
 #include "common/spec/policies.h"
 #include "common/spec/spec.h"
+#include "worker/engine/memory_plan.h"
 
 namespace halfstep {
 
@@ -15,7 +16,13 @@ StatusOr<Trial> Trial::Start(Device& device, v1::JobSpec spec, const Sandbox& sa
   spec.mutable_workers()->clear_shard_optimizer();
   spec.mutable_workers()->clear_shard_copies();
   HS_ASSIGN_OR_RETURN(Workload workload, Workload::Open(spec, {sandbox, checkpoint}));
+  spec.mutable_workers()->set_min(1);
+  const Hardware hardware = Hardware::Of(device);
+  HS_ASSIGN_OR_RETURN(const v1::MemoryPlan plan,
+                      PlanMemory(spec, workload, /*workers=*/1, hardware));
+  if (!spec.batch().has_micro_size()) spec.mutable_batch()->set_micro_size(plan.micro_size());
   HS_RETURN_IF_ERROR(workload.Allocate(device, spec));
+  workload.store->packed().Reset(RoomForPackedWeights(plan, hardware));
   HS_RETURN_IF_ERROR(workload.store->Initialize());
   workload.FitSpec(/*workers=*/1, device.traits().appetite.tokens_per_pass, spec);
   return Trial(device, std::move(spec), std::move(workload));

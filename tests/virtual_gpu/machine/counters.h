@@ -15,7 +15,8 @@ struct Counters {
   int64_t instructions = 0;  // Of PTX, each once for all the lanes that ran it together.
 
   // These need VIRTUAL_GPU_TRAFFIC=1.
-  int64_t bytes_moved = 0;  // Whole sectors that were written, or read and not in the cache.
+  int64_t bytes_moved = 0;         // Whole sectors that were written, or read and not in the cache.
+  int64_t memory_bound_bytes = 0;  // The part of that in kernels that use no tensor core.
   int64_t bytes_coalesced =
       0;  // Read or written 16 at a time, by a warp that uses half a line or more.
   int64_t bank_conflicts = 0;  // Extra turns that accesses to shared memory took.

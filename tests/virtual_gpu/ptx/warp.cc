@@ -125,6 +125,7 @@ void RunKernel(const Kernel& kernel, const Launch& launch, Machine& machine,
   const size_t shared_bytes = kernel.static_shared_bytes + launch.dynamic_shared_bytes;
   const dim3 grid = launch.grid;
   if (machine.traffic) machine.traffic->BeginKernel();
+  const Counters before = machine.counters;
   for (unsigned number = 0; number < grid.x * grid.y * grid.z; ++number) {
     Block block{machine,
                 operation,
@@ -137,6 +138,8 @@ void RunKernel(const Kernel& kernel, const Launch& launch, Machine& machine,
     RunBlock(kernel, block, {number % grid.x, number / grid.x % grid.y, number / grid.x / grid.y},
              registers.data());
   }
+  if (machine.counters.tensor_core_products == before.tensor_core_products)
+    machine.counters.memory_bound_bytes += machine.counters.bytes_moved - before.bytes_moved;
 }
 
 }  // namespace halfstep::virtual_gpu

@@ -9,24 +9,19 @@ namespace {
 // The queries, the keys or the values, as the attention kernel reads them.
 class Operand {
  public:
-  Operand(Tape& tape, const Heads& heads, int64_t query_heads, const AttentionOptions& options,
-          bool turns)
+  Operand(Tape& tape, const Heads& heads, const AttentionOptions& options, bool turns)
       : slot_(heads.variable.slot),
         first_(heads.first),
-        width_(query_heads * options.head_size),
+        width_(heads.count * options.head_size),
         source_columns_(heads.variable.value.columns),
         layout_{.head_size = options.head_size,
                 .stride = heads.stride > 0 ? heads.stride : options.head_size,
-                .repeats = query_heads / heads.count,
                 .angles = turns ? Tensor(options.angles) : Tensor{},
                 .positions = options.positions} {
     const Array& source = heads.variable.value;
-    if (is_view()) {
-      value_ = {View(source), source.memory};
-      return;
-    }
-    value_ = tape.NewArray(source.dtype, source.rows, width_);
-    tape.device().Run(Spreading(source, value_));
+    value_ = is_view() ? Array{View(source), source.memory}
+                       : tape.NewArray(source.dtype, source.rows, width_);
+    if (needs_kernel()) tape.device().Run(Spreading(source, value_));
   }
 
   Slot slot() const { return slot_; }
@@ -42,7 +37,7 @@ class Operand {
   }
 
   void CarryBack(Tape& tape, const Array& gradient, const Array& source_gradient) const {
-    if (is_view() || !tape.Wants(slot_)) return;
+    if (!needs_kernel() || !tape.Wants(slot_)) return;
     kernels::Rotary args = Spreading(source_gradient, gradient);
     args.backward = true;
     args.monitor = tape.monitors().OnGradient(slot_, source_gradient.dtype);
@@ -50,9 +45,9 @@ class Operand {
   }
 
  private:
-  bool is_view() const {
-    return !layout_.angles && layout_.repeats == 1 && layout_.stride == layout_.head_size;
-  }
+  // Heads that lie side by side are used, and rotated, where they are.
+  bool is_view() const { return layout_.stride == layout_.head_size; }
+  bool needs_kernel() const { return layout_.angles || !is_view(); }
   Tensor View(const Tensor& source) const { return source.Columns({first_, first_ + width_}); }
   kernels::Rotary Spreading(const Tensor& source, const Tensor& spread) const {
     kernels::Rotary args = layout_;
@@ -72,7 +67,7 @@ class Operand {
 using Operands = std::array<Operand, 3>;
 
 void AttendBackward(Tape& tape, const Operands& operands, const kernels::Attention& forward,
-                    Slot monitored, const Array& dy) {
+                    Slot monitored, Slot output, const Array& dy) {
   const bool fused = operands[0].slot() == operands[1].slot();
   std::array<Array, 3> of_variables;
   std::array<Array, 3> gradients;
@@ -86,7 +81,8 @@ void AttendBackward(Tape& tape, const Operands& operands, const kernels::Attenti
                                  .query_gradient = gradients[0],
                                  .key_gradient = gradients[1],
                                  .value_gradient = gradients[2],
-                                 .monitor = tape.monitors().OnGradient(monitored, dy.dtype)});
+                                 .monitor = tape.monitors().OnGradient(monitored, dy.dtype),
+                                 .incoming_monitor = tape.TakeMonitor(output)});
   for (size_t i = 0; i < operands.size(); ++i)
     operands[i].CarryBack(tape, gradients[i], of_variables[i]);
   for (size_t i = 0; i < (fused ? 1 : operands.size()); ++i)
@@ -97,9 +93,9 @@ void AttendBackward(Tape& tape, const Operands& operands, const kernels::Attenti
 
 Variable Attend(Tape& tape, std::string_view name, const Heads& query, const Heads& key,
                 const Heads& value, const AttentionOptions& options) {
-  const Operands operands = {Operand(tape, query, query.count, options, /*turns=*/true),
-                             Operand(tape, key, query.count, options, /*turns=*/true),
-                             Operand(tape, value, query.count, options, /*turns=*/false)};
+  const Operands operands = {Operand(tape, query, options, /*turns=*/true),
+                             Operand(tape, key, options, /*turns=*/true),
+                             Operand(tape, value, options, /*turns=*/false)};
   const Array& queries = operands[0].value();
   // One monitor watches all three gradients.
   const Slot monitored = query.variable.slot == key.variable.slot
@@ -122,10 +118,12 @@ Variable Attend(Tape& tape, std::string_view name, const Heads& query, const Hea
                              .log_sum_exp = log_sum_exp};
   if (options.cache != nullptr) options.cache->Extend(forward);
   tape.device().Run(forward);
+  tape.OfferToMonitor(y.slot);
   // `forward` only views the arrays, so the closure holds them too.
-  tape.Record(y, [&tape, operands, forward, monitored,
-                  held = std::array{y.value.memory, log_sum_exp.memory, options.angles.memory}](
-                     const Array& dy) { AttendBackward(tape, operands, forward, monitored, dy); });
+  tape.Record(
+      y, [&tape, operands, forward, monitored, output = y.slot,
+          held = std::array{y.value.memory, log_sum_exp.memory, options.angles.memory}](
+             const Array& dy) { AttendBackward(tape, operands, forward, monitored, output, dy); });
   return y;
 }
 

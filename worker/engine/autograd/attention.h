@@ -31,7 +31,8 @@ struct AttentionOptions {
 };
 
 // Returns softmax(scale q k^T) v as [query rows, query.count * head_size], and records its
-// derivative on `tape`. Faults in the result are reported under `name`.
+// derivative on `tape`. Faults in the result are reported under `name`. With `options.angles`, the
+// queries and keys may be rotated in place, so nothing else may use their variables.
 Variable Attend(Tape& tape, std::string_view name, const Heads& query, const Heads& key,
                 const Heads& value, const AttentionOptions& options);
 

@@ -37,6 +37,18 @@ Variable Convert(Tape& tape, std::string_view name, const Variable& x, DType dty
 Variable Linear(Tape& tape, const Variable& x, const Affine& affine,
                 const Variable* residual = nullptr);
 
+// Two or three output-major matrices that were declared one after another, in that order. Unused
+// places are null.
+using StackedWeights = std::array<Parameter*, 3>;
+
+// Returns whether the `weights` lie end to end in memory, and are all trained or all frozen.
+bool CanStack(const StackedWeights& weights);
+
+// Returns the products of `x` with all the `weights` side by side, from one matrix product. The
+// last weight's columns come first.
+Variable StackedLinear(Tape& tape, std::string_view name, const Variable& x,
+                       const StackedWeights& weights);
+
 // The parameters of a LayerNorm or an RMSNorm, which the model owns.
 struct Normalizer {
   std::string_view name;
@@ -55,6 +67,11 @@ Variable NormalizeHeads(Tape& tape, const Variable& x, const Normalizer& normali
 // Returns function(x), times `factor` element by element if there is one, as in a gated MLP.
 Variable Activate(Tape& tape, std::string_view name, const Variable& x,
                   kernels::Nonlinearity function, const Variable* factor = nullptr);
+
+// Returns the first half of the columns of `x`, times function(the second half). Nothing else may
+// use `x`.
+Variable ActivateHalves(Tape& tape, std::string_view name, const Variable& x,
+                        kernels::Nonlinearity function);
 
 // Returns dropout(x) + residual, in the type of `residual` if there is one.
 Variable DropoutAdd(Tape& tape, std::string_view name, const Variable& x,

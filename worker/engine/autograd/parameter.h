@@ -10,6 +10,8 @@
 
 namespace halfstep {
 
+class PackedWeights;
+
 // Initial values are drawn from a normal distribution. With no deviation they are all the mean.
 struct Initializer {
   double mean = 0;
@@ -26,8 +28,9 @@ struct Parameter {
 
   // The copy that the optimizer updates. Empty where a sharded store keeps only its own shard.
   Tensor master;
-  Tensor weights;   // In the type that matrix products read. May alias `master`.
-  Tensor gradient;  // In the master's type.
+  Tensor weights;                   // In the type that matrix products read. May alias `master`.
+  Tensor gradient;                  // In the master's type.
+  PackedWeights* packed = nullptr;  // Only if it is frozen.
   // Gradients are never cleared: the first write of an attempt overwrites, and the rest add.
   bool gradient_written = false;
 

@@ -25,6 +25,8 @@ void Tape::Clear() {
   for (const Entry& entry : entries_) entry.destroy(entry.closure, closures_);
   entries_.clear();
   gradients_.clear();
+  deferred_sum_ = {};
+  deferred_input_ = {};
   next_slot_ = {};
 }
 
@@ -58,7 +60,36 @@ Tape::GradientWrite Tape::WriteGradient(Slot slot) {
   Gradient& gradient = At(slot);
   Array out = NewArray(gradient.dtype, gradient.rows, gradient.columns);
   if (!gradient.wanted) return {.out = out};
+  gradient.partial_sums = {};
   return {std::exchange(gradient.sum, out), out, monitors_.OnGradient(slot, gradient.dtype)};
+}
+
+Tape::GradientWrite Tape::WriteGradientByProduct(Slot slot) {
+  GradientWrite write = WriteGradient(slot);
+  // Only a library's product has to be read again for its peak.
+  if (device_.traits().rounds_products_early && At(slot).reader_monitors && !write.monitor.counts)
+    At(slot).unfed = std::exchange(write.monitor, {});
+  return write;
+}
+
+Array Tape::WritePartialSums(Slot slot, int64_t rows) {
+  Gradient& gradient = At(slot);
+  if (!gradient.wants_sums) return {};
+  return gradient.partial_sums = device_.AllocatePadded(DType::kF32, rows, gradient.columns);
+}
+
+void Tape::DeferSum(const Array& gradient, const kernels::ColumnSum& sum) {
+  TakeSumOf({});
+  deferred_sum_ = sum;
+  deferred_input_ = gradient;
+}
+
+kernels::ColumnSum Tape::TakeSumOf(const Tensor& gradient) {
+  const Array input = std::exchange(deferred_input_, {});
+  const kernels::ColumnSum sum = std::exchange(deferred_sum_, {});
+  if (input.data == gradient.data) return sum;
+  if (input) device_.Run(sum);
+  return {};
 }
 
 void Tape::AddGradient(Slot slot, const Array& gradient) {
@@ -78,6 +109,7 @@ void Tape::BackwardTo(size_t mark) {
       entry.run(entry.closure, gradient);
     entry.destroy(entry.closure, closures_);
   }
+  TakeSumOf({});
 }
 
 }  // namespace halfstep

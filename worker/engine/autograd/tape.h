@@ -84,8 +84,32 @@ class Tape {
   // Adds `gradient` to that of `slot`, if that is wanted. A gradient is never changed in place, so
   // one array may serve several variables.
   void AddGradient(Slot slot, const Array& gradient);
+  // As WriteGradient, for a matrix product. The monitor is empty if TakeMonitor will return it.
+  GradientWrite WriteGradientByProduct(Slot slot);
   // Returns the gradient of `slot` so far, or an empty array.
   const Array& GradientOf(Slot slot) { return At(slot).sum; }
+
+  // A gradient's peak and a bias's gradient each take a pass over memory, unless a kernel that has
+  // the values at hand does that work too. The methods from here to TakeSumOf hand such work
+  // between ops.
+
+  // Says that the op which made `slot` will call TakeMonitor when it reads that slot's gradient.
+  void OfferToMonitor(Slot slot) { At(slot).reader_monitors = true; }
+  // Returns the monitor of the gradient of `slot` if a product has left it unfed, or an empty one.
+  kernels::TensorMonitor TakeMonitor(Slot slot) { return std::exchange(At(slot).unfed, {}); }
+  // Says that the op which made `slot` needs the column sums of that slot's gradient.
+  void AskForSums(Slot slot) { At(slot).wants_sums = true; }
+  // Call after WriteGradient. If sums were asked for, returns `rows` rows in FP32, which the caller
+  // must fill so that they add up to the gradient's column sums. Otherwise returns an empty array.
+  Array WritePartialSums(Slot slot, int64_t rows);
+  // Returns what WritePartialSums gave for the gradient of `slot` as it is now, or an empty array.
+  Array TakePartialSums(Slot slot) { return std::exchange(At(slot).partial_sums, {}); }
+
+  // Has `sum`, whose input is `gradient`, done by the end of BackwardTo.
+  void DeferSum(const Array& gradient, const kernels::ColumnSum& sum);
+  // If the deferred sum is of `gradient`, returns it for the caller to do. Otherwise runs it, and
+  // returns one with no tensors.
+  kernels::ColumnSum TakeSumOf(const Tensor& gradient);
 
   // Returns the number of recorded ops, which serves as a mark for BackwardTo.
   size_t size() const { return entries_.size(); }
@@ -113,6 +137,10 @@ class Tape {
     int64_t columns = 0;
     bool wanted = false;
     Array sum;
+    bool reader_monitors = false;
+    kernels::TensorMonitor unfed;
+    bool wants_sums = false;
+    Array partial_sums;
   };
 
   Gradient& At(Slot slot) { return gradients_[static_cast<size_t>(slot)]; }
@@ -130,6 +158,8 @@ class Tape {
   std::pmr::unsynchronized_pool_resource closures_;
   std::vector<Entry> entries_;
   std::vector<Gradient> gradients_;
+  kernels::ColumnSum deferred_sum_;
+  Array deferred_input_;  // Keeps the input of that sum alive.
 };
 
 }  // namespace halfstep

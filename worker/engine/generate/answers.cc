@@ -52,9 +52,9 @@ Status Prompts::ReadOptions(const v1::SampleSpec& sample, const v1::JobSpec& spe
   const bool draws = sample.temperature() > 0 || sample.has_top_k();
   if (model.objective != Objective::kNextToken && (draws || sample.chat()))
     return Invalid(
-        "temperature, top_k and chat are for models that continue text, which this one does not");
+        "temperature, top_k and chat are for models that continue text, which this one does not; leave them out");
   if (model.objective == Objective::kMaskedToken && sample.has_tokens())
-    return Invalid("tokens has no effect on a model that fills masks");
+    return Invalid("tokens has no effect on a model that fills masks; leave it out");
   if (model.objective == Objective::kTranslation) {
     HS_ASSIGN_OR_RETURN(beams_, BeamOptionsFor(spec, model, *codec_));
     beams_.max_tokens = sample.tokens();

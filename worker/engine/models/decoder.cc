@@ -56,12 +56,10 @@ void AddBlock(Model& model, const DecoderConfig& config, const DecoderLayerConfi
       linear(".self_attn.o_proj", layer.attention.num_heads * layer.scores.head_dim, hidden_size,
              layer.o_proj_bias);
   const nn::Norm mlp_norm = RmsNorm(model, config, name + ".post_attention_layernorm");
-  const nn::Linear gate_proj =
-      linear(".mlp.gate_proj", hidden_size, layer.intermediate_size, layer.mlp_bias);
-  const nn::Linear up_proj =
-      linear(".mlp.up_proj", hidden_size, layer.intermediate_size, layer.mlp_bias);
-  const std::string_view activation_name = model.Name(name + ".mlp.act_fn");
-  const kernels::Nonlinearity activation = layer.activation;
+  const nn::GatedMlp gated(
+      model, name + ".mlp",
+      {.in = hidden_size, .out = layer.intermediate_size, .bias = layer.mlp_bias}, layer.activation,
+      config.initializer_range);
   const nn::Linear down_proj =
       linear(".mlp.down_proj", layer.intermediate_size, hidden_size, layer.mlp_bias);
 
@@ -70,12 +68,7 @@ void AddBlock(Model& model, const DecoderConfig& config, const DecoderLayerConfi
     const Variable x = o_proj(
         tape, attention.SelfAttend(tape, batch, batch.tokens, attention_norm(tape, in.hidden)),
         &in.hidden);
-    const Variable normed = mlp_norm(tape, x);
-    const Variable up = up_proj(tape, normed);
-    return {.hidden = down_proj(
-                tape,
-                ops::Activate(tape, activation_name, gate_proj(tape, normed), activation, &up),
-                &x)};
+    return {.hidden = down_proj(tape, gated(tape, mlp_norm(tape, x)), &x)};
   });
 }
 

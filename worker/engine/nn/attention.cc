@@ -83,7 +83,8 @@ Attention::Attention(Model& model, const std::string& name, const Shape& shape,
                .out = shape.num_key_value_heads * options.head_dim,
                .bias = shape.qkv_bias},
               init_std),
-      core_(model, name, name + ".dropout", options) {
+      core_(model, name, name + ".dropout", options),
+      stacked_name_(model.Name(name + ".qkv_proj")) {
   if (!shape.qk_norm_epsilon) return;
   q_norm_.emplace(model, name + ".q_norm", options.head_dim, *shape.qk_norm_epsilon,
                   Norm::Kind::kRms);
@@ -99,6 +100,13 @@ Attention Attention::SharingWeights(Model& model, const std::string& name) const
 
 Variable Attention::SelfAttend(Tape& tape, const Batch& batch, const Tokens& tokens,
                                const Variable& x) const {
+  if (const auto weights = Stacked({&q_proj_, &k_proj_, &v_proj_}); weights && !q_norm_) {
+    const Variable all = ops::StackedLinear(tape, stacked_name_, x, *weights);
+    const int64_t key_heads = shape_.num_key_value_heads;
+    const int64_t key_width = key_heads * options_.head_dim;
+    return core_.SelfAttend(tape, batch, tokens, {all, shape_.num_heads, 2 * key_width},
+                            {all, key_heads, key_width}, {all, key_heads, 0});
+  }
   const ops::Heads query{Project(tape, x, q_proj_, q_norm_), shape_.num_heads};
   const ops::Heads key{Project(tape, x, k_proj_, k_norm_), shape_.num_key_value_heads};
   const ops::Heads value{v_proj_(tape, x), shape_.num_key_value_heads};

@@ -106,6 +106,7 @@ class Attention {
   std::optional<Norm> q_norm_;
   std::optional<Norm> k_norm_;
   AttentionCore core_;
+  std::string_view stacked_name_;  // Of the three projections as one product.
 };
 
 }  // namespace halfstep::nn

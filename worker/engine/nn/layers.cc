@@ -60,6 +60,22 @@ Variable Linear::AddTo(Tape& tape, const Variable& residual, const Variable& x,
   return ops::DropoutAdd(tape, affine_.name, (*this)(tape, x), mask, &residual);
 }
 
+std::optional<ops::StackedWeights> Stacked(std::initializer_list<const Linear*> layers) {
+  ops::StackedWeights weights{};
+  std::ranges::transform(layers, weights.begin(), &Linear::lone_weight);
+  if (!std::ranges::all_of(layers, &Linear::lone_weight) || !ops::CanStack(weights))
+    return std::nullopt;
+  return weights;
+}
+
+Variable GatedMlp::operator()(Tape& tape, const Variable& x) const {
+  if (const std::optional<ops::StackedWeights> weights = Stacked({&gate_proj_, &up_proj_}))
+    return ops::ActivateHalves(tape, activation_name_,
+                               ops::StackedLinear(tape, stacked_name_, x, *weights), activation_);
+  const Variable up = up_proj_(tape, x);
+  return ops::Activate(tape, activation_name_, gate_proj_(tape, x), activation_, &up);
+}
+
 Norm::Norm(Model& model, const std::string& name, int64_t size, double epsilon, Kind kind)
     : normalizer_{.name = model.Name(name),
                   .weight = &model.Declare(name + ".weight", {size}, {.mean = 1}),

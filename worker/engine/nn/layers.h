@@ -3,6 +3,7 @@
 // into a segment's closure, and copies share their parameters.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "worker/engine/autograd/ops.h"
@@ -51,12 +52,44 @@ class Linear {
   // Returns residual + dropout(linear(x)), from one kernel if `mask` is inactive.
   Variable AddTo(Tape& tape, const Variable& residual, const Variable& x,
                  const kernels::Dropout& mask) const;
+  // Returns the weight if the layer has nothing else, such as a bias or an adapter; otherwise null.
+  Parameter* lone_weight() const {
+    const bool is_lone = affine_.bias == nullptr && lora_a_.weight == nullptr &&
+                         affine_.layout == ops::WeightLayout::kOutputMajor;
+    return is_lone ? affine_.weight : nullptr;
+  }
 
  private:
   ops::Affine affine_;
   ops::Affine lora_a_;  // Without an adapter, lora_a_ and lora_b_ have no weights.
   ops::Affine lora_b_;
   float lora_scale_ = 1;
+};
+
+// Returns the weights of `layers`, which were declared one after another and read the same input,
+// if ops::StackedLinear can stand for them.
+std::optional<ops::StackedWeights> Stacked(std::initializer_list<const Linear*> layers);
+
+// GatedMlp is the first half of Llama's MLP: activation(gate_proj(x)) * up_proj(x).
+class GatedMlp {
+ public:
+  // Declares the two projections of the module `name`, both of the given `shape`.
+  GatedMlp(Model& model, const std::string& name, const Linear::Shape& shape,
+           kernels::Nonlinearity activation, double init_std)
+      : gate_proj_(model, name + ".gate_proj", shape, init_std),
+        up_proj_(model, name + ".up_proj", shape, init_std),
+        stacked_name_(model.Name(name + ".gate_up_proj")),
+        activation_name_(model.Name(name + ".act_fn")),
+        activation_(activation) {}
+
+  Variable operator()(Tape& tape, const Variable& x) const;
+
+ private:
+  Linear gate_proj_;
+  Linear up_proj_;
+  std::string_view stacked_name_;
+  std::string_view activation_name_;
+  kernels::Nonlinearity activation_;
 };
 
 // Returns whether `target`, an entry of LoraOptions::targets, matches the name `layer` or its end.

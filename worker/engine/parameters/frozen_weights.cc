@@ -42,6 +42,7 @@ StatusOr<uint64_t> ReadFrozenFingerprint(const Model& model, const WeightSource&
 Status FrozenWeights::Use(DType dtype, const WeightSource& source) {
   if (parameters_.empty() || (loaded_ && weights_.dtype == dtype)) return OkStatus();
   loaded_ = false;
+  packed_.Clear();
   weights_ = vectors_ = {};
   device_.Trim();
   int64_t size = 0;
@@ -60,6 +61,7 @@ Status FrozenWeights::Use(DType dtype, const WeightSource& source) {
   for (const ParameterLayout::Placement& placement : parameters_) {
     Parameter* parameter = placement.parameter;
     Checksum checksum;
+    parameter->packed = &packed_;
     parameter->weights =
         parameter->ViewIn(weights_, std::exchange(size, size + parameter->footprint()));
     HS_RETURN_IF_ERROR(source.Upload(
@@ -82,7 +84,7 @@ Status FrozenWeights::Use(DType dtype, const WeightSource& source) {
   const StatusOr<uint64_t> digest = Digest();
   if (!device_.status().ok()) return OkStatus();
   if (fingerprint_.value_or(fingerprint) != fingerprint)
-    return Invalid("model.pretrained was changed while the job was reading it");
+    return Invalid("model.pretrained was changed while the job was reading it; restore the folder, and resume");
   fingerprint_ = fingerprint;
   HS_ASSIGN_OR_RETURN(digest_, StatusOr(digest));
   loaded_ = true;
@@ -96,7 +98,8 @@ StatusOr<uint64_t> FrozenWeights::Digest() {
 StatusOr<uint64_t> FrozenWeights::Drift() {
   if (!loaded_) return 0;
   HS_ASSIGN_OR_RETURN(const uint64_t digest, Digest());
-  return digest - digest_;
+  HS_ASSIGN_OR_RETURN(const uint64_t of_copies, packed_.Drift());
+  return digest - digest_ + of_copies;
 }
 
 }  // namespace halfstep

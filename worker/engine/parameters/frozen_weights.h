@@ -5,6 +5,7 @@
 
 #include "common/checksum.h"
 #include "common/random.h"
+#include "worker/engine/autograd/packed_weights.h"
 #include "worker/engine/parameters/parameter_layout.h"
 #include "worker/engine/parameters/weight_source.h"
 
@@ -15,7 +16,9 @@ namespace halfstep {
 class FrozenWeights {
  public:
   FrozenWeights(Device& device, std::vector<ParameterLayout::Placement> parameters)
-      : device_(device), parameters_(std::move(parameters)) {}
+      : device_(device), parameters_(std::move(parameters)), packed_(device) {}
+
+  PackedWeights& packed() { return packed_; }
 
   // Returns the device memory that the frozen weights take.
   int64_t bytes() const { return weights_.bytes() + vectors_.bytes(); }
@@ -37,6 +40,7 @@ class FrozenWeights {
   const std::vector<ParameterLayout::Placement> parameters_;
   Array weights_;
   Array vectors_;
+  PackedWeights packed_;
   bool loaded_ = false;
   std::optional<uint64_t> fingerprint_;
   uint64_t digest_ = 0;

@@ -52,6 +52,7 @@ class ParameterStore {
   const ParameterLayout& layout() const { return layout_; }
   const WeightSource& source() const { return source_; }
   const FrozenWeights& frozen() const { return frozen_; }
+  PackedWeights& packed() { return frozen_.packed(); }
   // Returns the device memory in masters, gradients, moments, working copy and frozen weights.
   int64_t bytes() const;
   // Returns the stage's flat gradient buffer, [1, layout().size].

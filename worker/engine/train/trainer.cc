@@ -183,6 +183,7 @@ Status Trainer::Train(const worker::v1::TrainTask& task, const Dataset& data,
 
 void Trainer::RecoverFromShortage() {
   store_.ForgetWeights();  // The kernel that was to write them may never have run.
+  store_.packed().Reset(/*limit_bytes=*/0);
   Release();
 }
 

@@ -1,0 +1,366 @@
+// What attention's forward and backward passes share: one head's operands, and its tiles of scores.
+//
+// Tiles are transposed: a row is a key, and each query has a lane of its own. A query's maximum and
+// sum then need no work across lanes, and a tile is already laid out as the next product's operand.
+//
+// Highway includes this once for each instruction set, so the guard toggles.
+#if defined(HALFSTEP_KERNELS_CPU_HEAD_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef HALFSTEP_KERNELS_CPU_HEAD_INL_H_
+#undef HALFSTEP_KERNELS_CPU_HEAD_INL_H_
+#else
+#define HALFSTEP_KERNELS_CPU_HEAD_INL_H_
+#endif
+
+#include <span>
+
+#include "kernels/cpu/amx.h"
+#include "kernels/cpu/math-inl.h"
+#include "kernels/cpu/packing-inl.h"
+#include "kernels/cpu/prefetcher.h"
+#include "kernels/cpu/tiles-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace halfstep::cpu::HWY_NAMESPACE {
+
+// The queries and the keys in a tile of scores.
+inline constexpr int64_t kSide = 64;
+using PerQuery = std::array<float, kSide>;
+
+// Computes `rows` rows of up to kVectors vectors, or of fewer if that covers `columns`.
+template <bool kPairs, int kVectors>
+HWY_NOINLINE void MultiplyStrips(int64_t rows, int64_t columns, Product product) {
+  if constexpr (kVectors > 1) {
+    if (columns <= (kVectors - 1) * kLanes)
+      return MultiplyStrips<kPairs, kVectors - 1>(rows, columns, product);
+  }
+  // A narrow tile needs more rows to keep the multipliers busy.
+  constexpr int kRows = kVectors <= kTileVectors / 2 ? 8 : 4;
+  for (int64_t r = 0; r < rows; r += kRows) {
+    MultiplyTile<kRows, kVectors, kPairs>(product);
+    product.a += kRows * product.a_row_stride;
+    product.c += kRows * product.c_stride;
+  }
+}
+
+// How probabilities and their gradients are rounded and stored as the operands of products. Rows
+// of keys go in twos, which is what pairs of BF16 values need. A left operand's rows are
+// kLeftStride apart, and a right operand's kSide. As floats, either may overwrite the scores.
+template <DType kType, Format kFormat = Format::kFloats>
+class WeightWriter {
+ public:
+  static constexpr bool kSidesAreAlike = kFormat == Format::kFloats;
+  static constexpr int64_t kLeftStride = Method{.format = kFormat}.LeftWords(kSide);
+
+  // `even` is for a key of an even number, and `odd` for the next.
+  HWY_INLINE WeightWriter(Vector even, Vector odd) : even_(Round(even)), odd_(Round(odd)) {}
+
+  // For a sum over the keys.
+  HWY_INLINE void StoreRight(float* tile, int64_t key, int64_t query) const {
+    if constexpr (kFormat == Format::kPairs)
+      return Store(JoinUpperHalves(hn::BitCast(kWords, even_), hn::BitCast(kWords, odd_)),
+                   tile + key * (kSide / 2) + query);
+    float* const to = tile + key * kSide + query;
+    Store(kFormat == Format::kSplit ? SplitValues(even_).AsRight() : even_, to);
+    Store(kFormat == Format::kSplit ? SplitValues(odd_).AsRight() : odd_, to + kSide);
+  }
+
+  // For a sum over the queries.
+  HWY_INLINE void StoreLeft(float* tile, int64_t key, int64_t query) const {
+    StoreRow(even_, tile + key * kLeftStride, query);
+    StoreRow(odd_, tile + (key + 1) * kLeftStride, query);
+  }
+
+ private:
+  // For pairs, only the upper halves count. Every NaN here has a lower half of zeros, so no carry
+  // turns it into a number.
+  static HWY_INLINE Vector Round(Vector values) {
+    if constexpr (kFormat != Format::kPairs) return RoundTo(kType, values);
+    return hn::BitCast(kFloats, RoundToUpperHalf(values));
+  }
+
+  static HWY_INLINE void StoreRow(Vector values, float* row, int64_t query) {
+    if constexpr (kFormat == Format::kFloats) return Store(values, row + query);
+    if constexpr (kFormat == Format::kSplit) return SplitValues(values).StoreLeft(row, query);
+    StoreBytes(UpperHalves(hn::BitCast(kWords, values)),
+               reinterpret_cast<std::byte*>(row) + 2 * query);
+  }
+
+  static HWY_INLINE void StoreBytes(HalfWords halves, std::byte* to) {
+    std::memcpy(to, &halves, 2 * kLanes);
+  }
+
+  Vector even_;
+  Vector odd_;
+};
+
+// The dropout masks of one vector of queries. It is a copy, so that a loop may keep it in registers
+// across its stores.
+struct QueryDropout {
+  // `key` counts from the start of the tile.
+  HWY_INLINE Vector Apply(int64_t key, Vector vector) const {
+    if (HWY_LIKELY(!active)) return vector;
+    return hn::Mul(vector, DropoutFactors(low_words, high_words, hn::Set(kWords, first_key + key),
+                                          threshold, gain));
+  }
+
+  bool active;
+  int64_t first_key;
+  uint32_t threshold;
+  float gain;
+  Words low_words;
+  Words high_words;
+};
+
+// A packed left operand.
+struct LeftOperand {
+  const float* data;
+  int64_t row_stride;
+  int64_t step_stride = 1;
+};
+
+// One query head of one sequence. It moves through tiles of queries, and for each through the tiles
+// of keys that those see.
+class Head {
+ public:
+  Head(const kernels::Attention& attention, int64_t task, Scratch& scratch)
+      : args(attention),
+        method(MethodFor(args.query.dtype)),
+        index(task % args.heads),
+        size(args.head_size()),
+        width(RoundUp(size, grain())),
+        query_rows(RowsOf(args.query_sequences, task / args.heads)),
+        key_rows(RowsOf(args.key_sequences, task / args.heads)),
+        padded_keys(RoundUp(key_rows.size(), grain())),
+        scores(scratch.Floats(kSide * kSide)),
+        amx_(method),
+        scratch_(scratch),
+        keys_(PackByKey(args.key)),
+        queries_(scratch.Floats(width * kSide)) {}
+
+  Tensor OfQueries(const Tensor& tensor) const {
+    return tensor.Rows(rows_).Columns({index * size, (index + 1) * size});
+  }
+  Tensor OfKeys(const Tensor& tensor) const {
+    const int64_t first = index / args.group_size() * size;
+    return tensor.Rows(key_rows).Columns({first, first + size});
+  }
+
+  // Has the slices of these tensors that `task` will use fetched while this head is computed, with
+  // so many `products` for each tile. A long head takes long enough not to need it.
+  void PrefetchFor(int64_t task, int products, std::initializer_list<Tensor> by_query,
+                   std::initializer_list<Tensor> by_key) {
+    if (task >= args.query_sequences.count() * args.heads || key_rows.size() > 512) return;
+    const int64_t tiles = CeilDiv(query_rows.size(), kSide);
+    const int64_t blocks = args.causal
+                               ? CeilDiv(query_rows.size(), grain()) + tiles * (tiles - 1) / 2
+                               : tiles * CeilDiv(key_rows.size(), kSide);
+    const auto add = [&](const Tensor& tensor, const kernels::Sequences& sequences, int64_t head) {
+      next_[prefetchers_++] = {tensor.Rows(RowsOf(sequences, task / args.heads))
+                                   .Columns({head * size, (head + 1) * size}),
+                               products * blocks};
+    };
+    for (const Tensor& tensor : by_query) add(tensor, args.query_sequences, task % args.heads);
+    for (const Tensor& tensor : by_key)
+      add(tensor, args.key_sequences, task % args.heads / args.group_size());
+  }
+
+  // Packs the head's keys or values for Pair.
+  LeftOperand PackByKey(const Tensor& tensor) const {
+    const int64_t stride = RoundUp(method.LeftWords(size), 16);
+    float* packed = scratch_.Floats(padded_keys * stride);
+    PackLeft(method, OfKeys(tensor), false, padded_keys, packed, stride);
+    return {packed, stride};
+  }
+
+  // Packs the head's keys or values for SumOverKeys. Only AMX needs them really transposed.
+  LeftOperand PackByFeature(const Tensor& tensor) const {
+    if (method.on_amx()) {
+      const int64_t stride = method.LeftWords(padded_keys) | 16;
+      float* packed = scratch_.Floats(width * stride);
+      PackLeft(method, OfKeys(tensor), true, width, packed, stride);
+      return {packed, stride};
+    }
+    if (method.format == Format::kFloats && tensor.data == args.key.data)
+      return {keys_.data, 1, keys_.row_stride};
+    float* packed = scratch_.Floats(method.Steps(padded_keys) * width);
+    PackRight(method, OfKeys(tensor), false, width, {packed, width});
+    return {packed, 1, width};
+  }
+
+  // Packs the selected queries' rows of `tensor` for Pair, into width * kSide floats.
+  void PackForPairing(const Tensor& tensor, float* to) const {
+    PackRight(method, OfQueries(tensor), true, lanes_, {to, kSide});
+  }
+
+  // Moves to the tile of queries that starts at position `first`.
+  void SelectQueries(int64_t first) {
+    first_query_ = first;
+    rows_ = {query_rows.begin + first, std::min(query_rows.end, query_rows.begin + first + kSide)};
+    lanes_ = RoundUp(rows_.size(), method.on_amx() ? kAmxBlock : kLanes);
+    PackForPairing(args.query, queries_);
+    for (int64_t q = 0; args.dropout.active() && q < rows_.size(); ++q) {
+      const uint64_t token_key = args.dropout.token_keys.RowAs<uint64_t>()[rows_.begin + q];
+      const uint64_t key = args.dropout.RowKey(token_key, index);
+      low_words_[q] = static_cast<uint32_t>(key);
+      high_words_[q] = static_cast<uint32_t>(key >> 32);
+    }
+  }
+  // The selected queries' rows in the tensors, and their number with the padding.
+  Range rows() const { return rows_; }
+  int64_t lanes() const { return lanes_; }
+  int64_t VisibleKeys() const {
+    return args.causal ? std::min(key_rows.size(), first_query_ + rows_.size()) : key_rows.size();
+  }
+
+  // Moves to the tile of keys that starts at position `first`, and computes its unscaled scores.
+  // They are minus infinity where they are masked or padding.
+  void SelectKeys(int64_t first) {
+    first_key_ = first;
+    tile_keys_ = std::min(kSide, VisibleKeys() - first);
+    is_diagonal_ = args.causal && first == first_query_;
+    Pair(keys_, queries_, scores);
+    for (int64_t q = 0; q < lanes_; q += kLanes) {
+      const int64_t end = KeysSeenBy(q);
+      for (int64_t key = is_diagonal_ ? std::min(q + 1, tile_keys_) : tile_keys_; key < end;
+           ++key) {
+        float* const at = scores + key * kSide + q;
+        Store(hn::IfThenElse(FirstLanes(key < tile_keys_ ? key - q : kLanes), Splat(-kInfinity),
+                             Load(at)),
+              at);
+      }
+    }
+  }
+
+  // Returns how many of the tile's keys, with padding, have scores for the vector of queries at
+  // `q`.
+  int64_t KeysSeenBy(int64_t q) const {
+    return std::min(RoundUp(tile_keys_, grain()), is_diagonal_ ? RoundUp(q + 1, grain()) : kSide);
+  }
+
+  HWY_INLINE QueryDropout DropoutAt(int64_t q) const {
+    return {args.dropout.active(),
+            first_key_,
+            threshold_,
+            gain_,
+            hn::LoadU(kWords, &low_words_[q]),
+            hn::LoadU(kWords, &high_words_[q])};
+  }
+
+  // out[key][query] = by_key[key] . by_query[query]
+  void Pair(const LeftOperand& by_key, const float* by_query, float* out) const {
+    ForEachBlock([&](Range keys, int64_t q) HWY_ATTR {
+      Multiply(
+          RoundUp(keys.size(), grain()), lanes_ - q,
+          {by_key.data + (first_key_ + keys.begin) * by_key.row_stride, by_key.row_stride, 1,
+           by_query + q, kSide, out + keys.begin * kSide + q, kSide, method.Steps(size), false});
+    });
+  }
+
+  // out[feature][query] += the sum over keys of by_feature[feature][key] weights[key][query]
+  // The first tile of keys overwrites `out`.
+  void SumOverKeys(const LeftOperand& by_feature, const float* weights, float* out) const {
+    ForEachBlock([&](Range keys, int64_t q) HWY_ATTR {
+      const int64_t first = first_key_ + keys.begin;
+      Multiply(width, lanes_ - q,
+               {by_feature.data + method.LeftWords(first) * by_feature.step_stride,
+                by_feature.row_stride, by_feature.step_stride,
+                weights + method.Steps(keys.begin) * kSide + q, kSide, out + q, kSide,
+                method.Steps(keys.size()), first > 0});
+    });
+  }
+
+  // out[key][feature] += the sum over queries of weights[key][query] by_query[query][feature]
+  void SumOverQueries(const float* weights, const float* by_query, float* out) const {
+    const int64_t stride = method.LeftWords(kSide);
+    ForEachBlock([&](Range keys, int64_t q) HWY_ATTR {
+      Multiply(keys.size(), size,
+               {weights + keys.begin * stride + method.LeftWords(q), stride, 1,
+                by_query + method.Steps(q) * width, width, out + (first_key_ + keys.begin) * width,
+                width, method.Steps(rows_.size() - q), true});
+    });
+  }
+
+  const kernels::Attention& args;
+  const Method method;
+  const int64_t index;
+  const int64_t size;
+  const int64_t width;  // The size, with padding.
+  const Range query_rows;
+  const Range key_rows;
+  const int64_t padded_keys;
+  float* const scores;  // [key in tile][query]
+
+ private:
+  static Range RowsOf(const kernels::Sequences& sequences, int64_t sequence) {
+    const int32_t* offsets = sequences.offsets.RowAs<int32_t>();
+    return {offsets[sequence], offsets[sequence + 1]};
+  }
+
+  // Sizes are padded to a multiple of this, and the causal mask skips squares of this side.
+  int64_t grain() const { return method.on_amx() ? kAmxBlock : 16; }
+
+  // Calls body(keys, first query) for parts of the tile that cover all that is not masked.
+  template <typename Body>
+  HWY_INLINE void ForEachBlock(const Body& body) const {
+    const int64_t step = is_diagonal_ ? grain() : kSide;
+    for (int64_t key = 0; key < tile_keys_; key += step)
+      body(Range{key, std::min(tile_keys_, key + step)}, is_diagonal_ ? key : 0);
+  }
+
+  // Rounds `rows` and `columns` up to no more than the grain.
+  void Multiply(int64_t rows, int64_t columns, Product product) const {
+    for (Prefetcher& prefetcher : std::span(next_).first(prefetchers_)) prefetcher.Advance();
+    if (method.on_amx()) return MultiplyOnAmx(method.format, rows, columns, product);
+    constexpr int kVectors = kLanes >= 16 ? 4 : 3;
+    for (; columns > 0; columns -= kVectors * kLanes) {
+      method.format == Format::kPairs ? MultiplyStrips<true, kVectors>(rows, columns, product)
+                                      : MultiplyStrips<false, kVectors>(rows, columns, product);
+      product.b += kVectors * kLanes;
+      product.c += kVectors * kLanes;
+    }
+  }
+
+  const AmxScope amx_;
+  Scratch& scratch_;
+  const LeftOperand keys_;
+  float* const queries_;  // [feature][query]
+  const uint32_t threshold_ = args.dropout.threshold();
+  const float gain_ = args.dropout.gain();
+  mutable std::array<Prefetcher, 8> next_;
+  size_t prefetchers_ = 0;
+  Range rows_;
+  int64_t lanes_ = 0;
+  int64_t first_query_ = 0;
+  int64_t first_key_ = 0;
+  int64_t tile_keys_ = 0;
+  bool is_diagonal_ = false;
+  std::array<uint32_t, kSide> low_words_{};
+  std::array<uint32_t, kSide> high_words_{};
+};
+
+// Calls body<Writer>(), with the WeightWriter for `head`.
+template <typename Body>
+HWY_INLINE void WithWriter(const Head& head, const Body& body) {
+  const Format format = head.method.format;
+  if (format == Format::kPairs)
+    return body.template operator()<WeightWriter<DType::kBF16, Format::kPairs>>();
+  if (format == Format::kSplit)
+    return body.template operator()<WeightWriter<DType::kF16, Format::kSplit>>();
+  const DType dtype = head.args.value.dtype;
+  if (dtype == DType::kF16) return body.template operator()<WeightWriter<DType::kF16>>();
+  if (dtype == DType::kBF16) return body.template operator()<WeightWriter<DType::kBF16>>();
+  body.template operator()<WeightWriter<DType::kF32>>();
+}
+
+// Multiplies the vector of queries at `q` by `factor`, in each of so many rows of kSide.
+HWY_INLINE void ScaleQueries(float* by_feature, int64_t features, int64_t q, Vector factor) {
+  for (int64_t f = 0; f < features; ++f) {
+    float* at = by_feature + f * kSide + q;
+    Store(hn::Mul(Load(at), factor), at);
+  }
+}
+
+}  // namespace halfstep::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
