@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(halfstep VERSION 0.3.0 LANGUAGES C CXX DESCRIPTION "A mixed-precision training service")
+project(halfstep VERSION 0.4.0 LANGUAGES C CXX DESCRIPTION "A mixed-precision training service")
 
 option(HALFSTEP_BUILD_TESTS "Build the tests and benchmarks" ON)
 option(HALFSTEP_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)

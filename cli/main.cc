@@ -69,7 +69,10 @@ int DrainStatus() {
 }
 
 int Main(int argc, char** argv) {
-  CLI::App app("Trains language models in mixed precision.", "halfstep");
+  CLI::App app(
+      "Fault-tolerant mixed-precision training, for job files and PyTorch scripts.\n"
+      "To start: halfstep run job.yaml --dir runs/mine",
+      "halfstep");
   app.footer(
       "Exit status: 0 done; 1 the job failed or the service was unreachable;\n"
       "2 the command or the job file is wrong; 130 `run` was interrupted.");

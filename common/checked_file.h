@@ -31,7 +31,9 @@ class CheckedFile {
   StatusOr<std::string> ReadUpTo(int64_t offset, int64_t count) const;
   // Returns the error for a file that no longer holds what it did.
   Status Changed() const {
-    return Invalid("{} was changed while the job was reading it", path().string());
+    return Invalid(
+        "{} was changed while the job was reading it; restore it and resume, or start a new job",
+        path().string());
   }
 
  private:

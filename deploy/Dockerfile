@@ -1,7 +1,7 @@
 # From the repository's root. For CPUs:
 #   docker build -f deploy/Dockerfile -t halfstep:cpu .
 # For GPUs:
-#   docker build -f deploy/Dockerfile -t halfstep:0.3.0 --build-arg WITH_CUDA=ON \
+#   docker build -f deploy/Dockerfile -t halfstep:0.4.0 --build-arg WITH_CUDA=ON \
 #     --build-arg BUILD_BASE=nvidia/cuda:13.0.0-devel-ubuntu24.04 \
 #     --build-arg BASE=nvidia/cuda:13.0.0-runtime-ubuntu24.04 .
 # For the workers of the transformers engine, add `--target transformers` to either, and end the tag

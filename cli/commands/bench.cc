@@ -150,9 +150,9 @@ void AddBenchFlags(CLI::App& command, BenchOptions& options) {
         ->allow_extra_args(false)
         ->type_name("A,B,...");
   };
-  add_list("--recipes", options.recipes, "Default the job's");
-  add_list("--batch-sizes", options.batch_sizes, "Default the job's");
-  add_list("--lengths", options.lengths, "Sequence lengths; default the job's");
+  add_list("--recipes", options.recipes, "Precision recipes to time; default the job's");
+  add_list("--batch-sizes", options.batch_sizes, "Batch sizes to time; default the job's");
+  add_list("--lengths", options.lengths, "Sequence lengths to time; default the job's");
   command.add_flag("--profile", options.profile, "Break each step down by phase and kernel");
   command.add_option("--seconds", options.seconds, "How long to time each case")
       ->capture_default_str();

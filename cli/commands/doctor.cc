@@ -44,7 +44,8 @@ Status ExamineCluster(Connection& connection, const GlobalOptions& global,
 
 Status RunDoctor(const GlobalOptions& global, const DoctorOptions& options) {
   if (options.workers > 0 && !NamesCluster(global))
-    return Invalid("--workers is for a cluster, but none is named");
+    return Invalid(
+        "--workers is for a cluster, but none is named; add --coordinator, or leave --workers out");
   if (!NamesCluster(global) || (options.device != "auto" && global.coordinator.empty()))
     return ExamineThisMachine(global, options);
   HS_RETURN_IF_ERROR(CheckNoLocalFlags(options.device, /*threads=*/0));
@@ -59,7 +60,9 @@ void AddDoctorCommand(CommandRegistry& registry) {
       "doctor", "Check GPUs, limits and the network, on a cluster if one is named", &RunDoctor);
   command.add_option("--device", options.device, "On this machine: auto, cpu, cuda or cuda:N")
       ->capture_default_str();
-  command.add_option("--workers", options.workers, "On a cluster; default the free ones")
+  command
+      .add_option("--workers", options.workers,
+                  "How many of a cluster's workers to check; default the free ones")
       ->check(CLI::Range(1, 4096));
   registry.AddGlobalFlags(command);
 }

@@ -27,7 +27,7 @@ StatusOr<RunReport> ReportOnFolder(const Path& path) {
   std::error_code error;
   const Path history =
       std::filesystem::is_directory(path, error) ? JobFolder{path}.history() : path;
-  RunReport report("halfstep run <the same job file and flags>");
+  RunReport report(RunReport::kRunAgain);
   HS_RETURN_IF_ERROR(ReadHistoryFile(history, [&](const v1::Event& event) { report.Add(event); }));
   return report;
 }
@@ -54,11 +54,11 @@ Status RunExplain(const GlobalOptions& global, const ExplainOptions& options) {
 }  // namespace
 
 void AddExplainCommand(CommandRegistry& registry) {
-  const auto [command, options] =
-      registry.Add("explain", "Say what went wrong with a job's numbers, where, and what to change",
-                   &RunExplain);
+  const auto [command, options] = registry.Add(
+      "explain", "Explain a job's overflows, spikes and other faults, and say what to change",
+      &RunExplain);
   registry.AddGlobalFlags(command);
-  AddJobName(command, options.job)->description("Its id or its name, or else a run folder");
+  AddJobName(command, options.job)->description("A job's id or name, or a run folder");
 }
 
 }  // namespace halfstep::cli

@@ -76,7 +76,8 @@ Status Export(Connection& connection, const GlobalOptions& global, const ExportO
 
 // A run that has ended has no coordinator, so this starts one, and the workers for one export.
 Status ExportFromRunFolder(const GlobalOptions& global, ExportOptions options) {
-  if (options.control.no_wait) return Invalid("--no-wait is for a cluster, not a run folder");
+  if (options.control.no_wait)
+    return Invalid("--no-wait is for a cluster, not a run folder; leave it out");
   const Path folder = options.control.job;
   HS_ASSIGN_OR_RETURN(const std::unique_ptr<LocalCluster> cluster, LocalCluster::Start(folder));
   Connection connection(cluster->address());
@@ -113,9 +114,11 @@ void AddExportCommand(CommandRegistry& registry) {
   registry.AddGlobalFlags(command);
   AddControlFlags(command, options.control);
   command.get_option("JOB")->description(
-      "Its id or its name; or the folder of a run that has ended");
+      "A job's id or name; or the folder of a run that has ended");
   command.add_option("--step", options.step, "Take the weights of this checkpoint")->type_name("N");
-  command.add_flag("--best", options.best, "Take those of the checkpoint that validated best")
+  command
+      .add_flag("--best", options.best,
+                "Take the weights of the checkpoint with the best validation score")
       ->excludes("--step");
   AddTrustFlag(command, options.worker);
   command.add_option("--to", options.folder, "Then download it into this folder")

@@ -7,7 +7,9 @@
 namespace halfstep::cli {
 
 CLI::Option* AddJobName(CLI::App& command, std::string& job) {
-  return command.add_option("JOB", job, "Its id, or its name; id:ID is an id alone")->required();
+  return command
+      .add_option("JOB", job, "The job's id or name; write id:ID for an id that is also a name")
+      ->required();
 }
 
 void AddOverrides(CLI::App& command, std::vector<std::string>& overrides) {
@@ -57,7 +59,9 @@ void AddProbeFlags(CommandRegistry& registry, CLI::App& command, ProbeOptions& o
   command
       .add_option("--device", options.worker.device, "On this machine: auto, cpu, cuda or cuda:N")
       ->capture_default_str();
-  command.add_option("--threads", options.worker.threads, "On this machine; default all cores")
+  command
+      .add_option("--threads", options.worker.threads,
+                  "CPU threads, when run on this machine; default all cores")
       ->check(CLI::Range(1, 1024));
   registry.AddGlobalFlags(command);
   command.get_option("--coordinator")->description("Default $HALFSTEP_COORDINATOR");
@@ -65,7 +69,9 @@ void AddProbeFlags(CommandRegistry& registry, CLI::App& command, ProbeOptions& o
 
 Status CheckNoLocalFlags(const std::string& device, int threads) {
   if (device == "auto" && threads == 0) return OkStatus();
-  return Invalid("--device and --threads are for this machine, but a cluster is named");
+  return Invalid(
+      "--device and --threads are for this machine, but a cluster is named; leave them out, or "
+      "unset --coordinator and HALFSTEP_COORDINATOR");
 }
 
 StatusOr<Prober> OpenProber(const GlobalOptions& global, const ProbeOptions& options) {

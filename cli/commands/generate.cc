@@ -101,7 +101,8 @@ Status RunGenerate(const GlobalOptions& global, const GenerateOptions& options) 
 }
 
 void AddPrompts(CLI::App& generate, GenerateOptions& options) {
-  generate.add_option("PROMPT,--prompt", options.prompts, "Each gets an answer of its own");
+  generate.add_option("PROMPT,--prompt", options.prompts,
+                      "Texts to continue, translate, fill in or classify");
   generate.add_option("--input", options.input, "A prompt on each line; - for standard input")
       ->type_name("FILE")
       ->excludes("--prompt");
@@ -109,19 +110,20 @@ void AddPrompts(CLI::App& generate, GenerateOptions& options) {
       ->type_name("N");
   generate
       .add_option("--temperature", options.temperature,
-                  "Default 0, the likeliest token; or 1 with --top-k")
+                  "The sampling temperature; default 0, which is greedy, or 1 with --top-k")
       ->type_name("T");
   generate.add_option("--top-k", options.top_k, "Draw among this many likeliest tokens")
       ->type_name("K");
   generate.add_flag("--chat", options.chat, "Each prompt is a user's turn in the chat template");
-  for (const auto& [flag, key] : {std::pair("--seed", "seed"),
-                                  {"--beam-size", "validate.beam_size"},
-                                  {"--length-penalty", "validate.length_penalty"}}) {
+  for (const auto& [flag, key, help] :
+       {std::tuple("--seed", "seed", "The random seed for sampling"),
+        {"--beam-size", "validate.beam_size", "Beams in the search for a translation"},
+        {"--length-penalty", "validate.length_penalty",
+         "A beam's score is divided by its length to this power"}}) {
     const auto set = [&options, name = key](const std::string& value) {
       options.probe.overrides.push_back(fmt::format("{}={}", name, value));
     };
-    generate.add_option_function<std::string>(flag, set, fmt::format("As --set {}", key))
-        ->type_name("N");
+    generate.add_option_function<std::string>(flag, set, help)->type_name("N");
   }
 }
 

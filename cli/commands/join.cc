@@ -69,7 +69,8 @@ void AddJoinCommand(CommandRegistry& registry) {
   command.add_option("--threads", options.worker.options.threads, "Default all cores")
       ->check(CLI::Range(1, 1024));
   AddTrustFlag(command, options.worker.options);
-  command.add_flag("--allow-downloads", options.worker.allows_downloads, "As for halfstep-worker");
+  command.add_flag("--allow-downloads", options.worker.allows_downloads,
+                   "Let the worker download models and data from the Hugging Face hub");
   command
       .add_option("--worker-flag", options.worker.flags,
                   "Pass this on to halfstep-worker, as in --worker-flag=--name=a; may be repeated")

@@ -36,8 +36,8 @@ Status RunList(Connection& connection, const GlobalOptions& global, const ListOp
 void AddListCommand(CommandRegistry& registry) {
   const auto [command, options] =
       registry.AddRemote("list", "List the jobs, newest first", &RunList);
-  command.add_option("--owner", options.owner, "Only this named submitter's")->type_name("NAME");
-  command.add_option("--state", options.states, "Only those in these states, as in queued,running")
+  command.add_option("--owner", options.owner, "Only this owner's jobs")->type_name("NAME");
+  command.add_option("--state", options.states, "Only jobs in these states, as in queued,running")
       ->type_name("STATE")
       ->delimiter(',')
       ->transform(CLI::IsMember(StatesByWord(), CLI::ignore_case));

@@ -37,8 +37,9 @@ Status RunListFiles(Connection& connection, const GlobalOptions& global,
 void AddListFilesCommand(CommandRegistry& registry) {
   const auto [command, options] =
       registry.AddRemote("ls", "List a folder on the volume", &RunListFiles);
-  command.add_option("PATH", options.paths, "Default its root")->expected(0, 1);
-  command.add_flag("-r,--recursive", options.recursive, "With all that is in a folder");
+  command.add_option("PATH", options.paths, "A folder on the volume; default its root")
+      ->expected(0, 1);
+  command.add_flag("-r,--recursive", options.recursive, "List the contents of subfolders too");
 }
 
 }  // namespace halfstep::cli

@@ -69,10 +69,7 @@ StatusOr<std::vector<std::string>> JobFilePodCommand(const ManifestOptions& opti
   HS_RETURN_IF_ERROR(CheckKubernetesName("--name", batch.name));
   file.spec.set_name(batch.name);
   HS_ASSIGN_OR_RETURN(const v1::JobSpec resolved, ResolveSpec(file.spec));
-  if (const int least = std::max(resolved.workers().min(),
-                                 resolved.workers().shard_copies() * StagesOf(resolved));
-      least > batch.workers)
-    return Invalid("the job needs --workers {} or more", least);
+  HS_RETURN_IF_ERROR(CheckEnoughWorkers(resolved, batch.workers));
   google::protobuf::util::JsonPrintOptions style;
   style.preserve_proto_field_names = true;
   std::string text;
@@ -98,7 +95,8 @@ Status RunManifest(const GlobalOptions& global, const ManifestOptions& options) 
   if (batch.coordinator.empty()) batch.coordinator = global.coordinator;
   if (!batch.coordinator.empty()) HS_RETURN_IF_ERROR(Address::Parse(batch.coordinator).status());
   if (!batch.owner.empty()) HS_RETURN_IF_ERROR(CheckOwnerName(batch.owner));
-  if (batch.image.empty()) return Invalid("--image is empty");
+  if (batch.image.empty())
+    return Invalid("--image is empty; name a container image that has Halfstep");
   HS_ASSIGN_OR_RETURN(
       const std::vector<std::string> command,
       IsScript(options.job) ? ScriptPodCommand(options, batch) : JobFilePodCommand(options, batch));
@@ -138,7 +136,9 @@ void AddManifestCommand(CommandRegistry& registry) {
       "A job file here; or a Python script, by its path in the image");
   AddScriptArguments(command, options.script_arguments);
   command.add_option("--image", batch.image, "An image that has Halfstep")->required();
-  command.add_option("--name", batch.name, "Of the Job and the job; default that of JOB");
+  command.add_option(
+      "--name", batch.name,
+      "The name of the Kubernetes Job and of the training job; default the name in JOB");
   command.add_option("--workers", batch.workers, "Pods, each with one worker")
       ->check(CLI::Range(1, kMaxWorkers))
       ->capture_default_str();

@@ -19,7 +19,9 @@ Status RunPrepare(const GlobalOptions& global, const PrepareOptions& options) {
   if (IsScript(options.probe.job))
     return Invalid("`prepare` is for job files; a script makes its own batches");
   if (!global.coordinator.empty())
-    return Invalid("`prepare` works on this machine, and takes no --coordinator");
+    return Invalid(
+        "`prepare` works on this machine, and takes no --coordinator; `halfstep cp` copies its "
+        "result to a cluster");
   if (!Path(options.file).has_filename()) return Invalid("--to must name a file");
   Prober prober(std::nullopt, options.probe);
   HS_ASSIGN_OR_RETURN(v1::Probe probe, prober.Prepare());

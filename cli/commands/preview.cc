@@ -54,7 +54,7 @@ void AddPreviewCommand(CommandRegistry& registry) {
   command.get_option("JOB")->description("The job file, in YAML or JSON");
   for (const char* flag : {"--checkpoint", "--device"})
     command.remove_option(command.get_option(flag));
-  command.add_option("--samples", options.samples, "How many to show")
+  command.add_option("--samples", options.samples, "How many samples to show")
       ->check(CLI::Range(1, 100))
       ->capture_default_str();
 }

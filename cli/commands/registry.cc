@@ -27,7 +27,8 @@ StatusOr<Connection> Connect(const GlobalOptions& global) {
 void CommandRegistry::AddGlobalFlags(CLI::App& command) {
   command
       .add_option("--coordinator", global_.coordinator,
-                  fmt::format("Default $HALFSTEP_COORDINATOR, or else {}", kDefaultCoordinator))
+                  fmt::format("The cluster's address; default $HALFSTEP_COORDINATOR, or else {}",
+                              kDefaultCoordinator))
       ->type_name("HOST:PORT");
   AddCredentials(command, global_.credentials);
   AddJsonFlag(command, "Print JSON, for scripts");

@@ -38,7 +38,7 @@ void AddResumeCommand(CommandRegistry& registry) {
   AddJobName(command, options.job);
   AddOverrides(command, options.overrides);
   AddFromStep(command, options.from_step);
-  command.add_flag("--watch", options.watch, "Then follow it to its end");
+  command.add_flag("--watch", options.watch, "Then follow the job until it ends");
 }
 
 }  // namespace halfstep::cli

@@ -26,8 +26,8 @@ Status RunRemove(Connection& connection, const GlobalOptions& global,
 void AddRemoveCommand(CommandRegistry& registry) {
   const auto [command, options] =
       registry.AddRemote("rm", "Remove files from the volume", &RunRemove);
-  command.add_option("PATHS", options.paths, "On the volume")->required();
-  command.add_flag("-r,--recursive", options.recursive, "With all that is in a folder");
+  command.add_option("PATHS", options.paths, "Paths on the volume")->required();
+  command.add_flag("-r,--recursive", options.recursive, "Remove folders with their contents");
 }
 
 }  // namespace halfstep::cli

@@ -9,7 +9,9 @@ namespace {
 
 Status TrainLocally(const GlobalOptions& global, const RunOptions& options) {
   if (!global.coordinator.empty())
-    return Invalid("`run` works on this machine, and takes no --coordinator");
+    return Invalid(
+        "`run` works on this machine, and takes no --coordinator; use `halfstep submit` for a "
+        "cluster");
   return RunLocally(options, global.json);
 }
 
@@ -25,7 +27,8 @@ void AddRunCommand(CommandRegistry& registry) {
   command.add_option("--dir", options.folder, "The folder for the history, checkpoints and model")
       ->required()
       ->type_name("DIR");
-  command.add_option("--workers", options.workers, "Worker processes")
+  command
+      .add_option("--workers", options.workers, "How many worker processes to start, one to a GPU")
       ->check(CLI::Range(1, 256))
       ->capture_default_str();
   command

@@ -94,7 +94,7 @@ void AddDryRun(CLI::App& submit, SubmitOptions& options) {
           ->excludes("--watch");
   submit
       .add_option("--workers", options.plan_workers,
-                  "Plan for this many; default those that are connected")
+                  "Plan for this many workers; default the number connected")
       ->check(CLI::Range(1, 4096))
       ->needs(dry_run);
   const auto add_memory = [&](const char* name, int64_t& bytes, const char* help) {
@@ -120,9 +120,9 @@ void AddSubmitCommand(CommandRegistry& registry) {
                      "A repeat with this key returns the same job");
   command
       .add_option("--folder", options.folder,
-                  "Its folder on the volume; it goes on from an archive of that folder")
+                  "The job's folder on the volume; the job resumes from any archive of that folder")
       ->type_name("DIR");
-  command.add_flag("--watch", options.watch, "Then follow it to its end");
+  command.add_flag("--watch", options.watch, "Then follow the job until it ends");
   AddDryRun(command, options);
 }
 

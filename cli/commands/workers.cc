@@ -29,7 +29,7 @@ void AddWorkersCommand(CommandRegistry& registry) {
       registry.AddRemote("workers", "List the connected workers", &RunWorkers);
   command.add_option("--cordon", options.cordon, "Keep this worker, and its GPU, from all work")
       ->type_name("NAME");
-  command.add_option("--uncordon", options.uncordon, "Let it back in")
+  command.add_option("--uncordon", options.uncordon, "Let a cordoned worker take jobs again")
       ->type_name("NAME")
       ->excludes("--cordon");
 }

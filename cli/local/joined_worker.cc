@@ -9,6 +9,7 @@
 #include "common/checksum.h"
 #include "common/process/process.h"
 #include "common/process/signals.h"
+#include "common/process/supervisor.h"
 #include "common/spec/spec.h"
 #include "common/spec/words.h"
 
@@ -30,7 +31,7 @@ StatusOr<v1::Job> SubmitOnce(Connection& connection, const v1::JobSpec& spec) {
   const absl::Time deadline = absl::Now() + kCoordinatorPatience;
   for (bool is_first = true;; is_first = false) {
     StatusOr<v1::Job> job = connection.Submit(request);
-    if (Message(job.status()).starts_with("the idempotency key"))
+    if (absl::IsAlreadyExists(job.status()))
       return Invalid(
           "a job named \"{}\" was joined with other settings; give this one another name, or "
           "`halfstep delete` that one",
@@ -52,38 +53,38 @@ StatusOr<Process> StartWorker(const v1::Job& job, const EngineChoice& choice,
   return Process::Start(program, flags, {});
 }
 
-// The native engine is asked first, unless the job's keys rule that out.
-EngineChoice EngineOf(const v1::Job& job) {
-  if (!job.engine().empty()) return {job.engine(), job.engine_reason()};
-  return EngineByKeys(job.spec()).value_or(EngineChoice{kNativeEngine, ""});
-}
-
 // Keeps the worker of `job` running until the job ends. `job` is kept up to date.
 Status Serve(Connection& connection, const JoinedWorker& worker, v1::Job& job) {
-  std::optional<Process> process;
+  std::optional<Supervisor> supervisor;
   std::string engine;
   while (!HasEnded(job.state())) {
-    if (const EngineChoice choice = EngineOf(job); !process || choice.engine != engine) {
-      process.reset();
-      HS_ASSIGN_OR_RETURN(process, StartWorker(job, choice, worker));
+    const EngineChoice choice = job.engine().empty()
+                                    ? FirstEngineFor(job.spec())
+                                    : EngineChoice{job.engine(), job.engine_reason()};
+    if (!supervisor || choice.engine != engine) {
       engine = choice.engine;
+      supervisor.emplace(RestartBackoff{.min = absl::Milliseconds(100), .max = absl::Seconds(30)});
+      HS_RETURN_IF_ERROR(supervisor->Add(
+          [&job, &worker, choice](bool /*is_retry*/) { return StartWorker(job, choice, worker); }));
     }
     if (AwaitStopSignal(kJobPollInterval) != 0) {
-      process->Signal(SIGTERM);
-      process->Wait();
+      supervisor->SignalAll(SIGTERM);
+      while (supervisor->AnyIsRunning()) absl::SleepFor(absl::Milliseconds(20));
       return Stopped();
     }
     // Any other error is that of a coordinator that is away, or whose tokens are being rotated.
     const StatusOr<v1::Job> polled = connection.Get(ById(job.id()));
     if (absl::IsInvalidArgument(polled.status())) return polled.status();
     if (polled.ok()) job = *polled;
-    if (const std::optional<int> ended = process->Poll()) {
-      if (WIFEXITED(*ended) && WEXITSTATUS(*ended) == 2)
+    const Supervisor::Report report = supervisor->Poll();
+    for (const Supervisor::Exit& exit : report.exited) {
+      if (WIFEXITED(exit.wait_status) && WEXITSTATUS(exit.wait_status) == 2)
         return Invalid("the worker was refused; its reason is above");
-      if (*ended == 0) return Stopped();  // A signal has reached it, and not this process.
-      Remark("the worker " + EndingText(*ended));
-      process.reset();
+      if (exit.wait_status == 0)
+        return Stopped();  // A signal has reached it, and not this process.
+      Remark("the worker " + EndingText(exit.wait_status));
     }
+    HS_RETURN_IF_ERROR(report.failure);
   }
   return OkStatus();
 }

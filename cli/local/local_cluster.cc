@@ -62,7 +62,9 @@ StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Start(
   }
   StatusOr<File> lock = File::Lock(folder / "state/run.lock");
   if (absl::IsAborted(lock.status()))
-    return Error(StatusCode::kAborted, "another `halfstep run` is using {}", folder.string());
+    return Error(StatusCode::kAborted,
+                 "another `halfstep run` is using {}; stop that one, or choose another --dir",
+                 folder.string());
   HS_RETURN_IF_ERROR(lock.status());
   HS_ASSIGN_OR_RETURN(const Path root, RealPath(folder));
 

@@ -15,6 +15,12 @@ struct WorkerOptions {
   bool trusts_remote_code = false;
 };
 
+// Returns the engine whose workers to start for a resolved job that has none yet. The native engine
+// is asked first, unless the job's keys rule that out.
+inline EngineChoice FirstEngineFor(const v1::JobSpec& spec) {
+  return EngineByKeys(spec).value_or(EngineChoice{kNativeEngine, ""});
+}
+
 // Returns the flags for each of `count` workers of the chosen engine. If the engine is not
 // installed, the error gives the reason for the choice and the line that installs the engine.
 StatusOr<std::vector<std::string>> WorkerFlags(const EngineChoice& choice,

@@ -28,16 +28,7 @@ StatusOr<v1::JobSpec> CheckSpec(const RunOptions& options, JobFile file) {
   for (const std::string& note : file.notes) Remark(note);
   HS_RETURN_IF_ERROR(AnchorPaths(options.job, file.spec));
   HS_ASSIGN_OR_RETURN(const v1::JobSpec resolved, ResolveSpec(file.spec));
-  if (resolved.workers().min() > options.workers) {
-    return Invalid("workers.min is {}{}, so the job would wait for ever with --workers {}",
-                   resolved.workers().min(),
-                   StagesOf(resolved) > 1 ? ", by workers.pipeline_stages" : "", options.workers);
-  }
-  if (const int copies = resolved.workers().shard_copies();
-      copies * StagesOf(resolved) > options.workers) {
-    return Invalid("workers.shard_copies is {}, which needs --workers {} or more", copies,
-                   copies * StagesOf(resolved));
-  }
+  HS_RETURN_IF_ERROR(CheckEnoughWorkers(resolved, options.workers));
   return file.spec;
 }
 
@@ -60,12 +51,10 @@ class Runner {
   Status RunJobFile(const v1::JobSpec& spec) {
     HS_ASSIGN_OR_RETURN(const std::optional<v1::Job> earlier, StopEarlierJob());
     HS_ASSIGN_OR_RETURN(const v1::JobSpec resolved, ResolveSpec(spec));
-    // The native engine is asked first, unless the job's keys or its checkpoints rule that out.
     const bool resumes = earlier && !earlier->engine().empty() && !earlier->checkpoints().empty() &&
                          options_.from_step != 0;
-    const EngineChoice choice =
-        resumes ? EngineChoice{earlier->engine(), earlier->engine_reason()}
-                : EngineByKeys(resolved).value_or(EngineChoice{kNativeEngine, ""});
+    const EngineChoice choice = resumes ? EngineChoice{earlier->engine(), earlier->engine_reason()}
+                                        : FirstEngineFor(resolved);
     HS_ASSIGN_OR_RETURN(const std::vector<std::string> flags, FlagsFor(choice));
     HS_RETURN_IF_ERROR(cluster_.AddWorkers(options_.workers, flags));
     v1::Job job;
@@ -220,7 +209,10 @@ class Runner {
     *request.mutable_spec() = spec;
     if (const std::optional<int64_t> step = options_.from_step) {
       if (*step > 0 && std::ranges::count(earlier.checkpoints(), *step) == 0)
-        return Invalid("--from-step is {}, but {} has no such checkpoint", *step, options_.folder);
+        return Invalid(
+            "--from-step is {}, but {} has no such checkpoint; choose a step from its checkpoints "
+            "folder, or 0 for the start",
+            *step, options_.folder);
       request.set_from_step(*step);
     }
     const StatusOr<v1::ResumeJobResponse> resumed = connection_.Resume(request);
@@ -335,7 +327,7 @@ Status RunLocally(const RunOptions& options, bool json) {
     HS_ASSIGN_OR_RETURN(JobFile file, ReadJobFile(options.job, options.overrides));
     HS_ASSIGN_OR_RETURN(spec, CheckSpec(options, std::move(file)));
   }
-  if (options.folder.empty()) return Invalid("--dir is empty");
+  if (options.folder.empty()) return Invalid("--dir is empty; name a folder for the run");
   if (!spec && options.worker.trusts_remote_code)
     return Invalid("--trust-remote-code is for a job file; a script decides that itself");
   if (spec) HS_RETURN_IF_ERROR(DownloadModels(*spec));

@@ -3,12 +3,11 @@
 #include <algorithm>
 #include <map>
 
+#include "common/report/run_report.h"
 #include "common/text.h"
 
 namespace halfstep::cli {
 namespace {
-
-constexpr const char* kRunAgain = "halfstep run <the same job file and flags>";
 
 bool HasHistory(const Path& folder) {
   std::error_code error;
@@ -22,7 +21,7 @@ class FolderSite final : public coordinator::Site {
 
   bool is_cluster() const override { return false; }
   JobFolder FolderOf(const v1::Job& job) const override { return folders_.at(job.id()); }
-  std::string ResumeCommand(const v1::Job& /*job*/) const override { return kRunAgain; }
+  std::string ResumeCommand(const v1::Job& /*job*/) const override { return RunReport::kRunAgain; }
 
   std::shared_ptr<const coordinator::Overview> Look() override {
     auto overview = std::make_shared<coordinator::Overview>();
@@ -41,7 +40,7 @@ class FolderSite final : public coordinator::Site {
  private:
   // The spec is that of the newest checkpoint.
   v1::Job Read(const std::string& id, const JobFolder& folder) {
-    v1::Job job = digests_.Get(folder.history(), kRunAgain)->AsJob();
+    v1::Job job = digests_.Get(folder.history(), RunReport::kRunAgain)->AsJob();
     job.set_id(id);
     job.set_folder(Printable(folder.root.string()));
     for (const std::string& name :
@@ -88,8 +87,8 @@ StatusOr<std::unique_ptr<coordinator::Site>> OpenRunFolders(const std::vector<st
     }
   }
   if (by_id.size() > coordinator::DigestCache::kMaxDigests)
-    return Invalid("there are {} run folders, but the page takes up to {}", by_id.size(),
-                   coordinator::DigestCache::kMaxDigests);
+    return Invalid("there are {} run folders, but the page takes up to {}; name fewer",
+                   by_id.size(), coordinator::DigestCache::kMaxDigests);
   return std::make_unique<FolderSite>(std::move(by_id), digests);
 }
 

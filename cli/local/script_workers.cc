@@ -91,8 +91,10 @@ StatusOr<std::string> ScriptWorkers::Start() {
 
 Status ScriptWorkers::ExplainEarlyExit(size_t index, int wait_status) const {
   if (wait_status == 0) {
-    return Invalid("{} ended without calling halfstep.torch.fit or adopt(trainer).train()",
-                   options_.script);
+    return Invalid(
+        "{} ended without calling halfstep.torch.fit or adopt(trainer).train(); call one of them "
+        "in place of the script's training loop",
+        options_.script);
   }
   const bool is_invalid = WIFEXITED(wait_status) && WEXITSTATUS(wait_status) == 2;
   return Error(is_invalid ? StatusCode::kInvalidArgument : StatusCode::kAborted,

@@ -62,7 +62,9 @@ class PartialDownload {
     if (message.sha256().empty()) return OkStatus();
     if (message.sha256() != hash_.Hex()) {
       RemoveTree(partial_->path()).IgnoreError();
-      return Error(StatusCode::kDataLoss, "{} arrived with the wrong checksum", path_.string());
+      return Error(StatusCode::kDataLoss,
+                   "{} arrived with the wrong checksum; run the same command again",
+                   path_.string());
     }
     HS_RETURN_IF_ERROR(partial_->Sync());
     if (std::error_code error; sets_aside_ && std::filesystem::exists(path_, error)) {

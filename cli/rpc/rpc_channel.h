@@ -57,7 +57,6 @@ class RpcChannel {
   Status Explain(const grpc::Status& status) const {
     switch (status.error_code()) {
       case grpc::StatusCode::NOT_FOUND:
-      case grpc::StatusCode::ALREADY_EXISTS:
         return Invalid("{}", status.error_message());
       case grpc::StatusCode::UNIMPLEMENTED:
         return absl::UnimplementedError(

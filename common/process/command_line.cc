@@ -14,6 +14,35 @@
 
 namespace halfstep {
 
+namespace {
+
+// Writes "--workers N", with the default after the description, where CLI11 would write "--workers
+// INT:INT in [1 - 256]=1". A value that is out of range is refused with the range.
+class HelpFormatter final : public CLI::Formatter {
+ public:
+  std::string make_option_opts(const CLI::Option* option) const override {
+    if (option->get_type_size() == 0) return "";
+    const std::string type = option->get_type_name();
+    std::string name = type.substr(
+        0, std::min(type.find(":INT"), std::min(type.find(":FLOAT"),
+                                                std::min(type.find(":{"), type.find(":NONNEG")))));
+    if (name == "INT" || name == "FLOAT") name = "N";
+    if (const size_t choices = type.find('{'); choices != std::string::npos)
+      name = type.substr(choices);
+    return option->get_positional() && !option->nonpositional() ? "" : " " + name;
+  }
+
+  std::string make_option_desc(const CLI::Option* option) const override {
+    std::string text = option->get_description();
+    if (!option->get_default_str().empty()) text += "; default " + option->get_default_str();
+    if (!option->get_envname().empty()) text += "; or set $" + option->get_envname();
+    for (const CLI::Option* needed : option->get_needs()) text += "; needs " + needed->get_name();
+    return option->get_required() && option->nonpositional() ? text + "; required" : text;
+  }
+};
+
+}  // namespace
+
 const char* Version() { return HALFSTEP_VERSION; }
 
 void AddLogFormat(CLI::App& app) {
@@ -22,19 +51,19 @@ void AddLogFormat(CLI::App& app) {
          [](const std::string& format) {
            if (Lowercase(format) == "json") UseJsonLog();
          },
-         "Default text")
+         "How to write log lines; default text")
       ->check(CLI::IsMember({"text", "json"}, CLI::ignore_case));
 }
 
 void AddGroupWritable(CLI::App& app) {
   app.add_flag_callback(
       "--group-writable", [] { umask(umask(0) & ~S_IRWXG); },
-      "Let the group write what this makes, and use a coordinator that has no tokens");
+      "Make new files writable by the Unix group, and admit that group where there are no tokens");
 }
 
 void AddCredentials(CLI::App& app, Credentials& credentials) {
   app.add_option("--token-file", credentials.token_file,
-                 "Its first line is the token; default $HALFSTEP_TOKEN_FILE")
+                 "A file whose first line is your access token; default $HALFSTEP_TOKEN_FILE")
       ->type_name("FILE");
   app.add_option("--ca-file", credentials.ca_file,
                  "Use TLS, and trust this CA; default $HALFSTEP_CA_FILE")
@@ -61,6 +90,8 @@ std::optional<int> ParseCommandLine(CLI::App& app, int argc, char** argv) {
     if (!IsUtf8(word))
       return Conclude(app.get_name(), Invalid("the argument {} is not UTF-8", word));
   }
+  app.formatter(std::make_shared<HelpFormatter>());
+  for (CLI::App* command : app.get_subcommands({})) command->formatter(app.get_formatter());
   app.set_version_flag("--version", fmt::format("{} {}", app.get_name(), Version()));
   try {
     app.parse(argc, argv);
@@ -82,7 +113,7 @@ int Conclude(std::string_view program, const Status& status) {
   } else {
     std::fputs(line.c_str(), stderr);
   }
-  return absl::IsInvalidArgument(status) ? 2 : 1;
+  return absl::IsInvalidArgument(status) || absl::IsAlreadyExists(status) ? 2 : 1;
 }
 
 }  // namespace halfstep

@@ -6,6 +6,7 @@
 
 #include "common/report/event_text.h"
 #include "common/spec/fault_text.h"
+#include "common/spec/goodput.h"
 #include "common/spec/words.h"
 #include "common/text.h"
 
@@ -19,6 +20,42 @@ constexpr double kWorryingUnderflow = 0.01;
 std::string Place(const v1::AttemptEvent& attempt) {
   return fmt::format("step {} (attempt {}, {}{})", attempt.step(), attempt.attempt(),
                      PrecisionText(attempt), attempt.drill() ? ", a drill" : "");
+}
+
+// Says whether the figures of StatisticsText call for action.
+std::string JudgeStatistics(const v1::StatisticsEvent& statistics) {
+  constexpr double kLittleHeadroomBits = 2;
+  const auto any = [&](auto test) { return std::ranges::any_of(statistics.segments(), test); };
+  if (any([](const auto& one) { return one.activation_headroom() < kLittleHeadroomBits; }))
+    return "Activations are within a factor of 4 of overflowing. If that keeps shrinking, lower "
+           "optimizer.lr, or set precision.recipe to bf16.";
+  if (any([](const auto& one) { return one.underflow() > kWorryingUnderflow; }))
+    return "Over 1% of that layer's gradients round to zero, which can slow its learning. If that "
+           "lasts, set precision.recipe to bf16.";
+  return "These call for no action: values are far enough from overflow, and few round to zero.";
+}
+
+// Says whether the shares of a job's time call for action. Those of a short job mean little.
+std::string JudgeGoodput(const v1::Goodput& goodput) {
+  constexpr double kShortSeconds = 300;
+  constexpr double kLargeShare = 0.1;
+  static const std::map<std::string_view, std::string_view> kRemedies = {
+      {"validation", "raise validate.every_steps, or validate on less data"},
+      {"checkpoints", "raise checkpoint.every_steps, or use a faster disk"},
+      {"recovery", "find out why workers are lost, and checkpoint more often if steps are redone"},
+      {"retries", "see the faults below"},
+      {"stragglers", "give the workers equal devices, and several micro-batches each"},
+      {"queueing", "add workers, or raise the job's priority"}};
+  double total = 0;
+  for (const auto& [part, seconds] : PartsOf(goodput)) total += seconds;
+  if (total < kShortSeconds) return "In so short a job, those shares call for no action.";
+  std::vector<std::string> remedies;
+  for (const auto& [part, seconds] : PartsOf(goodput)) {
+    if (seconds > kLargeShare * total && kRemedies.contains(part))
+      remedies.push_back(fmt::format("To spend less on {}, {}.", part, kRemedies.at(part)));
+  }
+  return remedies.empty() ? "Those shares call for no action."
+                          : fmt::format("{}", fmt::join(remedies, " "));
 }
 
 }  // namespace
@@ -175,9 +212,11 @@ void RunReport::DescribeTheRest(std::vector<std::string>& lines) const {
   if (rollbacks_ > 0)
     lines.push_back(
         fmt::format("{}; the last: {}.", Count(rollbacks_, "rollback"), EventText(last_rollback_)));
-  if (statistics_)
+  if (statistics_) {
     lines.push_back(
         fmt::format("At step {}: {}.", statistics_->step(), StatisticsText(*statistics_)));
+    lines.push_back("  " + JudgeStatistics(*statistics_));
+  }
   if (Diverged())
     lines.push_back(
         fmt::format("The loss rose from {:.4g} to {:.4g}.", first_loss_.value_or(0), last_loss_));
@@ -215,9 +254,10 @@ std::string RunReport::AsText(bool with_plot) const {
   if (!ResumeCommand().empty()) lines.push_back("To go on: " + ResumeCommand());
 
   const std::string time = GoodputText(goodput_);
-  std::string text = Outcome() + (time.empty() ? "" : "\nIts time was " + time + ".") + "\n" +
-                     (scaled_ && with_plot ? "\n" + plot_.Draw() : "") +
-                     (lines.empty() ? "" : "\n");
+  std::string text =
+      Outcome() +
+      (time.empty() ? "" : "\nIts time was " + time + ".\n  " + JudgeGoodput(goodput_)) + "\n" +
+      (scaled_ && with_plot ? "\n" + plot_.Draw() : "") + (lines.empty() ? "" : "\n");
   for (const std::string& line : lines) text += Printable(line) + "\n";
   return text;
 }

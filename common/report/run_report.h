@@ -15,6 +15,9 @@ namespace halfstep {
 // failure.
 class RunReport {
  public:
+  // The `resume_command` of a job that `halfstep run` started.
+  static constexpr const char* kRunAgain = "halfstep run <the same job file and flags>";
+
   // `resume_command` starts the job again, once its arguments are added.
   explicit RunReport(std::string resume_command) : resume_command_(std::move(resume_command)) {}
 

@@ -249,7 +249,8 @@ StatusOr<v1::JobSpec> Resolve(v1::JobSpec spec, bool needs_data) {
   const size_t size_with_unknown = spec.ByteSizeLong();
   spec.DiscardUnknownFields();
   if (spec.ByteSizeLong() != size_with_unknown) {
-    return Invalid("the job has settings from a later release, which this one would ignore");
+    return Invalid(
+        "the job has settings from a later release, which this one would ignore; upgrade Halfstep");
   }
   Status status;
   ResolveTop(spec, status);
@@ -285,6 +286,20 @@ StatusOr<v1::JobSpec> ResolveProbeSpec(v1::JobSpec spec) {
 bool StopsAtMinimum(const v1::JobSpec& spec) {
   return spec.validate().has_goal() ? spec.validate().goal() == "min"
                                     : GoalByName(StoppingMetric(spec)) == "min";
+}
+
+Status CheckEnoughWorkers(const v1::JobSpec& spec, int workers) {
+  if (const int least = spec.workers().min(); least > workers) {
+    return Invalid(
+        "workers.min is {}{}, so the job would wait for ever with --workers {}; it needs --workers "
+        "{} or more",
+        least, StagesOf(spec) > 1 ? ", by workers.pipeline_stages" : "", workers, least);
+  }
+  if (const int copies = spec.workers().shard_copies(); copies * StagesOf(spec) > workers) {
+    return Invalid("workers.shard_copies is {}, which needs --workers {} or more", copies,
+                   copies * StagesOf(spec));
+  }
+  return OkStatus();
 }
 
 bool SumsExactly(const v1::JobSpec& spec) {

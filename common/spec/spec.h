@@ -62,4 +62,7 @@ bool StopsAtMinimum(const v1::JobSpec& spec);
 // that is small enough for every worker to have work, and fairseq's window.
 void FinishSpec(int64_t workers, int64_t samples_per_pass, v1::JobSpec& spec);
 
+// Refuses a resolved job that could never start with the number that --workers gives.
+Status CheckEnoughWorkers(const v1::JobSpec& spec, int workers);
+
 }  // namespace halfstep

@@ -169,7 +169,7 @@ Status ReadMessage(const YamlNode& node, const std::string& path, pb::Message& m
     HS_ASSIGN_OR_RETURN(const pb::FieldDescriptor* field,
                         FindField(entry, entry_path, *message.GetDescriptor()));
     if (std::ranges::find(seen, field) != seen.end())
-      return Invalid("{}the key {} is repeated", Where(entry), entry_path);
+      return Invalid("{}the key {} is repeated; keep one", Where(entry), entry_path);
     seen.push_back(field);
     if (entry.kind == Kind::kNull) continue;
     const bool many = field->is_repeated() && entry.kind == Kind::kList;

@@ -71,8 +71,10 @@ Status Authorizer::Load() {
     }
   }
   if (!has_file)
-    return Invalid("--token-dir: {} has none of the files viewer, submitter and worker",
-                   folder_.string());
+    return Invalid(
+        "--token-dir: {} has none of the files viewer, submitter and worker; write a token to one, "
+        "as with `openssl rand -hex 32`",
+        folder_.string());
   const std::lock_guard lock(mutex_);
   for (auto& [hash, holder] : holders) {
     if (const auto old = holders_.find(hash); old != holders_.end())
@@ -94,8 +96,9 @@ StatusOr<Authorizer::Holder*> Authorizer::Identify(std::string_view authorizatio
   const Role role = holder->second.caller.role;
   if (role == needed || (role == Role::kSubmitter && needed == Role::kViewer))
     return &holder->second;
-  return Error(StatusCode::kPermissionDenied, "this takes a {}'s token, not a {}'s", NameOf(needed),
-               NameOf(role));
+  return Error(StatusCode::kPermissionDenied,
+               "this takes a {}'s token, not a {}'s; give that one with --token-file",
+               NameOf(needed), NameOf(role));
 }
 
 StatusOr<Caller> Authorizer::Check(std::string_view authorization, Role needed) {

@@ -200,9 +200,10 @@ StatusOr<Job*> JobTable::Submit(const v1::SubmitJobRequest& request, const Conte
   if (!is_new) {
     Job& job = jobs_.at(earlier->second);
     if (job.record().request_checksum() == record.request_checksum()) return &job;
-    return Error(StatusCode::kAlreadyExists,
-                 "the idempotency key \"{}\" was used for {}, which is a different job", key,
-                 job.view().id());
+    return Error(
+        StatusCode::kAlreadyExists,
+        "the idempotency key \"{}\" was used for {}, which is a different job; choose another key",
+        key, job.view().id());
   }
   HS_RETURN_IF_ERROR(CheckRoom());
   HS_RETURN_IF_ERROR(limits_.Check(view.owner(), view.spec(), view.has_own_workers()));

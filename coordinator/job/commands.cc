@@ -41,7 +41,8 @@ StatusOr<std::optional<int64_t>> ChosenStep(const JobParts& job,
                                             const v1::ExportJobRequest& request) {
   const std::vector<int64_t>& steps = job.checkpoints.published();
   if (request.best() && !job.checkpoints.published_best()) {
-    return Error(StatusCode::kFailedPrecondition, "{} has no checkpoint that was validated",
+    return Error(StatusCode::kFailedPrecondition,
+                 "{} has no checkpoint that was validated; give a --step in place of --best",
                  job.id);
   }
   if (request.best()) return job.checkpoints.published_best();
@@ -102,7 +103,8 @@ Status RequestCheckpoint(Transaction& tx) {
   JobParts& job = tx.job;
   HS_RETURN_IF_ERROR(job.lifecycle.CheckOpenToCommands(job.id));
   if (job.history.progress().step() == 0 && job.lifecycle.public_state() != v1::JOB_STATE_RUNNING)
-    return Error(StatusCode::kFailedPrecondition, "{} has yet to take a step", job.id);
+    return Error(StatusCode::kFailedPrecondition,
+                 "{} has yet to take a step; try again when it has", job.id);
   if (job.lifecycle.stopped()) return OkStatus();
   job.checkpointer.OnCommand();
   AcceptCommand(tx, Command::kCheckpoint, "checkpoint");

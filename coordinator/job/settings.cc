@@ -50,7 +50,8 @@ StatusOr<Changes> Settings::Propose(const v1::Amendment& amendment, int64_t reac
         change.Text());
   }
   if (next.has_steps() && next.steps() < reached_step && next.steps() != before.steps())
-    return Invalid("steps is {}, but the job has come to step {}", next.steps(), reached_step);
+    return Invalid("steps is {}, but the job has come to step {}; raise steps", next.steps(),
+                   reached_step);
   HS_ASSIGN_OR_RETURN(next, CarryOn(before, next, saved_step));
   Changes changes = DescribeChanges(before, next);
   if (changes.empty()) return changes;

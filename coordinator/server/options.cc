@@ -104,7 +104,7 @@ void AddFlags(CLI::App& app, Options& options) {
   CLI::Option* certificate =
       app.add_option("--tls-cert", options.tls.certificate, "Serve TLS with this chain, in PEM")
           ->type_name("FILE");
-  certificate->needs(app.add_option("--tls-key", options.tls.key, "Its key")
+  certificate->needs(app.add_option("--tls-key", options.tls.key, "The private key of --tls-cert")
                          ->type_name("FILE")
                          ->needs(certificate));
   app.add_option("--token-dir", options.token_folder,

@@ -133,7 +133,8 @@ class VolumeAccess {
       return Invalid("the upload ended before its last byte and its checksum");
     if (hash.Hex() != Lowercase(message.sha256())) {
       RemoveTree(file.path()).IgnoreError();
-      return Error(StatusCode::kDataLoss, "{} arrived with the wrong checksum", path);
+      return Error(StatusCode::kDataLoss, "{} arrived with the wrong checksum; send it again",
+                   path);
     }
     HS_RETURN_IF_ERROR(file.Sync());
     HS_RETURN_IF_ERROR(ReplaceFile(file.path(), real));
@@ -255,7 +256,8 @@ class VolumeAccess {
     }
     StatusOr<File> file = File::Lock(PartialPath(real));
     if (absl::IsAborted(file.status()))
-      return Error(StatusCode::kAborted, "another upload to {} is open", first.path());
+      return Error(StatusCode::kAborted,
+                   "another upload to {} is open; try again when that has ended", first.path());
     HS_RETURN_IF_ERROR(file.status());
     if (file->Size().value_or(0) < first.offset())
       return absl::AbortedError("less than `offset` has arrived");

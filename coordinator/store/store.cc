@@ -67,7 +67,9 @@ StatusOr<Store> Store::Open(const Path& state_folder) {
   HS_RETURN_IF_ERROR(MakeFolders(state_folder));
   StatusOr<File> lock = File::Lock(state_folder / "coordinator.lock");
   if (absl::IsAborted(lock.status())) {
-    return Error(StatusCode::kAborted, "another coordinator is using {}", state_folder.string());
+    return Error(StatusCode::kAborted,
+                 "another coordinator is using {}; stop it, or choose another --state-dir",
+                 state_folder.string());
   }
   HS_RETURN_IF_ERROR(lock.status());
   const Path path = state_folder / "coordinator.db";

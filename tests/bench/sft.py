@@ -1,14 +1,17 @@
-"""Times steps of the transformers engine against those of TRL's SFTTrainer, in turns.
+"""Times chat tuning on both engines against TRL's SFTTrainer, in turns.
 
-Both fine-tune one model on the same batches: the peer gets the ids that `halfstep preview` shows,
-in that order. Their last losses are printed to show it. Neither recomputes activations.
+All fine-tune one model on the same batches: the peer gets the ids that `halfstep preview` shows, in
+that order. Their last losses are printed to show it. None recomputes activations.
 """
 
 import argparse
 import itertools
 import json
+import multiprocessing
 import random
 import re
+import resource
+import statistics
 import subprocess
 import tempfile
 import time
@@ -20,10 +23,16 @@ import peft
 import torch
 import transformers
 import trl
-from timing import HERE, time_halfstep
+from timing import HERE, Measurement, processor, time_halfstep
 
 BUILD, BATCH, RATE = HERE.parents[1] / "build", 4, 1e-4
-CASES = [("fp32", False), ("bf16", False), ("fp32", True), ("bf16", True)]
+OURS = [("native", "bf16"), ("native", "fp16"), ("transformers", "bf16")]
+# The type of the peer's weights, and whether it compiles. It always has BF16 autocast.
+PEERS = {
+    "TRL, FP32 weights": (torch.float32, False),
+    "TRL, BF16 weights": (torch.bfloat16, False),
+    "TRL, BF16 weights, compiled": (torch.bfloat16, True),
+}
 
 
 def write_chats(path: Path) -> None:
@@ -59,15 +68,19 @@ class Clock(transformers.TrainerCallback):  # type: ignore[misc]
         self.ends.append(time.perf_counter())
 
 
-def time_peer(name: str, samples: Any, recipe: str, lora: bool) -> tuple[list[float], float]:
-    """Returns the seconds of each step but the first, and the last loss."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+def time_peer(options: argparse.Namespace, samples: Any, mode: str, lora: bool) -> Measurement:
+    """Times each step but the first. It needs a process of its own, for its peak memory."""
+    torch.set_num_threads(options.threads)
+    datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
+    dtype, compiles = PEERS[mode]
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
     adapters = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear") if lora else None
     with tempfile.TemporaryDirectory() as folder:
         settings = trl.SFTConfig(
             folder, per_device_train_batch_size=BATCH, num_train_epochs=1, learning_rate=RATE,
             lr_scheduler_type="constant", train_sampling_strategy="sequential", use_cpu=True,
-            bf16=recipe == "bf16", activation_checkpointing=False, logging_steps=1,
+            bf16=True, torch_compile=compiles, activation_checkpointing=False, logging_steps=1,
             save_strategy="no", report_to="none", disable_tqdm=True,
         )  # fmt: skip
         data, clock = datasets.Dataset.from_list(samples), Clock()
@@ -76,7 +89,42 @@ def time_peer(name: str, samples: Any, recipe: str, lora: bool) -> tuple[list[fl
         )
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
-    return [b - a for a, b in itertools.pairwise(clock.ends)], trainer.state.log_history[-2]["loss"]
+    return Measurement(
+        [b - a for a, b in itertools.pairwise(clock.ends)],
+        1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+        losses=[trainer.state.log_history[-2]["loss"]],
+    )
+
+
+def race(job: Path, samples: Any, lora: bool, options: argparse.Namespace) -> None:
+    """Prints a row for each system."""
+    turns: dict[str, list[Measurement]] = {}
+    flags = ["--device=cpu", f"--threads={options.threads}", *["--set=model.lora.rank=8"] * lora]
+    for _ in range(options.turns):
+        for engine, recipe in OURS:
+            choice = [f"--set=engine={engine}", f"--set=precision.recipe={recipe}"]
+            turns.setdefault(f"Halfstep, `{engine}`, `{recipe}`", []).append(
+                time_halfstep(BUILD, job, 0, *flags, *choice, least_steps=options.steps)
+            )
+        for mode, (_dtype, compiles) in PEERS.items():
+            if options.compile or not compiles:
+                with multiprocessing.get_context("spawn").Pool(1) as pool:
+                    turn = pool.apply(time_peer, (options, samples, mode, lora))
+                turns.setdefault(mode, []).append(turn)
+    # Each batch counts with its fastest turn. The median leaves out one that compiles again.
+    seconds = {
+        name: statistics.median(map(min, zip(*(turn.seconds for turn in own), strict=True)))
+        for name, own in turns.items()
+    }
+    peaks = {name: max(turn.peak_bytes for turn in own) for name, own in turns.items()}
+    fastest = min((name for name in turns if name in PEERS), key=seconds.__getitem__)
+    for name, own in turns.items():
+        print(
+            f"| {'LoRA' if lora else 'All'} | {name} | {1000 * seconds[name]:,.0f} | "
+            f"{seconds[fastest] / seconds[name]:.2f} | {peaks[name] >> 20:,} | "
+            f"{peaks[name] / peaks[fastest]:.2f} | {own[-1].losses[-1]:.2f} |",
+            flush=True,
+        )
 
 
 def main() -> None:
@@ -87,16 +135,13 @@ def main() -> None:
         "--steps", type=int, default=4, help="that are timed in each turn, up to 24"
     )
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--compile", action="store_true", help="also time TRL under torch.compile")
     options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    datasets.disable_progress_bars()
-    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         write_chats(Path(folder, "chats.jsonl"))
         (job := Path(folder, "job.json")).write_text(
             json.dumps(
                 {
-                    "engine": "transformers",
                     "model": {"pretrained": options.model},
                     "data": {"train": "chats.jsonl"},
                     "batch": {"size": BATCH, "micro_size": BATCH},
@@ -106,27 +151,11 @@ def main() -> None:
             )
         )
         samples = first_samples(job, BATCH * (options.steps + 1))
-        print(
-            "| Trains | Recipe | Halfstep, ms | TRL, ms | Ratio | Last losses |\n"
-            + "|---" * 6
-            + "|"
-        )
-        for recipe, lora in CASES:
-            flags = [f"--threads={options.threads}", f"--set=precision.recipe={recipe}"]
-            flags += ["--device=cpu", *["--set=model.lora.rank=8"] * lora]
-            ours, theirs = [], []
-            for _ in range(options.turns):
-                own = time_halfstep(BUILD, job, 0, *flags, least_steps=options.steps)
-                seconds, loss = time_peer(options.model, samples, recipe, lora)
-                ours.append(own.seconds)
-                theirs.append(seconds)
-            # Each batch counts with its fastest turn.
-            a, b = (sum(map(min, zip(*t, strict=True))) / options.steps for t in (ours, theirs))
-            print(
-                f"| {'LoRA' if lora else 'All'} | {recipe} | {1000 * a:.0f} | {1000 * b:.0f} | "
-                f"{a / b:.2f} | {own.losses[-1]:.4f}, {loss:.4f} |",
-                flush=True,
-            )
+        print(f"On {processor()}. Ratios are to TRL's fastest.\n")
+        print("| Trains | System | Step, ms | Speed | Peak MiB | Memory | Last loss |")
+        print("|---" * 7 + "|")
+        for lora in (False, True):
+            race(job, samples, lora, options)
 
 
 if __name__ == "__main__":

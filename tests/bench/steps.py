@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from timing import HERE, SHAPES, Measurement, pytorch, time_halfstep, write_job
+from timing import HERE, SHAPES, Measurement, processor, pytorch, time_halfstep, write_job
 
 BUILD = HERE.parents[1] / "build"
 PAGE = HERE.parents[1] / "docs/performance.md"
@@ -76,7 +76,7 @@ def profile(shape: str) -> dict[str, Any]:
     with job_of(shape) as job:
         command = [str(BUILD / "bin/halfstep"), "bench", str(job), "--profile", "--json"]
         output = subprocess.check_output([*command, "--device=cpu", "--threads=1"])
-    return dict(json.loads(output)[0])
+    return {**json.loads(output)[0], "ceiling": fma_ceiling(1)}
 
 
 def bf16_slowdown() -> float:
@@ -123,6 +123,7 @@ class Race:
             f"{shape.batch * shape.length / seconds['fp16']:,.0f}",
             f"{shape.batch * shape.length / seconds[in_fp32]:,.0f}, {in_fp32}",
             f"{seconds[in_fp32] / seconds['fp16']:.2f}",
+            f"{shape.batch * shape.length / seconds['bf16']:,.0f}",
             f"{min(seconds[name] for name in peers) / seconds['bf16']:.2f}",
             f"{operations / seconds['fp16'] / self.ceiling:.0%}",
             f"{our_peak >> 20:,}",
@@ -139,15 +140,23 @@ def speeds(profiles: dict[str, dict[str, Any]], options: argparse.Namespace) -> 
         for shape, threads in itertools.product(options.shapes, options.threads)
     ]
     operations = {shape: one["flops"] * one["step_seconds"] for shape, one in profiles.items()}
-    header = ["Shape", "Threads", "`fp16` tokens/s", "PyTorch FP32", "Ratio", "`bf16` ratio"]
+    header = [
+        "Shape",
+        "Threads",
+        "`fp16` tokens/s",
+        "PyTorch FP32",
+        "Ratio",
+        "`bf16` tokens/s",
+        "Ratio to PyTorch's best",
+    ]
     rows = table(
-        [*header, "Of the ceiling", "Peak MiB", "Ratio"],
+        [*header, "`fp16` of the ceiling", "Peak MiB", "Over PyTorch's"],
         *(race.row(operations[race.shape]) for race in races),
     )
     ceiling = max(race.ceiling / race.threads for race in races)
     return (
-        f"{rows}\n\nThe ceiling is {ceiling / 1e9:.0f} GFLOP/s for a core. On tiny, PyTorch takes"
-        f" {slowdown:.1f} times as long in BF16 as in FP32."
+        f"{rows}\n\nThe processor is {processor()}. Its ceiling is {ceiling / 1e9:.0f} GFLOP/s for"
+        f" a core. On tiny, PyTorch takes {slowdown:.1f} times as long in BF16 as in FP32."
     )
 
 
@@ -191,10 +200,14 @@ def breakdown(profiles: dict[str, dict[str, Any]]) -> str:
     rows: dict[str, dict[str, str]] = defaultdict(dict)
     for kind, (shape, one) in itertools.product(("phases", "kernels"), profiles.items()):
         whole = sum(phase["seconds"] for phase in one["phases"])
-        for part in one[kind]:
+        parts = one[kind]
+        if pair := [part for part in parts if part["name"].startswith("Attention")]:
+            both = {key: sum(part[key] for part in pair) for key in ("seconds", "operations")}
+            parts = [*parts, {"name": "Attention` and `AttentionBackward", **both}]
+        for part in parts:
             cell = f"{part['seconds'] / whole:.1%}"
             if "operations" in part:
-                cell += f" at {part['operations'] / part['seconds'] / one['peak_flops']:.0%}"
+                cell += f" at {part['operations'] / part['seconds'] / one['ceiling']:.0%}"
             if part["seconds"] > whole / 200:
                 name = part["name"].capitalize() if kind == "phases" else f"`{part['name']}`"
                 rows[name][shape] = cell

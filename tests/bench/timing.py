@@ -69,6 +69,13 @@ def write_job(
     return folder / "job.json"
 
 
+def processor() -> str:
+    """Its name, with the family and model, since a virtual machine's name often has neither."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    return "{}, family {}, model {}".format(*map(fields.get, ("model name", "cpu family", "model")))
+
+
 def peak_bytes(pid: int) -> int:
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.split("VmHWM:")[1].split()[0]) * 1024

@@ -143,7 +143,9 @@ def test_a_passing_forward_fault_changes_no_bit(job, folder, tmp_path):
         ("forward_nan", 1, "worker-1")
     ]
     assert model_bytes(folder) == model_bytes(tmp_path / "calm")
-    assert "Nothing needs changing" in halfstep("explain", folder).stdout
+    report = halfstep("explain", folder).stdout
+    assert "Nothing needs changing" in report
+    assert "These call for no action" in report
 
 
 def test_a_bad_batch_is_recorded_and_passed_over(job, folder):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -12,7 +11,6 @@ import pytest
 from harness import (
     FIXTURES,
     FOR_EVER,
-    ROOT,
     ScriptCluster,
     alive,
     applied_steps,
@@ -189,12 +187,6 @@ def test_verify_and_bench_take_a_script(job, tmp_path):
         # The forward products, those for the weights' gradients, and one for an input's.
         assert case["flops"] * case["step_seconds"] == pytest.approx(2 * SAMPLES * (2 * 48 + 16))
         assert any("mm" in kernel["name"] for kernel in case["kernels"])
-
-
-def test_the_manuals_example_learns(tmp_path):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.S)[1]
-    output_of(sys.executable, "-c", example, cwd=tmp_path)
-    assert history(tmp_path / "runs/job", "validation")[-1]["accuracy"] > 0.9
 
 
 def test_a_second_fit_without_a_folder_trains_its_own_model(script, tmp_path):

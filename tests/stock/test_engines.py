@@ -40,6 +40,15 @@ def facts(tmp_path):
     }
 
 
+def test_a_job_goes_on_from_its_archive_in_an_empty_folder(pool, facts, tmp_path):
+    job, archive = pool.file_of(facts), ("--archive", tmp_path / "archive")
+    halfstep("run", job, "--dir", tmp_path / "whole", *sets(steps=8))
+    halfstep("run", job, "--dir", tmp_path / "first", *archive, *sets(steps=4))
+    halfstep("run", job, "--dir", tmp_path / "rest", *archive, *sets(steps=8))
+    assert [line["step"] for line in history(tmp_path / "rest", "attempt")] == [5, 6, 7, 8]
+    assert model_bytes(tmp_path / "rest") == model_bytes(tmp_path / "whole")
+
+
 def test_run_starts_the_workers_that_the_job_turns_out_to_need(pool, facts, folder, tmp_path):
     job = pool.file_of(facts | {"checkpoint": {"every_steps": 20}})
     printed = halfstep("run", job, "--dir", folder, "--workers", 2).stdout

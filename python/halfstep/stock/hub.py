@@ -147,7 +147,9 @@ def find_folder(
     path = access.locate(name)
     if path.is_dir():
         if revision:
-            raise Invalid(f"model.revision is for a model on the hub, but {name} is a folder")
+            raise Invalid(
+                f"model.revision is for a model on the hub, but {name} is a folder; remove it"
+            )
         for entry in (*path.glob("[!.]*"), *path.glob(f"{TEMPLATE_FOLDER}/*")):
             access.locate(entry)
         return ModelFolder(name, path)

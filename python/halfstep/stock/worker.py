@@ -83,7 +83,10 @@ def _serve(options: Options) -> None:
 
     has_gpu = options.device != "cpu" and torch.cuda.is_available()
     if options.device.startswith("cuda") and not has_gpu:
-        raise Invalid("--device asks for a GPU, but PyTorch finds none")
+        raise Invalid(
+            "--device asks for a GPU, but PyTorch finds none; "
+            "check the driver, or pass --device cpu"
+        )
     device = torch.device("cuda", 0) if has_gpu else torch.device("cpu")
     if options.threads:
         torch.set_num_threads(options.threads)

@@ -20,7 +20,10 @@ def _number_in(path: str, key: str) -> int:
 
 def move_to_gpu(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
     if not torch.cuda.is_available():
-        raise Invalid("--device asks for a GPU, but PyTorch finds none")
+        raise Invalid(
+            "--device asks for a GPU, but PyTorch finds none; "
+            "check the driver, or pass --device cpu"
+        )
     model.cuda()
     if optimizer.state:  # Adagrad has state from the start, which this moves.
         optimizer.load_state_dict(optimizer.state_dict())

@@ -26,7 +26,10 @@ class Rates:
 
     def __init__(self, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
         if scheduler is not None and getattr(scheduler, "optimizer", optimizer) is not optimizer:
-            raise Invalid("the scheduler belongs to another optimizer")
+            raise Invalid(
+                "the scheduler belongs to another optimizer; "
+                "build it on the optimizer that `fit` gets"
+            )
         self._optimizer = optimizer
         key = "lr" if scheduler is None else "initial_lr"
         peaks = [float(group.get(key, group.get("lr")) or 0) for group in self._groups]

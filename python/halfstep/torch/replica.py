@@ -268,7 +268,10 @@ class Replica:
         metric = self.spec.validate.metric or "loss"
         is_known = scores.has(metric) or self.group.rank != 0
         if scores.weight and not task.training_samples and not is_known:
-            raise Invalid(f"validate.metric is {metric}, but the script names no such metric")
+            raise Invalid(
+                f"validate.metric is {metric}, but the script names no such metric; "
+                "return it from the loss function"
+            )
         is_best = self.program.requests().get("best", False)
         evaluated = scores.fields() | {"has_own_loss": self.program.has_own_loss}
         return {"evaluated": evaluated, "requests": {"best": is_best}}

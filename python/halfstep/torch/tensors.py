@@ -82,7 +82,10 @@ class ModelTensors:
         in_optimizer, self._updated = set(map(id, updated)), len(updated)
         self._idle = [name for name, p in self.frozen.items() if id(p) in in_optimizer]
         if not self.trained:
-            raise Invalid("none of the optimizer's parameters has requires_grad set")
+            raise Invalid(
+                "none of the optimizer's parameters has requires_grad set; "
+                "unfreeze what is to be trained"
+            )
         self.device: torch.device = next(iter(self.trained.values())).device
         if self.device.type not in ("cpu", "cuda"):
             raise Invalid(f"the model is on {self.device}, but must be on a CPU or a CUDA device")

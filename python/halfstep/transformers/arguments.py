@@ -80,7 +80,7 @@ def refuse_unsupported(trainer: Any) -> None:
             f"one, or start the script with `halfstep run SCRIPT --workers {args.n_gpu}`"
         )
     if trainer.train_dataset is None:
-        raise Invalid("the Trainer has no train_dataset")
+        raise Invalid("the Trainer has no train_dataset; pass one to it")
     if hasattr(trainer, "_generate_and_score_completions"):
         raise Invalid(
             f"{type(trainer).__name__} generates its samples from the model, so a step could not "

@@ -113,7 +113,10 @@ class Supervised(Launch):
 
     def __init__(self, launch_file: Path) -> None:
         if Supervised._has_been_used:
-            raise Invalid("`halfstep run` trains one job, but the script has started a second")
+            raise Invalid(
+                "`halfstep run` trains one job, but the script has started a second; "
+                "give each job a script and a --dir of its own"
+            )
         Supervised._has_been_used = True
         launch = json.loads(launch_file.read_bytes())
         self._mailbox, self._address = launch_file.parent, launch["coordinator"]

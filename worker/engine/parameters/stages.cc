@@ -10,7 +10,7 @@ StatusOr<std::vector<Range>> CutStages(const Model& model, int stages) {
   if (stages > count)
     return Invalid(
         "workers.pipeline_stages is {}, but the model has only {} segments: its embeddings, its "
-        "blocks and its head",
+        "blocks and its head; lower it",
         stages, count);
   // From the back, since it is the early stages that hold many micro-batches at once. What does
   // not fit is left to the first.

@@ -26,7 +26,10 @@ def label_of(fields: Fields, data: Any) -> str:
         raise Invalid(f"has several values in `{name}`, but a sample must have one label")
     text = "" if value is None else str(value).strip()
     if re.fullmatch(r"-?\d*[.,]\d+", text) and not WHOLE_NUMBER.fullmatch(text):
-        raise Invalid(f"has the label {text}, but a class is a name or a whole number")
+        raise Invalid(
+            f"has the label {text}, but a class is a name or a whole number; "
+            "correct the row, or data.target_field"
+        )
     if number := WHOLE_NUMBER.fullmatch(text):
         return number[1]
     return text.lower() if text.lower() in ("true", "false") else text
