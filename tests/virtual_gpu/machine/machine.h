@@ -17,7 +17,7 @@
 
 namespace halfstep::virtual_gpu {
 
-// From the VIRTUAL_GPU_ variables of the environment, which docs/gpu.md lists.
+// From the VIRTUAL_GPU_ variables of the environment, which docs/cuda.md lists.
 struct Settings {
   int count;
   int capability;
