@@ -44,7 +44,7 @@ struct AppendEvent {
   v1::Event event;
 };
 
-// Likewise, but it is stored together with the events of the same call, or not at all.
+// Need not be durable. It is stored together with the events of the same call, or not at all.
 struct SaveProgress {
   std::string job_id;
   worker::v1::ProgressRecord progress_record;

@@ -132,7 +132,11 @@ void ProbeRunner::OnWorkerLost(Context& context, WorkerId worker) {
   const auto borrower = borrowers_.extract(worker);
   if (!borrower) return;
   const v1::Worker lost = running_.at(borrower.mapped()).workers.extract(worker).mapped();
-  End(context, borrower.mapped(), Error(StatusCode::kAborted, "worker {} was lost", lost.name()));
+  End(context, borrower.mapped(),
+      Error(StatusCode::kAborted,
+            "worker {} was lost before it answered; check that its machine has enough memory, and "
+            "try again",
+            lost.name()));
 }
 
 void ProbeRunner::Forget(Context& context, int64_t number) {

@@ -96,7 +96,7 @@ class Client:
         return volume.upload(self._channel, source, on_volume(destination), progress)
 
     def download(self, source: str, destination: PathLike = ".", progress: bool = True) -> Transfer:
-        """Likewise, from the volume."""
+        """Copies a file or a folder from the volume to `destination`."""
         return volume.download(self._channel, on_volume(source), destination, progress)
 
     def files(self, path: str = "", recursive: bool = False) -> list[Row]:

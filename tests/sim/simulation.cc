@@ -22,10 +22,10 @@ constexpr absl::Duration kPatience = absl::Minutes(10);
 enum class Weather : uint8_t {
   kCalm,
   kCoordinatorDies,  // No step is redone.
-  kOneSurvives,      // Likewise: all but one worker come and go.
-  kQuiet,            // Likewise: one worker is slow, another miscalculates, and none crashes.
-  kDrains,           // Likewise: any worker goes, but with notice.
-  kOneByOne,         // Likewise: a sharded job loses any worker, once it is over the last loss.
+  kOneSurvives,      // No step is redone: all but one worker come and go.
+  kQuiet,            // No step is redone: one worker is slow, and another miscalculates.
+  kDrains,           // No step is redone: any worker goes, but with notice.
+  kOneByOne,         // No step is redone: a sharded job loses workers, one at a time.
   kCorruption,       // No worker goes, since it could take the evidence with it.
   kAnything,
 };

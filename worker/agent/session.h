@@ -21,7 +21,7 @@ struct Reply {
   worker::v1::Report report;
 };
 struct Leave {};  // Stop waiting for the generation's other members.
-struct Drop {};   // Likewise, and forget the job.
+struct Drop {};   // Stop waiting for the other members, and forget the job.
 
 using Effect = std::variant<Settle, Run, Reply, Drop, Leave>;
 

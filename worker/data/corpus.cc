@@ -293,8 +293,9 @@ StatusOr<SharedExamples> OpenFiles(const DataOptions& options, const CorpusFiles
                    lines->string(), files.key);
   if (const auto other = std::ranges::find_if_not(paths, is_json);
       lines != paths.end() && other != paths.end())
-    return AsUnsupported(Invalid("{} is JSON Lines and {} is not, and the two cannot be mixed; give them one form",
-                                 lines->string(), other->string()));
+    return AsUnsupported(
+        Invalid("{} is JSON Lines and {} is not, and the two cannot be mixed; give them one form",
+                lines->string(), other->string()));
   const bool names_fields = !(options.text_field + options.target_field).empty();
   if (lines == paths.end() && !parallel && !translates && !names_fields)
     return OpenTextWindows(options, paths, findings.tally);

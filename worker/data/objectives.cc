@@ -167,7 +167,9 @@ StatusOr<std::unique_ptr<Dataset>> ApplyObjective(const DataOptions& options,
       return Invalid("model.config.decoder_start_token_id must be one of the model's tokens");
     return std::make_unique<Translations>(std::move(examples), *codec.decoder_start);
   }
-  if (!codec.mask) return Invalid("the tokenizer has no mask token, such as [MASK]; set data.tokenizer to one that has");
+  if (!codec.mask)
+    return Invalid(
+        "the tokenizer has no mask token, such as [MASK]; set data.tokenizer to one that has");
   if (*codec.mask >= options.vocabulary)
     return Invalid("the mask token's id is {}, but the model has only {} tokens", *codec.mask,
                    options.vocabulary);

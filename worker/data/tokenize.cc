@@ -142,9 +142,11 @@ StatusOr<TokenCache> Tokenize(const DataOptions& options, TextForm form, const P
         HS_RETURN_IF_ERROR(Tokenizing(options, form, path, std::move(pieces)).Run(sink));
         // Or the cache would hold one text under the name of another.
         HS_ASSIGN_OR_RETURN(const std::string key_now, KeyFor(options, form, {path, translations}));
-        return key_now == key
-                   ? OkStatus()
-                   : Invalid("{} was changed while the job was reading it; start the job again when the file is complete", path.string());
+        return key_now == key ? OkStatus()
+                              : Invalid(
+                                    "{} was changed while the job was reading it; start the job "
+                                    "again when the file is complete",
+                                    path.string());
       });
 }
 

@@ -58,7 +58,8 @@ StatusOr<std::unique_ptr<Backend>> OpenGpu(std::optional<int> ordinal, int local
   std::call_once(once, &SetNcclDefaults);
   HS_ASSIGN_OR_RETURN(const int count, CountGpus());
   if (ordinal >= count)
-    return Invalid("there is no GPU {}: this machine has {}; they count from 0", *ordinal, Count(count, "GPU"));
+    return Invalid("there is no GPU {}: this machine has {}; they count from 0", *ordinal,
+                   Count(count, "GPU"));
   return (*Cuda())->open(ordinal.value_or(local_rank % count));
 }
 

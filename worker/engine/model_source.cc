@@ -128,7 +128,8 @@ class SourceReader {
     HS_RETURN_IF_ERROR(AboutKey("model.pretrained", folder.status()));
     source_.commit = folder->commit();
     if (model.has_revision() && source_.commit.empty())
-      return Invalid("model.revision is for a model on the hub, but model.pretrained is a folder; remove it");
+      return Invalid(
+          "model.revision is for a model on the hub, but model.pretrained is a folder; remove it");
     const StatusOr<ConfigJson> config = folder->ReadConfig();
     HS_RETURN_IF_ERROR(AboutKey("model.pretrained", config.status()));
     folder_config_ = WithoutIgnoredKeys(*config);

@@ -28,6 +28,7 @@ Status Generate(Device& device, const worker::v1::ProbeTask& task,
                       Prompts::Prepare(probe.generate(), spec, *source.model, **source.codec));
   std::vector<ParameterLayout::Placement> all;
   for (Parameter* parameter : source.model->parameters()) all.push_back({parameter, {}, true});
+  std::ranges::reverse(all);
   FrozenWeights weights(device, std::move(all));
   HS_RETURN_IF_ERROR(weights.Use(recipe.activations, source.weights));
   Decoder decoder(device, *source.model, recipe);

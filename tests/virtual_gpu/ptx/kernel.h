@@ -33,7 +33,7 @@ enum class Flow : uint8_t {
   kBranch,
   kReturn,
   kWarpWide,   // Waits until all of the warp's lanes are at it.
-  kBlockWide,  // Likewise for the block.
+  kBlockWide,  // Waits until all of the block's threads are at it.
 };
 
 struct Opcode {

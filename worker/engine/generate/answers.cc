@@ -52,7 +52,8 @@ Status Prompts::ReadOptions(const v1::SampleSpec& sample, const v1::JobSpec& spe
   const bool draws = sample.temperature() > 0 || sample.has_top_k();
   if (model.objective != Objective::kNextToken && (draws || sample.chat()))
     return Invalid(
-        "temperature, top_k and chat are for models that continue text, which this one does not; leave them out");
+        "temperature, top_k and chat are for models that continue text, which this one does not; "
+        "leave them out");
   if (model.objective == Objective::kMaskedToken && sample.has_tokens())
     return Invalid("tokens has no effect on a model that fills masks; leave it out");
   if (model.objective == Objective::kTranslation) {

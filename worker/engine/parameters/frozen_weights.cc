@@ -84,7 +84,9 @@ Status FrozenWeights::Use(DType dtype, const WeightSource& source) {
   const StatusOr<uint64_t> digest = Digest();
   if (!device_.status().ok()) return OkStatus();
   if (fingerprint_.value_or(fingerprint) != fingerprint)
-    return Invalid("model.pretrained was changed while the job was reading it; restore the folder, and resume");
+    return Invalid(
+        "model.pretrained was changed while the job was reading it; restore the folder, and "
+        "resume");
   fingerprint_ = fingerprint;
   HS_ASSIGN_OR_RETURN(digest_, StatusOr(digest));
   loaded_ = true;

@@ -15,6 +15,8 @@ namespace halfstep {
 // read; only vectors have an FP32 one too. Their source keeps the exact values.
 class FrozenWeights {
  public:
+  // The `parameters` come last declared first, as in a ParameterLayout. Stacked products read
+  // neighbours in that order as one matrix.
   FrozenWeights(Device& device, std::vector<ParameterLayout::Placement> parameters)
       : device_(device), parameters_(std::move(parameters)), packed_(device) {}
 
