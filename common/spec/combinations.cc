@@ -40,12 +40,6 @@ constexpr std::array kConflicts = {
     Conflict{
         [](const v1::JobSpec& spec) { return spec.validate().has_patience() && !Validates(spec); },
         "validate.patience needs data.valid or data.valid_fraction, or a script's validation set"},
-    Conflict{
-        [](const v1::JobSpec& spec) {
-          return (spec.validate().has_metric() || spec.validate().has_goal()) &&
-                 !spec.validate().has_patience();
-        },
-        "validate.metric and validate.goal have no effect without validate.patience; remove them"},
     Conflict{[](const v1::JobSpec& spec) {
                return spec.checkpoint().average_last() > spec.checkpoint().keep();
              },
@@ -54,11 +48,6 @@ constexpr std::array kConflicts = {
         [](const v1::JobSpec& spec) { return spec.precision().reduce_check() && IsSplit(spec); },
         "precision.reduce_check needs the whole gradient on each worker; remove it, or "
         "workers.pipeline_stages and workers.shard_optimizer"},
-    Conflict{[](const v1::JobSpec& spec) {
-               return spec.workers().has_shard_copies() && !spec.workers().shard_optimizer();
-             },
-             "workers.shard_copies has no effect without workers.shard_optimizer, since every "
-             "worker is then a copy; remove it"},
     Conflict{[](const v1::JobSpec& spec) {
                return spec.workers().shard_copies() * StagesOf(spec) > spec.workers().max();
              },
@@ -135,6 +124,10 @@ std::vector<IdleKey> FindIdleKeys(const v1::JobSpec& spec) {
   if (schedule != "wsd") note(spec.schedule(), {"schedule", "", "kind", schedule}, {"decay_steps"});
   if (chosen(spec.spikes().action(), "report") == "ignore")
     note(spec.spikes(), {"spikes", "", "action", "ignore"}, {"patience"});
+  if (!spec.validate().has_patience())
+    note(spec.validate(), {"validate", "", "patience", "not set"}, {"metric", "goal"});
+  if (!spec.workers().shard_optimizer())
+    note(spec.workers(), {"workers", "", "shard_optimizer", "false"}, {"shard_copies"});
   const std::string recipe = chosen(spec.precision().recipe(), "fp16");
   if (recipe != kFp32Recipe.name && spec.precision().tf32())
     note(spec.precision(), {"precision", "", "recipe", recipe}, {"tf32"});

@@ -70,15 +70,16 @@ Status Override(YamlNode& root, const std::string& assignment) {
 // steps.
 void DropSuperseded(YamlNode& root, const v1::JobSpec& spec, std::vector<std::string>& notes) {
   for (const IdleKey& idle : FindIdleKeys(spec)) {
-    if (const YamlNode* selector = Reach(root, {idle.section, idle.selector});
-        selector->line > 0 || selector->kind == Kind::kNull) {
+    const auto is_overridden_selector = [&](const YamlNode& node) {
+      return SameKey(node.key, idle.selector) && node.line == 0;
+    };
+    if (std::ranges::none_of(Reach(root, {idle.section})->children, is_overridden_selector))
       continue;
-    }
     YamlNode& entry = *Reach(root, {idle.section, idle.key});
     if (entry.line == 0) continue;
     entry.kind = Kind::kNull;
-    notes.push_back(fmt::format("the file's {}.{} is left out, since {} does not use it",
-                                idle.section, idle.key, idle.choice));
+    notes.push_back(fmt::format("the file's {0}.{1} is left out, since {0}.{2} is {3}",
+                                idle.section, idle.key, idle.selector, idle.choice));
   }
   const auto keep_override = [](YamlNode& one, YamlNode& other) {
     if ((one.line == 0) != (other.line == 0)) (one.line == 0 ? other : one).kind = Kind::kNull;

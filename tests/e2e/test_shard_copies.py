@@ -102,7 +102,7 @@ def test_the_default_keeps_one_copy_where_two_have_no_room(job, cluster):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (layout(2), "has no effect without workers.shard_optimizer"),
+        (layout(2), "has no effect when workers.shard_optimizer is false"),
         (layout(1, shard=True), "needs --workers 2 or more"),
     ],
 )

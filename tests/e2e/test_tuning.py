@@ -172,6 +172,19 @@ def test_the_mean_of_the_last_checkpoints_is_what_is_validated_and_exported(job,
     assert abs(own["loss"] - averaged["loss"]) > 0.01
 
 
+def test_turning_a_feature_off_leaves_out_the_files_keys_for_it(job, folder):
+    job.write_text(
+        job.read_text()
+        + "validate: {every_steps: 3, patience: 1, metric: accuracy, goal: max}\n"
+        + "workers: {shard_optimizer: true, shard_copies: 1}\n"
+    )
+    run = ["run", job, "--dir", folder, *sets(optimizer__lr=0, steps=12)]
+    halfstep(*run)
+    assert history(folder, "attempt")[-1]["step"] == 6
+    halfstep(*run, *sets(validate__patience="null", workers__shard_optimizer=False))
+    assert history(folder, "attempt")[-1]["step"] == 12
+
+
 def test_it_stops_when_its_patience_runs_out_and_goes_on_with_more(job, folder):
     idle = sets(optimizer__lr=0, steps=1000)
     halfstep("run", job, "--dir", folder, *idle, *sets(validate="{every_steps: 3, patience: 2}"))
