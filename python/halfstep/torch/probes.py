@@ -52,6 +52,7 @@ class Trial:
             scales_sum=self.spec.loss_scale.multiplies == "sum" and recipe in FP16_RECIPES,
             wire_scale=1,
             rotation=0,
+            is_spot_check=False,
             share_ends=[],
             wants_parameter_norms=False,
             wants_locations=False,
