@@ -64,7 +64,7 @@ TEST_F(CudaBlockCost, Gpt2ReadsNoGradientJustForItsPeak) {
                              {"resid_pdrop", 0}},
                             "n_layer");
   if (cost.widths == 0) GTEST_SKIP() << "the virtual GPU had started before this test";
-  EXPECT_LE(cost.launches, 33);
+  EXPECT_LE(cost.launches, 29);
   EXPECT_LE(cost.widths, 36.4);
 }
 
@@ -81,7 +81,7 @@ TEST_F(CudaBlockCost, LlamaCopiesNoKeysOrValues) {
                              {"vocab_size", 8}},
                             "num_hidden_layers");
   if (cost.widths == 0) GTEST_SKIP() << "the virtual GPU had started before this test";
-  EXPECT_LE(cost.launches, 40);
+  EXPECT_LE(cost.launches, 27);
   EXPECT_LE(cost.widths, 12 + 8 * 3 + 4 * 1.25 + 0.5);
 }
 
