@@ -125,7 +125,7 @@ Status RunCopy(Connection& connection, const GlobalOptions& global, const CopyOp
   HS_RETURN_IF_ERROR(CheckDistinct(items, upload));
   HS_ASSIGN_OR_RETURN(const Json sums, TransferFiles(volume, items, upload));
   Print((global.json ? Dump(sums)
-                     : Printable(fmt::format("{} in {}: {}, of which {} had to be sent",
+                     : Printable(fmt::format("{} in {} ({}, of which {} had to be sent)",
                                              Count(std::ssize(items), "file"), destination,
                                              FormatBytes(sums["bytes"]),
                                              FormatBytes(sums["transferred_bytes"])))) +

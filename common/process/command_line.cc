@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "common/process/log.h"
@@ -97,6 +98,13 @@ std::optional<int> ParseCommandLine(CLI::App& app, int argc, char** argv) {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
     return app.exit(request);
+  } catch (const CLI::ExtrasError& error) {
+    const bool runs_scripts = std::ranges::any_of(app.get_subcommands(), [](CLI::App* command) {
+      return command->get_option_no_throw("ARGS") != nullptr;
+    });
+    return Conclude(app.get_name(),
+                    Invalid("{}; {}see --help", error.what(),
+                            runs_scripts ? "a script's own arguments go after `--`; " : ""));
   } catch (const CLI::ParseError& error) {
     return Conclude(app.get_name(), Invalid("{}; see --help", error.what()));
   }

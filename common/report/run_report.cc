@@ -85,6 +85,8 @@ void RunReport::Add(const v1::Event& event) {
   if (event.has_warning()) ++warnings_;
   if (event.has_warning()) last_warning_ = event.warning().message();
   if (event.kind_case() == v1::Event::KIND_NOT_SET) ++unknown_events_;
+  if (event.validation().stops()) stopped_early_ = true;
+  if (event.has_export_()) exported_step_ = event.export_().step();
   if (event.has_statistics()) statistics_ = event.statistics();
   if (!event.has_rollback()) return;
   ++rollbacks_;
@@ -97,6 +99,7 @@ void RunReport::Add(const v1::Event& event) {
 void RunReport::AddAttempt(const v1::AttemptEvent& attempt) {
   const bool applied = attempt.verdict() == v1::VERDICT_APPLY;
   ++attempts_;
+  stopped_early_ = false;
   gave_up_ = attempt.verdict() == v1::VERDICT_FAIL && attempt.has_advice();
   plot_.Add(attempt.has_recipe() ? 0 : attempt.loss_scale(), applied);
   scaled_ |= attempt.loss_scale() != 1;
@@ -168,14 +171,20 @@ std::string RunReport::Outcome() const {
                           : state == v1::JOB_STATE_QUEUED  ? "is waiting for workers"
                           : HasEnded(state)                ? WordFor(state)
                                                            : "has not ended";
+  std::string text = fmt::format("The job {}, at step {}. {}", how, step_, AttemptsText());
+  if (stopped_early_) text += " It stopped early, because validate.patience ran out.";
+  if (exported_step_ && *exported_step_ != step_)
+    text += fmt::format(" The exported model has the weights of step {}.", *exported_step_);
+  return text;
+}
+
+std::string RunReport::AttemptsText() const {
+  if (attempts_ == 0) return "It finished no attempt at a step.";
+  if (unapplied_ == 0)
+    return fmt::format("It made {}, and applied every one.", Count(attempts_, "attempt"));
   return fmt::format(
-      "The job {}, at step {}. {}", how, step_,
-      unapplied_ == 0
-          ? fmt::format("It made {}, and applied every one.", Count(attempts_, "attempt"))
-          : fmt::format(
-                "It did not apply {} of its {}, and lost {}.", unapplied_,
-                Count(attempts_, "attempt"),
-                lost_batches_ == 0 ? "no batch" : fmt::format("{} of its batches", lost_batches_)));
+      "It did not apply {} of its {}, and lost {}.", unapplied_, Count(attempts_, "attempt"),
+      lost_batches_ == 0 ? "no batch" : fmt::format("{} of its batches", lost_batches_));
 }
 
 std::string RunReport::ResumeCommand() const {
@@ -271,6 +280,7 @@ Json RunReport::AsJson() const {
                {"fp32_steps", rescued_},
                {"rollbacks", rollbacks_},
                {"divergences", divergences_},
+               {"stopped_early", stopped_early_},
                {"causes", Json::array()},
                {"advice", Advice()}});
   for (const CauseSummary* summary : CausesInOrder()) {
@@ -282,6 +292,7 @@ Json RunReport::AsJson() const {
                               {"last", ToJson(summary->last)}});
   }
   if (!ResumeCommand().empty()) json["resume_command"] = ResumeCommand();
+  if (exported_step_) json["exported_step"] = *exported_step_;
   json["goodput"] = ToJson(goodput_);
   quiet_faults_.AddTo(json);
   if (statistics_) json["statistics"] = ToJson(*statistics_);

@@ -16,7 +16,7 @@ namespace halfstep {
 class RunReport {
  public:
   // The `resume_command` of a job that `halfstep run` started.
-  static constexpr const char* kRunAgain = "halfstep run <the same job file and flags>";
+  static constexpr const char* kRunAgain = "halfstep run <the same job and flags>";
 
   // `resume_command` starts the job again, once its arguments are added.
   explicit RunReport(std::string resume_command) : resume_command_(std::move(resume_command)) {}
@@ -45,6 +45,7 @@ class RunReport {
   std::vector<const CauseSummary*> CausesInOrder() const;
   std::vector<std::string> Advice() const;
   std::string Outcome() const;
+  std::string AttemptsText() const;
   // Empty unless the job has stopped short of its end.
   std::string ResumeCommand() const;
   bool Diverged() const { return first_loss_ && last_loss_ > 2 * *first_loss_; }
@@ -55,6 +56,8 @@ class RunReport {
   v1::StateEvent state_;
   bool only_exports_ = false;  // The job has stopped, and runs only for `halfstep export`.
   int64_t step_ = 0;
+  bool stopped_early_ = false;  // At the last validation, with no attempt since.
+  std::optional<int64_t> exported_step_;
   int64_t attempts_ = 0;
   int64_t unapplied_ = 0;
   int64_t rescued_ = 0;  // Steps that were applied in FP32 after a fault.

@@ -94,7 +94,10 @@ std::vector<FieldChange> ListChanges(const v1::JobSpec& before, const v1::JobSpe
 
 std::vector<std::string> DescribeChanges(const v1::JobSpec& before, const v1::JobSpec& after) {
   std::vector<std::string> texts;
-  for (const FieldChange& change : ListChanges(before, after)) texts.push_back(change.Text());
+  for (const FieldChange& change : ListChanges(before, after)) {
+    // The job has a script's rate as optimizer.lr, which is the key that users know.
+    if (change.key != "script.lr") texts.push_back(change.Text());
+  }
   return texts;
 }
 

@@ -19,9 +19,9 @@ namespace {
 
 using Kind = YamlNode::Kind;
 
-void ForgetLines(YamlNode& node) {
-  node.line = 0;
-  for (YamlNode& child : node.children) ForgetLines(child);
+void SetLines(YamlNode& node, int line) {
+  node.line = line;
+  for (YamlNode& child : node.children) SetLines(child, line);
 }
 
 // The entry at a path of keys, made if it is missing. Null if the path runs through a value.
@@ -60,7 +60,7 @@ Status Override(YamlNode& root, const std::string& assignment) {
     return Invalid(
         "--set {}: part of that key holds a value, not a mapping, or is past the end of a list",
         assignment);
-  ForgetLines(*value);
+  SetLines(*value, 0);
   value->key = entry->key;
   *entry = *std::move(value);
   return OkStatus();
@@ -157,6 +157,7 @@ StatusOr<JobFile> ParseJobText(std::string_view text, const std::vector<std::str
                                const std::string& default_name, bool for_probe) {
   HS_ASSIGN_OR_RETURN(const std::string decoded, DecodeText(text, "the job"));
   HS_ASSIGN_OR_RETURN(YamlNode root, ParseYaml(decoded));
+  if (decoded.find('\n') == std::string::npos) SetLines(root, YamlNode::kUnnumbered);
   return Interpret(std::move(root), overrides, default_name, for_probe);
 }
 

@@ -44,6 +44,7 @@ std::optional<int64_t> ParseInteger(const YamlNode& node) {
 }
 
 std::string Where(const YamlNode& node) {
+  if (node.line == YamlNode::kUnnumbered) return "";
   return node.line > 0 ? fmt::format("line {}: ", node.line) : "--set ";
 }
 
@@ -139,6 +140,22 @@ Status ReadField(const YamlNode& node, const std::string& path, const pb::FieldD
   }
 }
 
+// Returns the nested keys that a flat one may stand for, as batch_size does for batch.size.
+std::vector<std::string> NestedKeysLike(const std::string& key, const pb::Descriptor& type) {
+  std::vector<std::string> keys;
+  for (int i = 0; i < type.field_count(); ++i) {
+    const pb::FieldDescriptor& section = *type.field(i);
+    const pb::Descriptor* inner = section.is_repeated() ? nullptr : section.message_type();
+    if (inner == nullptr || section.name() == "script" || inner->name() == "Struct") continue;
+    for (int j = 0; j < inner->field_count(); ++j) {
+      const std::string& name = inner->field(j)->name();
+      if (SameKey(name, key) || SameKey(section.name() + "_" + name, key))
+        keys.push_back(section.name() + "." + name);
+    }
+  }
+  return keys;
+}
+
 StatusOr<const pb::FieldDescriptor*> FindField(const YamlNode& entry, const std::string& path,
                                                const pb::Descriptor& type) {
   std::vector<std::string> names;
@@ -150,8 +167,10 @@ StatusOr<const pb::FieldDescriptor*> FindField(const YamlNode& entry, const std:
     return Invalid("{}{} has a dot, but a file nests its keys, as in `schedule: {{kind: cosine}}`",
                    Where(entry), Abridge(path, 100));
   }
+  const std::vector<std::string> nested = NestedKeysLike(entry.key, type);
   return Invalid("{}{} is not a known key; {}", Where(entry), Abridge(path, 100),
-                 Suggest(entry.key, names));
+                 nested.empty() ? Suggest(entry.key, names)
+                                : fmt::format("did you mean {}?", fmt::join(nested, " or ")));
 }
 
 Status ReadMessage(const YamlNode& node, const std::string& path, pb::Message& message) {

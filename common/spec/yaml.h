@@ -16,10 +16,12 @@ inline constexpr size_t kMaxYamlDepth = 16;
 struct YamlNode {
   enum class Kind : uint8_t { kNull, kScalar, kList, kMap };
 
+  static constexpr int kUnnumbered = -1;
+
   Kind kind = Kind::kNull;
   std::string text;     // Of a scalar.
   bool quoted = false;  // So it is a string, whatever it looks like.
-  int line = 0;         // From 1; 0 if it did not come from a file.
+  int line = 0;         // From 1; 0 for an override; kUnnumbered in a text that a program wrote.
   std::string key;      // If its parent is a map.
   std::vector<YamlNode> children;
 };

@@ -50,6 +50,13 @@ bool WorkerRegistry::IsCordoned(const v1::Worker& worker) const {
                              [&](const v1::Worker& cordon) { return Covers(cordon, worker); });
 }
 
+bool WorkerRegistry::HasNamesake(WorkerId id) const {
+  const std::string& name = workers_.at(id).name();
+  return std::ranges::any_of(workers_, [&](const auto& entry) {
+    return entry.first != id && entry.second.name() == name;
+  });
+}
+
 Status WorkerRegistry::Add(WorkerId id, const worker::v1::Hello& hello) {
   if (hello.protocol_version() != kProtocolVersion) {
     return Error(

@@ -37,6 +37,8 @@ class WorkerRegistry {
 
   // Admits a worker, or says why not: it speaks another protocol, or too many are connected.
   Status Add(WorkerId id, const worker::v1::Hello& hello);
+  // Whether another connected worker has the same name.
+  bool HasNamesake(WorkerId id) const;
   // Forgets a worker, and returns what it was.
   v1::Worker Remove(WorkerId id);
   // Notes which job a worker works for. An empty `job_id` frees it.

@@ -96,11 +96,18 @@ Status OnFirstLoad(Transaction& tx, const worker::v1::Formed& formed) {
   if (IsComplete(job.training()) && !job.restorer.setbacks().tentative()) {
     tx.Warn(
         fmt::format("no step was left after step {}, so nothing was trained and the weights are "
-                    "as they were; raise {}, or start again with --from-step 0",
+                    "as they were; raise {}, or to start again use a new folder, or `halfstep run` or "
+                    "`resume` with --from-step 0",
                     job.step(),
                     OutOfPatience(job.training()) ? "validate.patience"
                     : job.spec().has_epochs()     ? "epochs"
                                                   : "steps"));
+  }
+  if (job.spec().validate().has_patience() && !CanStopEarly(job.training())) {
+    tx.Warn(fmt::format(
+        "validate.patience is {}, but the job validates too seldom in its {} to stop early; lower "
+        "validate.every_steps, or set validate.per_epoch",
+        job.spec().validate().patience(), Count(job.training().length.total_steps, "step")));
   }
   return OkStatus();
 }

@@ -212,7 +212,7 @@ void OnMemberLost(Transaction& tx, WorkerId worker, const std::string& name, con
   const bool unchecked = held_weights && job.holds_state() && job.step() > compared;
   tx.Warn(fmt::format(
               "lost worker {}{}{}", name, why.ok() ? "" : ": " + Message(why),
-              unchecked ? fmt::format("; its replica could not be checked after step {}", compared)
+              unchecked ? fmt::format("; its weights were last compared with the others' at step {}", compared)
                         : ""),
           v1::WARNING_KIND_LOST_WORKER);
   if (held_weights && job.spec().workers().shard_optimizer()) NoteLostShard(tx, name, part);

@@ -89,6 +89,12 @@ void EventLoop::OnWorkerJoined(WorkerId id, const std::shared_ptr<WorkerLink>& l
     if (status.ok()) {
       metrics_.OnWorkerJoined(Abridge(Printable(hello.worker().name()), 200));
       links_[id] = link;
+      if (cluster_->workers().HasNamesake(id)) {
+        Log(Severity::kWarning,
+            "another connected worker is named {}, so faults and cordons cannot tell the two "
+            "apart; unless this one replaces that one, give each a name of its own",
+            hello.worker().name());
+      }
     } else {
       link->Close(status);
     }

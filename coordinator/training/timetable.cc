@@ -55,6 +55,16 @@ bool OutOfPatience(const TrainingView& training) {
          training.state.stale_validations() >= training.spec.validate().patience();
 }
 
+bool CanStopEarly(const TrainingView& training) {
+  const v1::ValidateSpec& validate = training.spec.validate();
+  const int64_t steps = training.length.total_steps - 1;
+  const double by_epoch = std::floor(static_cast<double>(steps) * validate.per_epoch() /
+                                     training.length.steps_per_epoch);
+  const int64_t by_step = validate.every_steps() > 0 ? steps / validate.every_steps() : 0;
+  // The first validation sets the score to beat.
+  return by_epoch + static_cast<double>(by_step) > validate.patience();
+}
+
 bool IsComplete(const TrainingView& training) {
   return training.state.step() >= training.length.total_steps || OutOfPatience(training) ||
          RequestsOf(training).stop();

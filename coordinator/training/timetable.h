@@ -33,6 +33,8 @@ inline bool HasRequests(const store::v1::TrainingState& state) {
 
 // Whether early stopping has ended the training.
 bool OutOfPatience(const TrainingView& training);
+// Whether the job validates often enough for its patience to run out before its last step.
+bool CanStopEarly(const TrainingView& training);
 // Whether no step is left, because the last has been taken or early stopping or a script has
 // ended the training.
 bool IsComplete(const TrainingView& training);

@@ -218,7 +218,7 @@ TEST_F(Ending, TheStepsThatALostReplicaWasNotCheckedForAreNamed) {
   RunToStep(7);
   Lose(2);
   EXPECT_THAT(Warnings(),
-              HasSubstr("lost worker w2; its replica could not be checked after step 5"));
+              HasSubstr("lost worker w2; its weights were last compared with the others' at step 5"));
 }
 
 TEST_F(Ending, ANameThatCouldMeanTwoJobsEndsAndRemovesNeither) {

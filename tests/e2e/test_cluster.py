@@ -132,6 +132,14 @@ def test_one_command_keeps_several_workers_running_and_drains_them_all(cluster, 
     assert start("halfstep-worker", "--processes=2", "--device=abacus").wait() == 2
 
 
+def test_two_workers_of_one_name_are_warned_of(cluster):
+    log = cluster.volume / "halfstep-coordinator.log"
+    cluster.add_worker("--device=cpu", "--name=twin")
+    assert "another connected worker" not in log.read_text()
+    cluster.add_worker("--device=cpu", "--name=twin")
+    wait_for(lambda: "another connected worker is named twin" in log.read_text())
+
+
 def test_a_worker_is_ready_only_while_it_has_a_coordinator(cluster):
     worker = cluster.add_worker()
     for address in (worker, cluster.metrics):

@@ -205,7 +205,13 @@ def test_early_stopping_by_a_named_metric_ends_with_the_best_weights(folder):
     result = train(
         case, folder, job(50, validate=validate | {"goal": "min"}), "sgd", valid=case.data
     )
-    assert result.step == 6
+    assert (result.step, result.model_step, result.validation["step"]) == (6, 2, 2)
+    assert result.validation["loss"] == history(folder, "validation")[0]["loss"]
+    assert result.validation.keys() <= result.details["progress"]["validation"].keys()
+    assert "too seldom" not in warnings(folder)
+    report = halfstep("explain", folder).stdout
+    assert "It stopped early" in report
+    assert "has the weights of step 2" in report
     assert result.validation["metrics"]["gain"] == pytest.approx(-result.validation["loss"])
     assert history(folder, "attempt")[0]["metrics"].keys() == {"gain", "mse"}
     assert_close(weights(case), weights(expected))

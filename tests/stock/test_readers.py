@@ -120,6 +120,7 @@ BROKEN = {
     "shifted.jsonl": (b'{"input_ids": [5, 6, 7], "labels": [6, 7, 8]}', "do not shift them"),
     "ids.bin": (bytes(600), "set data.format to uint16"),
     "empty.csv": (b"", "is empty"),
+    "title.csv": (table(before="Questions,\r\n"), "no title above it"),
 }
 
 
@@ -142,6 +143,13 @@ def test_tables_that_were_typed_or_joined(pool, tmp_path, name, content, texts):
     (tmp_path / name).write_text(content)
     found = [s.replace("⟦", "") for s in shown(pool.preview(job_on(tmp_path / name)))]
     assert sorted(found) == [f"{text}<|endoftext|>⟧" for text in texts]
+
+
+def test_a_row_with_a_blank_answer_is_left_out_and_counted(pool, tmp_path):
+    (tmp_path / "gaps.csv").write_bytes(table(after="Who?,\r\nWhat?, \r\n"))
+    summary = pool.preview(job_on(tmp_path / "gaps.csv"))
+    assert shown(summary) == CLEAN
+    assert any("left out 2 of 6 samples as empty" in note for note in summary["notes"])
 
 
 def test_a_folder_gives_its_split_and_a_saved_data_set_its_rows(pool, tmp_path):

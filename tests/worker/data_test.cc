@@ -171,6 +171,7 @@ TEST_F(Data, OnlyCompletionsCountAndWhatIsCutOrLeftOutIsTold) {
                                              "\r\n\r\n  \n"
                                              R"({"text": "efg", "n": 1}
 {"text": ""}
+{"prompt": "Q", "completion": " "}
 {"prompt": "123456789", "completion": "x"}
 {"prompt": "A", "completion": "BCDEFGHI"})")},
                               6));
@@ -180,8 +181,8 @@ TEST_F(Data, OnlyCompletionsCountAndWhatIsCutOrLeftOutIsTold) {
   EXPECT_EQ(data->Locate(1)->line, 4);
   EXPECT_THAT(
       findings_.notes,
-      ElementsAre(HasSubstr("cut 1 of 5 samples to data.sequence_length, 6, which loses 3 tokens"),
-                  HasSubstr("1 of 5 samples as too long"), HasSubstr("1 of 5 samples as empty")));
+      ElementsAre(HasSubstr("cut 1 of 6 samples to data.sequence_length, 6, which loses 3 tokens"),
+                  HasSubstr("1 of 6 samples as too long"), HasSubstr("2 of 6 samples as empty")));
   options_.text_field = "doc.body";
   EXPECT_EQ(
       Dump(*Must(Open({folder_.Write("t.jsonl", R"({"doc": {"body": "hi"}, "text": "no"})")}, 6))),

@@ -305,8 +305,8 @@ StatusOr<SharedExamples> OpenFiles(const DataOptions& options, const CorpusFiles
   }
   if (lines == paths.end() && names_fields)
     return Invalid(
-        "data.text_field and data.target_field are for JSON Lines, which {} is not; set "
-        "data.format",
+        "data.text_field and data.target_field name columns, but {} is read as plain text; if it "
+        "has rows, set data.format to csv, tsv or jsonl",
         paths[0].string());
   if (lines == paths.end() && !parallel)
     return Invalid("a model that translates needs JSON Lines, or {}_targets", files.key);

@@ -158,6 +158,12 @@ Status ExampleMaker::FromDocument(LineFields& fields) {
   if (completes) {
     HS_ASSIGN_OR_RETURN(const std::string completion,
                         fields.Text(Or(options_.target_field, "completion"), "data.target_field"));
+    // A blank answer is a missing value, and would teach the model to say nothing.
+    if (Trimmed(completion).empty()) {
+      tokens_.clear();
+      tally_.reread = 1;
+      return OkStatus();
+    }
     HS_ASSIGN_OR_RETURN(const std::vector<int32_t> prompt, Bare(first, prefix, {}));
     HS_ASSIGN_OR_RETURN(
         const std::vector<int32_t> answer,

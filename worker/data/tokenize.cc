@@ -14,7 +14,7 @@ namespace halfstep {
 namespace {
 
 // Raise it with any change to what the same file and options give.
-constexpr int kTokenizingVersion = 2;
+constexpr int kTokenizingVersion = 3;
 constexpr size_t kTaskBytes = 128 << 10;
 // Tokenising a line takes many times its size, so long lines do not share a round.
 constexpr size_t kRoundBytes = 16 << 20;

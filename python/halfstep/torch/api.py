@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
+from ..errors import Invalid
 from ..rpc_channel import PathLike
 from ..worker.failures import exit_with_2_if_invalid
-from .program import Program, Share
+from .program import Evaluating, Program, Share
 from .run import Result, run_program
+from .scheduler_checks import check_scheduler
 from .sources import open_source
 
 
@@ -20,6 +22,12 @@ class LossProgram(Program):
 
     def loss(self, batch: Any, share: Share) -> Any:
         return self.loss_function(self.model, batch)
+
+    def configure(self, spec: Any) -> None:
+        self._scheduler_notes = check_scheduler(self, spec)
+
+    def on_formed(self, rank: int, size: int, evaluating: Evaluating) -> list[str]:
+        return self._scheduler_notes
 
 
 def fit(
@@ -36,7 +44,7 @@ def fit(
     dir: PathLike | None = None,
     loaders: int = 1,
 ) -> Result:
-    """Trains `model`, and returns when the job has ended, with the final weights in `model`.
+    """Trains `model`, and returns when the job has ended, with the exported weights in `model`.
 
     Args:
         train_set: Anything with a length and indices, or an iterable that repeats its order.
@@ -57,6 +65,11 @@ def fit(
             cause, its exception is raised instead.
     """
     exit_with_2_if_invalid()
+    if isinstance(loss, torch.nn.modules.loss._Loss):
+        raise Invalid(
+            f"loss is a {type(loss).__name__}, but must be a function of the model and a batch, as "
+            "in `lambda model, batch: criterion(model(batch[0]), batch[1])`"
+        )
     program = LossProgram(
         model,
         optimizer,

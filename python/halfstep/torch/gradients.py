@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..errors import Invalid
 from .group import Group
 from .tensors import ModelTensors
 
@@ -79,6 +80,13 @@ class GradientTap:
             (loss * factor).backward()
             for number, parameter in left:
                 self._take(number, parameter)
+        except RuntimeError as error:
+            if left and "backward through the graph a second time" in str(error):
+                raise Invalid(
+                    "the loss function has called backward on the loss that it returns; remove "
+                    "that call, and those to the optimizer's step and zero_grad"
+                ) from error
+            raise
         finally:
             self._sink = None
             for table, key, hook in hooks:

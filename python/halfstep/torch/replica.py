@@ -266,11 +266,11 @@ class Replica:
             if self.group.rank == 0:
                 scores.add(whole.pop("loss"), whole, samples, samples)
         metric = self.spec.validate.metric or "loss"
-        is_known = scores.has(metric) or self.group.rank != 0
+        is_known = metric in scores.names() or self.group.rank != 0
         if scores.weight and not task.training_samples and not is_known:
             raise Invalid(
-                f"validate.metric is {metric}, but the script names no such metric; "
-                "return it from the loss function"
+                f"validate.metric is {metric}, but the script names no such metric; return it from "
+                f"the loss function, or choose one of: {', '.join(scores.names())}"
             )
         is_best = self.program.requests().get("best", False)
         evaluated = scores.fields() | {"has_own_loss": self.program.has_own_loss}

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import json
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -36,8 +37,9 @@ class Result:
 
     is_main: bool  # True on one worker, for what the script should do only once.
     step: int  # The steps that were applied.
+    model_step: int  # The step whose weights the model has: after an early stop, the best.
     loss: float | None  # Of the last step.
-    validation: Row | None  # The last one, with its `step`, `loss` and `metrics`.
+    validation: Row | None  # Of the model's weights, with its `step`, `loss` and `metrics`.
     folder: Path  # With history.jsonl, checkpoints/ and model/.
     details: Row = field(repr=False)  # All that `halfstep status --json` prints.
 
@@ -98,6 +100,17 @@ def _refuse_anothers_result(folder: Path, settings: str, has_trained: bool) -> N
         )
 
 
+def _validation_at(folder: Path, step: int) -> Row | None:
+    """The scores of a checkpoint's own weights, if they were validated."""
+    found = None
+    with (folder / "history.jsonl").open("rb") as lines:
+        for event in (json.loads(line) for line in lines if b'"validation"' in line):
+            if event.pop("event") == "validation" and event["step"] == step:
+                del event["time"]
+                found = found if "averaged" in event else event
+    return found
+
+
 def run_program(
     program: Program, job: Mapping[str, Any], folder: PathLike | None, loaders: int
 ) -> Result:
@@ -130,19 +143,24 @@ def run_program(
             {**job, "script": description}, metrics.address
         )
         closed_later(channel)
-        agent = stack.enter_context(Agent(channel, worker, lambda: program.activity))
-        metrics.is_ready = lambda: agent.connected
-        ended = serve(engine, agent, launch).job
+        with Agent(channel, worker, lambda: program.activity) as agent:
+            metrics.is_ready = lambda: agent.connected
+            ended = serve(engine, agent, launch).job
         volume = agent.volume or ""
         run_folder = Path(volume, ended["folder"])
         _refuse_anothers_result(run_folder, description["settings"], engine.has_trained)
         engine.take_result(ended, volume)
     progress = ended["progress"]
+    model_step = max(ended["export_source"]["checkpoints"], default=progress["step"])
+    validation = progress.get("validation")
+    if model_step != progress["step"] and not (validation or {}).get("averaged"):
+        validation = _validation_at(run_folder, model_step)
     return Result(
         is_main=ended["export_source"]["worker"] == launch.name,
         step=progress["step"],
+        model_step=model_step,
         loss=progress.get("loss"),
-        validation=progress.get("validation"),
+        validation=validation,
         folder=run_folder,
         details=ended,
     )

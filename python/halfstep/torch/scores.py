@@ -29,8 +29,8 @@ class Scores:
             term = self._term(value, 1 if name.startswith("_") else weight)
             self._sums[name] = self._sums.get(name, 0) + term
 
-    def has(self, name: str) -> bool:
-        return name == "loss" or name in self._sums or name in self.whole
+    def names(self) -> list[str]:
+        return ["loss", *(name for name in self._sums | self.whole if not name.startswith("_"))]
 
     def fields(self) -> Fields:
         sums = [

@@ -158,7 +158,8 @@ class Agent:
             if code == "DEADLINE_EXCEEDED":
                 self._await_idle()
             pause = 10 if code == "RESOURCE_EXHAUSTED" else min(0.05 * (failures + 1), 0.5)
-            if not self._closed.wait(pause) and failures % 120 == 4:
+            # The first warning comes after five seconds, so a job's end or a restart gives none.
+            if not self._closed.wait(pause) and failures % 120 == 14:
                 log.warning("cannot reach the coordinator (%s); still trying", details)
 
     def _await_idle(self) -> None:

@@ -14,7 +14,7 @@ spec:
   {{- end }}
   # Always, since the page sends tokens.
   tls:
-    - hosts: [{{ required "ingress needs a host" $ingress.host | quote }}]
+    - hosts: [{{ required "ingress.host is required" $ingress.host | quote }}]
       {{- with $ingress.tlsSecret }}
       secretName: {{ quote . }}
       {{- end }}

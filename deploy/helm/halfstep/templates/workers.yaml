@@ -104,7 +104,7 @@ spec:
   triggers:
     - type: prometheus
       metadata:
-        serverAddress: {{ required "autoscaling needs the address of a Prometheus" $values.autoscaling.prometheus | quote }}
+        serverAddress: {{ required "autoscaling.prometheus is required: the address of a Prometheus server" $values.autoscaling.prometheus | quote }}
         query: max(halfstep_workers_wanted{namespace="{{ $.Release.Namespace }}", pod="{{ include "halfstep.name" $ }}-coordinator-0", engine="{{ $values.engine }}"})
         threshold: {{ int $values.perPod | quote }}
         # While the coordinator is away, the pods hold steps that are in no checkpoint.

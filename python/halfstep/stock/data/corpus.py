@@ -27,7 +27,7 @@ from .rows import ROW_KINDS, Rows, read_parallel, read_rows
 from .token_file import Sample, Tally, TokenFile, write_token_file
 
 # Raise it with any change to what the same files and recipe give.
-TOKENISING_VERSION = 1
+TOKENISING_VERSION = 2
 MASKED_TASKS = ("masked_lm", "replaced_token_detection")
 
 

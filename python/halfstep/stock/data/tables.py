@@ -89,8 +89,9 @@ def read_table(file: DataFile, kind: str) -> Iterator[tuple[int, dict[str, str]]
     for line, cells in rows:
         if len(cells) < needed or any(cell.strip() for cell in cells[max(needed, 1) :]):
             raise Invalid(
-                f"{file.name} line {line} has {len(cells)} cells, but the first row names {needed} "
-                f"columns; that row must be the header, and a cell with {delimiter!r} needs quotes"
+                f"{file.name} line {line} has {len(cells)} cells, but the header has {needed}; the "
+                "file must start with its header, with no title above it, and a cell that holds "
+                "the separator needs quotes"
             )
         if cells != first:  # Tables that were joined repeat their header.
             yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}

@@ -72,6 +72,9 @@ class DocumentMaker(SampleMaker):
             answer = answer[len(turns) :] if answer[: len(turns)] == turns else answer
             return self._chat(fields, turns + answer, len(turns))
         text = fields.text(name, "data.target_field")
+        # A blank answer is a missing value, and would teach the model to say nothing.
+        if not text.strip(" \t\r\n"):
+            return []
         if isinstance(prompt, str):
             return self._continuation(prompt, text)
         return self._chat(fields, [*prompt, turn("assistant", text)], len(prompt))
