@@ -94,14 +94,14 @@ Status OnFirstLoad(Transaction& tx, const worker::v1::Formed& formed) {
   for (int i = 0; i < std::min(kMaxNotes, formed.notes_size()); ++i)
     tx.Warn(formed.notes(i), v1::WARNING_KIND_INPUT);
   if (IsComplete(job.training()) && !job.restorer.setbacks().tentative()) {
-    tx.Warn(
-        fmt::format("no step was left after step {}, so nothing was trained and the weights are "
-                    "as they were; raise {}, or to start again use a new folder, or `halfstep run` or "
-                    "`resume` with --from-step 0",
-                    job.step(),
-                    OutOfPatience(job.training()) ? "validate.patience"
-                    : job.spec().has_epochs()     ? "epochs"
-                                                  : "steps"));
+    tx.Warn(fmt::format(
+        "no step was left after step {}, so nothing was trained and the weights are "
+        "as they were; raise {}, or to start again use a new folder, or `halfstep run` or "
+        "`resume` with --from-step 0",
+        job.step(),
+        OutOfPatience(job.training()) ? "validate.patience"
+        : job.spec().has_epochs()     ? "epochs"
+                                      : "steps"));
   }
   if (job.spec().validate().has_patience() && !CanStopEarly(job.training())) {
     tx.Warn(fmt::format(

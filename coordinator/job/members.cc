@@ -210,11 +210,13 @@ void OnMemberLost(Transaction& tx, WorkerId worker, const std::string& name, con
   // Its gradients are in the weights that the others go on with.
   const int64_t compared = job.consistency.compared_step();
   const bool unchecked = held_weights && job.holds_state() && job.step() > compared;
-  tx.Warn(fmt::format(
-              "lost worker {}{}{}", name, why.ok() ? "" : ": " + Message(why),
-              unchecked ? fmt::format("; its weights were last compared with the others' at step {}", compared)
-                        : ""),
-          v1::WARNING_KIND_LOST_WORKER);
+  tx.Warn(
+      fmt::format("lost worker {}{}{}", name, why.ok() ? "" : ": " + Message(why),
+                  unchecked
+                      ? fmt::format("; its weights were last compared with the others' at step {}",
+                                    compared)
+                      : ""),
+      v1::WARNING_KIND_LOST_WORKER);
   if (held_weights && job.spec().workers().shard_optimizer()) NoteLostShard(tx, name, part);
   if (job.checkpointer.AwaitsWriter(worker)) AbandonCheckpoint(tx);
   // The worker may have lost no more than its stream.

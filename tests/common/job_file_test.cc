@@ -133,8 +133,9 @@ TEST_F(JobFileTest, SetReplacesAddsAndRemovesKeys) {
               IsRefusedWith("--set step is not a known key; did you mean steps?"));
   EXPECT_EQ(Message(ParseJobText(R"({"batch_size": 8})", {}, "job").status()),
             "batch_size is not a known key; did you mean batch.size?");
-  EXPECT_THAT(ParseJobText("steps: 1\npatience: 2", {}, "job"),
-              IsRefusedWith("line 2: patience is not a known key; did you mean validate.patience?"));
+  EXPECT_THAT(
+      ParseJobText("steps: 1\npatience: 2", {}, "job"),
+      IsRefusedWith("line 2: patience is not a known key; did you mean validate.patience?"));
 }
 
 TEST_F(JobFileTest, SettingAKindDropsTheFilesKeysForTheOldOneButNotTheCommandLines) {

@@ -217,8 +217,9 @@ TEST_F(Ending, TheStepsThatALostReplicaWasNotCheckedForAreNamed) {
   workers.at(1).update_checksum = workers.at(2).update_checksum = 1;
   RunToStep(7);
   Lose(2);
-  EXPECT_THAT(Warnings(),
-              HasSubstr("lost worker w2; its weights were last compared with the others' at step 5"));
+  EXPECT_THAT(
+      Warnings(),
+      HasSubstr("lost worker w2; its weights were last compared with the others' at step 5"));
 }
 
 TEST_F(Ending, ANameThatCouldMeanTwoJobsEndsAndRemovesNeither) {
