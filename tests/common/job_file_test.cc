@@ -134,8 +134,8 @@ TEST_F(JobFileTest, SetReplacesAddsAndRemovesKeys) {
   EXPECT_EQ(Message(ParseJobText(R"({"batch_size": 8})", {}, "job").status()),
             "batch_size is not a known key; did you mean batch.size?");
   EXPECT_THAT(
-      ParseJobText("steps: 1\npatience: 2", {}, "job"),
-      IsRefusedWith("line 2: patience is not a known key; did you mean validate.patience?"));
+      ParseJobText("steps: 1\nclip_norm: 2", {}, "job"),
+      IsRefusedWith("line 2: clip_norm is not a known key; did you mean optimizer.clip_norm?"));
 }
 
 TEST_F(JobFileTest, SettingAKindDropsTheFilesKeysForTheOldOneButNotTheCommandLines) {
