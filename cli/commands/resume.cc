@@ -4,6 +4,7 @@
 #include "cli/commands/flags.h"
 #include "cli/render/display.h"
 #include "cli/rpc/job_watch.h"
+#include "common/report/event_text.h"
 #include "common/spec/job_file.h"
 
 namespace halfstep::cli {
@@ -25,8 +26,12 @@ Status RunResume(Connection& connection, const GlobalOptions& global,
   request.set_job(before.id());
   HS_ASSIGN_OR_RETURN(const v1::ResumeJobResponse response, connection.Resume(request));
   for (const std::string& change : response.changes()) Remark("changed " + change);
+  const v1::Job& resumed = response.job();
+  if (before.state() == v1::JOB_STATE_SUCCEEDED && response.changes().empty() &&
+      !options.from_step && before.progress().step() >= TotalSteps(resumed))
+    Remark(resumed.id() + " has no steps left; to train on, resume it with --set steps=N");
   return AnnounceJob(
-      connection, response.job(),
+      connection, resumed,
       {.json = global.json, .watch = options.watch, .after_index = before.history_size()});
 }
 

@@ -77,6 +77,7 @@ std::string RawEventText(const v1::Event& event) {
     case v1::Event::kState:
       return WordFor(event.state().state()) +
              (event.state().has_reason() ? ": " + event.state().reason() : "") +
+             (event.state().after_restart() ? ", because the coordinator restarted" : "") +
              (event.state().has_by() ? ", submitted by " + event.state().by() : "");
     case v1::Event::kGeneration:
       return GenerationText(event.generation());

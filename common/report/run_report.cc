@@ -82,8 +82,15 @@ void RunReport::Add(const v1::Event& event) {
   if (event.state().has_goodput()) goodput_ = event.state().goodput();
   if (event.checkpoint().has_goodput()) goodput_ = event.checkpoint().goodput();
   quiet_faults_.Add(event);
-  if (event.has_warning()) ++warnings_;
-  if (event.has_warning()) last_warning_ = event.warning().message();
+  if (event.has_warning()) {
+    WarningSummary& summary = warnings_[event.warning().kind()];
+    ++summary.count;
+    summary.last_message = event.warning().message();
+  }
+  if (event.state().after_restart()) {
+    ++restarts_;
+    last_restart_step_ = step_;
+  }
   if (event.kind_case() == v1::Event::KIND_NOT_SET) ++unknown_events_;
   if (event.validation().stops()) stopped_early_ = true;
   if (event.has_export_()) exported_step_ = event.export_().step();
@@ -229,8 +236,14 @@ void RunReport::DescribeTheRest(std::vector<std::string>& lines) const {
   if (Diverged())
     lines.push_back(
         fmt::format("The loss rose from {:.4g} to {:.4g}.", first_loss_.value_or(0), last_loss_));
-  if (warnings_ > 0)
-    lines.push_back(fmt::format("{}; the last: {}.", Count(warnings_, "warning"), last_warning_));
+  if (restarts_ > 0)
+    lines.push_back(fmt::format("The coordinator restarted {}; the last at step {}.",
+                                Count(restarts_, "time"), last_restart_step_));
+  for (const auto& [kind, summary] : warnings_) {
+    const std::string among =
+        summary.count > 1 ? fmt::format(" (the last of {} of its kind)", summary.count) : "";
+    lines.push_back(fmt::format("Warning{}: {}.", among, summary.last_message));
+  }
   if (unknown_events_ > 0)
     lines.push_back(
         fmt::format("Not understood by this release: {}.", Count(unknown_events_, "event")));
@@ -280,6 +293,7 @@ Json RunReport::AsJson() const {
                {"fp32_steps", rescued_},
                {"rollbacks", rollbacks_},
                {"divergences", divergences_},
+               {"coordinator_restarts", restarts_},
                {"stopped_early", stopped_early_},
                {"causes", Json::array()},
                {"advice", Advice()}});

@@ -33,6 +33,11 @@ class RunReport {
   Json AsJson() const;
 
  private:
+  // The warnings of one kind.
+  struct WarningSummary {
+    int64_t count = 0;
+    std::string last_message;
+  };
   // The attempts that had one cause.
   struct CauseSummary {
     v1::AttemptEvent first;
@@ -79,8 +84,9 @@ class RunReport {
   double underflow_ = 0;                           // The latest.
   std::optional<double> first_loss_;
   double last_loss_ = 0;
-  int64_t warnings_ = 0;
-  std::string last_warning_;
+  std::map<v1::WarningKind, WarningSummary> warnings_;
+  int64_t restarts_ = 0;  // Of the coordinator.
+  int64_t last_restart_step_ = 0;
   int64_t unknown_events_ = 0;
   int64_t earlier_failures_ = 0;
 };

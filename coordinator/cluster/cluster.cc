@@ -73,7 +73,7 @@ Cluster::Cluster(Context& context, Sandbox sandbox, SavedState saved, Timeouts t
     const worker::v1::ProgressRecord& progress_record = saved.progress_records[record.job().id()];
     Job* job = jobs_.Restore(record, progress_record);
     if (job == nullptr || job->parts().lifecycle.stopped()) continue;
-    job->Handle(context, [&](Transaction& tx) { Enqueue(tx, absent, timeouts_.reconnect); });
+    job->Handle(context, [&](Transaction& tx) { OnRestarted(tx, absent, timeouts_.reconnect); });
     jobs_.UpdateQueue(*job);
   }
   Dispatch(context, jobs_, workers_, probes_);

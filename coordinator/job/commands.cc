@@ -52,11 +52,20 @@ StatusOr<std::optional<int64_t>> ChosenStep(const JobParts& job,
                  steps.empty() ? "" : "; choose one of ", fmt::join(steps, ", "));
 }
 
+// Puts a job that had stopped in the queue, with no earlier workers to wait for.
+void Enqueue(Transaction& tx) {
+  tx.job.rejoin.Begin({}, absl::ZeroDuration());
+  tx.Enter(v1::JOB_STATE_QUEUED);
+}
+
 }  // namespace
 
-void Enqueue(Transaction& tx, std::span<const std::string> workers, absl::Duration grace) {
+void OnRestarted(Transaction& tx, std::span<const std::string> workers, absl::Duration grace) {
   tx.job.rejoin.Begin(workers, grace);
-  tx.Enter(v1::JOB_STATE_QUEUED);
+  v1::StateEvent queued;
+  queued.set_state(v1::JOB_STATE_QUEUED);
+  queued.set_after_restart(true);
+  tx.Enter(queued);
 }
 
 void OnSubmitted(Transaction& tx) {

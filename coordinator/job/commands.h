@@ -6,9 +6,9 @@
 
 namespace halfstep::coordinator {
 
-// Puts a job that is new, or that a restarted coordinator has found, in the queue. It waits up to
-// `grace` for the workers of these names, which it had before.
-void Enqueue(Transaction& tx, std::span<const std::string> workers = {}, absl::Duration grace = {});
+// Puts a job that a restarted coordinator has found back in the queue. It waits up to `grace` for
+// the workers of these names, which it had before.
+void OnRestarted(Transaction& tx, std::span<const std::string> workers, absl::Duration grace);
 
 // Ends the job after a checkpoint, or at once with `skip_checkpoint`.
 Status CancelJob(Transaction& tx, bool skip_checkpoint);

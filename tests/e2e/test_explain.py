@@ -1,11 +1,11 @@
-"""Whether `explain` says that a figure calls for action, on histories of a single event."""
+"""Whether `explain` says that a figure calls for action, on short histories."""
 
 import pytest
 from harness import halfstep, write_lines
 
 
-def explain(tmp_path, event):
-    write_lines(tmp_path / "history.jsonl", [event])
+def explain(tmp_path, *events):
+    write_lines(tmp_path / "history.jsonl", events)
     return halfstep("explain", tmp_path).stdout
 
 
@@ -41,3 +41,11 @@ def test_one_layer_near_the_edge_of_its_range_calls_for_action(tmp_path, figures
     calm = {"name": "h.0", "underflow": 0, "activation_headroom": 10, "gradient_headroom": 3}
     segments = [calm, calm | {"name": "h.1"} | figures]
     assert judgement in explain(tmp_path, {"event": "statistics", "step": 1, "segments": segments})
+
+
+def test_a_later_warning_of_another_kind_does_not_hide_a_lost_worker(tmp_path):
+    told = [("lost_worker", "lost worker a"), ("lost_worker", "lost worker b"), ("stall", "stuck")]
+    events = [{"event": "warning", "kind": kind, "message": message} for kind, message in told]
+    report = explain(tmp_path, *events)
+    assert "Warning (the last of 2 of its kind): lost worker b." in report
+    assert "Warning: stuck." in report

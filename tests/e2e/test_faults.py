@@ -79,6 +79,7 @@ def test_watch_carries_on_through_the_death_of_the_coordinator(cluster, job, bac
     assert watch.wait() == 1
     assert (cluster.volume / "watched").read_text() == (folder / "history.jsonl").read_text()
     assert_no_step_was_lost(folder)
+    assert "The coordinator restarted 1 time" in cluster.call("explain", "job-1").stdout
 
 
 @pytest.mark.parametrize("workers", [2, 3])
