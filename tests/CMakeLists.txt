@@ -33,7 +33,7 @@ halfstep_library(halfstep_kernel_cases
   PUBLIC halfstep_test_support)
 halfstep_library(halfstep_amx_model
   SOURCES kernels/amx_model.cc
-  PUBLIC halfstep_kernels_cpu)
+  PUBLIC halfstep_kernels_cpu PkgConfig::hwy)
 target_compile_options(halfstep_amx_model PRIVATE -O3 -ffp-contract=off -fno-trapping-math)
 halfstep_test(kernels_test
   SOURCES kernels/architectures_test.cc kernels/cpu_test.cc
@@ -58,7 +58,7 @@ halfstep_test(worker_test
   SOURCES worker/architectures_test.cc worker/checks_test.cc worker/fusion_test.cc worker/gpt2_test.cc
           worker/nccl_settings_test.cc worker/precision_test.cc worker/session_test.cc
           worker/stages_test.cc worker/trainer_test.cc worker/tuning_test.cc
-  LIBRARIES halfstep_amx_model halfstep_worker_tools PkgConfig::hwy)
+  LIBRARIES halfstep_amx_model halfstep_worker_tools)
 
 halfstep_test(text_test
   SOURCES worker/data_test.cc worker/reading_test.cc worker/text_test.cc

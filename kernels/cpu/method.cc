@@ -1,6 +1,7 @@
 #include "kernels/cpu/method.h"
 
 #include <array>
+#include <cstdlib>
 
 #include "kernels/cpu/amx.h"
 
@@ -25,6 +26,7 @@ constexpr std::array kChoices = {
 
 Processor Detect() {
   Processor processor;
+  if (std::getenv("HALFSTEP_FMA_ONLY") != nullptr) return processor;
 #ifdef __x86_64__
   if (__builtin_cpu_is("amd")) processor.vendor = "amd";
   if (__builtin_cpu_is("intel")) processor.vendor = "intel";

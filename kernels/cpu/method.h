@@ -49,7 +49,8 @@ struct Processor {
   bool has_amx = false;  // And the kernel lets this process use it.
 };
 
-// Returns the processor that this process runs on. The first call asks the kernel for AMX.
+// Returns the processor that this process runs on. The first call asks the kernel for AMX. If
+// $HALFSTEP_FMA_ONLY is set, the result has no units but FMA.
 const Processor& ThisProcessor();
 
 // Returns how `processor` multiplies operands of `dtype`. The answer comes from a fixed table, so

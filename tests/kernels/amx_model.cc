@@ -1,5 +1,6 @@
 #include "tests/kernels/amx_model.h"
 
+#include <hwy/targets.h>
 #include <ucontext.h>
 
 #include <array>
@@ -52,8 +53,9 @@ float Flushed(float value) {
 float LowOf(uint32_t pair) { return Flushed(std::bit_cast<float>(pair << 16)); }
 float HighOf(uint32_t pair) { return Flushed(std::bit_cast<float>(pair & 0xffff0000U)); }
 
-// TDPBF16PS sums the even and the odd products apart, and takes subnormal numbers for zero. A
-// product of two BF16 values is exact, so it need not be fused.
+// TDPBF16PS sums the even and the odd products apart, and takes subnormal numbers for zero. It
+// fuses each multiplication with its addition, so the products here are doubles, which hold
+// them exactly.
 void AddProducts(Tile& sums, const Tile& left, const Tile& right) {
   HS_CHECK(&sums != &left && &sums != &right && &left != &right);
   HS_CHECK(sums.rows == left.rows && sums.words == right.words && left.words == right.rows);
@@ -71,8 +73,8 @@ void AddProducts(Tile& sums, const Tile& left, const Tile& right) {
       const float low = LowOf(left.data[m][k]);
       const float high = HighOf(left.data[m][k]);
       for (int n = 0; n < 16; ++n) {
-        even[n] = Flushed(even[n] + low * columns[k][n]);
-        odd[n] = Flushed(odd[n] + high * columns[k][16 + n]);
+        even[n] = Flushed(static_cast<float>(even[n] + double{low} * columns[k][n]));
+        odd[n] = Flushed(static_cast<float>(odd[n] + double{high} * columns[k][16 + n]));
       }
     }
     for (int n = 0; n < sums.words; ++n) {
@@ -155,13 +157,31 @@ void OnIllegalInstruction(int /*signal*/, siginfo_t* /*info*/, void* context) {
   registers[REG_RIP] += instruction.length;
 }
 
+// Whether the kernel has turned tiles on, which lets LDTILECFG run even without permission for AMX.
+bool TilesAreEnabled() {
+  constexpr uint32_t kTileState = 3U << 17;  // In XCR0.
+  uint32_t low = 0;
+  uint32_t high = 0;
+  asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return (low & kTileState) == kTileState;
+}
+
 #else
+
+bool TilesAreEnabled() { return false; }
 
 void OnIllegalInstruction(int /*signal*/, siginfo_t* /*info*/, void* /*context*/) { std::abort(); }
 
 #endif
 
 }  // namespace
+
+const char* AsIfAmx::Obstacle() {
+  if ((hwy::SupportedTargets() & HWY_AVX2) == 0) return "this processor has no AVX2";
+  if (TilesAreEnabled() && !cpu::ThisProcessor().has_amx)
+    return "this process may not use the processor's AMX, and not all AMX instructions would trap";
+  return nullptr;
+}
 
 AsIfAmx::AsIfAmx() : is_real_(cpu::ThisProcessor().has_amx) {
   struct sigaction action{};

@@ -16,6 +16,9 @@ class AsIfAmx {
   AsIfAmx& operator=(const AsIfAmx&) = delete;
   ~AsIfAmx();
 
+  // Returns why no AsIfAmx can be made on this machine, or nullptr if one can.
+  static const char* Obstacle();
+
   // Whether the processor itself runs the instructions.
   bool is_real() const { return is_real_; }
   // How many products of tiles the model has done.

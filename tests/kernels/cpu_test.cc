@@ -68,6 +68,7 @@ TEST_P(CpuUnits, BF16DotProductsAgreeWithTheOracle) {
 
 TEST_P(CpuUnits, AmxAgreesWithTheOracle) {
   if (!UseOnly(std::get<0>(GetParam()))) GTEST_SKIP() << "this processor lacks those instructions";
+  if (const char* obstacle = AsIfAmx::Obstacle()) GTEST_SKIP() << obstacle;
   const AsIfAmx amx;
   const int64_t before = AsIfAmx::modelled_products();
   ExpectRightAndRepeatable();
@@ -81,7 +82,7 @@ INSTANTIATE_TEST_SUITE_P(All, CpuUnits,
                          NameOfCase);
 
 TEST(CpuAmx, MultipliesEveryFp16ValueExactly) {
-  if ((hwy::SupportedTargets() & HWY_AVX2) == 0) GTEST_SKIP() << "this is not an x86 processor";
+  if (const char* obstacle = AsIfAmx::Obstacle()) GTEST_SKIP() << obstacle;
   const AsIfAmx amx;
   Device device(cpu::MakeBackend(1));
   Rig rig(device, DType::kF16, Rig::Layout::kDense);

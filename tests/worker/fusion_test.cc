@@ -1,6 +1,5 @@
 // Faster ways to run a model, each against the plain way: stacked products, packed weights and AMX.
 
-#include <hwy/targets.h>
 
 #include "kernels/cpu/method.h"
 #include "tests/kernels/amx_model.h"
@@ -58,7 +57,7 @@ TEST(StackedProducts, GiveTheGradientsOfSeparateOnes) {
 class OtherUnits : public ::testing::Test {
  protected:
   void SetUp() override {
-    if ((hwy::SupportedTargets() & HWY_AVX2) == 0) GTEST_SKIP() << "this processor has no AVX2";
+    if (const char* obstacle = AsIfAmx::Obstacle()) GTEST_SKIP() << obstacle;
   }
   const AsIfAmx amx_;
 };
