@@ -223,5 +223,7 @@ def test_the_installed_programs_train(job, tmp_path):
 
 def test_a_worker_can_be_kept_to_fma(job, folder):
     flags = ("--device=cpu", *sets(precision__recipe="bf16"))
-    result = halfstep("run", job, "--dir", folder, *flags, env={**os.environ, "HALFSTEP_FMA_ONLY": "1"})
+    result = halfstep(
+        "run", job, "--dir", folder, *flags, env={**os.environ, "HALFSTEP_FMA_ONLY": "1"}
+    )
     assert re.search(r"cpu \((AVX-512|AVX2|portable code), ", result.stdout + result.stderr)

@@ -1,6 +1,5 @@
 // Faster ways to run a model, each against the plain way: stacked products, packed weights and AMX.
 
-
 #include "kernels/cpu/method.h"
 #include "tests/kernels/amx_model.h"
 #include "tests/worker/model_fixture.h"
