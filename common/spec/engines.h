@@ -21,8 +21,7 @@ struct EngineChoice {
 
 // Returns the choice for a job that the native engine has refused as unsupported, saying `why`.
 inline EngineChoice AfterRefusal(const std::string& why) {
-  // What `why` advises after a semicolon is moot, since the job runs.
-  return {kTransformersEngine, "the native engine cannot do it: " + why.substr(0, why.find("; "))};
+  return {kTransformersEngine, "the native engine cannot do it: " + why};
 }
 
 // Checks `engine`, `task` and `preference`, and fills in their defaults. Keeps the first error in

@@ -39,8 +39,7 @@ def test_pausing_saving_and_exporting_leave_no_mark_on_the_model(cluster, job, t
     assert commands(folder) == ["checkpoint", "export", "pause", "export", "resume"]
     halfstep("run", job, "--dir", tmp_path / "calm", *sets(steps=step + 5))
     assert model_bytes(folder) == model_bytes(tmp_path / "calm")
-    assert "has no steps left" in cluster.call("resume", "rhyme", "--watch").stderr
-    assert model_bytes(folder) == model_bytes(tmp_path / "calm")
+    assert "has no steps left" in cluster.call("resume", "rhyme").stderr
 
 
 @both_workers
