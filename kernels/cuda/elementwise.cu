@@ -170,7 +170,7 @@ void Run(const kernels::Activation& args, Stream& stream) {
 void Run(const kernels::ActivationBackward& args, Stream& stream) {
   const dim3 blocks(
       static_cast<unsigned>(CeilDiv(args.in.rows, RowsPerBlock(static_cast<bool>(args.factor)))),
-      static_cast<unsigned>(CeilDiv(args.in.columns, kWarp * kPack)));
+      static_cast<unsigned>(CeilDiv(args.in.columns, int64_t{kWarp} * kPack)));
   const ActivationKernels all = KernelsOf(args.function);
   stream.Launch(args.factor ? all.gated_backward : all.backward, {blocks, {kWarp, kWarpsDown}},
                 args);

@@ -140,7 +140,7 @@ struct NormTerms {
 class RunningSum {
  public:
   static constexpr int kCount = 3;
-  static constexpr size_t kBytesPerThread = kCount * kPack * sizeof(float);
+  static constexpr size_t kBytesPerThread = sizeof(float) * kCount * kPack;
 
   __device__ RunningSum(const Tensor& partial, int index) : partial_(partial), index_(index) {
     Half(0, threadIdx.y) = Half(1, threadIdx.y) = {};
@@ -152,7 +152,7 @@ class RunningSum {
     for (int half = 0; half < 2; ++half) {
       float4& sum = Half(half, threadIdx.y);
       const float4 old = sum;
-      const float* term = x.values + 4 * half;
+      const float* term = x.values + (half == 0 ? 0 : 4);
       sum = {old.x + term[0], old.y + term[1], old.z + term[2], old.w + term[3]};
     }
   }
@@ -287,7 +287,7 @@ void Run(const kernels::NormBackward& args, Stream& stream) {
   first.bias_gradient = partial_for(args.bias_gradient, 1);
   first.addend_sums = partial_for(args.addend_sums, 2);
   stream.Launch(
-      args.in.columns > kRowThreads * kPack ? &NormBackward<true> : &NormBackward<false>,
+      args.in.columns > int64_t{kRowThreads} * kPack ? &NormBackward<true> : &NormBackward<false>,
       {static_cast<unsigned>(blocks), {across, down}, RunningSum::kBytesPerThread * across * down},
       first);
   if (args.weight_gradient)

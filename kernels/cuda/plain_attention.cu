@@ -165,7 +165,9 @@ __global__ void __launch_bounds__(kWarps* kWarp, 4)
   if (key >= head.keys) return;
   // A pair is one query of one head in the group.
   const int group = GroupSize(args.forward);
-  const Range pairs{args.forward.causal ? key * group : 0, head.queries * group};
+  const int first_pair = args.forward.causal ? key * group : 0;
+  const int pair_count = head.queries * group;
+  const Range pairs{first_pair, pair_count};
   Meter meter(args.monitor);
   head.Combine(
       pairs,

@@ -120,7 +120,7 @@ BROKEN = {
     "shifted.jsonl": (b'{"input_ids": [5, 6, 7], "labels": [6, 7, 8]}', "do not shift them"),
     "ids.bin": (bytes(600), "set data.format to uint16"),
     "empty.csv": (b"", "is empty"),
-    "title.csv": (table(before="Questions,\r\n"), "no title above it"),
+    "padded_title.csv": (table(before="Questions,\r\n"), "no title above it"),
 }
 
 
