@@ -17,6 +17,14 @@ add_subdirectory(coordinator)
 add_subdirectory(worker)
 add_subdirectory(cli)
 
+# These mostly wait for the network or the disk, and -O1 compiles them a quarter faster.
+foreach(target halfstep halfstep-coordinator halfstep-worker halfstep_cli halfstep_common_process
+    halfstep_common_report halfstep_coordinator_archive halfstep_coordinator_cluster
+    halfstep_coordinator_job halfstep_coordinator_server halfstep_coordinator_store
+    halfstep_proto_grpc halfstep_worker_agent halfstep_worker_tools)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+endforeach()
+
 if(HALFSTEP_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -18,6 +18,3 @@ halfstep_program(halfstep
           commands/status.cc commands/submit.cc commands/verify.cc commands/watch.cc
           commands/workers.cc main.cc
   LIBRARIES halfstep_cli)
-
-# The files are small, and each batch would parse the headers of CLI11 or gRPC again.
-set_target_properties(halfstep_cli halfstep PROPERTIES UNITY_BUILD_BATCH_SIZE 0)

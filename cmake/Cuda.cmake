@@ -2,6 +2,7 @@
 # is for CPUs only.
 
 set(HALFSTEP_WITH_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
+option(HALFSTEP_ALL_CARDS "Build machine code for every known GPU, not only this machine's" ON)
 option(HALFSTEP_REQUIRE_NCCL "Fail if there is CUDA but no NCCL" OFF)
 set(HALFSTEP_CUDA OFF)
 set(HALFSTEP_NCCL OFF)

@@ -13,6 +13,9 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 # The kernels ask for -O3 themselves. Elsewhere it would only lengthen the build.
 string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+# Half of a compiler's time goes to the libraries' headers, so a unity build reads them once for a
+# whole target.
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 # Argument structs leave their optional fields out on purpose. GCC 12 reports -Wrestrict inside
 # std::string's own operators (GCC bug 105329).

@@ -2,6 +2,9 @@ find_package(GTest CONFIG REQUIRED)
 find_package(benchmark CONFIG REQUIRED)
 include(GoogleTest)
 
+# Test files are large, so smaller batches keep a compiler within its memory.
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 8)
+
 # One level down, as bin/ is, so that the worker's code finds its modules from here too.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test_bin)
 

@@ -13,19 +13,32 @@ file(READ architectures.h table)
 string(REGEX MATCHALL "Architecture{[0-9]+" cards "${table}")
 list(TRANSFORM cards REPLACE "Architecture{" "sm_")
 list(REMOVE_DUPLICATES cards)
-list(REMOVE_ITEM cards sm_75)
 execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
 string(STRIP "${known}" known)
 string(REPLACE "\n" "|" known "${known}")
 list(FILTER cards INCLUDE REGEX "^(${known})$")
-list(JOIN cards "," cards)
+if(NOT HALFSTEP_ALL_CARDS)
+  # Prints a line such as "8.9" for each of this machine's cards.
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE present ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" present "${present}")
+  list(TRANSFORM present REPLACE "\\." "")
+  list(JOIN present "|" present)
+  list(FILTER cards INCLUDE REGEX "^sm_(${present})$")
+endif()
+set(turing_code ${cards} compute_75)
+list(FILTER turing_code INCLUDE REGEX "_75$")
+list(JOIN turing_code "," turing_code)
+set(later_code ${cards} compute_80)
+list(REMOVE_ITEM later_code sm_75)
+list(JOIN later_code "," later_code)
 
 # Every card from sm_80 on gets code from one PTX, which is the one that the virtual GPU runs. It
-# reads the PTX out of this library, so that is left uncompressed. The driver compiles it for cards
-# that came later.
+# reads the PTX out of this library, so that is left uncompressed. The driver compiles it for any card
+# that has no machine code here.
 set(HALFSTEP_CUDA_FLAGS
-  -gencode=arch=compute_75,code=[sm_75,compute_75]
-  -gencode=arch=compute_80,code=[${cards},compute_80]
+  -gencode=arch=compute_75,code=[${turing_code}]
+  -gencode=arch=compute_80,code=[${later_code}]
   --threads=0 --no-compress --expt-relaxed-constexpr
   -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
 # So a kernel that spills registers, on any of these cards, fails CI.
