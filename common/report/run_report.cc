@@ -231,7 +231,11 @@ void RunReport::DescribeTheRest(std::vector<std::string>& lines) const {
   if (statistics_) {
     lines.push_back(
         fmt::format("At step {}: {}.", statistics_->step(), StatisticsText(*statistics_)));
-    lines.push_back("  " + JudgeStatistics(*statistics_));
+    const auto overflows = causes_.find(v1::CAUSE_FORWARD_OVERFLOW);
+    const bool outdated =
+        overflows != causes_.end() && overflows->second.last.step() > statistics_->step();
+    lines.push_back(outdated ? "  These are from before the last forward overflow."
+                             : "  " + JudgeStatistics(*statistics_));
   }
   if (Diverged())
     lines.push_back(

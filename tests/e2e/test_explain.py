@@ -49,3 +49,11 @@ def test_a_later_warning_of_another_kind_does_not_hide_a_lost_worker(tmp_path):
     report = explain(tmp_path, *events)
     assert "Warning (the last of 2 of its kind): lost worker b." in report
     assert "Warning: stuck." in report
+
+
+def test_calm_figures_from_before_an_overflow_are_not_called_harmless(tmp_path):
+    calm = {"name": "h.0", "underflow": 0, "activation_headroom": 10, "gradient_headroom": 3}
+    overflow = {"event": "attempt", "step": 2, "verdict": "retry", "cause": "forward_overflow"}
+    report = explain(tmp_path, {"event": "statistics", "step": 1, "segments": [calm]}, overflow)
+    assert "from before the last forward overflow" in report
+    assert "no action" not in report
