@@ -177,7 +177,7 @@ void OnIllegalInstruction(int /*signal*/, siginfo_t* /*info*/, void* /*context*/
 }  // namespace
 
 const char* AsIfAmx::Obstacle() {
-  if ((hwy::SupportedTargets() & HWY_AVX2) == 0) return "this processor has no AVX2";
+  if ((hwy::SupportedTargets() & (HWY_AVX2 | HWY_AVX3)) == 0) return "this processor has no AVX2";
   if (TilesAreEnabled() && !cpu::ThisProcessor().has_amx)
     return "this process may not use the processor's AMX, and not all AMX instructions would trap";
   return nullptr;
