@@ -57,11 +57,7 @@ def initial_weights(run):
     return read_tensors(run / "still/model/model.safetensors")
 
 
-def expect_alike(split, plain, tolerance, spacing=0):
-    """`spacing` is the relative step between the values that a master weight can have.
-
-    However little two updates differ, they may round a weight to neighbouring values.
-    """
+def expect_alike(split, plain, tolerance):
     assert column(split, "verdict") == column(plain, "verdict")
     for key, event in (("loss", "attempt"), ("grad_norm", "attempt"), ("loss", "validation")):
         assert column(split, key, event) == pytest.approx(column(plain, key, event), rel=tolerance)
@@ -70,7 +66,7 @@ def expect_alike(split, plain, tolerance, spacing=0):
     start = initial_weights(plain)
     for name, values in theirs.items():
         moved, apart = math.dist(values, start[name]), math.dist(values, ours[name])
-        assert apart <= 3 * tolerance * moved + spacing * max(map(abs, values)) + 1e-6, name
+        assert apart <= 3 * tolerance * moved + 1e-6, name
 
 
 @pytest.mark.parametrize(
@@ -110,9 +106,12 @@ def test_every_recipe_follows_the_plain_run(job, recipe):
     flags = [
         *WIDE,
         *sets(precision__recipe=recipe, steps=4, optimizer__eps=1e-3, batch__micro_size=1),
+        # FP16 masters must move by many of their own steps, or one rounding decides the comparison.
+        *sets(optimizer__lr=3e-2) * (recipe == "fp16_lean"),
     ]
-    split, plain = train(job, "split", *flags, *layout(4, 2, True)), train(job, "plain", *flags)
-    expect_alike(split, plain, 1e-2, spacing=2**-10 if recipe == "fp16_lean" else 0)
+    expect_alike(
+        train(job, "split", *flags, *layout(4, 2, True)), train(job, "plain", *flags), 1e-2
+    )
 
 
 @pytest.mark.parametrize(
