@@ -51,6 +51,7 @@ class Forward {
   HWY_NOINLINE void UpdateSoftmax(bool has_sums) {
     const Vector scale = Splat(head_.args.scale);
     float* const weights = weights_;
+    float* const sums = sums_;
     for (int64_t q = 0; q < head_.lanes(); q += kLanes) {
       const float* const scores = head_.scores + q;
       const int64_t keys = head_.KeysSeenBy(q);
@@ -69,25 +70,26 @@ class Forward {
       Vector total = hn::Mul(Load(&totals_[q]), correction);
       for (int64_t key = 0; key < keys; key += 2) {
         const Vector even =
-            SoftmaxExp(hn::Sub(hn::Mul(Load(scores + key * kSide), scale), maximum));
+            ExpOfNegative(hn::Sub(hn::Mul(Load(scores + key * kSide), scale), maximum));
         const Vector odd =
-            SoftmaxExp(hn::Sub(hn::Mul(Load(scores + (key + 1) * kSide), scale), maximum));
+            ExpOfNegative(hn::Sub(hn::Mul(Load(scores + (key + 1) * kSide), scale), maximum));
         total = hn::Add(total, hn::Add(even, odd));
         Writer(dropout.Apply(key, even), dropout.Apply(key + 1, odd)).StoreRight(weights, key, q);
       }
       Store(maximum, &maxima_[q]);
       Store(total, &totals_[q]);
-      if (has_sums) ScaleQueries(sums_, head_.size, q, correction);
+      for (int64_t f = 0, end = has_sums ? head_.size : 0; f < end; ++f)
+        Store(hn::Mul(Load(sums + f * kSide + q), correction), sums + f * kSide + q);
     }
   }
 
   void StoreResults() {
     for (int64_t q = 0; q < head_.lanes(); q += kLanes) {
       const Vector total = Load(&totals_[q]);
-      ScaleQueries(sums_, head_.size, q, hn::Div(Splat(1), total));
+      Store(hn::Div(Splat(1), total), &totals_[q]);
       Store(hn::Add(Load(&maxima_[q]), hn::Log(kFloats, total)), &maxima_[q]);
     }
-    NarrowTransposed(sums_, kSide, head_.OfQueries(head_.args.out));
+    NarrowTransposed(sums_, kSide, totals_.data(), head_.OfQueries(head_.args.out));
     const Tensor log_sum_exp = head_.args.log_sum_exp.Rows(head_.rows());
     for (int64_t q = 0; q < log_sum_exp.rows; ++q)
       log_sum_exp.RowAs<float>()[q * log_sum_exp.stride + head_.index] = maxima_[q];
@@ -116,8 +118,8 @@ class Backward {
         head_(args.forward, task, scratch),
         values_(head_.PackByKey(args.forward.value)),
         keys_by_feature_(head_.PackByFeature(args.forward.key)),
-        key_sums_(Zeros(scratch, head_.padded_keys * head_.width)),
-        value_sums_(Zeros(scratch, head_.padded_keys * head_.width)),
+        key_sums_(head_.NewSumsByKey()),
+        value_sums_(head_.NewSumsByKey()),
         query_sums_(scratch.Floats(head_.width * kSide)),
         queries_(scratch.Floats(kSide * head_.width)),
         incoming_(scratch.Floats(kSide * head_.width)),
@@ -143,13 +145,12 @@ class Backward {
         head_.SumOverQueries(left_slopes_, queries_, key_sums_);
         head_.SumOverKeys(keys_by_feature_, right_slopes_, query_sums_);
       }
-      for (int64_t q = 0; q < head_.lanes(); q += kLanes) {
-        const Mask sees_one_key =
-            FirstLanes(head_.key_rows.size() == 1 ? kLanes : (forward.causal ? 1 : 0) - first - q);
-        ScaleQueries(query_sums_, head_.size, q,
-                     hn::IfThenZeroElse(sees_one_key, Splat(forward.scale)));
-      }
-      NarrowTransposed(query_sums_, kSide, head_.OfQueries(args_.query_gradient), args_.monitor);
+      // A query that sees only one key has no gradient.
+      PerQuery factors;
+      factors.fill(head_.key_rows.size() == 1 ? 0 : forward.scale);
+      if (forward.causal && first == 0) factors[0] = 0;
+      NarrowTransposed(query_sums_, kSide, factors.data(), head_.OfQueries(args_.query_gradient),
+                       args_.monitor);
     }
   }
 
@@ -180,12 +181,6 @@ class Backward {
   }
 
  private:
-  static float* Zeros(Scratch& scratch, int64_t count) {
-    float* data = scratch.Floats(count);
-    std::fill_n(data, count, 0.0F);
-    return data;
-  }
-
   // Returns memory for a packed form of `tile`, which is `tile` itself if that form is floats.
   float* OperandFor(float* tile, Scratch& scratch) const {
     return head_.method.format == Format::kFloats ? tile : scratch.Floats(2 * kSide * kSide);
@@ -200,18 +195,21 @@ class Backward {
     head_.PackForPairing(args_.out_gradient, incoming_transposed_);
     // Infinity gives a query that does not exist no weight.
     log_sum_exp_.fill(kInfinity);
-    expected_.fill(0);
     const Tensor log_sum_exp = args_.forward.log_sum_exp.Rows(head_.rows());
-    const auto load = [&]<typename R>() HWY_ATTR {
-      for (int64_t q = 0; q < out.rows; ++q) {
-        Vector dot = Splat(0);
-        for (int64_t f = 0; f < out.columns; f += kLanes)
-          dot = hn::MulAdd(R(out, q).Load(f), R(incoming, q).Load(f), dot);
-        expected_[q] = SumOf(dot);
-        log_sum_exp_[q] = log_sum_exp.RowAs<float>()[q * log_sum_exp.stride + head_.index];
+    const float* const of_head = log_sum_exp.RowAs<float>() + head_.index;
+    for (int64_t q = 0; q < out.rows; ++q) log_sum_exp_[q] = of_head[q * log_sum_exp.stride];
+    const auto multiply = [=, this]<typename R>() HWY_ATTR {
+      for (int64_t q = 0; q < head_.lanes(); q += kLanes) {
+        Vector dots[kLanes];
+        for (Vector& dot : dots) dot = Splat(0);
+        for (int64_t f = 0; f < out.columns; f += kLanes) {
+          for (int64_t i = 0; i < kLanes && q + i < out.rows; ++i)
+            dots[i] = hn::MulAdd(R(out, q + i).Load(f), R(incoming, q + i).Load(f), dots[i]);
+        }
+        Store(SumsOf(dots), &expected_[q]);
       }
     };
-    WithRows(load, out, incoming);
+    WithRows(multiply, out, incoming);
   }
 
   // Makes the weights from the scores, and the scores' gradients from those of the weights.
@@ -233,7 +231,7 @@ class Backward {
         for (int i = 0; i < 2; ++i) {
           const int64_t at = (key + i) * kSide;
           const Vector probability =
-              SoftmaxExp(hn::Sub(hn::Mul(Load(scores + at), scale), log_sum_exp));
+              ExpOfNegative(hn::Sub(hn::Mul(Load(scores + at), scale), log_sum_exp));
           weight[i] = dropout.Apply(key + i, probability);
           slope[i] =
               hn::Mul(probability, hn::Sub(dropout.Apply(key + i, Load(slopes + at)), expected));
@@ -267,7 +265,7 @@ class Backward {
 
 void RunAttention(const kernels::Attention& args, ThreadPool& pool) {
   pool.Run(args.query_sequences.count() * args.heads, [&](int64_t task, Scratch& scratch) HWY_ATTR {
-    Forward(args, task, scratch).Run(task + pool.threads());
+    Forward(args, task, scratch).Run(task + 1);
   });
 }
 
@@ -283,17 +281,18 @@ void RunAttentionBackward(const kernels::AttentionBackward& args, ThreadPool& po
   };
   const GroupSums group{sums_at(shared), sums_at(shared + elements), shared + 2 * elements};
   std::fill_n(group.turns, tasks, 0.0F);
-  pool.Run(tasks, [&](int64_t task, Scratch& scratch) HWY_ATTR {
+  const auto run = [&](int64_t task, Scratch& scratch) HWY_ATTR {
     Backward backward(args, task, scratch);
-    backward.Run(task + pool.threads());
-    // Tasks are claimed in order, so the one before has begun, and it is as long as this one.
+    backward.Run(task + 1);
+    // The head before this one in its group has begun, and is as long as this one.
     const int64_t place = task % group_size;
     const std::atomic_ref turn(group.turns[task / group_size]);
     while (turn.load(std::memory_order_acquire) < static_cast<float>(place))
       std::this_thread::yield();
     backward.StoreByKey(group, place == 0, place + 1 == group_size);
     turn.store(static_cast<float>(place + 1), std::memory_order_release);
-  });
+  };
+  pool.Run(tasks, run, group_size);
 }
 
 }  // namespace

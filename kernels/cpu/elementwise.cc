@@ -40,9 +40,10 @@ template <Nonlinearity kFunction>
 HWY_INLINE Vector ExponentialOf(Vector x) {
   if constexpr (kFunction == Nonlinearity::kRelu) return x;
   const Vector square = hn::Mul(x, x);
-  if constexpr (kFunction == Nonlinearity::kGeluErf) return Exp(hn::Mul(square, Splat(-0.5F)));
+  if constexpr (kFunction == Nonlinearity::kGeluErf)
+    return ExpOfNegative(hn::Mul(square, Splat(-0.5F)));
   constexpr Cubic kInner = CubicOf(kFunction);
-  return Exp(hn::Mul(hn::Abs(x), Polynomial(square, -kInner.cubic, -kInner.linear)));
+  return ExpOfNegative(hn::Mul(hn::Abs(x), Polynomial(square, -kInner.cubic, -kInner.linear)));
 }
 
 // The compiler drops what the caller does not use.

@@ -187,6 +187,14 @@ class Head {
     return {packed, 1, width};
   }
 
+  // Returns memory for SumOverQueries, with zeros for the keys that no query sees.
+  float* NewSumsByKey() const {
+    float* const sums = scratch_.Floats(padded_keys * width);
+    const int64_t seen = std::min(padded_keys, args.causal ? query_rows.size() : padded_keys);
+    std::fill(sums + seen * width, sums + padded_keys * width, 0.0F);
+    return sums;
+  }
+
   // Packs the selected queries' rows of `tensor` for Pair, into width * kSide floats.
   void PackForPairing(const Tensor& tensor, float* to) const {
     PackRight(method, OfQueries(tensor), true, lanes_, {to, kSide});
@@ -219,15 +227,19 @@ class Head {
     tile_keys_ = std::min(kSide, VisibleKeys() - first);
     is_diagonal_ = args.causal && first == first_query_;
     Pair(keys_, queries_, scores);
+    const int64_t keys = tile_keys_;
     for (int64_t q = 0; q < lanes_; q += kLanes) {
+      float* const column = scores + q;
       const int64_t end = KeysSeenBy(q);
-      for (int64_t key = is_diagonal_ ? std::min(q + 1, tile_keys_) : tile_keys_; key < end;
-           ++key) {
-        float* const at = scores + key * kSide + q;
-        Store(hn::IfThenElse(FirstLanes(key < tile_keys_ ? key - q : kLanes), Splat(-kInfinity),
-                             Load(at)),
-              at);
+      int64_t key = keys;
+      if (is_diagonal_ && q < keys) {
+        for (int64_t i = 1; i < kLanes; ++i) {
+          float* const at = column + (q + i) * kSide;
+          Store(hn::IfThenElse(FirstLanes(i), Splat(-kInfinity), Load(at)), at);
+        }
+        key = std::min(keys, q + kLanes);
       }
+      for (; key < end; ++key) Store(Splat(-kInfinity), column + key * kSide);
     }
   }
 
@@ -270,13 +282,15 @@ class Head {
   }
 
   // out[key][feature] += the sum over queries of weights[key][query] by_query[query][feature]
+  // The first tile of queries that sees a key overwrites its row.
   void SumOverQueries(const float* weights, const float* by_query, float* out) const {
+    const bool accumulate = first_query_ > (args.causal ? first_key_ : 0);
     const int64_t stride = method.LeftWords(kSide);
     ForEachBlock([&](Range keys, int64_t q) HWY_ATTR {
       Multiply(keys.size(), size,
                {weights + keys.begin * stride + method.LeftWords(q), stride, 1,
                 by_query + method.Steps(q) * width, width, out + (first_key_ + keys.begin) * width,
-                width, method.Steps(rows_.size() - q), true});
+                width, method.Steps(rows_.size() - q), accumulate});
     });
   }
 
@@ -350,14 +364,6 @@ HWY_INLINE void WithWriter(const Head& head, const Body& body) {
   if (dtype == DType::kF16) return body.template operator()<WeightWriter<DType::kF16>>();
   if (dtype == DType::kBF16) return body.template operator()<WeightWriter<DType::kBF16>>();
   body.template operator()<WeightWriter<DType::kF32>>();
-}
-
-// Multiplies the vector of queries at `q` by `factor`, in each of so many rows of kSide.
-HWY_INLINE void ScaleQueries(float* by_feature, int64_t features, int64_t q, Vector factor) {
-  for (int64_t f = 0; f < features; ++f) {
-    float* at = by_feature + f * kSide + q;
-    Store(hn::Mul(Load(at), factor), at);
-  }
 }
 
 }  // namespace halfstep::cpu::HWY_NAMESPACE

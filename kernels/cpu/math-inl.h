@@ -42,9 +42,9 @@ HWY_INLINE Vector Exp(Vector x) {
   return hn::IfThenZeroElse(hn::Lt(x, Splat(-87)), hn::Mul(series, power));
 }
 
-// e^x for a softmax, whose x is not above 0. It may be off by |x| units in the last place more than
-// Exp, which is what rounding x has cost already.
-HWY_INLINE Vector SoftmaxExp(Vector x) {
+// e^x for an x that is not above 0, as in a softmax. It may be off by |x| units in the last place
+// more than Exp, which is what rounding x has cost already.
+HWY_INLINE Vector ExpOfNegative(Vector x) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
   const Vector power = hn::Mul(x, Splat(std::numbers::log2e_v<float>));
   const Vector fraction{_mm512_reduce_ps(power.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)};

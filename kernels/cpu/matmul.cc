@@ -299,7 +299,7 @@ void RunMatmul(const kernels::Matmul& args, ThreadPool& pool) {
   const Blocking blocking(args.a.dtype, depth);
   const Grid grid(blocking, args.out, depth, pool.threads());
   pool.Run(grid.blocks(), [&](int64_t task, Scratch& scratch) HWY_ATTR {
-    const int64_t next = task + pool.threads();
+    const int64_t next = task + 1;
     Block(args, blocking, grid.RowsOf(task), grid.ColumnsOf(task), scratch)
         .Run(next < grid.blocks() ? grid.ColumnsOf(next) : Range{});
   });

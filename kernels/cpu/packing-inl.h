@@ -15,11 +15,11 @@ HWY_BEFORE_NAMESPACE();
 namespace halfstep::cpu::HWY_NAMESPACE {
 
 // Where a packed right operand goes. Its columns are cut into panels, each of which has a row of
-// `stride` words for each step.
+// `stride` words for each step. By default there is one panel.
 struct Panels {
   float* data;
   int64_t stride;
-  int64_t panel_columns = int64_t{1} << 40;  // A power of two. By default there is one panel.
+  int64_t panel_columns = int64_t{1} << 40;  // A power of two.
   int64_t panel_stride = 0;
 };
 
@@ -35,9 +35,9 @@ void PackLeft(const Method& method, const Tensor& from, bool transposed, int64_t
 void PackRight(const Method& method, const Tensor& from, bool transposed, int64_t columns,
                const Panels& to);
 
-// Transposes the FP32 rows of `from`, `stride` apart, into `to`, and feeds `monitor`. It reads
-// whole squares of vectors.
-void NarrowTransposed(const float* from, int64_t stride, const Tensor& to,
+// Transposes the FP32 rows of `from`, `stride` apart, into `to`, and feeds `monitor`. Each row of
+// `to` is multiplied by one of `factors`. It reads whole squares of vectors.
+void NarrowTransposed(const float* from, int64_t stride, const float* factors, const Tensor& to,
                       const kernels::TensorMonitor& monitor = {});
 
 // Returns words whose low halves are the upper halves of `low`, and whose high halves are those of
@@ -59,9 +59,11 @@ struct SplitValues {
   }
 
   HWY_INLINE Vector AsRight() const { return JoinUpperHalves(high, low); }
+  // Returns where the value at `depth` starts in a row of a left operand.
+  static int64_t PlaceOf(int64_t depth) { return depth + (depth & ~int64_t{15}); }
   // Stores them in a `row` of a left operand, as its values from `depth` on.
   HWY_INLINE void StoreLeft(float* row, int64_t depth) const {
-    float* const to = row + depth + (depth & ~int64_t{15});
+    float* const to = row + PlaceOf(depth);
     Store(JoinUpperHalves(high, high), to);
     Store(JoinUpperHalves(low, low), to + 16);
   }

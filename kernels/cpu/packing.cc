@@ -33,6 +33,14 @@ class Source {
     return Decode(data_ + row * kRows * row_bytes_, row_bytes_, column);
   }
 
+  // Loads kLanes rows, all of which are whole.
+  HWY_INLINE void LoadSquare(int64_t row, int64_t column, Vector (&square)[kLanes]) const {
+    const std::byte* data = data_ + row * kRows * row_bytes_ + column * kColumns * SizeOf(kType);
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < kLanes; ++i, data = NextRow(data, kRows * row_bytes_))
+      square[i] = Decode(data, row_bytes_, 0);
+  }
+
   // Reads zeros for what lies outside the tensor.
   HWY_INLINE Vector Load(int64_t row, int64_t column) const {
     if (row * kRows >= rows_ || column * kColumns >= columns_) return Splat(0);
@@ -79,12 +87,18 @@ class Sink {
   explicit Sink(const Panels& to)
       : to_(to), shift_(std::countr_zero(static_cast<uint64_t>(to.panel_columns))) {}
 
-  HWY_INLINE void Put(int64_t row, int64_t column, Vector words) const {
+  int64_t stride() const { return to_.stride; }
+
+  // Returns the place of a vector. The one below it is stride() words on.
+  HWY_INLINE float* At(int64_t row, int64_t column) const {
     float* const start = to_.data + row * to_.stride;
-    if constexpr (kEncoding == Encoding::kSplitLeft)
-      return SplitValues(words).StoreLeft(start, column);
-    Store(kEncoding == Encoding::kSplitRight ? SplitValues(words).AsRight() : words,
-          start + (column >> shift_) * to_.panel_stride + (column & (to_.panel_columns - 1)));
+    if constexpr (kEncoding == Encoding::kSplitLeft) return start + SplitValues::PlaceOf(column);
+    return start + (column >> shift_) * to_.panel_stride + (column & (to_.panel_columns - 1));
+  }
+
+  static HWY_INLINE void Put(Vector words, float* place) {
+    if constexpr (kEncoding == Encoding::kSplitLeft) return SplitValues(words).StoreLeft(place, 0);
+    Store(kEncoding == Encoding::kSplitRight ? SplitValues(words).AsRight() : words, place);
   }
 
  private:
@@ -133,40 +147,44 @@ struct Extent {
   bool transposed;
 };
 
+// Goes down a few rows before it goes across, so that a head's short rows spend little on loops.
 template <typename From, typename To>
 HWY_NOINLINE void CopyRows(const From from, const To to, int64_t rows, int64_t columns) {
+  constexpr int64_t kBlockRows = 4;
+  const int64_t whole_rows = std::min(rows, from.whole_rows()) / kBlockRows * kBlockRows;
   const int64_t whole = std::min(columns, from.whole_columns()) / kLanes * kLanes;
-  for (int64_t r = 0; r < rows; ++r) {
-    int64_t c = 0;
-    if (r < from.whole_rows()) {
-#pragma GCC unroll 2
-      for (; c < whole; c += kLanes) to.Put(r, c, from.LoadWhole(r, c));
+  for (int64_t r = 0; r < whole_rows; r += kBlockRows) {
+    for (int64_t c = 0; c < whole; c += kLanes) {
+      float* const place = to.At(r, c);
+      for (int64_t i = 0; i < kBlockRows; ++i)
+        To::Put(from.LoadWhole(r + i, c), place + i * to.stride());
     }
-    for (; c < columns; c += kLanes) to.Put(r, c, from.Load(r, c));
+  }
+  for (int64_t r = whole == columns ? whole_rows : 0; r < rows; ++r) {
+    for (int64_t c = r < whole_rows ? whole : 0; c < columns; c += kLanes)
+      To::Put(from.Load(r, c), to.At(r, c));
   }
 }
 
 template <typename From, typename To>
 HWY_NOINLINE void CopyTransposed(const From from, const To to, int64_t rows, int64_t columns) {
-  const auto put = [&](int64_t r, int64_t c, const auto& load) HWY_ATTR {
-    Vector square[kLanes];
-#pragma GCC unroll 16
-    for (int64_t i = 0; i < kLanes; ++i) square[i] = load(i);
-    Transpose(square);
-#pragma GCC unroll 16
-    for (int64_t i = 0; i < kLanes; ++i) to.Put(r + i, c, square[i]);
-  };
   for (int64_t c = 0; c < columns; c += kLanes) {
-    const int64_t whole =
-        c + kLanes <= from.whole_rows() ? std::min(rows, from.whole_columns()) : 0;
-    int64_t r = 0;
-    for (; r + kLanes <= whole; r += kLanes)
-      put(r, c, [&](int64_t i) HWY_ATTR { return from.LoadWhole(c + i, r); });
-    for (; r < rows; r += kLanes) {
-      alignas(Vector) float edge[kLanes * kLanes];
+    const int64_t whole = c + kLanes <= from.whole_rows() ? from.whole_columns() : 0;
+    for (int64_t r = 0; r < rows; r += kLanes) {
+      Vector square[kLanes];
+      if (HWY_LIKELY(r + kLanes <= whole)) {
+        from.LoadSquare(c, r, square);
+      } else {
+        alignas(Vector) float edge[kLanes * kLanes];
 #pragma GCC unroll 1
-      for (int64_t i = 0; i < kLanes; ++i) Store(from.Load(c + i, r), edge + i * kLanes);
-      put(r, c, [&](int64_t i) HWY_ATTR { return Load(edge + i * kLanes); });
+        for (int64_t i = 0; i < kLanes; ++i) Store(from.Load(c + i, r), edge + i * kLanes);
+        for (int64_t i = 0; i < kLanes; ++i) square[i] = Load(edge + i * kLanes);
+      }
+      Transpose(square);
+      float* place = to.At(r, c);
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < kLanes; ++i, place = NextRow(place, to.stride()))
+        To::Put(square[i], place);
     }
   }
 }
@@ -208,14 +226,17 @@ void PackRight(const Method& method, const Tensor& from, bool transposed, int64_
        {method.Steps(transposed ? from.columns : from.rows), columns, transposed});
 }
 
-void NarrowTransposed(const float* from, int64_t stride, const Tensor& to,
+void NarrowTransposed(const float* from, int64_t stride, const float* factors, const Tensor& to,
                       const kernels::TensorMonitor& monitor) {
   const auto copy = [=]<typename R>() HWY_ATTR {
     Meter meter(monitor);
     for (int64_t r = 0; r < to.rows; r += kLanes) {
+      const Vector factor = Load(factors + r);
       for (int64_t c = 0; c < to.columns; c += kLanes) {
         Vector square[kLanes];
-        for (int64_t i = 0; i < kLanes; ++i) square[i] = Load(from + (c + i) * stride + r);
+        const float* row = from + c * stride + r;
+        for (int64_t i = 0; i < kLanes; ++i, row = NextRow(row, stride))
+          square[i] = hn::Mul(Load(row), factor);
         Transpose(square);
         for (int64_t i = 0; i < std::min(kLanes, to.rows - r); ++i)
           meter.Store(R(to, r + i), c, square[i]);

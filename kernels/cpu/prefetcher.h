@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/tensor.h"
 
 namespace halfstep::cpu {
@@ -10,29 +12,40 @@ class Prefetcher {
  public:
   Prefetcher() = default;
   // Covers `tensor`, which may be left out, in so many calls of Advance.
-  Prefetcher(const Tensor& tensor, int64_t portions)
-      : data_(tensor.data),
-        row_bytes_(tensor.columns * SizeOf(tensor.dtype)),
-        stride_bytes_(tensor.stride * SizeOf(tensor.dtype)),
-        rows_(tensor ? tensor.rows : 0),
-        portions_(portions) {}
+  Prefetcher(const Tensor& tensor, int64_t portions) {
+    if (!tensor) return;
+    stride_bytes_ = tensor.stride * SizeOf(tensor.dtype);
+    // Rows that start at different places in their lines may all need one line more.
+    const auto offset = static_cast<int64_t>(reinterpret_cast<uintptr_t>(tensor.data) % kLineBytes);
+    row_bytes_ = tensor.columns * SizeOf(tensor.dtype) +
+                 (stride_bytes_ % kLineBytes == 0 ? offset : kLineBytes - 1);
+    next_ = tensor.data;
+    rows_left_ = tensor.rows;
+    pace_ = CeilDiv(tensor.rows * kWholeRow, portions);
+  }
 
   [[gnu::always_inline]] void Advance() {
-    for (credit_ += rows_; credit_ >= portions_ && row_ < rows_; credit_ -= portions_) {
-      const std::byte* row = data_ + row_++ * stride_bytes_;
-      for (int64_t offset = 0; offset < row_bytes_; offset += 64)
-        __builtin_prefetch(row + offset, 0, 2);
-      __builtin_prefetch(row + row_bytes_ - 1, 0, 2);
+    credit_ += pace_;
+    if (credit_ < kWholeRow) return;
+    const int64_t rows = std::min(rows_left_, credit_ / kWholeRow);
+    credit_ %= kWholeRow;
+    for (int64_t offset = 0; offset < row_bytes_; offset += kLineBytes) {
+      for (int64_t r = 0; r < rows; ++r)
+        __builtin_prefetch(next_ + r * stride_bytes_ + offset, 0, 2);
     }
+    rows_left_ -= rows;
+    next_ += rows * stride_bytes_;
   }
 
  private:
-  const std::byte* data_ = nullptr;
+  static constexpr int64_t kLineBytes = 64;
+  static constexpr int64_t kWholeRow = 1 << 16;
+
+  const std::byte* next_ = nullptr;
   int64_t row_bytes_ = 0;
   int64_t stride_bytes_ = 0;
-  int64_t rows_ = 0;
-  int64_t portions_ = 1;
-  int64_t row_ = 0;
+  int64_t rows_left_ = 0;
+  int64_t pace_ = 0;  // Rows for each call, in units of 1 / kWholeRow, as is the next.
   int64_t credit_ = 0;
 };
 

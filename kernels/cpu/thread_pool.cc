@@ -2,6 +2,7 @@
 
 #include <hwy/cache_control.h>
 
+#include <algorithm>
 #include <chrono>
 
 #include "common/arithmetic.h"
@@ -35,8 +36,8 @@ float* Scratch::Floats(int64_t count) {
   return block.memory.get();
 }
 
-ThreadPool::ThreadPool(int threads) : scratch_(threads) {
-  for (int i = 1; i < threads; ++i) helpers_.emplace_back([this, i] { Help(scratch_[i]); });
+ThreadPool::ThreadPool(int threads) : scratch_(threads), queues_(threads) {
+  for (int i = 1; i < threads; ++i) helpers_.emplace_back([this, i] { Help(i); });
 }
 
 ThreadPool::~ThreadPool() {
@@ -45,16 +46,21 @@ ThreadPool::~ThreadPool() {
   round_.notify_all();
 }
 
-void ThreadPool::Run(int64_t count, Task task) {
+void ThreadPool::Run(int64_t count, Task task, int64_t group) {
   task_ = &task;
-  count_ = count;
   unfinished_ = static_cast<int32_t>(count);
-  unclaimed_ = count;
+  const int64_t groups = CeilDiv(count, group);
+  const int64_t queues = std::min<int64_t>(groups, threads());
+  for (int64_t i = 0; i < queues; ++i) {
+    const Range share = Share(groups, queues, i);
+    queues_[i].end = std::min(count, share.end * group);
+    queues_[i].unclaimed.store(queues_[i].end - share.begin * group, std::memory_order_release);
+  }
   if (count > 1) {
     ++round_;
     round_.notify_all();
   }
-  RunUnclaimed(scratch_[0]);
+  RunUnclaimed(0);
   for (int32_t left = unfinished_; left != 0; left = unfinished_) AwaitChange(unfinished_, left);
 }
 
@@ -63,20 +69,26 @@ float* ThreadPool::SharedFloats(int64_t count) {
   return shared_.Floats(count);
 }
 
-void ThreadPool::Help(Scratch& scratch) {
+void ThreadPool::Help(int thread) {
   for (int32_t round = round_; !stopping_; round = round_) {
-    RunUnclaimed(scratch);
+    RunUnclaimed(thread);
     AwaitChange(round_, round);
   }
 }
 
-void ThreadPool::RunUnclaimed(Scratch& scratch) {
-  for (int64_t left = unclaimed_; left > 0;) {
-    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-    scratch.Reset();
-    (*task_)(count_ - left, scratch);
-    if (--unfinished_ == 0) unfinished_.notify_one();
-    left = unclaimed_;
+void ThreadPool::RunUnclaimed(int thread) {
+  Scratch& scratch = scratch_[thread];
+  for (int i = 0; i < threads(); ++i) {
+    Queue& queue = queues_[(thread + i) % threads()];
+    int32_t finished = 0;
+    for (int64_t left = queue.unclaimed; left > 0;) {
+      if (!queue.unclaimed.compare_exchange_weak(left, left - 1)) continue;
+      scratch.Reset();
+      (*task_)(queue.end - left, scratch);
+      ++finished;
+      left = queue.unclaimed;
+    }
+    if (finished > 0 && (unfinished_ -= finished) == 0) unfinished_.notify_one();
   }
 }
 

@@ -12,7 +12,7 @@
 namespace halfstep::cpu {
 
 // Working memory that is kept from one task to the next.
-class Scratch {
+class alignas(64) Scratch {
  public:
   // Returns `count` uninitialised floats, aligned to a cache line and valid until Reset.
   float* Floats(int64_t count);
@@ -30,8 +30,10 @@ class Scratch {
 
 // Runs the tasks of one kernel at a time, on the calling thread and `threads - 1` helpers.
 //
-// Tasks are claimed one by one in rising order, so the caller never waits for a helper that has yet
-// to wake. Which thread runs a task is left to chance: a task's result must not depend on it.
+// Each thread has a queue of consecutive tasks, so it tends to get the same rows in one kernel as
+// in the last, and finds them in its own cache. A thread whose queue is empty steals from the
+// others, so the caller never waits for a helper that has yet to wake. Which thread runs a task is
+// therefore left to chance: a task's result must not depend on it.
 class ThreadPool {
  public:
   // One piece of a kernel. `scratch` belongs to the thread that runs the task.
@@ -42,22 +44,27 @@ class ThreadPool {
 
   int threads() const { return static_cast<int>(scratch_.size()); }
 
-  // Runs task(0) to task(count - 1), and returns when all have ended.
-  void Run(int64_t count, Task task);
+  // Runs task(0) to task(count - 1), and returns when all have ended. Each run of `group` tasks
+  // begins in rising order, so a task may wait for an earlier one of its run.
+  void Run(int64_t count, Task task, int64_t group = 1);
 
   // Returns `count` floats for the tasks of one kernel to share, valid until the next call.
   float* SharedFloats(int64_t count);
 
  private:
-  void Help(Scratch& scratch);
-  void RunUnclaimed(Scratch& scratch);
+  // The last `unclaimed` tasks before `end`.
+  struct alignas(64) Queue {
+    std::atomic<int64_t> unclaimed = 0;
+    int64_t end = 0;  // Read only by a thread that holds a claim.
+  };
+
+  void Help(int thread);
+  void RunUnclaimed(int thread);
 
   std::vector<Scratch> scratch_;
+  std::vector<Queue> queues_;
   Scratch shared_;
-  // These two are read only by a thread that holds a claim.
-  const Task* task_ = nullptr;
-  int64_t count_ = 0;
-  alignas(64) std::atomic<int64_t> unclaimed_ = 0;
+  const Task* task_ = nullptr;  // Read only by a thread that holds a claim.
   alignas(64) std::atomic<int32_t> unfinished_ = 0;
   alignas(64) std::atomic<int32_t> round_ = 0;
   std::atomic<bool> stopping_ = false;

@@ -58,14 +58,14 @@ HWY_INLINE void MultiplyTile(const Product& tile) {
         sums[r][v] = AddProduct<kPairs>(left, right[v], sums[r][v]);
     }
   }
-  float* const c = tile.c;
+  float* c = tile.c;
   const int64_t c_stride = tile.c_stride;
   const bool accumulate = tile.accumulate;
 #pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r) {
+  for (int r = 0; r < kRows; ++r, c = NextRow(c, c_stride)) {
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      float* const to = c + r * c_stride + v * kLanes;
+      float* const to = c + v * kLanes;
       Store(accumulate ? hn::Add(sums[r][v], Load(to)) : sums[r][v], to);
     }
   }

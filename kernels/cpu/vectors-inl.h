@@ -40,6 +40,27 @@ HWY_INLINE Vector Splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Vector Load(const float* from) { return hn::LoadU(kFloats, from); }
 HWY_INLINE void Store(Vector vector, float* to) { hn::StoreU(vector, kFloats, to); }
 HWY_INLINE float SumOf(Vector vector) { return hn::GetLane(hn::SumOfLanes(kFloats, vector)); }
+// Returns row + stride, in a way that the optimiser cannot follow. In an unrolled loop it would
+// compute every row's offset ahead of time, and keep those in vector registers or on the stack.
+template <typename T>
+HWY_INLINE T* NextRow(T* row, int64_t stride) {
+  row += stride;
+  asm("" : "+r"(row));
+  return row;
+}
+// Returns a vector whose lane i is the sum of the lanes of vectors[i]. It overwrites `vectors`.
+HWY_INLINE Vector SumsOf(Vector (&vectors)[kLanes]) {
+#if HWY_TARGET != HWY_SCALAR
+#pragma GCC unroll 4
+  for (int64_t count = kLanes / 2; count > 0; count /= 2) {
+    for (int64_t i = 0; i < count; ++i) {
+      vectors[i] = hn::Add(hn::ConcatEven(kFloats, vectors[2 * i + 1], vectors[2 * i]),
+                           hn::ConcatOdd(kFloats, vectors[2 * i + 1], vectors[2 * i]));
+    }
+  }
+#endif
+  return vectors[0];
+}
 HWY_INLINE float MaxOf(Vector vector) { return hn::GetLane(hn::MaxOfLanes(kFloats, vector)); }
 HWY_INLINE Mask FirstLanes(int64_t count) {
   return hn::FirstN(kFloats, std::clamp<int64_t>(count, 0, kLanes));

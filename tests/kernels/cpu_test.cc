@@ -133,6 +133,20 @@ TEST(ThreadPool, RunsEveryTaskOnceInEveryRound) {
   }
 }
 
+TEST(ThreadPool, LetsATaskWaitForTheOneBeforeItInItsGroup) {
+  constexpr int64_t kGroup = 3;
+  cpu::ThreadPool pool(4);
+  for (int64_t round = 0; round < 500; ++round) {
+    std::vector<std::atomic<int64_t>> turns(round % 7);
+    const auto take_turn = [&](int64_t task, cpu::Scratch& /*scratch*/) {
+      while (turns[task / kGroup] != task % kGroup) std::this_thread::yield();
+      ++turns[task / kGroup];
+    };
+    pool.Run(kGroup * std::ssize(turns), take_turn, kGroup);
+    for (const std::atomic<int64_t>& turn : turns) ASSERT_EQ(turn, kGroup);
+  }
+}
+
 TEST(Device, ReusesReleasedMemory) {
   Device device(cpu::MakeBackend(1));
   const std::byte* first = device.Allocate(DType::kF16, 100, 1000).data;
