@@ -282,7 +282,7 @@ def test_a_compiled_model_trains_and_resumes_uncompiled(folder):
     plain_loop(expected, expected.optimizer("sgd"), 8)
     case.model = torch.compile(case.model, backend="aot_eager")
     train(case, folder, job(5, drills=[{"fault": "forward_nan", "attempts": [3]}]), "sgd")
-    assert history(folder, "attempt")[2]["tensor"] == "2"
+    assert history(folder, "attempt")[2]["tensor"] == "model.2"
     train(case := make("mlp"), folder, job(8), "sgd")
     assert_close(weights(case), weights(expected))
 

@@ -9,7 +9,7 @@ import torch
 from ..worker.failures import is_out_of_memory
 from ..worker.session import Fields
 from .gradients import extremes_of, peak_of
-from .monitor import Monitor, Reading
+from .monitor import Monitor, Reading, label_of
 from .passes import Passes, Piece
 from .precision import FP16_MAX, FP16_RECIPES
 from .sources import MicroBatch, Span
@@ -158,7 +158,8 @@ class Diagnosis:
             for name in self._passes.segments
         }
 
-        def segment_of(name: str) -> Any:
+        def segment_of(path: str) -> Any:
+            name = label_of(path)
             while name and name not in segments:
                 name = name.rpartition(".")[0]
             return segments.get(name or "model")

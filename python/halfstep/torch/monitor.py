@@ -18,6 +18,12 @@ CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
 SMALLEST_FP16 = 2.0**-25  # A smaller value rounds to zero.
 
 
+def label_of(path: str) -> str:
+    """Names a module for people. The layers of a top-level `nn.Sequential` have only numbers."""
+    path = plain_name(path)
+    return f"model.{path}" if path[:1].isdigit() else path or "model"
+
+
 def find_segments(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """Cuts a model into the parts that statistics name: its blocks, and the layers around them."""
 
@@ -32,7 +38,7 @@ def find_segments(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
                 yield prefix + name, child
 
     root = uncompiled(model)
-    found = {name: part for name, part in cut("", root) if _takes_hooks(part)}
+    found = {label_of(path): part for path, part in cut("", root) if _takes_hooks(part)}
     return dict(list(found.items())[:MAX_SEGMENTS]) or {"model": root} if _takes_hooks(root) else {}
 
 
@@ -106,7 +112,7 @@ class Monitor:
         with hooks() as self._handles:
             for name, module in self._model.named_modules():
                 if _takes_hooks(module) and module is uncompiled(module):
-                    hook = functools.partial(self._on_forward, plain_name(name) or "model")
+                    hook = functools.partial(self._on_forward, label_of(name))
                     self._handles.append(module.register_forward_hook(hook))
             yield
 
