@@ -26,7 +26,7 @@ import trl
 from timing import HERE, Measurement, processor, time_halfstep
 
 BUILD, BATCH, RATE = HERE.parents[1] / "build", 4, 1e-4
-OURS = [("native", "bf16"), ("native", "fp16"), ("transformers", "bf16")]
+OURS = [("native", "bf16"), ("native", "fp16"), ("native", "fp16_lean"), ("transformers", "bf16")]
 # The type of the peer's weights, and whether it compiles. It always has BF16 autocast.
 PEERS = {
     "TRL, FP32 weights": (torch.float32, False),

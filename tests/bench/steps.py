@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -40,6 +41,13 @@ def halfstep(
 ) -> Callable[[float], Measurement]:
     flags = ("--device=cpu", f"--threads={threads}", *flags)
     return lambda seconds: time_halfstep(BUILD, job, seconds, *flags, least_steps=steps)
+
+
+def two_at_once(side: Callable[[], Measurement]) -> Measurement:
+    """Runs two copies that have nothing in common but the machine, and pools their steps."""
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(lambda _: side(), range(2))
+    return Measurement(first.seconds + second.seconds, first.peak_bytes)
 
 
 def alternate(sides: dict[str, Callable[[], Measurement]], rounds: int) -> Turns:
@@ -166,6 +174,7 @@ def overheads(options: argparse.Namespace) -> str:
         sides = {
             "threads": partial(halfstep(small, 2), options.seconds),
             "workers": partial(halfstep(small, 1, "--workers=2"), options.seconds),
+            "apart": partial(two_at_once, partial(halfstep(small, 1), 2 * options.seconds)),
             "tiny": partial(halfstep(tiny, 2, steps=steps), 0),
             "steps": partial(halfstep(tiny, 2, steps=10 * steps), 0),
             "corpus": partial(halfstep(large, 2, steps=steps), 0),
@@ -189,6 +198,10 @@ def overheads(options: argparse.Namespace) -> str:
         [
             "The speed of 2 workers of 1 thread, over that of 1 worker of 2, on small",
             f"{best(turns['threads']) / best(turns['workers']):.2f}",
+        ],
+        [
+            "The speed of 2 threads, over that of two separate jobs of 1 thread together, on small",
+            f"{best(turns['apart']) / 2 / best(turns['threads']):.2f}",
         ],
         ["The share of a step in which the worker waits, on tiny with 2 threads", f"{barrier:.1%}"],
         [f"A step's time and the memory after {10 * steps} steps, over {steps}", growth("steps")],
