@@ -78,6 +78,10 @@ Status Answer(const GlobalOptions& global, const GenerateOptions& options, Probe
       sample.add_prompts(prompts[next]);
     HS_ASSIGN_OR_RETURN(const v1::ProbeResult result, prober.Run(probe));
     ShowAnswers(sample, result.generated(), global.json);
+    if (next == prompts.size() && result.generated().continues() && result.generated().can_chat())
+      Remark(
+          "this model has a chat template; add --chat to have it answer, and not continue, a "
+          "prompt");
   }
   return OkStatus();
 }

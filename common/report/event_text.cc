@@ -135,8 +135,8 @@ std::string ValidationText(const v1::ValidationEvent& validation) {
   std::string text = fmt::format("loss {:.4f}", validation.loss());
   // A script or a task with a loss of its own has only the metrics that it names.
   if (!std::isnan(validation.perplexity()))
-    text += fmt::format(", perplexity {:.4g}, accuracy {:.1f}%", validation.perplexity(),
-                        100 * validation.accuracy());
+    text += fmt::format(", perplexity {:.4g}, accuracy {:.4g}", validation.perplexity(),
+                        validation.accuracy());
   for (const auto& [name, value] :
        std::map<std::string, double>(validation.metrics().begin(), validation.metrics().end()))
     text += fmt::format(", {} {:.4g}", name, value);

@@ -59,9 +59,10 @@ def test_it_learns_chats_shows_samples_and_exports_a_model_that_answers(tune, fo
         "BF16"
     }
     assert "chat_template" in (folder / "model/tokenizer_config.json").read_text()
-    assert halfstep("generate", folder / "model", "--chat", *FACTS).stdout.split() == list(
-        FACTS.values()
-    )
+    answered = halfstep("generate", folder / "model", "--chat", *FACTS)
+    assert answered.stdout.split() == list(FACTS.values())
+    assert "add --chat" not in answered.stderr
+    assert "add --chat" in halfstep("generate", folder / "model", "two", "--tokens", 1).stderr
     last = ("--checkpoint", folder / "checkpoints/step-60", "--chat", "--json", "--input", "-")
     assert json.loads(halfstep("generate", tune, *last, input="four\r\n").stdout) == {
         "prompt": "four",

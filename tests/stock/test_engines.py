@@ -55,6 +55,7 @@ def test_run_starts_the_workers_that_the_job_turns_out_to_need(pool, facts, fold
     assert "engine: transformers, because the native engine cannot do it: data.train" in printed
     assert {line["workers"] for line in history(folder, "attempt")} == {2}
     assert halfstep("generate", folder, "--chat", *FACTS).stdout.split() == list(FACTS.values())
+    assert "add --chat" in halfstep("generate", folder, "two", "--tokens", 1).stderr
     assert "only the transformers engine can load its checkpoints" in (
         halfstep("run", job, "--dir", folder, *sets(engine="native"), status=2).stderr
     )

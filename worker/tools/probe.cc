@@ -36,6 +36,7 @@ Status Generate(Device& device, const worker::v1::ProbeTask& task,
   result.mutable_generated()->mutable_texts()->Assign(texts.begin(), texts.end());
   result.mutable_generated()->set_continues(source.model->objective == Objective::kNextToken &&
                                             !probe.generate().chat());
+  result.mutable_generated()->set_can_chat((*source.codec)->chat.ok());
   return result.ByteSizeLong() < kMaxAnswerBytes
              ? OkStatus()
              : Invalid("the answers come to over 3 MiB; give fewer prompts at a time");

@@ -109,6 +109,7 @@ def carry_out(task: Task, access: Access, device: torch.device) -> Fields:
             return {"evaluation": _evaluate(trial), "spec": spec}
         with replica.passes.evaluating(trial.recipe):
             texts = prompts.answer(replica.program.model)
-        return {"generated": {"texts": texts, "continues": prompts.continues}}
+        can_chat = bool(job.recipe.chats.sources)
+        return {"generated": {"texts": texts, "continues": prompts.continues, "can_chat": can_chat}}
     finally:
         replica.close()
