@@ -22,28 +22,20 @@ struct ValueAndSlope {
   Vector slope;
 };
 
-// GELU's tanh form and SiLU are both x sigmoid(linear x + cubic x^3), since (1 + tanh u) / 2 is
-// sigmoid(2u).
-struct Cubic {
-  float linear;
-  float cubic;
-};
-
-constexpr Cubic CubicOf(Nonlinearity function) {
-  if (function != Nonlinearity::kGeluTanh) return {.linear = 1, .cubic = 0};
-  const float linear = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
-  return {.linear = linear, .cubic = linear * 0.044715F};
-}
+// SiLU is x sigmoid(x). GELU's tanh form is x sigmoid(linear x + cubic x^3), since (1 + tanh u) / 2
+// is sigmoid(2u).
+constexpr float kGeluLinear = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
+constexpr float kGeluCubic = kGeluLinear * 0.044715F;
 
 // The exponential that the function is made of.
 template <Nonlinearity kFunction>
 HWY_INLINE Vector ExponentialOf(Vector x) {
   if constexpr (kFunction == Nonlinearity::kRelu) return x;
+  if constexpr (kFunction == Nonlinearity::kSilu) return ExpOfNegative(hn::Neg(hn::Abs(x)));
   const Vector square = hn::Mul(x, x);
   if constexpr (kFunction == Nonlinearity::kGeluErf)
     return ExpOfNegative(hn::Mul(square, Splat(-0.5F)));
-  constexpr Cubic kInner = CubicOf(kFunction);
-  return ExpOfNegative(hn::Mul(hn::Abs(x), Polynomial(square, -kInner.cubic, -kInner.linear)));
+  return ExpOfNegative(hn::Mul(hn::Abs(x), Polynomial(square, -kGeluCubic, -kGeluLinear)));
 }
 
 // The compiler drops what the caller does not use.
@@ -61,8 +53,9 @@ HWY_INLINE ValueAndSlope Evaluate(Vector x, Vector exponential) {
     const Vector gate =
         hn::Div(hn::IfThenElse(hn::Lt(x, Splat(0)), exponential, one), hn::Add(one, exponential));
     const Vector value = hn::Mul(x, gate);
-    constexpr Cubic kInner = CubicOf(kFunction);
-    const Vector inner_slope = Polynomial(hn::Mul(x, x), 3 * kInner.cubic, kInner.linear);
+    const Vector inner_slope = kFunction == Nonlinearity::kSilu
+                                   ? one
+                                   : Polynomial(hn::Mul(x, x), 3 * kGeluCubic, kGeluLinear);
     return {value, hn::MulAdd(hn::Mul(value, hn::Sub(one, gate)), inner_slope, gate)};
   }
 }

@@ -21,7 +21,7 @@ class Prefetcher {
                  (stride_bytes_ % kLineBytes == 0 ? offset : kLineBytes - 1);
     next_ = tensor.data;
     rows_left_ = tensor.rows;
-    pace_ = CeilDiv(tensor.rows * kWholeRow, portions);
+    pace_ = CeilDiv(tensor.rows * kWholeRow, std::max<int64_t>(portions, 1));
   }
 
   [[gnu::always_inline]] void Advance() {

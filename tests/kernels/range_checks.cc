@@ -45,6 +45,18 @@ void CheckRangeLimits(Rig& rig) {
     EXPECT_EQ(rig.Get(out)(0, 1), rig.Get(faulty)(0, 1));
     EXPECT_EQ(rig.Get(out)(0, 2), 0);
   }
+  // The squares of these overflow FP32, but SiLU has no need of them.
+  const Tensor huge = rig.Put(kF32, RowOf({0x1p100, -0x1p100}));
+  const Tensor values = rig.Output(kF32, 1, 2);
+  const Tensor slopes = rig.Output(kF32, 1, 2);
+  rig.device().Run(kernels::Activation{.function = Nonlinearity::kSilu, .in = huge, .out = values});
+  rig.device().Run(kernels::ActivationBackward{.function = Nonlinearity::kSilu,
+                                               .in = huge,
+                                               .out_gradient = rig.Put(kF32, RowOf({1, 1})),
+                                               .in_gradient = slopes});
+  EXPECT_EQ(std::pair(rig.Get(values)(0, 0), rig.Get(values)(0, 1)), std::pair(0x1p100, 0.0));
+  EXPECT_EQ(std::pair(rig.Get(slopes)(0, 0), rig.Get(slopes)(0, 1)), std::pair(1.0, 0.0));
+
   for (const double bad : {double{NAN}, double{INFINITY}}) {
     const Tensor results = rig.Output(kF32, 1, 2);
     rig.device().Run(kernels::CrossEntropy{.logits = rig.Put(rig.dtype(), RowOf({1, bad, 2})),
