@@ -164,8 +164,9 @@ std::vector<std::string> RunReport::Advice() const {
   quiet_faults_.Advise(advice);
   if (underflow_ > kWorryingUnderflow && advice.empty())
     advice.emplace_back(
-        "many gradients flush to zero; use loss_scale.policy adaptive with no max, or "
-        "precision.recipe bf16");
+        "many gradients flush to zero, which is harmless once the loss is near its floor; "
+        "otherwise "
+        "remove any loss_scale settings that hold the scale down, or set precision.recipe to bf16");
   if (Diverged() && advice.empty())
     advice.emplace_back("the loss has more than doubled; lower optimizer.lr");
   return advice;

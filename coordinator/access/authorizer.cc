@@ -3,9 +3,12 @@
 #include <absl/time/clock.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
+#include <ranges>
 
 #include "common/process/credentials.h"
+#include "common/process/log.h"
 #include "common/sandbox.h"
 #include "common/sha256.h"
 #include "common/text.h"
@@ -80,6 +83,10 @@ Status Authorizer::Load() {
     if (const auto old = holders_.find(hash); old != holders_.end())
       holder.refill_time = old->second.refill_time;
   }
+  if (!holders_.empty() &&
+      !std::ranges::equal(std::views::keys(holders), std::views::keys(holders_)))
+    Log(Severity::kInfo, "the token files have changed, and now hold {}",
+        Count(std::ssize(holders), "token"));
   holders_ = std::move(holders);
   return OkStatus();
 }
@@ -97,8 +104,8 @@ StatusOr<Authorizer::Holder*> Authorizer::Identify(std::string_view authorizatio
   if (role == needed || (role == Role::kSubmitter && needed == Role::kViewer))
     return &holder->second;
   return Error(StatusCode::kPermissionDenied,
-               "this takes a {}'s token, not a {}'s; give that one with --token-file",
-               NameOf(needed), NameOf(role));
+               "this takes a {}'s token, not a {}'s; use that token instead", NameOf(needed),
+               NameOf(role));
 }
 
 StatusOr<Caller> Authorizer::Check(std::string_view authorization, Role needed) {

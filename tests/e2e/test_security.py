@@ -124,9 +124,10 @@ def test_secrets_rotate_under_a_running_job_and_reach_no_log(guarded, job, tmp_p
         in guarded.call("list", "--ca-file", tmp_path / "old.crt", status=1).stderr
     )
     assert not history(folder, "rollback")
+    log = guarded.volume / "halfstep-coordinator.log"
+    assert "the token files have changed" in log.read_text()
 
     replace(guarded.keys / "viewer", "short-secret\n")
-    log = guarded.volume / "halfstep-coordinator.log"
     wait_for(lambda: "keeping the old tokens" in log.read_text())
     guarded.call("list")
     logs = "".join(path.read_text() for path in guarded.volume.glob("*.log"))

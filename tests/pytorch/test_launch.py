@@ -142,6 +142,10 @@ def test_on_a_cluster_a_submitters_token_serves_that_scripts_job_and_no_other(
     assert start(HALFSTEP_JOB="other").wait(60) == 0
     assert [status(name)["state"] for name in ("rhyme", "native")] == ["queued"] * 2
 
+    assert "`halfstep watch job-1` shows" in (guarded.volume / "script.log").read_text()
+    assert start(HALFSTEP_TOKEN_FILE=str(guarded.keys / "viewer")).wait(60) == 1
+    assert "check HALFSTEP_TOKEN_FILE" in (guarded.volume / "script.log").read_text()
+
     assert start(*sets(steps=3)).wait(60) == 2
     assert (
         "differs from the job's in its text or settings"
@@ -187,6 +191,15 @@ def test_verify_and_bench_take_a_script(job, tmp_path):
         # The forward products, those for the weights' gradients, and one for an input's.
         assert case["flops"] * case["step_seconds"] == pytest.approx(2 * SAMPLES * (2 * 48 + 16))
         assert any("mm" in kernel["name"] for kernel in case["kernels"])
+
+
+def test_a_script_with_a_coordinator_and_no_job_name_says_that_it_stays_local(script, tmp_path):
+    variables = os.environ | {"HALFSTEP_COORDINATOR": "127.0.0.1:1"}
+    ended = subprocess.run(
+        [sys.executable, script], cwd=tmp_path, env=variables, capture_output=True, check=True
+    )
+    assert b"set HALFSTEP_JOB=NAME" in ended.stderr
+    assert applied_steps(tmp_path / "runs/train") == [1, 2, 3, 4, 5]
 
 
 def test_a_second_fit_without_a_folder_trains_its_own_model(script, tmp_path):

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import Error, Invalid, Unreachable
+from ..errors import Error, Invalid, NotAllowed, Unreachable
 from ..job import to_json
 from ..rows import Row, row
 from ..rpc_channel import PathLike, RpcChannel, default_address
@@ -223,7 +223,11 @@ class OnCluster(Launch):
                 if time.monotonic() > deadline or "handshake" in str(error).lower():
                     raise
                 time.sleep(0.5)
+            except NotAllowed as error:
+                raise NotAllowed(f"{error}; check HALFSTEP_TOKEN_FILE", error.code) from None
         self._job_id, self._had_ended = found["id"], found["state"] in self.ENDED
+        if not self._had_ended:
+            _say(f"working on {self._job_id}; `halfstep watch {self._job_id}` shows its progress")
         return self._open(), found["folder"]
 
     def _join(self, control: RpcChannel, job: Row) -> Row:
@@ -275,6 +279,10 @@ class OnCluster(Launch):
             self._control.close()
 
 
+def _say(line: str) -> None:
+    print(f"halfstep: {line}", file=sys.stderr)
+
+
 def script_file() -> Path | None:
     """The file that Python was started with, if there is one."""
     name = getattr(sys.modules["__main__"], "__file__", None)
@@ -291,6 +299,8 @@ def choose_launch(folder: PathLike | None) -> Launch:
         return Supervised(Path(launch_file))
     if job_name := os.environ.get("HALFSTEP_JOB"):
         return OnCluster(default_address(), job_name)
+    if os.environ.get("HALFSTEP_COORDINATOR"):
+        _say("training on this machine alone; to use HALFSTEP_COORDINATOR, set HALFSTEP_JOB=NAME")
     if folder is None:
         # A script that trains several models must not have each resume from the one before.
         number = next(_default_folders)
