@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -47,7 +48,7 @@ def test_jobs_histories_and_keys_outlast_the_coordinator(cluster, job):
     cluster.start_coordinator()
     assert cluster.call(*submit).stdout == "job-1\n"
     assert cluster.call("history", "job-1").stdout == before
-    assert before.count("gradient norm") == 1100
+    assert len(re.findall(r"step \d+: loss [\d.]+, gradient norm", before)) == 1100
     with open("/dev/full", "w") as full:
         assert start("halfstep", "list", "--coordinator", cluster.address, stdout=full).wait() == 1
     assert "no job has the id or name" in cluster.call("status", "job-2", status=2).stderr
