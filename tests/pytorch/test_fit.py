@@ -142,7 +142,7 @@ def test_a_tiny_loss_raises_the_scale_and_a_zero_gradient_leaves_it(folder, tmp_
 def test_statistics_name_the_segments_and_count_what_fp16_flushes(folder):
     train(make("mlp"), folder, job(1, "fp16", loss_scale={"policy": "static", "initial": 2**-20}))
     (statistics,) = history(folder, "statistics")
-    assert [segment["name"] for segment in statistics["segments"]] == ["0", "2"]
+    assert [segment["name"] for segment in statistics["segments"]] == ["model.0", "model.2"]
     assert 0.5 < statistics["segments"][0]["underflow"] <= 1
     assert 12 < statistics["segments"][0]["activation_headroom"] < 17
 
@@ -156,7 +156,7 @@ def test_drills_are_retried_and_named_and_leave_no_mark(folder, tmp_path):
     assert model_bytes(folder) == model_bytes(tmp_path / "calm")
     retries = [line for line in history(folder, "attempt") if line["verdict"] == "retry"]
     assert [line["cause"] for line in retries] == faults[:3]
-    assert [line.get("tensor") for line in retries] == ["1", "1", None]
+    assert [line.get("tensor") for line in retries] == ["model.1", "model.1", None]
     assert [line["step"] for line in history(folder, "rollback")] == [5]
 
 
@@ -182,7 +182,7 @@ def test_explain_names_the_module_and_the_sample_of_a_nan(folder):
         case, folder, job(4, "fp16", loss_scale={"initial": 8}) | {"batch": {"size": 2}, "steps": 7}
     )
     report = halfstep("explain", folder).stdout
-    assert "the output of 0 is NaN in the forward pass" in report
+    assert "the output of model.0 is NaN in the forward pass" in report
     assert "among them train_set[7]." in report
 
 
