@@ -172,6 +172,9 @@ std::vector<WorkerId> FindDispensable(const JobParts& job,
   if (!job.barrier.collects_passes() || !job.watchdog.has_stepped()) return {};
   std::set<int> live_parts;
   for (const Member& member : job.ranks()) {
+    // The workers of a frozen machine fall silent up to a heartbeat apart. If the first went alone,
+    // the others would hold up the next generation, to which the short wait does not apply.
+    if (!is_heard(member.id) && !is_silent(member.id)) return {};
     if (is_heard(member.id)) live_parts.insert(member.parallel.part());
   }
   std::vector<WorkerId> dispensable;

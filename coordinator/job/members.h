@@ -32,7 +32,7 @@ std::vector<WorkerId> PassTime(Transaction& tx, absl::Duration elapsed);
 void ReplaceStragglers(Transaction& tx, int64_t newcomers);
 // Of the ranks that hold up an attempt or a validation by being silent, those whose part of the
 // state is also with one that is heard from. To drop such a rank in error would cost the job only a
-// new generation.
+// new generation. It returns none while some rank is neither heard from nor yet silent.
 std::vector<WorkerId> FindDispensable(const JobParts& job,
                                       absl::FunctionRef<bool(WorkerId)> is_silent,
                                       absl::FunctionRef<bool(WorkerId)> is_heard);

@@ -136,6 +136,16 @@ TEST_F(Recovery, TheLastWorkerLosesNothingWithItsStream) {
   ExpectEveryStepOnce(id);
 }
 
+TEST_F(Recovery, WorkersThatFreezeAHeartbeatApartAllGetTheShortWait) {
+  Start(3);
+  workers.at(2).silent = true;
+  Pass(absl::Seconds(1));
+  workers.at(3).silent = true;
+  Pass(absl::Seconds(3));
+  EXPECT_THAT(Warnings(), HasSubstr("lost worker w2: no heartbeat for 2.5s"));
+  EXPECT_THAT(Warnings(), HasSubstr("lost worker w3: no heartbeat for 2.5s"));
+}
+
 TEST_F(Recovery, AFrozenWorkerIsNamedFencedOffAndThenCopiesAPeer) {
   const std::string id = Start(2);
   workers.at(2).silent = true;
