@@ -88,7 +88,7 @@ void ThreadPool::RunUnclaimed(int thread) {
       ++finished;
       left = queue.unclaimed;
     }
-    if (finished > 0 && (unfinished_ -= finished) == 0) unfinished_.notify_one();
+    if (finished > 0 && unfinished_.fetch_sub(finished) == finished) unfinished_.notify_one();
   }
 }
 

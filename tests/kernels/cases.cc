@@ -43,6 +43,10 @@ void AddShapedCases(std::vector<KernelCase>& cases) {
                        [=](Rig& rig) { entry.second(rig, size[0], size[1]); }});
     }
   }
+}
+
+// Lengths sit around the side of a tile of scores, and head sizes around the widths of vectors.
+void AddAttentionCases(std::vector<KernelCase>& cases) {
   for (const AttentionShape& shape : std::vector<AttentionShape>{
            {.query_lengths = {2}, .heads = 1, .head_size = 1, .causal = true},
            {.query_lengths = {5, 1, 19},
@@ -100,6 +104,7 @@ void AddShapedCases(std::vector<KernelCase>& cases) {
 std::vector<KernelCase> MakeCases() {
   std::vector<KernelCase> cases;
   AddShapedCases(cases);
+  AddAttentionCases(cases);
   for (const RotaryShape& shape : std::vector<RotaryShape>{{1, 2, 1, 2},
                                                            {3, 7, 0, 7},
                                                            {2, 64, 32, 64, true},
