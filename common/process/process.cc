@@ -52,7 +52,10 @@ Status ReplaceProcess(const Path& program, const std::vector<std::string>& argum
 }
 
 StatusOr<Path> SiblingProgram(const std::string& name) {
-  HS_ASSIGN_OR_RETURN(const Path self, RealPath("/proc/self/exe"));
+  // The link is read and not followed, since a new build or install may have replaced its target.
+  std::error_code error;
+  const Path self = std::filesystem::read_symlink("/proc/self/exe", error);
+  if (error) return ErrnoError("cannot read /proc/self/exe");
   return self.parent_path() / name;
 }
 

@@ -2,9 +2,11 @@
 
 import glob
 import os
+import shutil
 import signal
 import subprocess
 
+import harness
 import pytest
 from harness import (
     alive,
@@ -182,3 +184,19 @@ def test_a_coordinator_that_is_stopped_in_mid_step_exits_cleanly(job, cluster):
         assert cluster.coordinator.wait() == 0
         cluster.start_coordinator()
         wait_for_steps(folder, 3)
+
+
+def test_a_run_restarts_its_daemons_after_the_programs_were_installed_again(
+    job, folder, tmp_path, background, monkeypatch
+):
+    built, installed = harness.BIN, tmp_path / "bin"
+    shutil.copytree(built, installed)
+    monkeypatch.setattr(harness, "BIN", installed)
+    background("run", job, "--dir", folder, "--device=cpu", *sets(steps=10**9), stdout=None)
+    wait_for(lambda: history(folder, "attempt"))
+    shutil.rmtree(installed)
+    shutil.copytree(built, installed)
+    coordinator = pids(folder)[0]
+    os.kill(coordinator, signal.SIGKILL)
+    wait_for(lambda: coordinator not in pids(folder))
+    wait_for_steps(folder, 3)

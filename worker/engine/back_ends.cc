@@ -11,6 +11,7 @@
 
 #include "common/files.h"
 #include "common/process/log.h"
+#include "common/process/process.h"
 #include "common/text.h"
 #include "kernels/cpu/backend.h"
 #include "kernels/cuda/module.h"
@@ -25,8 +26,8 @@ namespace {
 // A module stays loaded for the life of the process.
 template <typename Module>
 StatusOr<const Module*> Load(const char* file, const char* symbol, const char* what) {
-  HS_ASSIGN_OR_RETURN(const Path self, RealPath("/proc/self/exe"));
-  const Path path = (self.parent_path() / HALFSTEP_MODULES / file).lexically_normal();
+  HS_ASSIGN_OR_RETURN(const Path modules, SiblingProgram(HALFSTEP_MODULES));
+  const Path path = (modules / file).lexically_normal();
   if (std::error_code error; !std::filesystem::exists(path, error)) {
     return Error(StatusCode::kNotFound, "Halfstep was built without {}", what);
   }
