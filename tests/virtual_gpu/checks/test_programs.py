@@ -147,7 +147,10 @@ def test_fine_tuning_follows_the_cpu_and_recomputation_keeps_its_bits(
 
     cpu, gpu = tune("cpu", "cpu"), tune("gpu", "cuda")
     assert column(gpu, "loss") == pytest.approx(column(cpu, "loss"), abs=tolerance)
-    assert column(gpu, "grad_norm") == pytest.approx(column(cpu, "grad_norm"), rel=tolerance)
+    assert column(gpu, "verdict") == column(cpu, "verdict")
+    # An attempt that overflows has no norm.
+    on_gpu, on_cpu = ([norm or 0 for norm in column(run, "grad_norm")] for run in (gpu, cpu))
+    assert on_gpu == pytest.approx(on_cpu, rel=tolerance)
     recomputed = tune("recomputed", "cuda", *sets(model__recompute="true"))
     assert model_bytes(recomputed) == model_bytes(gpu) != model_bytes(job.parent / "base")
 
