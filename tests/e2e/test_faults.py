@@ -9,6 +9,7 @@ import subprocess
 import harness
 import pytest
 from harness import (
+    FOR_EVER,
     alive,
     applied_steps,
     both_workers,
@@ -192,7 +193,7 @@ def test_a_run_restarts_its_daemons_after_the_programs_were_installed_again(
     built, installed = harness.BIN, tmp_path / "bin"
     shutil.copytree(built, installed)
     monkeypatch.setattr(harness, "BIN", installed)
-    background("run", job, "--dir", folder, "--device=cpu", *sets(steps=10**9), stdout=None)
+    background("run", job, "--dir", folder, "--device=cpu", *sets(steps=FOR_EVER), stdout=None)
     wait_for(lambda: history(folder, "attempt"))
     shutil.rmtree(installed)
     shutil.copytree(built, installed)

@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import NoReturn
 
 from ..errors import Invalid, JobFailed
-from .launch import PACKAGE, Outcome
+from .launch import PACKAGE, Outcome, say
 from .rendezvous import Cancelled
 from .session import Fields
 
@@ -80,7 +80,7 @@ def exit_with_2_if_invalid() -> None:
         if not isinstance(error, Invalid) or hasattr(sys, "ps1"):
             earlier(kind, error, trace)
             return
-        print(f"halfstep: {error}", file=sys.stderr)
+        say(str(error))
         raise SystemExit(2)
 
     sys.excepthook = hook
@@ -93,6 +93,6 @@ def raise_for(outcome: Outcome, cause: Exception | None, is_supervised: bool) ->
     if is_supervised:  # `halfstep run` says why.
         raise SystemExit({"invalid": 2, "interrupted": 130}.get(outcome.kind, 1))
     if outcome.kind == "interrupted":
-        print(f"halfstep: {outcome.message}", file=sys.stderr)
+        say(outcome.message)
         raise SystemExit(130)
     raise (Invalid if outcome.kind == "invalid" else JobFailed)(outcome.message)

@@ -227,7 +227,7 @@ class OnCluster(Launch):
                 raise NotAllowed(f"{error}; check HALFSTEP_TOKEN_FILE", error.code) from None
         self._job_id, self._had_ended = found["id"], found["state"] in self.ENDED
         if not self._had_ended:
-            _say(f"working on {self._job_id}; `halfstep watch {self._job_id}` shows its progress")
+            say(f"working on {self._job_id}; `halfstep watch {self._job_id}` shows its progress")
         return self._open(), found["folder"]
 
     def _join(self, control: RpcChannel, job: Row) -> Row:
@@ -279,7 +279,8 @@ class OnCluster(Launch):
             self._control.close()
 
 
-def _say(line: str) -> None:
+def say(line: str) -> None:
+    """Writes a line for the user to standard error, as the `halfstep` program would."""
     print(f"halfstep: {line}", file=sys.stderr)
 
 
@@ -300,7 +301,7 @@ def choose_launch(folder: PathLike | None) -> Launch:
     if job_name := os.environ.get("HALFSTEP_JOB"):
         return OnCluster(default_address(), job_name)
     if os.environ.get("HALFSTEP_COORDINATOR"):
-        _say("training on this machine alone; to use HALFSTEP_COORDINATOR, set HALFSTEP_JOB=NAME")
+        say("training on this machine alone; to use HALFSTEP_COORDINATOR, set HALFSTEP_JOB=NAME")
     if folder is None:
         # A script that trains several models must not have each resume from the one before.
         number = next(_default_folders)
