@@ -19,6 +19,16 @@ HWY_BEFORE_NAMESPACE();
 namespace halfstep::cpu::HWY_NAMESPACE {
 namespace {
 
+constexpr int kKeysAtOnce = 4;
+
+// Computes exp(scale * score - shift) for some keys' scores with one vector of queries.
+HWY_INLINE void ExponentiateScores(const float* scores, Vector scale, Vector shift,
+                                   Vector (&terms)[kKeysAtOnce]) {
+  for (int i = 0; i < kKeysAtOnce; ++i)
+    terms[i] = hn::Sub(hn::Mul(Load(scores + i * kSide), scale), shift);
+  ExpOfNegative(terms);
+}
+
 class Forward {
  public:
   Forward(const kernels::Attention& args, int64_t task, Scratch& scratch)
@@ -30,7 +40,8 @@ class Forward {
 
   void Run(int64_t next_task) {
     const kernels::Attention& args = head_.args;
-    head_.PrefetchFor(next_task, /*products=*/2, {args.query, args.out}, {args.key, args.value});
+    head_.PrefetchFor(next_task, /*pairs=*/1, /*sums=*/1, {args.query, args.out},
+                      {args.key, args.value});
     for (int64_t first = 0; first < head_.query_rows.size(); first += kSide) {
       head_.SelectQueries(first);
       totals_.fill(0);
@@ -51,7 +62,6 @@ class Forward {
   HWY_NOINLINE void UpdateSoftmax(bool has_sums) {
     const Vector scale = Splat(head_.args.scale);
     float* const weights = weights_;
-    float* const sums = sums_;
     for (int64_t q = 0; q < head_.lanes(); q += kLanes) {
       const float* const scores = head_.scores + q;
       const int64_t keys = head_.KeysSeenBy(q);
@@ -68,18 +78,19 @@ class Forward {
       const Vector correction = Exp(hn::Sub(old_maximum, maximum));
       const QueryDropout dropout = head_.DropoutAt(q);
       Vector total = hn::Mul(Load(&totals_[q]), correction);
-      for (int64_t key = 0; key < keys; key += 2) {
-        const Vector even =
-            ExpOfNegative(hn::Sub(hn::Mul(Load(scores + key * kSide), scale), maximum));
-        const Vector odd =
-            ExpOfNegative(hn::Sub(hn::Mul(Load(scores + (key + 1) * kSide), scale), maximum));
-        total = hn::Add(total, hn::Add(even, odd));
-        Writer(dropout.Apply(key, even), dropout.Apply(key + 1, odd)).StoreRight(weights, key, q);
+      for (int64_t key = 0; key < keys; key += kKeysAtOnce) {
+        Vector terms[kKeysAtOnce];
+        ExponentiateScores(scores + key * kSide, scale, maximum, terms);
+#pragma GCC unroll 4
+        for (int i = 0; i < kKeysAtOnce; i += 2) {
+          total = hn::Add(total, hn::Add(terms[i], terms[i + 1]));
+          Writer(dropout.Apply(key + i, terms[i]), dropout.Apply(key + i + 1, terms[i + 1]))
+              .StoreRight(weights, key + i, q);
+        }
       }
       Store(maximum, &maxima_[q]);
       Store(total, &totals_[q]);
-      for (int64_t f = 0, end = has_sums ? head_.size : 0; f < end; ++f)
-        Store(hn::Mul(Load(sums + f * kSide + q), correction), sums + f * kSide + q);
+      if (has_sums) head_.ScaleSums(sums_, q, correction);
     }
   }
 
@@ -89,7 +100,7 @@ class Forward {
       Store(hn::Div(Splat(1), total), &totals_[q]);
       Store(hn::Add(Load(&maxima_[q]), hn::Log(kFloats, total)), &maxima_[q]);
     }
-    NarrowTransposed(sums_, kSide, totals_.data(), head_.OfQueries(head_.args.out));
+    head_.StoreSums(sums_, totals_, head_.args.out);
     const Tensor log_sum_exp = head_.args.log_sum_exp.Rows(head_.rows());
     for (int64_t q = 0; q < log_sum_exp.rows; ++q)
       log_sum_exp.RowAs<float>()[q * log_sum_exp.stride + head_.index] = maxima_[q];
@@ -98,7 +109,7 @@ class Forward {
   Head head_;
   const LeftOperand values_;
   float* const weights_;
-  float* const sums_;  // [feature][query]
+  float* const sums_;  // Of SumOverKeys.
   PerQuery totals_{};
   PerQuery maxima_{};
 };
@@ -131,7 +142,7 @@ class Backward {
 
   void Run(int64_t next_task) {
     const kernels::Attention& forward = args_.forward;
-    head_.PrefetchFor(next_task, /*products=*/5,
+    head_.PrefetchFor(next_task, /*pairs=*/2, /*sums=*/3,
                       {forward.query, forward.out, args_.out_gradient, args_.query_gradient},
                       {forward.key, forward.value, args_.key_gradient, args_.value_gradient});
     for (int64_t first = 0; first < head_.query_rows.size(); first += kSide) {
@@ -149,8 +160,7 @@ class Backward {
       PerQuery factors;
       factors.fill(head_.key_rows.size() == 1 ? 0 : forward.scale);
       if (forward.causal && first == 0) factors[0] = 0;
-      NarrowTransposed(query_sums_, kSide, factors.data(), head_.OfQueries(args_.query_gradient),
-                       args_.monitor);
+      head_.StoreSums(query_sums_, factors, args_.query_gradient, args_.monitor);
     }
   }
 
@@ -201,10 +211,13 @@ class Backward {
     const auto multiply = [=, this]<typename R>() HWY_ATTR {
       for (int64_t q = 0; q < head_.lanes(); q += kLanes) {
         Vector dots[kLanes];
-        for (Vector& dot : dots) dot = Splat(0);
-        for (int64_t f = 0; f < out.columns; f += kLanes) {
-          for (int64_t i = 0; i < kLanes && q + i < out.rows; ++i)
-            dots[i] = hn::MulAdd(R(out, q + i).Load(f), R(incoming, q + i).Load(f), dots[i]);
+        for (int64_t i = 0; i < kLanes; ++i) {
+          Vector dot = Splat(0);
+          const R of_out(out, std::min(q + i, out.rows - 1));
+          const R of_incoming(incoming, std::min(q + i, out.rows - 1));
+          for (int64_t f = 0; f < out.columns; f += kLanes)
+            dot = hn::MulAdd(of_out.Load(f), of_incoming.Load(f), dot);
+          dots[i] = dot;
         }
         Store(SumsOf(dots), &expected_[q]);
       }
@@ -225,22 +238,25 @@ class Backward {
       const QueryDropout dropout = head_.DropoutAt(q);
       const float* const scores = head_.scores + q;
       const float* const slopes = slopes_ + q;
-      for (int64_t key = 0, keys = head_.KeysSeenBy(q); key < keys; key += 2) {
-        Vector weight[2];
-        Vector slope[2];
-        for (int i = 0; i < 2; ++i) {
-          const int64_t at = (key + i) * kSide;
-          const Vector probability =
-              ExpOfNegative(hn::Sub(hn::Mul(Load(scores + at), scale), log_sum_exp));
-          weight[i] = dropout.Apply(key + i, probability);
-          slope[i] =
-              hn::Mul(probability, hn::Sub(dropout.Apply(key + i, Load(slopes + at)), expected));
-          meter.NotePeak(slope[i]);
+      for (int64_t first = 0, keys = head_.KeysSeenBy(q); first < keys; first += kKeysAtOnce) {
+        Vector probabilities[kKeysAtOnce];
+        ExponentiateScores(scores + first * kSide, scale, log_sum_exp, probabilities);
+#pragma GCC unroll 4
+        for (int pair = 0; pair < kKeysAtOnce; pair += 2) {
+          const int64_t key = first + pair;
+          Vector weight[2];
+          Vector slope[2];
+          for (int i = 0; i < 2; ++i) {
+            const Vector incoming = dropout.Apply(key + i, Load(slopes + (key + i) * kSide));
+            weight[i] = dropout.Apply(key + i, probabilities[pair + i]);
+            slope[i] = hn::Mul(probabilities[pair + i], hn::Sub(incoming, expected));
+            meter.NotePeak(slope[i]);
+          }
+          Writer(weight[0], weight[1]).StoreLeft(left_weights, key, q);
+          const Writer writer(slope[0], slope[1]);
+          writer.StoreLeft(left_slopes, key, q);
+          if constexpr (!Writer::kSidesAreAlike) writer.StoreRight(right_slopes, key, q);
         }
-        Writer(weight[0], weight[1]).StoreLeft(left_weights, key, q);
-        const Writer writer(slope[0], slope[1]);
-        writer.StoreLeft(left_slopes, key, q);
-        if constexpr (!Writer::kSidesAreAlike) writer.StoreRight(right_slopes, key, q);
       }
     }
   }
@@ -251,7 +267,7 @@ class Backward {
   const LeftOperand keys_by_feature_;
   float* const key_sums_;             // [key][width]
   float* const value_sums_;           // [key][width]
-  float* const query_sums_;           // [feature][query]
+  float* const query_sums_;           // Of SumOverKeys.
   float* const queries_;              // [query][width]
   float* const incoming_;             // [query][width]: the output's gradient.
   float* const incoming_transposed_;  // [feature][query]

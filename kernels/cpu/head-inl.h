@@ -11,8 +11,6 @@
 #define HALFSTEP_KERNELS_CPU_HEAD_INL_H_
 #endif
 
-#include <span>
-
 #include "kernels/cpu/amx.h"
 #include "kernels/cpu/math-inl.h"
 #include "kernels/cpu/packing-inl.h"
@@ -24,6 +22,8 @@ namespace halfstep::cpu::HWY_NAMESPACE {
 
 // The queries and the keys in a tile of scores.
 inline constexpr int64_t kSide = 64;
+// The most rows that vector units multiply at once.
+inline constexpr int kStripRows = 8;
 using PerQuery = std::array<float, kSide>;
 
 // Computes `rows` rows of up to kVectors vectors, or of fewer if that covers `columns`.
@@ -34,7 +34,7 @@ HWY_NOINLINE void MultiplyStrips(int64_t rows, int64_t columns, Product product)
       return MultiplyStrips<kPairs, kVectors - 1>(rows, columns, product);
   }
   // A narrow tile needs more rows to keep the multipliers busy.
-  constexpr int kRows = kVectors <= kTileVectors / 2 ? 8 : 4;
+  constexpr int kRows = kVectors <= kTileVectors / 2 ? kStripRows : kStripRows / 2;
   for (int64_t r = 0; r < rows; r += kRows) {
     MultiplyTile<kRows, kVectors, kPairs>(product);
     product.a += kRows * product.a_row_stride;
@@ -111,13 +111,6 @@ struct QueryDropout {
   Words high_words;
 };
 
-// A packed left operand.
-struct LeftOperand {
-  const float* data;
-  int64_t row_stride;
-  int64_t step_stride = 1;
-};
-
 // One query head of one sequence. It moves through tiles of queries, and for each through the tiles
 // of keys that those see.
 class Head {
@@ -146,18 +139,22 @@ class Head {
   }
 
   // Has the slices of these tensors that `task` will use fetched while this head is computed, with
-  // so many `products` for each tile. A long head takes long enough not to need it.
-  void PrefetchFor(int64_t task, int products, std::initializer_list<Tensor> by_query,
+  // so many calls of Pair and of the two sums for each tile. A long head takes long enough not to
+  // need it.
+  void PrefetchFor(int64_t task, int pairs, int sums, std::initializer_list<Tensor> by_query,
                    std::initializer_list<Tensor> by_key) {
     if (task >= args.query_sequences.count() * args.heads || key_rows.size() > 512) return;
     const int64_t tiles = CeilDiv(query_rows.size(), kSide);
-    const int64_t blocks = args.causal
-                               ? CeilDiv(query_rows.size(), grain()) + tiles * (tiles - 1) / 2
-                               : tiles * CeilDiv(key_rows.size(), kSide);
+    const auto blocks = [&](int64_t step) {
+      return args.causal ? CeilDiv(query_rows.size(), step) + tiles * (tiles - 1) / 2
+                         : tiles * CeilDiv(key_rows.size(), kSide);
+    };
+    const int64_t portions = (pairs * blocks(grain()) + sums * blocks(strip())) /
+                             (std::ssize(by_query) + std::ssize(by_key));
     const auto add = [&](const Tensor& tensor, const kernels::Sequences& sequences, int64_t head) {
       next_[prefetchers_++] = {tensor.Rows(RowsOf(sequences, task / args.heads))
                                    .Columns({head * size, (head + 1) * size}),
-                               products * blocks};
+                               portions};
     };
     for (const Tensor& tensor : by_query) add(tensor, args.query_sequences, task % args.heads);
     for (const Tensor& tensor : by_key)
@@ -260,7 +257,8 @@ class Head {
 
   // out[key][query] = by_key[key] . by_query[query]
   void Pair(const LeftOperand& by_key, const float* by_query, float* out) const {
-    ForEachBlock([&](Range keys, int64_t q) HWY_ATTR {
+    ForEachBlock(tile_keys_, grain(), [&](Range keys) HWY_ATTR {
+      const int64_t q = keys.begin;
       Multiply(
           RoundUp(keys.size(), grain()), lanes_ - q,
           {by_key.data + (first_key_ + keys.begin) * by_key.row_stride, by_key.row_stride, 1,
@@ -268,17 +266,50 @@ class Head {
     });
   }
 
-  // out[feature][query] += the sum over keys of by_feature[feature][key] weights[key][query]
-  // The first tile of keys overwrites `out`.
-  void SumOverKeys(const LeftOperand& by_feature, const float* weights, float* out) const {
-    ForEachBlock([&](Range keys, int64_t q) HWY_ATTR {
-      const int64_t first = first_key_ + keys.begin;
-      Multiply(width, lanes_ - q,
-               {by_feature.data + method.LeftWords(first) * by_feature.step_stride,
-                by_feature.row_stride, by_feature.step_stride,
-                weights + method.Steps(keys.begin) * kSide + q, kSide, out + q, kSide,
-                method.Steps(keys.size()), first > 0});
+  // Adds to each query's `sums` the sum over keys of weights[key][query] by_feature[feature][key].
+  // The first tile of keys overwrites them. They are [query][feature], or on AMX [feature][query],
+  // since its tiles cannot read `weights` by columns.
+  void SumOverKeys(const LeftOperand& by_feature, const float* weights, float* sums) const {
+    if (method.on_amx()) {
+      return ForEachBlock(tile_keys_, strip(), [&](Range keys) HWY_ATTR {
+        const int64_t first = first_key_ + keys.begin;
+        const int64_t q = keys.begin;
+        Multiply(width, lanes_ - q,
+                 {by_feature.data + method.LeftWords(first), by_feature.row_stride, 1,
+                  weights + method.Steps(keys.begin) * kSide + q, kSide, sums + q, kSide,
+                  method.Steps(keys.size()), first > 0});
+      });
+    }
+    ForEachBlock(rows_.size(), strip(), [&](Range queries) HWY_ATTR {
+      Multiply(queries.size(), size,
+               {weights + queries.begin, 1, kSide,
+                by_feature.data + method.Steps(first_key_) * by_feature.step_stride,
+                by_feature.step_stride, sums + queries.begin * width, width,
+                method.Steps(is_diagonal_ ? std::min(tile_keys_, queries.end) : tile_keys_),
+                first_key_ > 0});
     });
+  }
+
+  // Multiplies what SumOverKeys has summed for the vector of queries at `q` by their `factors`.
+  HWY_INLINE void ScaleSums(float* sums, int64_t q, Vector factors) const {
+    const auto scale = [](float* at, Vector by) HWY_ATTR { Store(hn::Mul(Load(at), by), at); };
+    if (method.on_amx()) {
+      for (int64_t f = 0, end = size; f < end; ++f) scale(sums + f * kSide + q, factors);
+      return;
+    }
+    std::array<float, kLanes> each;
+    Store(factors, each.data());
+    for (int64_t f = 0, end = size, stride = width; f < end; f += kLanes) {
+      for (int64_t i = 0; i < kLanes; ++i) scale(sums + (q + i) * stride + f, Splat(each[i]));
+    }
+  }
+
+  // Rounds what SumOverKeys has summed, times the queries' `factors`, into their rows of `tensor`.
+  void StoreSums(const float* sums, const PerQuery& factors, const Tensor& tensor,
+                 const kernels::TensorMonitor& monitor = {}) const {
+    if (method.on_amx())
+      return NarrowTransposed(sums, kSide, factors.data(), OfQueries(tensor), monitor);
+    Narrow(sums, width, factors.data(), OfQueries(tensor), monitor);
   }
 
   // out[key][feature] += the sum over queries of weights[key][query] by_query[query][feature]
@@ -286,7 +317,8 @@ class Head {
   void SumOverQueries(const float* weights, const float* by_query, float* out) const {
     const bool accumulate = first_query_ > (args.causal ? first_key_ : 0);
     const int64_t stride = method.LeftWords(kSide);
-    ForEachBlock([&](Range keys, int64_t q) HWY_ATTR {
+    ForEachBlock(tile_keys_, strip(), [&](Range keys) HWY_ATTR {
+      const int64_t q = keys.begin;
       Multiply(keys.size(), size,
                {weights + keys.begin * stride + method.LeftWords(q), stride, 1,
                 by_query + method.Steps(q) * width, width, out + (first_key_ + keys.begin) * width,
@@ -312,18 +344,21 @@ class Head {
 
   // Sizes are padded to a multiple of this, and the causal mask skips squares of this side.
   int64_t grain() const { return method.on_amx() ? kAmxBlock : 16; }
+  // The two sums skip smaller squares, since no vector of theirs runs across keys or queries.
+  int64_t strip() const { return method.on_amx() ? kAmxBlock : kStripRows; }
 
-  // Calls body(keys, first query) for parts of the tile that cover all that is not masked.
+  // Calls body(part) for parts of so many keys or queries: one part, or on the diagonal parts of
+  // `step`, so that products can skip what is masked. On the diagonal, the first query that sees a
+  // part of the keys is part.begin, and elsewhere both are 0.
   template <typename Body>
-  HWY_INLINE void ForEachBlock(const Body& body) const {
-    const int64_t step = is_diagonal_ ? grain() : kSide;
-    for (int64_t key = 0; key < tile_keys_; key += step)
-      body(Range{key, std::min(tile_keys_, key + step)}, is_diagonal_ ? key : 0);
+  HWY_INLINE void ForEachBlock(int64_t count, int64_t step, const Body& body) const {
+    if (!is_diagonal_) step = kSide;
+    for (int64_t i = 0; i < count; i += step) body(Range{i, std::min(count, i + step)});
   }
 
   // Rounds `rows` and `columns` up to no more than the grain.
   void Multiply(int64_t rows, int64_t columns, Product product) const {
-    for (Prefetcher& prefetcher : std::span(next_).first(prefetchers_)) prefetcher.Advance();
+    if (prefetching_ < prefetchers_ && !next_[prefetching_].Advance()) ++prefetching_;
     if (method.on_amx()) return MultiplyOnAmx(method.format, rows, columns, product);
     constexpr int kVectors = kLanes >= 16 ? 4 : 3;
     for (; columns > 0; columns -= kVectors * kLanes) {
@@ -342,6 +377,7 @@ class Head {
   const float gain_ = args.dropout.gain();
   mutable std::array<Prefetcher, 8> next_;
   size_t prefetchers_ = 0;
+  mutable size_t prefetching_ = 0;  // They take turns, so that a product pays for only one.
   Range rows_;
   int64_t lanes_ = 0;
   int64_t first_query_ = 0;

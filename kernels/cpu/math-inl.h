@@ -42,20 +42,40 @@ HWY_INLINE Vector Exp(Vector x) {
   return hn::IfThenZeroElse(hn::Lt(x, Splat(-87)), hn::Mul(series, power));
 }
 
-// e^x for an x that is not above 0, as in a softmax. It may be off by |x| units in the last place
-// more than Exp, which is what rounding x has cost already.
-HWY_INLINE Vector ExpOfNegative(Vector x) {
+// Replaces each x, which is not above 0, with e^x, as in a softmax. That may be off by |x| units in
+// the last place more than Exp, which is what rounding x has cost already. The vectors go through
+// each step together, since a core cannot look far enough ahead to overlap whole chains of steps.
+template <size_t kCount>
+HWY_INLINE void ExpOfNegative(Vector (&xs)[kCount]) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
-  const Vector power = hn::Mul(x, Splat(std::numbers::log2e_v<float>));
-  const Vector fraction{_mm512_reduce_ps(power.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)};
+  Vector power[kCount];
+  Vector fraction[kCount];
+  Vector series[kCount];
+  for (size_t i = 0; i < kCount; ++i)
+    power[i] = hn::Mul(xs[i], Splat(std::numbers::log2e_v<float>));
+  for (size_t i = 0; i < kCount; ++i) {
+    fraction[i] = Vector{_mm512_reduce_ps(power[i].raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)};
+    series[i] = Splat(0.00186713127F);
+  }
   // 2^fraction, fitted on [0, 1] to within 2e-7.
-  const Vector series = Polynomial(fraction, 0.00186713127F, 0.00901702776F, 0.055799915F,
-                                   0.24016445F, 0.693151312F, 1.0F);
-  return Vector{_mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x.raw, Splat(-87).raw, _CMP_NLT_UQ),
-                                       series.raw, power.raw)};
+#pragma GCC unroll 5
+  for (const float coefficient : {0.00901702776F, 0.055799915F, 0.24016445F, 0.693151312F, 1.0F}) {
+    for (size_t i = 0; i < kCount; ++i)
+      series[i] = hn::MulAdd(series[i], fraction[i], Splat(coefficient));
+  }
+  for (size_t i = 0; i < kCount; ++i) {
+    const __mmask16 normal = _mm512_cmp_ps_mask(xs[i].raw, Splat(-87).raw, _CMP_NLT_UQ);
+    xs[i] = Vector{_mm512_maskz_scalef_ps(normal, series[i].raw, power[i].raw)};
+  }
 #else
-  return Exp(x);
+  for (Vector& x : xs) x = Exp(x);
 #endif
+}
+
+HWY_INLINE Vector ExpOfNegative(Vector x) {
+  Vector xs[] = {x};
+  ExpOfNegative(xs);
+  return xs[0];
 }
 
 // The standard normal distribution function, within 1e-7 (Abramowitz and Stegun, 7.1.26).

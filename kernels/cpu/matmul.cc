@@ -2,145 +2,22 @@
 // inputs cost no more than 32-bit ones and halve the memory traffic.
 //
 // A task is a block of the output. For each slab of the depth it packs its columns of B, which then
-// stay in the second-level cache while bands of A are packed and run past them. The depth is never
-// split between threads, and its slabs depend on the shape alone, so the bits do too.
+// stay in the second-level cache while bands of A run past them. Where they can, one band's tiles
+// convert the next band, and round their own results. The depth is never split between threads, and
+// its slabs depend on the shape alone, so the bits do too.
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/matmul.cc"
 #include <hwy/foreach_target.h>
 // foreach_target.h must come before the other headers.
 
-#include <hwy/cache_control.h>
-
-#include "common/host.h"
-#include "kernels/cpu/amx.h"
+#include "kernels/cpu/blocking-inl.h"
 #include "kernels/cpu/entry_points.h"
-#include "kernels/cpu/meter-inl.h"
-#include "kernels/cpu/packing-inl.h"
 #include "kernels/cpu/prefetcher.h"
-#include "kernels/cpu/tiles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace halfstep::cpu::HWY_NAMESPACE {
 namespace {
-
-constexpr int kTileRows = 6;
-
-// How a product of one depth and type is cut up for the caches. A tile is a strip of rows by a
-// panel of columns.
-class Blocking {
- public:
-  Blocking(DType dtype, int64_t depth)
-      : method(MethodFor(dtype)),
-        strip_rows(method.on_amx() ? kAmxBlock : kTileRows),
-        // AMX needs its rows of A in the first-level cache, and its sums in the second.
-        band_rows(method.on_amx() ? kAmxBlock : int64_t{8} * kTileRows),
-        max_block_rows((method.on_amx() ? 16 : 22) * band_rows),
-        panel_columns(method.on_amx() ? kAmxBlock : kTileColumns),
-        slabs(CeilDiv(method.LeftWords(depth), method.on_amx() ? 256 : 384)),
-        depth_(depth) {}
-
-  // Returns share `part` of `total`, in whole multiples of `unit` but for the end.
-  static Range AlignedShare(int64_t total, int64_t unit, int64_t parts, int64_t part) {
-    const Range units = Share(CeilDiv(total, unit), parts, part);
-    return {units.begin * unit, std::min(total, units.end * unit)};
-  }
-
-  Range Depths(int64_t slab) const { return AlignedShare(depth_, DepthUnit(), slabs, slab); }
-  int64_t MaxSlabDepth() const {
-    return CeilDiv(CeilDiv(depth_, DepthUnit()), slabs) * DepthUnit();
-  }
-  // Returns the words of one packed panel of B. Every slab has room for the deepest.
-  int64_t PanelWords() const { return method.Steps(MaxSlabDepth()) * panel_columns; }
-  int64_t PanelsIn(int64_t columns) const { return CeilDiv(columns, panel_columns); }
-
-  // Packs one slab of the `columns` of `b`.
-  void PackB(const Tensor& b, bool transposed, int64_t slab, Range columns, float* to) const {
-    PackRight(method, SlabOf(b, transposed, slab, columns), transposed,
-              RoundUp(columns.size(), method.on_amx() ? kAmxBlock : kLanes),
-              {to, panel_columns, panel_columns, PanelWords()});
-  }
-
-  // Returns one slab of some rows of A or columns of B, as it is stored.
-  Tensor SlabOf(const Tensor& operand, bool depth_is_along_rows, int64_t slab, Range part) const {
-    return depth_is_along_rows ? operand.Rows(part).Columns(Depths(slab))
-                               : operand.Rows(Depths(slab)).Columns(part);
-  }
-
-  const Method method;
-  const int64_t strip_rows;
-  const int64_t band_rows;
-  const int64_t max_block_rows;  // Bounds the FP32 partial sums that a task keeps between slabs.
-  const int64_t panel_columns;
-  const int64_t slabs;
-
- private:
-  int64_t DepthUnit() const { return method.format == Format::kPairs ? 32 : 16; }
-
-  const int64_t depth_;
-};
-
-// How the output is divided among tasks.
-class Grid {
- public:
-  // Packing is repeated for each block, so blocks are as large as the cache allows. They are cut
-  // further in whichever way lets the busiest thread end soonest.
-  Grid(const Blocking& blocking, const Tensor& out, int64_t depth, int64_t threads)
-      : blocking_(blocking), out_(out) {
-    constexpr int64_t kMinThreadWork = 1 << 19;
-    // Packing a row of A, or a column of B, costs about as much as this many more of the other.
-    constexpr int64_t kPackingCost = 16;
-    threads = std::clamp<int64_t>(out.elements() * depth / kMinThreadWork, 1, threads);
-    const int64_t strips = CeilDiv(out.rows, blocking.strip_rows);
-    const int64_t panels = blocking.PanelsIn(out.columns);
-    const int64_t fewest_down = CeilDiv(out.rows, blocking.max_block_rows);
-    const int64_t fewest_across = CeilDiv(
-        panels, std::clamp<int64_t>(SecondLevelCacheBytes() * 5 / 8 / (4 * blocking.PanelWords()),
-                                    1, 512 / blocking.panel_columns));
-    int64_t least = std::numeric_limits<int64_t>::max();
-    for (int64_t across = fewest_across; across <= std::min(panels, fewest_across + threads - 1);
-         ++across) {
-      for (const int64_t more_rounds : {0, 1}) {
-        const int64_t rounds = CeilDiv(fewest_down * across, threads) + more_rounds;
-        const int64_t down = std::min(strips, rounds * threads / across);
-        const int64_t cost = rounds * (CeilDiv(strips, down) * blocking.strip_rows + kPackingCost) *
-                             (CeilDiv(panels, across) * blocking.panel_columns + kPackingCost);
-        if (cost >= least) continue;
-        least = cost;
-        row_blocks_ = down;
-        column_blocks_ = across;
-      }
-    }
-  }
-
-  int64_t blocks() const { return row_blocks_ * column_blocks_; }
-  Range RowsOf(int64_t block) const {
-    return Blocking::AlignedShare(out_.rows, blocking_.strip_rows, row_blocks_,
-                                  block / column_blocks_);
-  }
-  Range ColumnsOf(int64_t block) const {
-    return Blocking::AlignedShare(out_.columns, blocking_.panel_columns, column_blocks_,
-                                  block % column_blocks_);
-  }
-
- private:
-  const Blocking& blocking_;
-  const Tensor& out_;
-  int64_t row_blocks_ = 1;
-  int64_t column_blocks_ = 1;
-};
-
-// Computes a tile of up to kVectors vectors, or fewer if that covers `columns`.
-template <bool kPairs, int kVectors = kTileVectors>
-HWY_NOINLINE void RunTile(int64_t columns, const Product& tile) {
-  if constexpr (kVectors > 1) {
-    if (columns <= (kVectors - 1) * kLanes) return RunTile<kPairs, kVectors - 1>(columns, tile);
-  }
-  for (int64_t i = 0; tile.accumulate && i < kTileRows * kTileColumns; i += 16)
-    hwy::Prefetch(tile.c + i);
-  MultiplyTile<kTileRows, kVectors, kPairs>({tile.a, tile.a_row_stride, 1, tile.b, kTileColumns,
-                                             tile.c, kTileColumns, tile.steps, tile.accumulate});
-}
 
 // One task's part of a product.
 class Block {
@@ -157,6 +34,7 @@ class Block {
         band_stride_(blocking.method.LeftWords(blocking.MaxSlabDepth()) | 16),
         packed_b_(scratch.Floats(panels_ * panel_words_)),
         packed_a_(scratch.Floats(blocking.band_rows * band_stride_)),
+        next_packed_a_(scratch.Floats(blocking.band_rows * band_stride_)),
         sums_(scratch.Floats(RoundUp(blocking.slabs > 1 ? rows.size() : 1, blocking.strip_rows) *
                              panels_ * blocking.panel_columns)) {}
 
@@ -169,11 +47,11 @@ class Block {
         blocking_.PackB(args_.b, args_.transpose_b, slab, columns_, packed_b_);
       const float* b =
           args_.packed_b == nullptr ? packed_b_ : StoredB(slab, columns_).RowAs<float>();
-      Prefetcher next_b(
+      next_b_ = Prefetcher(
           slab + 1 < blocking_.slabs ? StoredB(slab + 1, columns_) : StoredB(0, next_columns),
           tiles);
       for (int64_t row = rows_.begin; row < rows_.end; row += blocking_.band_rows)
-        RunBand(slab, row, b, next_b);
+        RunBand(slab, row, b);
     }
   }
 
@@ -202,68 +80,111 @@ class Block {
     return slab + 1 < blocking_.slabs ? BandOfA(slab + 1, rows_.begin) : Tensor{};
   }
 
-  // Returns `band` as rows of words. That takes no copy if it has that form already.
-  Tensor PackA(const Tensor& band, int64_t rows) const {
+  // Vector units read single words of A, so a transposed band is packed as it lies.
+  bool PacksAByStep() const { return args_.transpose_a && !blocking_.method.on_amx(); }
+  int64_t PackedAStride() const { return PacksAByStep() ? blocking_.band_rows : band_stride_; }
+
+  // Returns `band` as words. That takes no copy if it has that form already, or if the tiles of the
+  // band before it have converted it.
+  LeftOperand PackA(const Tensor& band, int64_t rows) {
+    const Method method = blocking_.method;
     const int64_t per_word = 4 / SizeOf(band.dtype);
-    const bool is_packed = (per_word == 1 || blocking_.method.unit == Unit::kBF16Dot) &&
-                           !args_.transpose_a && rows % kTileRows == 0 &&
-                           band.columns % per_word == 0 && band.stride % per_word == 0 &&
+    const bool is_packed = (per_word == 1 || method.unit == Unit::kBF16Dot) && !args_.transpose_a &&
+                           rows % 2 == 0 && band.columns % per_word == 0 &&
+                           band.stride % per_word == 0 &&
                            reinterpret_cast<uintptr_t>(band.data) % 4 == 0;
-    if (is_packed) return {.data = band.data, .stride = band.stride / per_word};
-    PackLeft(blocking_.method, band, args_.transpose_a, RoundUp(rows, blocking_.strip_rows),
-             packed_a_, band_stride_);
-    return {.data = reinterpret_cast<std::byte*>(packed_a_), .stride = band_stride_};
+    if (is_packed) return {band.RowAs<float>(), band.stride / per_word};
+    if (widener_) {
+      widener_->ConvertRest();
+      std::swap(packed_a_, next_packed_a_);
+    } else if (PacksAByStep()) {
+      PackRight(method, band, false, RoundUp(rows, kLanes), {packed_a_, PackedAStride()});
+    } else {
+      PackLeft(method, band, args_.transpose_a, RoundUp(rows, blocking_.strip_rows), packed_a_,
+               PackedAStride());
+    }
+    if (PacksAByStep()) return {packed_a_, 1, PackedAStride()};
+    return {packed_a_, PackedAStride()};
   }
 
-  void RunBand(int64_t slab, int64_t first_row, const float* b, Prefetcher& next_b) {
-    const Method method = blocking_.method;
+  // Has `band` fetched during the first of the next so many `tiles`, and converted by the last few.
+  void PrepareA(const Tensor& band, int64_t tiles, int64_t steps) {
+    widener_.reset();
+    tiles_until_widening_ = tiles;
+    if (!blocking_.method.on_amx() && Widener::Suitable(band)) {
+      widener_.emplace(band, next_packed_a_, PackedAStride());
+      tiles_until_widening_ -= CeilDiv(widener_->squares_left() * kLanes, steps);
+    }
+    next_a_ = Prefetcher(band, tiles_until_widening_);
+  }
+
+  void RunBand(int64_t slab, int64_t first_row, const float* b) {
     const int64_t strip_rows = blocking_.strip_rows;
     const int64_t panel_columns = blocking_.panel_columns;
     const Range band = BandAt(first_row);
-    const bool last_slab = slab + 1 == blocking_.slabs;
-    const int64_t steps = method.Steps(blocking_.Depths(slab).size());
-    const Tensor a = PackA(BandOfA(slab, first_row), band.size());
-    Prefetcher next_band(BandAfter(slab, first_row), CeilDiv(band.size(), strip_rows) * panels_);
+    const int64_t steps = blocking_.method.Steps(blocking_.Depths(slab).size());
+    const LeftOperand a = PackA(BandOfA(slab, first_row), band.size());
+    PrepareA(BandAfter(slab, first_row), CeilDiv(band.size(), strip_rows) * panels_, steps);
     for (int64_t row = band.begin; row < band.end; row += strip_rows) {
-      const Range strip{row, std::min(band.end, row + strip_rows)};
-      float* sums =
+      float* const sums =
           sums_ + (blocking_.slabs > 1 ? (row - rows_.begin) * panels_ * panel_columns : 0);
-      Prefetcher out(last_slab ? args_.out.Rows(strip).Columns(columns_) : Tensor{}, panels_);
-      Prefetcher addend(last_slab ? args_.addend.Rows(strip).Columns(columns_) : Tensor{}, panels_);
-      Product tile{a.RowAs<float>(row - band.begin),
-                   a.stride,
-                   1,
-                   b,
-                   panel_columns,
-                   sums,
-                   panel_columns,
-                   steps,
-                   slab > 0};
-      for (int64_t left = columns_.size(); left > 0; left -= panel_columns) {
-        next_band.Advance();
-        next_b.Advance();
-        out.Advance();
-        addend.Advance();
-        if (method.on_amx()) {
-          MultiplyOnAmx(method.format, kAmxBlock, kAmxBlock, tile);
-        } else {
-          method.unit == Unit::kBF16Dot ? RunTile<true>(left, tile) : RunTile<false>(left, tile);
-        }
-        tile.b += panel_words_;
-        tile.c += strip_rows * panel_columns;
-      }
-      if (!last_slab) continue;
-      method.on_amx() ? Finish<kAmxBlock, kAmxBlock>(strip, sums)
-                      : Finish<kTileRows, kTileColumns>(strip, sums);
+      RunStrip({row, std::min(band.end, row + strip_rows)}, slab + 1 == blocking_.slabs,
+               {a.data + (row - band.begin) * a.row_stride, a.row_stride, a.step_stride, b,
+                panel_columns, sums, panel_columns, steps, slab > 0});
     }
   }
 
-  // Adds the bias and the addend to a strip of tiles, and rounds it into the output.
+  // Computes a row of tiles, of which `tile` is the first.
+  void RunStrip(Range strip, bool last_slab, Product tile) {
+    const Method method = blocking_.method;
+    const bool pairs = method.unit == Unit::kBF16Dot;
+    const int64_t whole_end = method.on_amx() || strip.size() < kTileRows
+                                  ? columns_.begin
+                                  : columns_.end - columns_.size() % kTileColumns;
+    // The columns whose tiles leave their sums for Finish.
+    const Range unfinished{TileOutput::Suitable(args_) ? whole_end : columns_.begin, columns_.end};
+    const bool needs_finish = last_slab && unfinished.size() > 0;
+    Prefetcher out;
+    Prefetcher addend;
+    if (needs_finish) {
+      out = Prefetcher(args_.out.Rows(strip).Columns(unfinished), panels_);
+      addend = Prefetcher(args_.addend.Rows(strip).Columns(unfinished), panels_);
+    }
+    const float* const sums = tile.c + (unfinished.begin - columns_.begin) * blocking_.strip_rows;
+    for (int64_t column = columns_.begin; column < columns_.end;
+         column += blocking_.panel_columns) {
+      next_a_.Advance();
+      next_b_.Advance();
+      if (needs_finish) {
+        out.Advance();
+        addend.Advance();
+      }
+      const bool widens = tiles_until_widening_-- <= 0 && widener_;
+      if (method.on_amx()) {
+        MultiplyOnAmx(method.format, kAmxBlock, kAmxBlock, tile);
+      } else if (column < whole_end) {
+        const TileOutput output(args_, strip.begin, column);
+        (pairs ? RunWholeTile<true>
+               : RunWholeTile<false>)(tile, widens ? &*widener_ : nullptr,
+                                      last_slab && column < unfinished.begin ? &output : nullptr);
+      } else {
+        (pairs ? RunEdgeTile<true> : RunEdgeTile<false>)(strip.size(), columns_.end - column, tile);
+      }
+      tile.b += panel_words_;
+      tile.c += blocking_.strip_rows * blocking_.panel_columns;
+    }
+    if (!needs_finish) return;
+    method.on_amx() ? Finish<kAmxBlock, kAmxBlock>(strip, unfinished, sums)
+                    : Finish<kTileRows, kTileColumns>(strip, unfinished, sums);
+  }
+
+  // Adds the bias and the addend to the tiles in `part` of a strip, and rounds them into the
+  // output.
   template <int64_t kRows, int64_t kColumns>
-  HWY_NOINLINE void Finish(Range strip, const float* sums) const {
-    const Tensor outs = args_.out.Rows(strip).Columns(columns_);
-    const Tensor addends = args_.addend.Rows(strip).Columns(columns_);
-    const Tensor biases = args_.bias.Columns(columns_);
+  HWY_NOINLINE void Finish(Range strip, Range part, const float* sums) const {
+    const Tensor outs = args_.out.Rows(strip).Columns(part);
+    const Tensor addends = args_.addend.Rows(strip).Columns(part);
+    const Tensor biases = args_.bias.Columns(part);
     const auto store = [=, monitor = args_.monitor]<typename R>() HWY_ATTR {
       const R bias(biases, 0);
       const auto columns = static_cast<uint64_t>(outs.columns);
@@ -290,8 +211,13 @@ class Block {
   const int64_t panel_words_;
   const int64_t band_stride_;
   float* const packed_b_;  // [panel][step][column]
-  float* const packed_a_;  // [row][band_stride_]
+  float* packed_a_;        // [row][step], or [step][row] if PacksAByStep().
+  float* next_packed_a_;   // Where widener_ writes.
   float* const sums_;      // [strip][panel][row][column]
+  Prefetcher next_a_;
+  Prefetcher next_b_;
+  std::optional<Widener> widener_;  // Of the next band of A.
+  int64_t tiles_until_widening_ = 0;
 };
 
 void RunMatmul(const kernels::Matmul& args, ThreadPool& pool) {

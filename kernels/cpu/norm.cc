@@ -57,39 +57,62 @@ void RunColumnSum(const kernels::ColumnSum& args, ThreadPool& pool) {
   WithRows(run, args.in);
 }
 
+// Normalises up to kLanes rows. Each has a lane for its statistics, so short rows do not each wait
+// for sums across lanes, a root and divisions.
 template <typename R>
-void NormaliseRow(const kernels::Norm& args, int64_t row) {
+void NormaliseRows(const kernels::Norm& args, Range rows) {
   const int64_t width = args.in.columns;
-  const R in(args.in, row);
-  Vector sum = Splat(0);
-  for (int64_t c = 0; args.centers && c < width; c += kLanes) sum = hn::Add(sum, in.Load(c));
-  const float mean = SumOf(sum) / static_cast<float>(width);
+  const auto mean_over_each_row = [&](const auto& add_term) HWY_ATTR {
+    Vector sums[kLanes];
+    for (int64_t i = 0; i < kLanes; ++i) {
+      Vector sum = Splat(0);
+      const R in(args.in, std::min(rows.begin + i, rows.end - 1));
+      for (int64_t c = 0; i < rows.size() && c < width; c += kLanes)
+        sum = add_term(sum, in.Load(c), i, c);
+      sums[i] = sum;
+    }
+    return hn::Div(SumsOf(sums), Splat(static_cast<float>(width)));
+  };
+  std::array<float, kLanes> means{};
+  const auto add_value = [](Vector sum, Vector value, int64_t, int64_t)
+                             HWY_ATTR { return hn::Add(sum, value); };
+  if (args.centers) Store(mean_over_each_row(add_value), means.data());
 
   // A second pass, because the mean of squares less the squared mean cancels badly.
-  Vector squares = Splat(0);
-  for (int64_t c = 0; c < width; c += kLanes) {
-    Vector centred = hn::Sub(in.Load(c), Splat(mean));
-    if (!R::kWhole && c + kLanes > width)
-      centred = hn::IfThenElseZero(FirstLanes(width - c), centred);
-    squares = hn::MulAdd(centred, centred, squares);
-  }
-  const float inverse = 1 / std::sqrt(SumOf(squares) / static_cast<float>(width) + args.epsilon);
+  const Vector variances =
+      mean_over_each_row([&](Vector sum, Vector value, int64_t i, int64_t c) HWY_ATTR {
+        Vector centred = hn::Sub(value, Splat(means[i]));
+        if (!R::kWhole && c + kLanes > width)
+          centred = hn::IfThenElseZero(FirstLanes(width - c), centred);
+        return hn::MulAdd(centred, centred, sum);
+      });
+  std::array<float, kLanes> inverses{};
+  Store(hn::Div(Splat(1), hn::Sqrt(hn::Add(variances, Splat(args.epsilon)))), inverses.data());
 
   const R weight(args.weight, 0);
   const R bias(args.bias, 0);
-  const R out(args.out, row);
-  for (int64_t c = 0; c < width; c += kLanes) {
-    const Vector unit = hn::Mul(hn::Sub(in.Load(c), Splat(mean)), Splat(inverse));
-    out.Store(c, hn::MulAdd(unit, weight.Load(c), bias ? bias.Load(c) : Splat(0)));
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    const R in(args.in, rows.begin + i);
+    const R out(args.out, rows.begin + i);
+    const Vector mean = Splat(means[i]);
+    const Vector inverse = Splat(inverses[i]);
+    for (int64_t c = 0; c < width; c += kLanes) {
+      const Vector unit = hn::Mul(hn::Sub(in.Load(c), mean), inverse);
+      out.Store(c, hn::MulAdd(unit, weight.Load(c), bias ? bias.Load(c) : Splat(0)));
+    }
+    auto* statistics = args.statistics.RowAs<float>(rows.begin + i);
+    statistics[0] = means[i];
+    statistics[1] = inverses[i];
   }
-  auto* statistics = args.statistics.RowAs<float>(row);
-  statistics[0] = mean;
-  statistics[1] = inverse;
 }
 
 void RunNorm(const kernels::Norm& args, ThreadPool& pool) {
   const auto run = [&]<typename R>() HWY_ATTR {
-    ForEachRow(args.in, pool, [&](int64_t row) HWY_ATTR { NormaliseRow<R>(args, row); });
+    ForEachRow(CeilDiv(args.in.rows, kLanes), CeilDiv(RowsPerTask(args.in), kLanes), pool,
+               [&](int64_t group) HWY_ATTR {
+                 NormaliseRows<R>(args,
+                                  {group * kLanes, std::min(args.in.rows, (group + 1) * kLanes)});
+               });
   };
   WithRows(run, args.in, args.weight, args.bias, args.out);
 }

@@ -35,10 +35,14 @@ void PackLeft(const Method& method, const Tensor& from, bool transposed, int64_t
 void PackRight(const Method& method, const Tensor& from, bool transposed, int64_t columns,
                const Panels& to);
 
-// Transposes the FP32 rows of `from`, `stride` apart, into `to`, and feeds `monitor`. Each row of
-// `to` is multiplied by one of `factors`. It reads whole squares of vectors.
+// Rounds the FP32 rows of `from`, `stride` apart, into `to`, and feeds `monitor`. Each row of `to`
+// is multiplied by one of `factors`. It reads whole vectors.
+void Narrow(const float* from, int64_t stride, const float* factors, const Tensor& to,
+            const kernels::TensorMonitor& monitor);
+
+// As Narrow, but the rows of `from` become the columns of `to`. It reads whole squares of vectors.
 void NarrowTransposed(const float* from, int64_t stride, const float* factors, const Tensor& to,
-                      const kernels::TensorMonitor& monitor = {});
+                      const kernels::TensorMonitor& monitor);
 
 // Returns words whose low halves are the upper halves of `low`, and whose high halves are those of
 // `high`. For FP32 values that BF16 can hold, these are pairs of BF16 values.

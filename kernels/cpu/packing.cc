@@ -226,6 +226,19 @@ void PackRight(const Method& method, const Tensor& from, bool transposed, int64_
        {method.Steps(transposed ? from.columns : from.rows), columns, transposed});
 }
 
+void Narrow(const float* from, int64_t stride, const float* factors, const Tensor& to,
+            const kernels::TensorMonitor& monitor) {
+  const auto copy = [=]<typename R>() HWY_ATTR {
+    Meter meter(monitor);
+    for (int64_t r = 0; r < to.rows; ++r) {
+      const R row(to, r);
+      for (int64_t c = 0; c < to.columns; c += kLanes)
+        meter.Store(row, c, hn::Mul(Load(from + r * stride + c), Splat(factors[r])));
+    }
+  };
+  WithRows(copy, to);
+}
+
 void NarrowTransposed(const float* from, int64_t stride, const float* factors, const Tensor& to,
                       const kernels::TensorMonitor& monitor) {
   const auto copy = [=]<typename R>() HWY_ATTR {

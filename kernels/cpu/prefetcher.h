@@ -24,9 +24,10 @@ class Prefetcher {
     pace_ = CeilDiv(tensor.rows * kWholeRow, std::max<int64_t>(portions, 1));
   }
 
-  [[gnu::always_inline]] void Advance() {
+  // Returns whether any rows are left.
+  [[gnu::always_inline]] bool Advance() {
     credit_ += pace_;
-    if (credit_ < kWholeRow) return;
+    if (credit_ < kWholeRow) return rows_left_ > 0;
     const int64_t rows = std::min(rows_left_, credit_ / kWholeRow);
     credit_ %= kWholeRow;
     for (int64_t offset = 0; offset < row_bytes_; offset += kLineBytes) {
@@ -35,6 +36,7 @@ class Prefetcher {
     }
     rows_left_ -= rows;
     next_ += rows * stride_bytes_;
+    return rows_left_ > 0;
   }
 
  private:

@@ -4,6 +4,13 @@
 
 namespace halfstep::cpu {
 
+// A packed left operand.
+struct LeftOperand {
+  const float* data;
+  int64_t row_stride;
+  int64_t step_stride = 1;
+};
+
 // c = a b, or c += a b, on packed operands and with FP32 sums. Strides count 32-bit words.
 struct Product {
   const float* a;

@@ -38,37 +38,71 @@ HWY_INLINE Vector AddProduct(Vector a, Vector b, Vector sum) {
 #endif
 }
 
-// Computes kRows by kVectors * kLanes elements of the product, with the sums held in registers.
-template <int kRows, int kVectors, bool kPairs = false>
-HWY_INLINE void MultiplyTile(const Product& tile) {
-  Vector sums[kRows][kVectors];
-  for (auto& row : sums) {
-    for (Vector& sum : row) sum = Splat(0);
+// The sums for kRows by kVectors * kLanes elements of a product. They stay in registers only if
+// every loop over them is unrolled.
+template <int kRows, int kVectors>
+struct TileSums {
+  HWY_INLINE TileSums() {
+#pragma GCC unroll 32
+    for (int i = 0; i < kRows * kVectors; ++i) at[i / kVectors][i % kVectors] = Splat(0);
   }
-  const float* a = tile.a;
-  const float* b = tile.b;
-#pragma GCC unroll 4
-  for (int64_t k = 0; k < tile.steps; ++k, a += tile.a_step_stride, b += tile.b_stride) {
+
+  // Adds the first step of `product` to the sums, and takes that step off `product`.
+  template <bool kPairs>
+  HWY_INLINE void TakeStep(Product& product) {
     Vector right[kVectors];
-    for (int v = 0; v < kVectors; ++v) right[v] = Load(b + v * kLanes);
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) right[v] = Load(product.b + v * kLanes);
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
-      const Vector left = Splat(a[r * tile.a_row_stride]);
-      for (int v = 0; v < kVectors; ++v)
-        sums[r][v] = AddProduct<kPairs>(left, right[v], sums[r][v]);
-    }
-  }
-  float* c = tile.c;
-  const int64_t c_stride = tile.c_stride;
-  const bool accumulate = tile.accumulate;
-#pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r, c = NextRow(c, c_stride)) {
+      const Vector left = Splat(product.a[r * product.a_row_stride]);
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      float* const to = c + v * kLanes;
-      Store(accumulate ? hn::Add(sums[r][v], Load(to)) : sums[r][v], to);
+      for (int v = 0; v < kVectors; ++v) at[r][v] = AddProduct<kPairs>(left, right[v], at[r][v]);
+    }
+    product.a += product.a_step_stride;
+    product.b += product.b_stride;
+    --product.steps;
+  }
+
+  template <bool kPairs>
+  HWY_INLINE void TakeSteps(Product product) {
+#pragma GCC unroll 4
+    while (product.steps > 0) TakeStep<kPairs>(product);
+  }
+
+  // Adds a tile of kType values, whose rows are `stride` values apart.
+  template <DType kType>
+  HWY_INLINE void Add(const void* from, int64_t stride) {
+    const auto* row = static_cast<const std::byte*>(from);
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r, row = NextRow(row, stride * SizeOf(kType))) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v)
+        at[r][v] = hn::Add(at[r][v], LoadAs(kType, row, v * kLanes));
     }
   }
+
+  // Rounds the sums into a tile of kType values, whose rows are `stride` values apart.
+  template <DType kType>
+  HWY_INLINE void Store(void* to, int64_t stride) const {
+    auto* row = static_cast<std::byte*>(to);
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r, row = NextRow(row, stride * SizeOf(kType))) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) StoreAs(kType, at[r][v], row, v * kLanes);
+    }
+  }
+
+  Vector at[kRows][kVectors];
+};
+
+// Computes kRows by kVectors * kLanes elements of the product.
+template <int kRows, int kVectors, bool kPairs = false>
+HWY_INLINE void MultiplyTile(const Product& tile) {
+  TileSums<kRows, kVectors> sums;
+  sums.template TakeSteps<kPairs>(tile);
+  if (tile.accumulate) sums.template Add<DType::kF32>(tile.c, tile.c_stride);
+  sums.template Store<DType::kF32>(tile.c, tile.c_stride);
 }
 
 }  // namespace halfstep::cpu::HWY_NAMESPACE

@@ -16,10 +16,11 @@ void AddShapedCases(std::vector<KernelCase>& cases) {
                                                                                {7, 5, 3},
                                                                                {6, 64, 16},
                                                                                {49, 65, 17},
-                                                                               {13, 19, 801},
-                                                                               {50, 70, 802},
-                                                                               {1100, 9, 390},
+                                                                               {13, 19, 1031},
+                                                                               {64, 70, 1040},
+                                                                               {1100, 9, 520},
                                                                                {3, 700, 33},
+                                                                               {112, 128, 32},
                                                                                {150, 200, 90}}) {
     cases.push_back({"Matmul", fmt::format("{}", fmt::join(size, "x")),
                      [=](Rig& rig) { CheckMatmul(rig, size[0], size[1], size[2]); }});

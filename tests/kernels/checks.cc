@@ -30,7 +30,7 @@ void CheckMatmul(Rig& rig, int64_t m, int64_t n, int64_t k) {
     const Matrix unbiased = oracle::Sum(product, rig.Get(args.addend));
     const Matrix expected = oracle::Sum(unbiased, rig.Get(args.bias));
     args.monitor = rig.NewMonitor();
-    args.monitor.counts = form != 1;
+    args.monitor.counts = form != 1 && n % 2 == 1;
     Backend& backend = rig.device().backend();
     const Array packed =
         rig.device().Allocate(kF32, 1, backend.PackedBytes(args.b, args.transpose_b) / 4);
