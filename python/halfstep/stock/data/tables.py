@@ -27,6 +27,12 @@ def _rows(file: DataFile, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
                 yield start, cells
             start = reader.line_num + 1
     except csv.Error as error:
+        if dialect["delimiter"] == NO_DELIMITER:
+            raise Invalid(
+                f"{file.name} has one column by its first line, but line {start} is not one "
+                f"well-quoted cell ({error}); remove any title or Markdown fence above the header, "
+                "or put the whole cell in quotation marks and double those within it"
+            ) from None
         raise Invalid(
             f"{file.name} line {start} has a cell that is not well quoted ({error}); put the whole "
             "cell in quotation marks, and double those within it"
