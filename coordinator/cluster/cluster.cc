@@ -370,7 +370,7 @@ bool Cluster::Suspend(Context& context) {
   for (Job* job : jobs_.Queue()) {
     job->Handle(context, [](Transaction& tx) {
       // A checkpoint that failed earlier is owed again, since this is the last chance.
-      if (!std::exchange(tx.job.suspended, true)) tx.job.checkpointer.SetFailedStep(0);
+      if (!std::exchange(tx.job.suspended, true)) tx.job.checkpointer.ForgetFailedStep();
     });
     Reclaim(*job, jobs_, workers_);
     saved &= IsSafeToExit(job->parts().Facts());

@@ -70,10 +70,19 @@ class Checkpointer {
   // has.
   void OnCommand();
 
-  // The step of the last checkpoint that could not be written, which is not tried again. 0 if none.
-  int64_t failed_step() const { return failed_step_; }
-  // Sets that step.
-  void SetFailedStep(int64_t step) { failed_step_ = step; }
+  // Returns the step of the last checkpoint that could not be written, which is not tried again, or
+  // 0. `is_last_chance` says that the workers with the weights are leaving. Then an earlier failure
+  // does not count, since the disk may have room by now.
+  int64_t FailedStep(bool is_last_chance) const {
+    return is_last_chance && !failed_at_last_chance_ ? 0 : failed_step_;
+  }
+  // Notes that the checkpoint at `step` could not be written.
+  void OnFailed(int64_t step, bool was_last_chance) {
+    failed_step_ = step;
+    failed_at_last_chance_ = was_last_chance;
+  }
+  // Lets the step that failed be tried again.
+  void ForgetFailedStep() { failed_step_ = 0; }
   // Whether the job must not let go of its workers until it has saved, and has said so.
   bool awaits_disk() const { return awaits_disk_; }
   // Whether the next try at saving must still wait.
@@ -92,6 +101,7 @@ class Checkpointer {
   std::optional<PendingCheckpoint> pending_;
   Status writer_error_;
   int64_t failed_step_ = 0;
+  bool failed_at_last_chance_ = false;
   bool awaits_disk_ = false;
   absl::Duration retry_delay_;
 };

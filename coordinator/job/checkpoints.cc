@@ -22,7 +22,7 @@ void OnCheckpointFailed(Transaction& tx, const PendingCheckpoint& failed, const 
   const bool may_hold_state = facts.holds_state || facts.awaiting_rejoin;
   if (lets_go && is_latest && may_hold_state && !absl::IsAborted(status))
     return AwaitDisk(tx, why, v1::WARNING_KIND_CHECKPOINT_FAILED);
-  job.checkpointer.SetFailedStep(failed.step());
+  job.checkpointer.OnFailed(failed.step(), IsLastChance(facts));
   if (!job.checkpointer.awaits_disk()) tx.Warn(why, v1::WARNING_KIND_CHECKPOINT_FAILED);
   const bool drops = is_latest && (facts.pause_pending || facts.settings_pending);
   if (drops) {

@@ -156,7 +156,7 @@ StatusOr<Changes> UpdateJob(Transaction& tx, const v1::Amendment& amendment) {
       Changes changes,
       job.settings.Propose(amendment, reached, job.checkpoints.saved_step(), tx.caller()));
   if (changes.empty()) return changes;
-  job.checkpointer.SetFailedStep(0);
+  job.checkpointer.ForgetFailedStep();
   if (job.lifecycle.stopped()) ApplySettings(tx);
   return changes;
 }

@@ -49,7 +49,7 @@ void EndJob(Transaction& tx, v1::JobState state, const Status& why, const v1::Re
   if (recovery != nullptr) *ending.event.mutable_recovery() = *recovery;
   job.lifecycle.BeginEnding(std::move(ending));
   job.watchdog.ForgiveGenerations();
-  job.checkpointer.SetFailedStep(0);
+  job.checkpointer.ForgetFailedStep();
   // A job that succeeds has its weights in the model, even if its last checkpoint failed.
   if (state == v1::JOB_STATE_SUCCEEDED || !OwesSnapshot(job.Facts())) tx.ForgetReplicas();
 }

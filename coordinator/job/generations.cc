@@ -178,7 +178,7 @@ void FormGeneration(Transaction& tx) {
   *plan.mutable_id() = job.barrier.TaskOf(job.membership.generation(), 1);
   if (!job.holds_state()) {
     job.progress.ExpectLoad(plan.id());
-    job.checkpointer.SetFailedStep(0);
+    job.checkpointer.ForgetFailedStep();
   }
   tx.MarkProgress(plan.id());
   *form.mutable_spec() = job.spec();

@@ -147,7 +147,7 @@ JobFacts JobParts::Facts() const {
 
   facts.step = step();
   facts.saved_step = checkpoints.saved_step();
-  facts.failed_step = checkpointer.failed_step();
+  facts.failed_step = checkpointer.FailedStep(IsLastChance(facts));
   facts.checkpoint_under_way = checkpointer.pending() != nullptr;
   facts.checkpoint_answers_command =
       facts.checkpoint_under_way && checkpointer.pending()->answers_command;

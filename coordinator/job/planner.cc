@@ -109,6 +109,8 @@ bool IsHalting(const JobFacts& facts) {
 
 bool IsFinishing(const JobFacts& facts) { return MayTrain(facts) && facts.complete; }
 
+bool IsLastChance(const JobFacts& facts) { return facts.holds_state && !facts.stayers_hold_state; }
+
 bool OwesSnapshot(const JobFacts& facts) {
   return facts.holds_state && facts.step > facts.saved_step && facts.step != facts.failed_step;
 }

@@ -108,6 +108,8 @@ NextAction PlanNext(const JobFacts& facts);
 bool IsHalting(const JobFacts& facts);
 // Whether an export would be the one that ends the job.
 bool IsFinishing(const JobFacts& facts);
+// Whether the job holds its state only with the help of workers that are leaving.
+bool IsLastChance(const JobFacts& facts);
 // Whether workers hold steps that are in no checkpoint, and no try to save them has just failed.
 bool OwesSnapshot(const JobFacts& facts);
 // Whether a checkpoint or an export must be written before the job may let go of its workers.

@@ -58,6 +58,18 @@ TEST_F(Saving, AFailedWriteKeepsTheLastGoodCheckpointAndTheJob) {
   EXPECT_EQ(only().state(), v1::JOB_STATE_RUNNING);
 }
 
+TEST_F(Saving, AStepThatOnceFailedToSaveIsTriedAgainBeforeItsLastHolderLeaves) {
+  slow_disk = true;
+  Start("checkpoint {every_steps: 3}");
+  FinishWriting(absl::ResourceExhaustedError("the disk is full"));
+  slow_disk = false;
+  Drain(1);
+  Lose(2);
+  RunAll();
+  Must(dismissals.at(1));
+  EXPECT_THAT(only().checkpoints(), ElementsAre(3));
+}
+
 TEST_F(Saving, TheBestByValidationLossIsKeptAlsoAfterARestart) {
   validation_loss = [](int64_t step) { return step == 2 ? 1 : 2; };
   Start("data {valid: 'v'} validate {every_steps: 2} checkpoint {every_steps: 2 keep: 1}");
