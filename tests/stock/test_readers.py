@@ -96,7 +96,7 @@ BROKEN = {
     "latin.csv": (table(encoding="cp1252"), "line 4 is not UTF-8"),
     "ragged.csv": (b"prompt,completion\na,b\nc,d,e\n", "line 3 has 3 cells"),
     "title.csv": (table(before="My data\r\n"), "first row must name its columns"),
-    "fence.csv": (b'```csv\nprompt,completion\n"a, b",c\n```\n', "Markdown fence above the header"),
+    "fence.csv": (b'```csv\n"prompt","completion"\na,b\n```\n', "Markdown fence above the header"),
     "unclosed.csv": (
         b'prompt,completion\na,"b\nc,d\n',
         "line 2 has a cell that is not well quoted",
