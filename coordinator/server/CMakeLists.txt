@@ -1,7 +1,7 @@
 halfstep_library(halfstep_coordinator_server
-  SOURCES call_authorizer.cc cluster_metrics.cc event_loop.cc job_board.cc job_commands.cc
-          job_metrics.cc job_service.cc listener.cc segment_metrics.cc uses.cc volume_service.cc
-          worker_service.cc
+  SOURCES call_authorizer.cc certificate.cc cluster_metrics.cc event_loop.cc job_board.cc
+          job_commands.cc job_metrics.cc job_service.cc listener.cc segment_metrics.cc uses.cc
+          volume_service.cc worker_service.cc
   PUBLIC halfstep_coordinator_archive halfstep_coordinator_store halfstep_coordinator_web
          halfstep_proto_grpc
   PRIVATE OpenSSL::SSL)

@@ -10,6 +10,7 @@
 #include "common/spec/json.h"
 #include "common/text.h"
 #include "coordinator/server/job_commands.h"
+#include "coordinator/server/listener.h"
 #include "coordinator/server/options.h"
 #include "coordinator/server/services.h"
 #include "coordinator/web/page.h"
@@ -38,13 +39,12 @@ struct Web {
 
 // Null if there is to be none.
 StatusOr<std::unique_ptr<Web>> StartWeb(EventLoop& loop, Authorizer& authorizer,
-                                        const Options& options) {
+                                        const Certificate& certificate, const Options& options) {
   if (options.web == "none") return nullptr;
   HS_ASSIGN_OR_RETURN(const Address address, ParseGuarded(options, options.web));
-  HS_ASSIGN_OR_RETURN(TlsIdentity identity, ReadIdentity(options.tls));
   auto web = std::make_unique<Web>(loop, authorizer, options);
   HS_ASSIGN_OR_RETURN(web->server,
-                      HttpServer::Start(address, std::move(identity),
+                      HttpServer::Start(address, certificate.identity(),
                                         [page = &web->page](const HttpRequest& request) {
                                           return page->Answer(request);
                                         }));
@@ -58,18 +58,20 @@ Status CheckRclone(const Options& options, const Sandbox& sandbox) {
   return Rclone(RcloneScratch(sandbox), [] { return true; }).CheckRemotes(paths);
 }
 
-void RunUntilStopped(EventLoop& loop, Authorizer& authorizer, const TlsFiles& tls, Web* web) {
+void RunUntilStopped(EventLoop& loop, Authorizer& authorizer, Certificate& certificate, Web* web) {
+  const auto warn_once = [](const char* what, Status& last, const Status& loaded) {
+    if (std::exchange(last, loaded) != loaded && !loaded.ok())
+      Log(Severity::kWarning, "keeping the old {}: {}", what, Message(loaded));
+  };
   Status tokens;
+  Status pair;
   for (int64_t tick = 1; AwaitStopSignal(absl::Milliseconds(200)) == 0; ++tick) {
     loop.OnTick();
     MetricsServer::Pulse(true);
     if (tick % 5 != 0) continue;
-    if (const Status loaded = authorizer.Load();
-        std::exchange(tokens, loaded) != loaded && !loaded.ok())
-      Log(Severity::kWarning, "keeping the old tokens: {}", Message(loaded));
-    // In the middle of a rotation the two files do not fit, and the old ones stay in use.
-    if (StatusOr<TlsIdentity> identity = ReadIdentity(tls); identity.ok() && web != nullptr)
-      web->server->UseIdentity(*std::move(identity)).IgnoreError();
+    warn_once("tokens", tokens, authorizer.Load());
+    warn_once("certificate", pair, certificate.Load());
+    if (web != nullptr) web->server->UseIdentity(certificate.identity()).IgnoreError();
   }
   MetricsServer::Pulse(false);
 }
@@ -105,6 +107,8 @@ Status Serve(const Options& options) {
                                : Authorizer::Audience::kOwnAccount,
       options.rate_limit.value_or(options.token_folder.empty() ? 0 : kUsualRateLimit));
   HS_RETURN_IF_ERROR(authorizer.Load());
+  Certificate certificate(options.tls);
+  HS_RETURN_IF_ERROR(certificate.Load());
   HS_ASSIGN_OR_RETURN(Store store, Store::Open(options.state_folder));
   HS_RETURN_IF_ERROR(CheckRclone(options, sandbox));
   HS_ASSIGN_OR_RETURN(SavedState saved, store.Load());
@@ -119,7 +123,8 @@ Status Serve(const Options& options) {
        limits,
        options.archive},
       series);
-  HS_ASSIGN_OR_RETURN(const std::unique_ptr<Web> web, StartWeb(loop, authorizer, options));
+  HS_ASSIGN_OR_RETURN(const std::unique_ptr<Web> web,
+                      StartWeb(loop, authorizer, certificate, options));
   CallAuthorizer calls(authorizer);
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -129,7 +134,7 @@ Status Serve(const Options& options) {
   builder.RegisterService(jobs.get()).RegisterService(files.get());
   const std::unique_ptr<WorkerService> workers = WorkerService::Register(loop, calls, builder);
   HS_ASSIGN_OR_RETURN(const std::unique_ptr<grpc::Server> server,
-                      Listen(builder, options.tls, address));
+                      Listen(builder, certificate, address));
   calls.OnListening(address);
   workers->Start();
   Log(Severity::kInfo, "coordinator {} listens on {}, with metrics on {} and the volume {}",
@@ -145,7 +150,7 @@ Status Serve(const Options& options) {
   Status status = options.ready_file.empty()
                       ? OkStatus()
                       : WriteFileAtomically(options.ready_file, Dump(addresses));
-  if (status.ok()) RunUntilStopped(loop, authorizer, options.tls, web.get());
+  if (status.ok()) RunUntilStopped(loop, authorizer, certificate, web.get());
   SaveRunningJobs(loop, absl::Seconds(options.drain_seconds));
   Log(Severity::kInfo, "stopping");
   loop.Freeze();

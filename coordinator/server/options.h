@@ -9,7 +9,7 @@
 
 #include "common/process/address.h"
 #include "coordinator/cluster/cluster.h"
-#include "coordinator/server/listener.h"
+#include "coordinator/server/certificate.h"
 
 namespace halfstep::coordinator {
 

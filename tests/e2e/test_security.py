@@ -130,6 +130,17 @@ def test_secrets_rotate_under_a_running_job_and_reach_no_log(guarded, job, tmp_p
     replace(guarded.keys / "viewer", "short-secret\n")
     wait_for(lambda: "keeping the old tokens" in log.read_text())
     guarded.call("list")
+
+    assert "the certificate has changed" in log.read_text()
+    make_certificate(tmp_path / "unrelated")
+    replace(guarded.keys / "tls.crt", (tmp_path / "unrelated" / "tls.crt").read_text())
+    wait_for(lambda: "keeping the old certificate" in log.read_text().split("has changed")[-1])
+    # The tokens are read once a second, so two changes of them outlast a turn of gRPC's watcher.
+    for changes in (1, 2):
+        before = log.read_text().count("token files have changed")
+        replace(guarded.keys / "viewer", f"{'a' * 16}{changes}\n")
+        wait_for(lambda before=before: log.read_text().count("token files have changed") > before)
+    guarded.call("list", "--ca-file", tmp_path / "next" / "tls.crt")
     logs = "".join(path.read_text() for path in guarded.volume.glob("*.log"))
     for secret in (*old.values(), *new.values(), "short-secret", "PRIVATE KEY"):
         assert secret.strip() not in logs
