@@ -92,12 +92,10 @@ StatusOr<std::optional<v1::FileInfo>> RemoteVolume::Stat(const std::string& path
   return found.has_file() ? std::optional(found.file()) : std::nullopt;
 }
 
-StatusOr<bool> RemoteVolume::HasData(const std::string& pattern) {
+StatusOr<v1::FindDataResponse> RemoteVolume::FindData(const std::string& pattern) {
   v1::FindDataRequest request;
   request.set_pattern(pattern);
-  HS_ASSIGN_OR_RETURN(const v1::FindDataResponse response,
-                      connection_.channel().Call(&Files::FindData, request));
-  return response.found();
+  return connection_.channel().Call(&Files::FindData, request);
 }
 
 StatusOr<std::vector<v1::FileInfo>> RemoteVolume::List(const std::string& path, bool recursive) {

@@ -21,8 +21,9 @@ class RemoteVolume {
 
   // Describes what is at `path`, or returns nullopt if nothing is.
   StatusOr<std::optional<v1::FileInfo>> Stat(const std::string& path);
-  // Returns whether a job would find data at the path or glob `pattern`.
-  StatusOr<bool> HasData(const std::string& pattern);
+  // Returns whether a job would find data at the path or glob `pattern`, and where the caller may
+  // put it.
+  StatusOr<v1::FindDataResponse> FindData(const std::string& pattern);
   // Lists the file or folder `path`, and with `recursive` the folders within it too.
   StatusOr<std::vector<v1::FileInfo>> List(const std::string& path, bool recursive);
   // Deletes `path`. With `recursive`, deletes a folder with all that is in it.

@@ -17,15 +17,17 @@ bool MatchesLocalFile(const Path& start, const std::string& pattern) {
   return paths.ok() && std::filesystem::exists(paths->front(), error);
 }
 
-std::string HowToUpload(const Path& start, const std::string& pattern) {
+// `home` is the folder that the user may upload to, or empty for any.
+std::string HowToUpload(const Path& start, const std::string& pattern, const Path& home) {
   const Path path = Path(pattern).lexically_normal();
-  const bool keeps_path = path.is_relative() && *path.begin() != "..";
+  const bool keeps_path =
+      path.is_relative() && *path.begin() != ".." && (home.empty() || IsWithin(path, home));
   std::error_code error;
   // Of a glob, the shell expands the last name. Above that, the whole folder goes.
   Path whole = path;
   while (!whole.empty() && !std::filesystem::exists(start / whole, error))
     whole = whole.parent_path();
-  const Path to = keeps_path ? whole : "data" / LastName(whole);
+  const Path to = keeps_path ? whole : home / "data" / LastName(whole);
   const std::string name = path.filename();
   const bool by_shell =
       whole == path.parent_path() &&
@@ -51,10 +53,10 @@ Status CheckDataIsOnVolume(Connection& connection, const Path& job_file, const v
   for (const std::string& pattern : DataPaths(spec)) {
     const Path start =
         MatchesLocalFile(job_file.parent_path(), pattern) ? job_file.parent_path() : Path();
+    if (commands.size() == kMaxCommands || !MatchesLocalFile(start, pattern)) continue;
     // If the coordinator cannot be asked, the submission that follows says why.
-    if (commands.size() < kMaxCommands && MatchesLocalFile(start, pattern) &&
-        !RemoteVolume(connection).HasData(pattern).value_or(true))
-      commands.push_back(HowToUpload(start, pattern));
+    const StatusOr<v1::FindDataResponse> data = RemoteVolume(connection).FindData(pattern);
+    if (data.ok() && !data->found()) commands.push_back(HowToUpload(start, pattern, data->home()));
   }
   if (commands.empty()) return OkStatus();
   return Invalid("the job's data is on this machine, but not on the cluster's volume; run {}",

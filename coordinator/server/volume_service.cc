@@ -64,6 +64,7 @@ class VolumeAccess {
     const StatusOr<std::vector<Path>> paths = sandbox_.Expand(request.pattern());
     std::error_code error;
     response.set_found(paths.ok() && fs::exists(paths->front(), error));
+    if (!caller_.owner.empty()) response.set_home(Path(kUsersFolder) / caller_.owner);
     return OkStatus();
   }
 

@@ -1,8 +1,11 @@
 """Named submitters: what each may do, and how their jobs share the workers."""
 
 import contextlib
+import glob
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 
@@ -81,6 +84,19 @@ def test_an_owner_writes_only_at_home_and_reads_all_but_other_homes(team, job, t
             team.refuse(*command, job, *sets(data__train=json.dumps([reads])), *bo)
     team.refuse("generate", model, "--prompt", "half", *bo)
     team.call("generate", model, "--prompt", "half", *ana)
+
+
+@pytest.mark.parametrize("written", ["mine.txt", "min*.txt", "ABSOLUTE"])
+def test_an_owner_can_follow_the_advice_on_uploading(team, job, written):
+    bo = team.acting_as("bo")
+    team.hire()
+    (job.parent / "corpus").mkdir()
+    mine = shutil.copy(job.parent / "train.txt", job.parent / "corpus/mine.txt")
+    path = mine if written == "ABSOLUTE" else f"corpus/{written}"
+    advice = team.call("submit", job, *sets(data__train=f"['{path}']"), *bo, status=2).stderr
+    source, place, remote = re.search(r"`halfstep cp (.*) (.*)` and write (\S+)", advice).groups()
+    team.call("cp", *glob.glob(source), place, *bo)
+    team.call("submit", job, "--watch", *sets(data__train=f"['{remote}']"), *bo)
 
 
 def test_the_transformers_engine_keeps_owners_apart_too(team, job, monkeypatch):
