@@ -33,10 +33,16 @@ void OnLateExportFailed(Transaction& tx, const Status& why) {
 
 void EndJob(Transaction& tx, v1::JobState state, const Status& why, const v1::Recovery* recovery) {
   JobParts& job = tx.job;
-  if (job.settings.FallBack()) {
+  const Settings::Reversal reversal = job.settings.FallBack();
+  if (reversal.goes_on) {
     tx.Warn("the settings were changed back: " + Message(why), v1::WARNING_KIND_COMMAND_FAILED);
     job.watchdog.ForgiveGenerations();
     return tx.ForgetReplicas();
+  }
+  if (!reversal.dropped.empty()) {
+    tx.Warn(fmt::format("the job could not start, so these changes were not kept: {}",
+                        fmt::join(reversal.dropped, "; ")),
+            v1::WARNING_KIND_COMMAND_FAILED);
   }
   if (job.lifecycle.ending() && job.lifecycle.Pending(Lifecycle::Command::kExport)) {
     if (!why.ok()) return OnLateExportFailed(tx, why);

@@ -98,11 +98,12 @@ void Settings::Replace(v1::JobSpec next, bool goes_on, bool has_checkpoint) {
   stored.spec = std::move(next);
 }
 
-bool Settings::FallBack() {
+Settings::Reversal Settings::FallBack() {
   Stored& stored = stored_.Edit();
   const std::optional<store::v1::Fallback> fallback = std::exchange(stored.fallback, std::nullopt);
-  if (fallback) stored.spec = fallback->spec();
-  return fallback && fallback->goes_on();
+  if (!fallback) return {};
+  const v1::JobSpec tried = std::exchange(stored.spec, fallback->spec());
+  return {DescribeChanges(stored.spec, tried), fallback->goes_on()};
 }
 
 Status Settings::CarryOnFrom(const store::v1::Manifest& checkpoint) {

@@ -60,9 +60,12 @@ class Settings {
                            absl::FunctionRef<Status(const v1::JobSpec&)> check);
   // Ends a trial, since a generation has formed.
   void Confirm() { stored_.Edit().fallback.reset(); }
-  // Ends a trial by going back to the earlier spec. Returns whether the job then trains on, as it
-  // does after a `set`. With no trial it does nothing.
-  bool FallBack();
+  struct Reversal {
+    Changes dropped;       // What the trial had changed.
+    bool goes_on = false;  // The job trains on, as it does after a `set`.
+  };
+  // Ends a trial by going back to the earlier spec. With no trial it does nothing.
+  Reversal FallBack();
 
   // Takes over the choices that were made before `checkpoint`, or refuses to go on from it.
   Status CarryOnFrom(const store::v1::Manifest& checkpoint);

@@ -57,7 +57,7 @@ TEST(Settings, AChangeIsOnTrialUntilWorkersLoadIt) {
   EXPECT_THAT(testing::Must(settings.ApplyPending(3)),
               ::testing::ElementsAre("optimizer.lr: 1 -> 2"));
   EXPECT_EQ(settings.state(), Settings::State::kTrial);
-  EXPECT_TRUE(settings.FallBack());
+  EXPECT_TRUE(settings.FallBack().goes_on);
   EXPECT_EQ(settings.spec().optimizer().lr(), 1);
 }
 

@@ -171,6 +171,7 @@ TEST_F(Saving, AResumeThatTheWorkersRefuseLeavesTheSettingsAndCheckpointsAsTheyW
   Must(Order(&Cluster::Resume, "job: 'job-1' from_step: 0 amendment {set {seed: 2}}"));
   Fail(1, StatusCode::kInvalidArgument);
   EXPECT_THAT(only().checkpoints(), ElementsAre(4, 8, 10));
+  EXPECT_THAT(Warnings(), HasSubstr("were not kept: seed: 1 -> 2"));
   Must(Order(&Cluster::Resume, "job: 'job-1'"));
   EXPECT_THAT(plan(1).form().checkpoint(), ::testing::EndsWith("step-10"));
   EXPECT_EQ(plan(1).form().spec().seed(), 1);
