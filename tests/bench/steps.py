@@ -80,11 +80,16 @@ def fma_ceiling(threads: int) -> float:
     return float(sum(result["FLOP"] for result in results))
 
 
-def profile(shape: str) -> dict[str, Any]:
+def profile(shape: str, rounds: int) -> dict[str, Any]:
+    """Of the median round by its share of the ceiling, which changes with the clock's speed."""
+    profiles = []
     with job_of(shape) as job:
         command = [str(BUILD / "bin/halfstep"), "bench", str(job), "--profile", "--json"]
-        output = subprocess.check_output([*command, "--device=cpu", "--threads=1"])
-    return {**json.loads(output)[0], "ceiling": fma_ceiling(1)}
+        for _ in range(rounds):
+            output = subprocess.check_output([*command, "--device=cpu", "--threads=1"])
+            profiles.append({**json.loads(output)[0], "ceiling": fma_ceiling(1)})
+    profiles.sort(key=lambda one: one["ceiling"] * sum(part["seconds"] for part in one["phases"]))
+    return profiles[rounds // 2]
 
 
 def bf16_slowdown() -> float:
@@ -238,7 +243,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=3, help="of steps in each turn")
     parser.add_argument("--write", action="store_true", help=f"put the tables in {PAGE.name}")
     options = parser.parse_args()
-    profiles = {shape: profile(shape) for shape in options.shapes}
+    profiles = {shape: profile(shape, options.rounds) for shape in options.shapes}
     parts = [speeds(profiles, options), overheads(options), breakdown(profiles)]
     print("\n\n".join(parts))
     if options.write:
