@@ -80,8 +80,9 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
 
   void OnRead(bool ok) {
     if (!ok) {
-      // The call ends when the last owner lets go.
       std::unique_lock lock(mutex_);
+      // A client that has only stopped writing waits for a status, and gRPC sends none by itself.
+      if (const bool is_finishing = farewell_ && outbox_.empty(); !is_finishing) Cancel();
       closed_ = true;
       lock.unlock();
       return OnLost();

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -51,22 +52,30 @@ def script(tmp_path):
 
 
 HOLDS_THE_GIL = """\
-import ctypes, os, sys, torch
+import ctypes, os, sys, time, torch
 from halfstep.torch import fit
-model, calls = torch.nn.Linear(3, 1), []
+# As from a slow disk, the processes that `fit` starts are slow to come up.
+sys.executable = sys.argv[2]
+torch.manual_seed(0)
+model = torch.nn.Linear(3, 1)
+first = model.bias.item()
 def loss(model, batch):
-    calls.append(None)
-    if len(calls) == 4 and not os.system(f"mkdir '{sys.argv[1]}'"):
-        ctypes.PyDLL(None).sleep(12)
+    if model.bias.item() != first and not os.system(f"mkdir '{sys.argv[1]}'"):
+        for _ in range(3):
+            ctypes.PyDLL(None).sleep(4)
+            time.sleep(0.7)  # The worker's own heartbeats come back in between.
     return model(batch).square().mean()
 job = {"steps": 8, "batch": {"size": 4}}
 fit(model, torch.optim.SGD(model.parameters(), lr=0.1), torch.ones(8, 3), loss, job=job)
 """
 
 
-def test_a_long_call_that_holds_the_gil_is_no_freeze(script, folder, tmp_path):
+def test_long_calls_that_hold_the_gil_are_no_freeze(script, folder, tmp_path):
     script.write_text(HOLDS_THE_GIL)
-    halfstep("run", script, "--dir", folder, "--workers", 2, "--", tmp_path / "held")
+    slow = tmp_path / "slow_python"
+    slow.write_text(f'#!/bin/sh\nsleep 3\nexec {shlex.quote(sys.executable)} "$@"\n')
+    slow.chmod(0o755)
+    halfstep("run", script, "--dir", folder, "--workers", 2, "--", tmp_path / "held", slow)
     assert (tmp_path / "held").exists()
     assert history(folder, "frozen_worker") == []
     assert len(history(folder, "generation")) == 1

@@ -137,6 +137,7 @@ class Agent:
             self._call.cancel()
 
     def _keep_connected(self) -> None:
+        self._stand_in.wait_until_ready()
         failures = 0
         while not self._closed.is_set():
             code, details = self._serve_stream()

@@ -33,7 +33,7 @@ class StandIn:
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-c", _PROGRAM, *sys.path],
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             bufsize=0,
             start_new_session=True,  # Ctrl-C is for the worker.
         )
@@ -41,6 +41,15 @@ class StandIn:
         self._pipe = self._process.stdin
         self._write({"key": self.key, "channel": channel.arguments(), "worker": os.getpid()})
         os.set_blocking(self._pipe.fileno(), False)
+
+    def wait_until_ready(self) -> None:
+        """Returns once the process is watching, or has ended.
+
+        From a slow disk, its imports can take longer than a worker may be silent.
+        """
+        assert self._process.stdout is not None
+        with self._process.stdout as output:
+            output.readline()
 
     def expect(self, interval_seconds: float | None) -> None:
         """Says when the next heartbeat is due. None means that the worker has no stream."""
@@ -79,6 +88,7 @@ def main() -> None:
     """The stand-in process. It ends with the worker."""
     with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as pipe:
         setup = json.loads(pipe.readline() or "{}")
+        print("ready", flush=True)
         interval_seconds = None
         # A forked child of the worker may keep the pipe open after the worker has died.
         while os.getppid() == setup.get("worker"):
