@@ -1,7 +1,7 @@
 halfstep_library(halfstep_kernels_cpu
   SOURCES amx.cc attention.cc backend.cc cross_entropy.cc digest.cc elementwise.cc embedding.cc
           fixed_point.cc matmul.cc method.cc norm.cc optimizer.cc packing.cc peak.cc rotary.cc
-          thread_pool.cc
+          short_attention.cc thread_pool.cc
   PUBLIC halfstep_kernels
   PRIVATE PkgConfig::hwy)
 

@@ -1,5 +1,5 @@
 // Attention, one tile of scores at a time with a running softmax, so that no score matrix is held.
-// A task is one query head of one sequence.
+// A task is one query head of one sequence. Short sequences go to short_attention.cc.
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention.cc"
@@ -8,12 +8,10 @@
 
 #include <hwy/contrib/math/math-inl.h>
 
-#include <atomic>
-#include <thread>
-
 #include "kernels/cpu/entry_points.h"
-#include "kernels/cpu/head-inl.h"
 #include "kernels/cpu/meter-inl.h"
+#include "kernels/cpu/short_attention-inl.h"
+#include "kernels/cpu/tiled_head-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace halfstep::cpu::HWY_NAMESPACE {
@@ -21,27 +19,22 @@ namespace {
 
 constexpr int kKeysAtOnce = 4;
 
-// Computes exp(scale * score - shift) for some keys' scores with one vector of queries.
-HWY_INLINE void ExponentiateScores(const float* scores, Vector scale, Vector shift,
-                                   Vector (&terms)[kKeysAtOnce]) {
-  for (int i = 0; i < kKeysAtOnce; ++i)
-    terms[i] = hn::Sub(hn::Mul(Load(scores + i * kSide), scale), shift);
-  ExpOfNegative(terms);
+HWY_INLINE void LoadScores(const float* scores, Vector (&vectors)[kKeysAtOnce]) {
+  for (int i = 0; i < kKeysAtOnce; ++i) vectors[i] = Load(scores + i * kSide);
 }
 
 class Forward {
  public:
-  Forward(const kernels::Attention& args, int64_t task, Scratch& scratch)
-      : head_(args, task, scratch),
-        values_(head_.PackByFeature(args.value)),
+  Forward(const Head& head, Scratch& scratch)
+      : head_(head, scratch),
+        values_(head_.PackByFeature(head.args.value)),
         weights_(head_.method.format == Format::kPairs ? scratch.Floats(kSide * kSide / 2)
                                                        : head_.scores),
         sums_(scratch.Floats(head_.width * kSide)) {}
 
-  void Run(int64_t next_task) {
+  void Run() {
     const kernels::Attention& args = head_.args;
-    head_.PrefetchFor(next_task, /*pairs=*/1, /*sums=*/1, {args.query, args.out},
-                      {args.key, args.value});
+    head_.PrefetchForNext(/*pairs=*/1, /*sums=*/1, {args.query, args.out}, {args.key, args.value});
     for (int64_t first = 0; first < head_.query_rows.size(); first += kSide) {
       head_.SelectQueries(first);
       totals_.fill(0);
@@ -80,7 +73,8 @@ class Forward {
       Vector total = hn::Mul(Load(&totals_[q]), correction);
       for (int64_t key = 0; key < keys; key += kKeysAtOnce) {
         Vector terms[kKeysAtOnce];
-        ExponentiateScores(scores + key * kSide, scale, maximum, terms);
+        LoadScores(scores + key * kSide, terms);
+        ExponentiateScores(terms, scale, maximum);
 #pragma GCC unroll 4
         for (int i = 0; i < kKeysAtOnce; i += 2) {
           total = hn::Add(total, hn::Add(terms[i], terms[i + 1]));
@@ -101,12 +95,10 @@ class Forward {
       Store(hn::Add(Load(&maxima_[q]), hn::Log(kFloats, total)), &maxima_[q]);
     }
     head_.StoreSums(sums_, totals_, head_.args.out);
-    const Tensor log_sum_exp = head_.args.log_sum_exp.Rows(head_.rows());
-    for (int64_t q = 0; q < log_sum_exp.rows; ++q)
-      log_sum_exp.RowAs<float>()[q * log_sum_exp.stride + head_.index] = maxima_[q];
+    head_.StoreLogSumExp(maxima_.data(), head_.rows());
   }
 
-  Head head_;
+  TiledHead head_;
   const LeftOperand values_;
   float* const weights_;
   float* const sums_;  // Of SumOverKeys.
@@ -114,19 +106,11 @@ class Forward {
   PerQuery maxima_{};
 };
 
-// The gradients of the keys and values that a group of query heads share. Each head adds its own in
-// turn, so their order does not depend on the threads.
-struct GroupSums {
-  Tensor keys;    // As Attention::key, in FP32.
-  Tensor values;  // As Attention::value, in FP32.
-  float* turns;   // For each sequence and group, how many of its heads have added theirs.
-};
-
 class Backward {
  public:
-  Backward(const kernels::AttentionBackward& args, int64_t task, Scratch& scratch)
+  Backward(const kernels::AttentionBackward& args, const Head& head, Scratch& scratch)
       : args_(args),
-        head_(args.forward, task, scratch),
+        head_(head, scratch),
         values_(head_.PackByKey(args.forward.value)),
         keys_by_feature_(head_.PackByFeature(args.forward.key)),
         key_sums_(head_.NewSumsByKey()),
@@ -140,14 +124,14 @@ class Backward {
         left_slopes_(OperandFor(slopes_, scratch)),
         right_slopes_(OperandFor(slopes_, scratch)) {}
 
-  void Run(int64_t next_task) {
+  void Run(const GroupSums& group) {
     const kernels::Attention& forward = args_.forward;
-    head_.PrefetchFor(next_task, /*pairs=*/2, /*sums=*/3,
-                      {forward.query, forward.out, args_.out_gradient, args_.query_gradient},
-                      {forward.key, forward.value, args_.key_gradient, args_.value_gradient});
+    head_.PrefetchForNext(/*pairs=*/2, /*sums=*/3,
+                          {forward.query, forward.out, args_.out_gradient, args_.query_gradient},
+                          {forward.key, forward.value, args_.key_gradient, args_.value_gradient});
     for (int64_t first = 0; first < head_.query_rows.size(); first += kSide) {
       head_.SelectQueries(first);
-      LoadQueries();
+      LoadQueries(first);
       for (int64_t key = 0; key < head_.VisibleKeys(); key += kSide) {
         head_.SelectKeys(key);
         head_.Pair(values_, incoming_transposed_, slopes_);
@@ -156,38 +140,15 @@ class Backward {
         head_.SumOverQueries(left_slopes_, queries_, key_sums_);
         head_.SumOverKeys(keys_by_feature_, right_slopes_, query_sums_);
       }
-      // A query that sees only one key has no gradient.
       PerQuery factors;
-      factors.fill(head_.key_rows.size() == 1 ? 0 : forward.scale);
-      if (forward.causal && first == 0) factors[0] = 0;
+      head_.QueryGradientFactors(first, factors);
       head_.StoreSums(query_sums_, factors, args_.query_gradient, args_.monitor);
     }
-  }
-
-  // Adds this head's gradients of the keys and values to those of the heads before it in its group.
-  // The last of them writes the outputs.
-  void StoreByKey(const GroupSums& group, bool is_first, bool is_last) const {
-    const auto store = [&](const float* sums, float scale, const Tensor& shared,
-                           const Tensor& out) HWY_ATTR {
-      const Tensor earlier = is_first ? Tensor{} : head_.OfKeys(shared);
-      const Tensor to = head_.OfKeys(is_last ? out : shared);
-      const auto copy = [=, width = head_.width,
-                         monitor = is_last ? args_.monitor
-                                           : kernels::TensorMonitor{}]<typename R>() HWY_ATTR {
-        using Floats = std::conditional_t<R::kWhole, WholeRow<DType::kF32>, Row>;
-        Meter meter(monitor);
-        for (int64_t key = 0; key < to.rows; ++key) {
-          const Floats addend(earlier, key);
-          const R row(to, key);
-          for (int64_t f = 0; f < to.columns; f += kLanes)
-            meter.Store(row, f,
-                        addend.AddTo(f, hn::Mul(Load(sums + key * width + f), Splat(scale))));
-        }
-      };
-      WithRows(copy, to);
-    };
-    store(key_sums_, args_.forward.scale, group.keys, args_.key_gradient);
-    store(value_sums_, 1, group.values, args_.value_gradient);
+    group.InTurn(head_, [&](const Destination& keys, const Destination& values) {
+      const float one = 1;
+      Narrow(key_sums_, head_.width, &forward.scale, 0, keys);
+      Narrow(value_sums_, head_.width, &one, 0, values);
+    });
   }
 
  private:
@@ -196,31 +157,18 @@ class Backward {
     return head_.method.format == Format::kFloats ? tile : scratch.Floats(2 * kSide * kSide);
   }
 
-  void LoadQueries() {
-    const Tensor incoming = head_.OfQueries(args_.out_gradient);
-    const Tensor out = head_.OfQueries(args_.forward.out);
+  void LoadQueries(int64_t first) {
+    const Tensor incoming = head_.OfSelected(args_.out_gradient);
+    const Tensor out = head_.OfSelected(args_.forward.out);
     const int64_t width = head_.width;
-    PackRight(head_.method, head_.OfQueries(args_.forward.query), false, width, {queries_, width});
+    PackRight(head_.method, head_.OfSelected(args_.forward.query), false, width, {queries_, width});
     PackRight(head_.method, incoming, false, width, {incoming_, width});
     head_.PackForPairing(args_.out_gradient, incoming_transposed_);
-    // Infinity gives a query that does not exist no weight.
-    log_sum_exp_.fill(kInfinity);
-    const Tensor log_sum_exp = args_.forward.log_sum_exp.Rows(head_.rows());
-    const float* const of_head = log_sum_exp.RowAs<float>() + head_.index;
-    for (int64_t q = 0; q < out.rows; ++q) log_sum_exp_[q] = of_head[q * log_sum_exp.stride];
+    for (int64_t q = 0; q < head_.lanes(); q += kLanes)
+      Store(head_.LogSumExpAt(first + q), &log_sum_exp_[q]);
     const auto multiply = [=, this]<typename R>() HWY_ATTR {
-      for (int64_t q = 0; q < head_.lanes(); q += kLanes) {
-        Vector dots[kLanes];
-        for (int64_t i = 0; i < kLanes; ++i) {
-          Vector dot = Splat(0);
-          const R of_out(out, std::min(q + i, out.rows - 1));
-          const R of_incoming(incoming, std::min(q + i, out.rows - 1));
-          for (int64_t f = 0; f < out.columns; f += kLanes)
-            dot = hn::MulAdd(of_out.Load(f), of_incoming.Load(f), dot);
-          dots[i] = dot;
-        }
-        Store(SumsOf(dots), &expected_[q]);
-      }
+      for (int64_t q = 0; q < head_.lanes(); q += kLanes)
+        Store(ExpectedSlopes<R>(out, incoming, q), &expected_[q]);
     };
     WithRows(multiply, out, incoming);
   }
@@ -240,7 +188,8 @@ class Backward {
       const float* const slopes = slopes_ + q;
       for (int64_t first = 0, keys = head_.KeysSeenBy(q); first < keys; first += kKeysAtOnce) {
         Vector probabilities[kKeysAtOnce];
-        ExponentiateScores(scores + first * kSide, scale, log_sum_exp, probabilities);
+        LoadScores(scores + first * kSide, probabilities);
+        ExponentiateScores(probabilities, scale, log_sum_exp);
 #pragma GCC unroll 4
         for (int pair = 0; pair < kKeysAtOnce; pair += 2) {
           const int64_t key = first + pair;
@@ -262,7 +211,7 @@ class Backward {
   }
 
   const kernels::AttentionBackward& args_;
-  Head head_;
+  TiledHead head_;
   const LeftOperand values_;
   const LeftOperand keys_by_feature_;
   float* const key_sums_;             // [key][width]
@@ -276,39 +225,25 @@ class Backward {
   float* const left_slopes_;  // The scores' gradients, as is the next.
   float* const right_slopes_;
   PerQuery log_sum_exp_{};
-  PerQuery expected_{};  // The mean of the weights' gradients under the probabilities.
+  PerQuery expected_{};  // Of ExpectedSlopes.
 };
 
 void RunAttention(const kernels::Attention& args, ThreadPool& pool) {
   pool.Run(args.query_sequences.count() * args.heads, [&](int64_t task, Scratch& scratch) HWY_ATTR {
-    Forward(args, task, scratch).Run(task + 1);
+    const Head head(args, task);
+    if (!TryShortForward(head, scratch)) Forward(head, scratch).Run();
   });
 }
 
 void RunAttentionBackward(const kernels::AttentionBackward& args, ThreadPool& pool) {
   if (args.incoming_monitor) Run(kernels::Measure{args.out_gradient, args.incoming_monitor}, pool);
-  const Tensor& key = args.forward.key;
-  const int64_t group_size = args.forward.group_size();
-  const int64_t tasks = args.forward.query_sequences.count() * args.forward.heads;
-  const int64_t elements = group_size > 1 ? key.elements() : 0;
-  float* const shared = pool.SharedFloats(2 * elements + tasks);
-  const auto sums_at = [&](float* data) {
-    return Tensor::Dense(reinterpret_cast<std::byte*>(data), DType::kF32, key.rows, key.columns);
-  };
-  const GroupSums group{sums_at(shared), sums_at(shared + elements), shared + 2 * elements};
-  std::fill_n(group.turns, tasks, 0.0F);
+  const kernels::Attention& forward = args.forward;
+  const GroupSums group(args, pool);
   const auto run = [&](int64_t task, Scratch& scratch) HWY_ATTR {
-    Backward backward(args, task, scratch);
-    backward.Run(task + 1);
-    // The head before this one in its group has begun, and is as long as this one.
-    const int64_t place = task % group_size;
-    const std::atomic_ref turn(group.turns[task / group_size]);
-    while (turn.load(std::memory_order_acquire) < static_cast<float>(place))
-      std::this_thread::yield();
-    backward.StoreByKey(group, place == 0, place + 1 == group_size);
-    turn.store(static_cast<float>(place + 1), std::memory_order_release);
+    const Head head(forward, task);
+    if (!TryShortBackward(args, head, group, scratch)) Backward(args, head, scratch).Run(group);
   };
-  pool.Run(tasks, run, group_size);
+  pool.Run(forward.query_sequences.count() * forward.heads, run, forward.group_size());
 }
 
 }  // namespace

@@ -1,7 +1,4 @@
-// What attention's forward and backward passes share: one head's operands, and its tiles of scores.
-//
-// Tiles are transposed: a row is a key, and each query has a lane of its own. A query's maximum and
-// sum then need no work across lanes, and a tile is already laid out as the next product's operand.
+// One head of attention: where its operands lie, and the steps that every way to compute it shares.
 //
 // Highway includes this once for each instruction set, so the guard toggles.
 #if defined(HALFSTEP_KERNELS_CPU_HEAD_INL_H_) == defined(HWY_TARGET_TOGGLE)
@@ -11,96 +8,138 @@
 #define HALFSTEP_KERNELS_CPU_HEAD_INL_H_
 #endif
 
-#include "kernels/cpu/amx.h"
+#include <atomic>
+#include <thread>
+
 #include "kernels/cpu/math-inl.h"
 #include "kernels/cpu/packing-inl.h"
-#include "kernels/cpu/prefetcher.h"
-#include "kernels/cpu/tiles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace halfstep::cpu::HWY_NAMESPACE {
 
-// The queries and the keys in a tile of scores.
-inline constexpr int64_t kSide = 64;
-// The most rows that vector units multiply at once.
-inline constexpr int kStripRows = 8;
-using PerQuery = std::array<float, kSide>;
-
-// Computes `rows` rows of up to kVectors vectors, or of fewer if that covers `columns`.
-template <bool kPairs, int kVectors>
-HWY_NOINLINE void MultiplyStrips(int64_t rows, int64_t columns, Product product) {
-  if constexpr (kVectors > 1) {
-    if (columns <= (kVectors - 1) * kLanes)
-      return MultiplyStrips<kPairs, kVectors - 1>(rows, columns, product);
-  }
-  // A narrow tile needs more rows to keep the multipliers busy.
-  constexpr int kRows = kVectors <= kTileVectors / 2 ? kStripRows : kStripRows / 2;
-  for (int64_t r = 0; r < rows; r += kRows) {
-    MultiplyTile<kRows, kVectors, kPairs>(product);
-    product.a += kRows * product.a_row_stride;
-    product.c += kRows * product.c_stride;
-  }
-}
-
-// How probabilities and their gradients are rounded and stored as the operands of products. Rows
-// of keys go in twos, which is what pairs of BF16 values need. A left operand's rows are
-// kLeftStride apart, and a right operand's kSide. As floats, either may overwrite the scores.
-template <DType kType, Format kFormat = Format::kFloats>
-class WeightWriter {
+// One query head of one sequence.
+class Head {
  public:
-  static constexpr bool kSidesAreAlike = kFormat == Format::kFloats;
-  static constexpr int64_t kLeftStride = Method{.format = kFormat}.LeftWords(kSide);
+  // `task` counts the heads of all sequences.
+  Head(const kernels::Attention& attention, int64_t task)
+      : args(attention),
+        sequence(task / args.heads),
+        index(task % args.heads),
+        group(index / args.group_size()),
+        size(args.head_size()),
+        query_rows(RowsOf(args.query_sequences)),
+        key_rows(RowsOf(args.key_sequences)) {}
 
-  // `even` is for a key of an even number, and `odd` for the next.
-  HWY_INLINE WeightWriter(Vector even, Vector odd) : even_(Round(even)), odd_(Round(odd)) {}
+  bool is_last() const {
+    return index + 1 == args.heads && sequence + 1 == args.query_sequences.count();
+  }
+  // Returns the head of the next task, or after the last task this one.
+  Head Next() const { return {args, sequence * args.heads + index + (is_last() ? 0 : 1)}; }
 
-  // For a sum over the keys.
-  HWY_INLINE void StoreRight(float* tile, int64_t key, int64_t query) const {
-    if constexpr (kFormat == Format::kPairs)
-      return Store(JoinUpperHalves(hn::BitCast(kWords, even_), hn::BitCast(kWords, odd_)),
-                   tile + key * (kSide / 2) + query);
-    float* const to = tile + key * kSide + query;
-    Store(kFormat == Format::kSplit ? SplitValues(even_).AsRight() : even_, to);
-    Store(kFormat == Format::kSplit ? SplitValues(odd_).AsRight() : odd_, to + kSide);
+  Range columns() const { return {index * size, (index + 1) * size}; }
+  Tensor OfQueries(const Tensor& tensor) const {
+    return tensor.Rows(query_rows).Columns(columns());
+  }
+  Tensor OfKeys(const Tensor& tensor) const {
+    return tensor.Rows(key_rows).Columns({group * size, (group + 1) * size});
   }
 
-  // For a sum over the queries.
-  HWY_INLINE void StoreLeft(float* tile, int64_t key, int64_t query) const {
-    StoreRow(even_, tile + key * kLeftStride, query);
-    StoreRow(odd_, tile + (key + 1) * kLeftStride, query);
+  // Returns the tensors' rows for up to `count` queries from position `first` on.
+  Range QueryRowsFrom(int64_t first, int64_t count) const {
+    return {query_rows.begin + first, std::min(query_rows.end, query_rows.begin + first + count)};
   }
+
+  // Returns how many keys the queries before position `end` see.
+  int64_t KeysSeenBefore(int64_t end) const {
+    return args.causal ? std::min({key_rows.size(), query_rows.size(), end}) : key_rows.size();
+  }
+
+  // Writes the head's values of Attention::log_sum_exp, for these `rows` of that tensor.
+  HWY_INLINE void StoreLogSumExp(const float* from, Range rows) const {
+    float* const to = args.log_sum_exp.RowAs<float>(rows.begin) + index;
+    for (int64_t q = 0; q < rows.size(); ++q) to[q * args.log_sum_exp.stride] = from[q];
+  }
+
+  // Returns those values for the vector of queries from position `first` on. Past the last query
+  // they are infinity, which gives a lane no weight.
+  HWY_INLINE Vector LogSumExpAt(int64_t first) const {
+    const Tensor& all = args.log_sum_exp;
+    const int64_t last = query_rows.size() - 1;
+    const int64_t start = std::min(first, last);
+    const auto rows = hn::Min(hn::Iota(kIntegers, 0), hn::Set(kIntegers, last - start));
+    const Vector values =
+        hn::GatherIndex(kFloats, all.RowAs<float>(query_rows.begin + start) + index,
+                        hn::Mul(rows, hn::Set(kIntegers, all.stride)));
+    return hn::IfThenElse(FirstLanes(query_rows.size() - first), values, Splat(kInfinity));
+  }
+
+  // Gives the factors on the sums that make the gradients of the queries from position `first` on.
+  // A query that sees only one key has no gradient.
+  template <size_t kCount>
+  HWY_INLINE void QueryGradientFactors(int64_t first, std::array<float, kCount>& factors) const {
+    factors.fill(key_rows.size() == 1 ? 0 : args.scale);
+    if (args.causal && first == 0) factors[0] = 0;
+  }
+
+  const kernels::Attention& args;
+  const int64_t sequence;
+  const int64_t index;
+  const int64_t group;  // The index of its head of keys and values.
+  const int64_t size;
+  const Range query_rows;
+  const Range key_rows;
 
  private:
-  // For pairs, only the upper halves count. Every NaN here has a lower half of zeros, so no carry
-  // turns it into a number.
-  static HWY_INLINE Vector Round(Vector values) {
-    if constexpr (kFormat != Format::kPairs) return RoundTo(kType, values);
-    return hn::BitCast(kFloats, RoundToUpperHalf(values));
+  Range RowsOf(const kernels::Sequences& sequences) const {
+    const int32_t* offsets = sequences.offsets.RowAs<int32_t>();
+    return {offsets[sequence], offsets[sequence + 1]};
   }
-
-  static HWY_INLINE void StoreRow(Vector values, float* row, int64_t query) {
-    if constexpr (kFormat == Format::kFloats) return Store(values, row + query);
-    if constexpr (kFormat == Format::kSplit) return SplitValues(values).StoreLeft(row, query);
-    StoreBytes(UpperHalves(hn::BitCast(kWords, values)),
-               reinterpret_cast<std::byte*>(row) + 2 * query);
-  }
-
-  static HWY_INLINE void StoreBytes(HalfWords halves, std::byte* to) {
-    std::memcpy(to, &halves, 2 * kLanes);
-  }
-
-  Vector even_;
-  Vector odd_;
 };
+
+// Replaces each score with exp(scale * score - shift).
+template <size_t kCount>
+HWY_INLINE void ExponentiateScores(Vector (&scores)[kCount], Vector scale, Vector shift) {
+  for (Vector& score : scores) score = hn::Sub(hn::Mul(score, scale), shift);
+  ExpOfNegative(scores);
+}
+
+// Returns the mean of the weights' gradients under the probabilities, for a vector of queries from
+// row `first` on. That is the dot product of a query's output and the output's gradient.
+template <typename R>
+HWY_INLINE Vector ExpectedSlopes(const Tensor& out, const Tensor& incoming, int64_t first) {
+  Vector dots[kLanes];
+  constexpr int64_t kAtOnce = std::min<int64_t>(kLanes, 4);
+  for (int64_t i = 0; i < kLanes; i += kAtOnce) {
+    Vector sums[kAtOnce];
+    for (Vector& sum : sums) sum = Splat(0);
+    for (int64_t f = 0; f < out.columns; f += kLanes) {
+#pragma GCC unroll 4
+      for (int64_t j = 0; j < kAtOnce; ++j) {
+        const int64_t row = std::min(first + i + j, out.rows - 1);
+        sums[j] = hn::MulAdd(R(out, row).Load(f), R(incoming, row).Load(f), sums[j]);
+      }
+    }
+    for (int64_t j = 0; j < kAtOnce; ++j) dots[i + j] = sums[j];
+  }
+  return SumsOf(dots);
+}
 
 // The dropout masks of one vector of queries. It is a copy, so that a loop may keep it in registers
 // across its stores.
 struct QueryDropout {
-  // `key` counts from the start of the tile.
+  // `key` counts from `first_key`.
   HWY_INLINE Vector Apply(int64_t key, Vector vector) const {
     if (HWY_LIKELY(!active)) return vector;
     return hn::Mul(vector, DropoutFactors(low_words, high_words, hn::Set(kWords, first_key + key),
                                           threshold, gain));
+  }
+
+  // For the keys from `key` on.
+  template <size_t kCount>
+  HWY_INLINE void Apply(int64_t key, Vector (&vectors)[kCount]) const {
+    if (HWY_LIKELY(!active)) return;
+#pragma GCC unroll 8
+    for (Vector& vector : vectors) vector = Apply(key++, vector);
   }
 
   bool active;
@@ -111,296 +150,87 @@ struct QueryDropout {
   Words high_words;
 };
 
-// One query head of one sequence. It moves through tiles of queries, and for each through the tiles
-// of keys that those see.
-class Head {
+// The dropout masks of up to kQueries queries of a head.
+template <int64_t kQueries>
+class HeadDropout {
  public:
-  Head(const kernels::Attention& attention, int64_t task, Scratch& scratch)
-      : args(attention),
-        method(MethodFor(args.query.dtype)),
-        index(task % args.heads),
-        size(args.head_size()),
-        width(RoundUp(size, grain())),
-        query_rows(RowsOf(args.query_sequences, task / args.heads)),
-        key_rows(RowsOf(args.key_sequences, task / args.heads)),
-        padded_keys(RoundUp(key_rows.size(), grain())),
-        scores(scratch.Floats(kSide * kSide)),
-        amx_(method),
-        scratch_(scratch),
-        keys_(PackByKey(args.key)),
-        queries_(scratch.Floats(width * kSide)) {}
+  explicit HeadDropout(const Head& head) : dropout_(head.args.dropout), head_(head.index) {}
 
-  Tensor OfQueries(const Tensor& tensor) const {
-    return tensor.Rows(rows_).Columns({index * size, (index + 1) * size});
-  }
-  Tensor OfKeys(const Tensor& tensor) const {
-    const int64_t first = index / args.group_size() * size;
-    return tensor.Rows(key_rows).Columns({first, first + size});
-  }
-
-  // Has the slices of these tensors that `task` will use fetched while this head is computed, with
-  // so many calls of Pair and of the two sums for each tile. A long head takes long enough not to
-  // need it.
-  void PrefetchFor(int64_t task, int pairs, int sums, std::initializer_list<Tensor> by_query,
-                   std::initializer_list<Tensor> by_key) {
-    if (task >= args.query_sequences.count() * args.heads || key_rows.size() > 512) return;
-    const int64_t tiles = CeilDiv(query_rows.size(), kSide);
-    const auto blocks = [&](int64_t step) {
-      return args.causal ? CeilDiv(query_rows.size(), step) + tiles * (tiles - 1) / 2
-                         : tiles * CeilDiv(key_rows.size(), kSide);
-    };
-    const int64_t portions = (pairs * blocks(grain()) + sums * blocks(strip())) /
-                             (std::ssize(by_query) + std::ssize(by_key));
-    const auto add = [&](const Tensor& tensor, const kernels::Sequences& sequences, int64_t head) {
-      next_[prefetchers_++] = {tensor.Rows(RowsOf(sequences, task / args.heads))
-                                   .Columns({head * size, (head + 1) * size}),
-                               portions};
-    };
-    for (const Tensor& tensor : by_query) add(tensor, args.query_sequences, task % args.heads);
-    for (const Tensor& tensor : by_key)
-      add(tensor, args.key_sequences, task % args.heads / args.group_size());
-  }
-
-  // Packs the head's keys or values for Pair.
-  LeftOperand PackByKey(const Tensor& tensor) const {
-    const int64_t stride = RoundUp(method.LeftWords(size), 16);
-    float* packed = scratch_.Floats(padded_keys * stride);
-    PackLeft(method, OfKeys(tensor), false, padded_keys, packed, stride);
-    return {packed, stride};
-  }
-
-  // Packs the head's keys or values for SumOverKeys. Only AMX needs them really transposed.
-  LeftOperand PackByFeature(const Tensor& tensor) const {
-    if (method.on_amx()) {
-      const int64_t stride = method.LeftWords(padded_keys) | 16;
-      float* packed = scratch_.Floats(width * stride);
-      PackLeft(method, OfKeys(tensor), true, width, packed, stride);
-      return {packed, stride};
-    }
-    if (method.format == Format::kFloats && tensor.data == args.key.data)
-      return {keys_.data, 1, keys_.row_stride};
-    float* packed = scratch_.Floats(method.Steps(padded_keys) * width);
-    PackRight(method, OfKeys(tensor), false, width, {packed, width});
-    return {packed, 1, width};
-  }
-
-  // Returns memory for SumOverQueries, with zeros for the keys that no query sees.
-  float* NewSumsByKey() const {
-    float* const sums = scratch_.Floats(padded_keys * width);
-    const int64_t seen = std::min(padded_keys, args.causal ? query_rows.size() : padded_keys);
-    std::fill(sums + seen * width, sums + padded_keys * width, 0.0F);
-    return sums;
-  }
-
-  // Packs the selected queries' rows of `tensor` for Pair, into width * kSide floats.
-  void PackForPairing(const Tensor& tensor, float* to) const {
-    PackRight(method, OfQueries(tensor), true, lanes_, {to, kSide});
-  }
-
-  // Moves to the tile of queries that starts at position `first`.
-  void SelectQueries(int64_t first) {
-    first_query_ = first;
-    rows_ = {query_rows.begin + first, std::min(query_rows.end, query_rows.begin + first + kSide)};
-    lanes_ = RoundUp(rows_.size(), method.on_amx() ? kAmxBlock : kLanes);
-    PackForPairing(args.query, queries_);
-    for (int64_t q = 0; args.dropout.active() && q < rows_.size(); ++q) {
-      const uint64_t token_key = args.dropout.token_keys.RowAs<uint64_t>()[rows_.begin + q];
-      const uint64_t key = args.dropout.RowKey(token_key, index);
+  // Moves to the queries in these `rows` of the tensors.
+  HWY_INLINE void Select(Range rows) {
+    for (int64_t q = 0; dropout_.active() && q < rows.size(); ++q) {
+      const uint64_t key =
+          dropout_.RowKey(dropout_.token_keys.RowAs<uint64_t>()[rows.begin + q], head_);
       low_words_[q] = static_cast<uint32_t>(key);
       high_words_[q] = static_cast<uint32_t>(key >> 32);
     }
   }
-  // The selected queries' rows in the tensors, and their number with the padding.
-  Range rows() const { return rows_; }
-  int64_t lanes() const { return lanes_; }
-  int64_t VisibleKeys() const {
-    return args.causal ? std::min(key_rows.size(), first_query_ + rows_.size()) : key_rows.size();
-  }
 
-  // Moves to the tile of keys that starts at position `first`, and computes its unscaled scores.
-  // They are minus infinity where they are masked or padding.
-  void SelectKeys(int64_t first) {
-    first_key_ = first;
-    tile_keys_ = std::min(kSide, VisibleKeys() - first);
-    is_diagonal_ = args.causal && first == first_query_;
-    Pair(keys_, queries_, scores);
-    const int64_t keys = tile_keys_;
-    for (int64_t q = 0; q < lanes_; q += kLanes) {
-      float* const column = scores + q;
-      const int64_t end = KeysSeenBy(q);
-      int64_t key = keys;
-      if (is_diagonal_ && q < keys) {
-        for (int64_t i = 1; i < kLanes; ++i) {
-          float* const at = column + (q + i) * kSide;
-          Store(hn::IfThenElse(FirstLanes(i), Splat(-kInfinity), Load(at)), at);
-        }
-        key = std::min(keys, q + kLanes);
-      }
-      for (; key < end; ++key) Store(Splat(-kInfinity), column + key * kSide);
-    }
-  }
-
-  // Returns how many of the tile's keys, with padding, have scores for the vector of queries at
-  // `q`.
-  int64_t KeysSeenBy(int64_t q) const {
-    return std::min(RoundUp(tile_keys_, grain()), is_diagonal_ ? RoundUp(q + 1, grain()) : kSide);
-  }
-
-  HWY_INLINE QueryDropout DropoutAt(int64_t q) const {
-    return {args.dropout.active(),
-            first_key_,
+  // Returns the masks of the vector at `q` of the selected queries.
+  HWY_INLINE QueryDropout At(int64_t q, int64_t first_key) const {
+    return {dropout_.active(),
+            first_key,
             threshold_,
             gain_,
             hn::LoadU(kWords, &low_words_[q]),
             hn::LoadU(kWords, &high_words_[q])};
   }
 
-  // out[key][query] = by_key[key] . by_query[query]
-  void Pair(const LeftOperand& by_key, const float* by_query, float* out) const {
-    ForEachBlock(tile_keys_, grain(), [&](Range keys) HWY_ATTR {
-      const int64_t q = keys.begin;
-      Multiply(
-          RoundUp(keys.size(), grain()), lanes_ - q,
-          {by_key.data + (first_key_ + keys.begin) * by_key.row_stride, by_key.row_stride, 1,
-           by_query + q, kSide, out + keys.begin * kSide + q, kSide, method.Steps(size), false});
-    });
-  }
-
-  // Adds to each query's `sums` the sum over keys of weights[key][query] by_feature[feature][key].
-  // The first tile of keys overwrites them. They are [query][feature], or on AMX [feature][query],
-  // since its tiles cannot read `weights` by columns.
-  void SumOverKeys(const LeftOperand& by_feature, const float* weights, float* sums) const {
-    if (method.on_amx()) {
-      return ForEachBlock(tile_keys_, strip(), [&](Range keys) HWY_ATTR {
-        const int64_t first = first_key_ + keys.begin;
-        const int64_t q = keys.begin;
-        Multiply(width, lanes_ - q,
-                 {by_feature.data + method.LeftWords(first), by_feature.row_stride, 1,
-                  weights + method.Steps(keys.begin) * kSide + q, kSide, sums + q, kSide,
-                  method.Steps(keys.size()), first > 0});
-      });
-    }
-    ForEachBlock(rows_.size(), strip(), [&](Range queries) HWY_ATTR {
-      Multiply(queries.size(), size,
-               {weights + queries.begin, 1, kSide,
-                by_feature.data + method.Steps(first_key_) * by_feature.step_stride,
-                by_feature.step_stride, sums + queries.begin * width, width,
-                method.Steps(is_diagonal_ ? std::min(tile_keys_, queries.end) : tile_keys_),
-                first_key_ > 0});
-    });
-  }
-
-  // Multiplies what SumOverKeys has summed for the vector of queries at `q` by their `factors`.
-  HWY_INLINE void ScaleSums(float* sums, int64_t q, Vector factors) const {
-    const auto scale = [](float* at, Vector by) HWY_ATTR { Store(hn::Mul(Load(at), by), at); };
-    if (method.on_amx()) {
-      for (int64_t f = 0, end = size; f < end; ++f) scale(sums + f * kSide + q, factors);
-      return;
-    }
-    std::array<float, kLanes> each;
-    Store(factors, each.data());
-    for (int64_t f = 0, end = size, stride = width; f < end; f += kLanes) {
-      for (int64_t i = 0; i < kLanes; ++i) scale(sums + (q + i) * stride + f, Splat(each[i]));
-    }
-  }
-
-  // Rounds what SumOverKeys has summed, times the queries' `factors`, into their rows of `tensor`.
-  void StoreSums(const float* sums, const PerQuery& factors, const Tensor& tensor,
-                 const kernels::TensorMonitor& monitor = {}) const {
-    if (method.on_amx())
-      return NarrowTransposed(sums, kSide, factors.data(), OfQueries(tensor), monitor);
-    Narrow(sums, width, factors.data(), OfQueries(tensor), monitor);
-  }
-
-  // out[key][feature] += the sum over queries of weights[key][query] by_query[query][feature]
-  // The first tile of queries that sees a key overwrites its row.
-  void SumOverQueries(const float* weights, const float* by_query, float* out) const {
-    const bool accumulate = first_query_ > (args.causal ? first_key_ : 0);
-    const int64_t stride = method.LeftWords(kSide);
-    ForEachBlock(tile_keys_, strip(), [&](Range keys) HWY_ATTR {
-      const int64_t q = keys.begin;
-      Multiply(keys.size(), size,
-               {weights + keys.begin * stride + method.LeftWords(q), stride, 1,
-                by_query + method.Steps(q) * width, width, out + (first_key_ + keys.begin) * width,
-                width, method.Steps(rows_.size() - q), accumulate});
-    });
-  }
-
-  const kernels::Attention& args;
-  const Method method;
-  const int64_t index;
-  const int64_t size;
-  const int64_t width;  // The size, with padding.
-  const Range query_rows;
-  const Range key_rows;
-  const int64_t padded_keys;
-  float* const scores;  // [key in tile][query]
-
  private:
-  static Range RowsOf(const kernels::Sequences& sequences, int64_t sequence) {
-    const int32_t* offsets = sequences.offsets.RowAs<int32_t>();
-    return {offsets[sequence], offsets[sequence + 1]};
-  }
-
-  // Sizes are padded to a multiple of this, and the causal mask skips squares of this side.
-  int64_t grain() const { return method.on_amx() ? kAmxBlock : 16; }
-  // The two sums skip smaller squares, since no vector of theirs runs across keys or queries.
-  int64_t strip() const { return method.on_amx() ? kAmxBlock : kStripRows; }
-
-  // Calls body(part) for parts of so many keys or queries: one part, or on the diagonal parts of
-  // `step`, so that products can skip what is masked. On the diagonal, the first query that sees a
-  // part of the keys is part.begin, and elsewhere both are 0.
-  template <typename Body>
-  HWY_INLINE void ForEachBlock(int64_t count, int64_t step, const Body& body) const {
-    if (!is_diagonal_) step = kSide;
-    for (int64_t i = 0; i < count; i += step) body(Range{i, std::min(count, i + step)});
-  }
-
-  // Rounds `rows` and `columns` up to no more than the grain.
-  void Multiply(int64_t rows, int64_t columns, Product product) const {
-    if (prefetching_ < prefetchers_ && !next_[prefetching_].Advance()) ++prefetching_;
-    if (method.on_amx()) return MultiplyOnAmx(method.format, rows, columns, product);
-    constexpr int kVectors = kLanes >= 16 ? 4 : 3;
-    for (; columns > 0; columns -= kVectors * kLanes) {
-      method.format == Format::kPairs ? MultiplyStrips<true, kVectors>(rows, columns, product)
-                                      : MultiplyStrips<false, kVectors>(rows, columns, product);
-      product.b += kVectors * kLanes;
-      product.c += kVectors * kLanes;
-    }
-  }
-
-  const AmxScope amx_;
-  Scratch& scratch_;
-  const LeftOperand keys_;
-  float* const queries_;  // [feature][query]
-  const uint32_t threshold_ = args.dropout.threshold();
-  const float gain_ = args.dropout.gain();
-  mutable std::array<Prefetcher, 8> next_;
-  size_t prefetchers_ = 0;
-  mutable size_t prefetching_ = 0;  // They take turns, so that a product pays for only one.
-  Range rows_;
-  int64_t lanes_ = 0;
-  int64_t first_query_ = 0;
-  int64_t first_key_ = 0;
-  int64_t tile_keys_ = 0;
-  bool is_diagonal_ = false;
-  std::array<uint32_t, kSide> low_words_{};
-  std::array<uint32_t, kSide> high_words_{};
+  const kernels::Dropout& dropout_;
+  const int64_t head_;
+  const uint32_t threshold_ = dropout_.threshold();
+  const float gain_ = dropout_.gain();
+  std::array<uint32_t, kQueries> low_words_{};
+  std::array<uint32_t, kQueries> high_words_{};
 };
 
-// Calls body<Writer>(), with the WeightWriter for `head`.
-template <typename Body>
-HWY_INLINE void WithWriter(const Head& head, const Body& body) {
-  const Format format = head.method.format;
-  if (format == Format::kPairs)
-    return body.template operator()<WeightWriter<DType::kBF16, Format::kPairs>>();
-  if (format == Format::kSplit)
-    return body.template operator()<WeightWriter<DType::kF16, Format::kSplit>>();
-  const DType dtype = head.args.value.dtype;
-  if (dtype == DType::kF16) return body.template operator()<WeightWriter<DType::kF16>>();
-  if (dtype == DType::kBF16) return body.template operator()<WeightWriter<DType::kBF16>>();
-  body.template operator()<WeightWriter<DType::kF32>>();
-}
+// The gradients of the keys and values that a group of query heads share. Each head adds its own in
+// turn, so their order does not depend on the threads.
+class GroupSums {
+ public:
+  GroupSums(const kernels::AttentionBackward& args, ThreadPool& pool)
+      : args_(args), group_size_(args.forward.group_size()) {
+    const Tensor& key = args.forward.key;
+    const int64_t elements = group_size_ > 1 ? key.elements() : 0;
+    const int64_t groups = args.forward.query_sequences.count() * args.forward.heads / group_size_;
+    float* const shared = pool.SharedFloats(2 * elements + groups);
+    const auto sums_at = [&](float* data) {
+      return Tensor::Dense(reinterpret_cast<std::byte*>(data), DType::kF32, key.rows, key.columns);
+    };
+    keys_ = sums_at(shared);
+    values_ = sums_at(shared + elements);
+    turns_ = shared + 2 * elements;
+    std::fill_n(turns_, groups, 0.0F);
+  }
+
+  // Waits for the turn of `head`, and calls store(keys, values) with the Destinations of its two
+  // gradients. The last head of a group writes the outputs.
+  template <typename Store>
+  HWY_INLINE void InTurn(const Head& head, const Store& store) const {
+    const int64_t place = head.index - head.group * group_size_;
+    const auto destination = [&](const Tensor& shared, const Tensor& out) {
+      const Tensor earlier = place == 0 ? Tensor{} : head.OfKeys(shared);
+      return place + 1 == group_size_ ? Destination{head.OfKeys(out), earlier, args_.monitor}
+                                      : Destination{head.OfKeys(shared), earlier};
+    };
+    // The head before this one in its group has begun, and is as long as this one.
+    const std::atomic_ref turn(
+        turns_[(head.sequence * head.args.heads + head.index) / group_size_]);
+    while (place > 0 && turn.load(std::memory_order_acquire) < static_cast<float>(place))
+      std::this_thread::yield();
+    store(destination(keys_, args_.key_gradient), destination(values_, args_.value_gradient));
+    if (place + 1 < group_size_)
+      turn.store(static_cast<float>(place + 1), std::memory_order_release);
+  }
+
+ private:
+  const kernels::AttentionBackward& args_;
+  const int64_t group_size_;
+  Tensor keys_;    // As Attention::key, in FP32.
+  Tensor values_;  // As Attention::value, in FP32.
+  float* turns_;   // For each sequence and group, how many of its heads have added theirs.
+};
 
 }  // namespace halfstep::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -64,7 +64,8 @@ HWY_INLINE void ExpOfNegative(Vector (&xs)[kCount]) {
       series[i] = hn::MulAdd(series[i], fraction[i], Splat(coefficient));
   }
   for (size_t i = 0; i < kCount; ++i) {
-    const __mmask16 normal = _mm512_cmp_ps_mask(xs[i].raw, Splat(-87).raw, _CMP_NLT_UQ);
+    const Vector least = Splat(-87 * std::numbers::log2e_v<float>);
+    const __mmask16 normal = _mm512_cmp_ps_mask(power[i].raw, least.raw, _CMP_NLT_UQ);
     xs[i] = Vector{_mm512_maskz_scalef_ps(normal, series[i].raw, power[i].raw)};
   }
 #else

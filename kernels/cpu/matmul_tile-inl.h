@@ -101,12 +101,7 @@ class TileOutput {
   HWY_INLINE void Store(WholeTileSums& sums) const {
     if (args_.bias) sums.Add<kType>(args_.bias.At(0, column_), 0);
     if (args_.addend) sums.Add<kType>(args_.addend.At(row_, column_), args_.addend.stride);
-    if (args_.monitor) {
-      Meter meter({.stats = args_.monitor.stats});
-#pragma GCC unroll 32
-      for (int i = 0; i < kTileRows * kTileVectors; ++i)
-        meter.NotePeak(sums.at[i / kTileVectors][i % kTileVectors]);
-    }
+    if (args_.monitor) sums.NotePeak(args_.monitor);
     sums.Store<kType>(args_.out.At(row_, column_), args_.out.stride);
   }
 

@@ -20,10 +20,10 @@ namespace halfstep::cpu::HWY_NAMESPACE {
 class Peak {
  public:
   HWY_INLINE Peak() : bits_(hn::Zero(kIntegers)) {}
+  HWY_INLINE explicit Peak(Vector vector) : bits_(hn::BitCast(kIntegers, hn::Abs(vector))) {}
 
-  HWY_INLINE void Note(Vector vector) {
-    bits_ = hn::Max(bits_, hn::BitCast(kIntegers, hn::Abs(vector)));
-  }
+  HWY_INLINE void Note(Vector vector) { Note(Peak(vector)); }
+  HWY_INLINE void Note(const Peak& other) { bits_ = hn::Max(bits_, other.bits_); }
   HWY_INLINE bool Exceeds(int32_t bits) const {
     return !hn::AllFalse(kIntegers, hn::Gt(bits_, hn::Set(kIntegers, bits)));
   }
@@ -54,6 +54,14 @@ class Meter {
   }
 
   HWY_INLINE void NotePeak(Vector vector) { peak_.Note(vector); }
+  // Compares the vectors among themselves first, which shortens the chain of dependent steps.
+  template <size_t kCount>
+  HWY_INLINE void NotePeak(const Vector (&vectors)[kCount]) {
+    Peak peak(vectors[0]);
+#pragma GCC unroll 8
+    for (size_t i = 1; i < kCount; ++i) peak.Note(vectors[i]);
+    peak_.Note(peak);
+  }
 
   // Of values that are bound for this place in a row.
   template <typename R>

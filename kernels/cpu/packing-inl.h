@@ -35,14 +35,59 @@ void PackLeft(const Method& method, const Tensor& from, bool transposed, int64_t
 void PackRight(const Method& method, const Tensor& from, bool transposed, int64_t columns,
                const Panels& to);
 
-// Rounds the FP32 rows of `from`, `stride` apart, into `to`, and feeds `monitor`. Each row of `to`
-// is multiplied by one of `factors`. It reads whole vectors.
-void Narrow(const float* from, int64_t stride, const float* factors, const Tensor& to,
-            const kernels::TensorMonitor& monitor);
+// Where FP32 sums go.
+struct Destination {
+  Destination Part(Range rows, Range columns) const {
+    return {to.Rows(rows).Columns(columns), addend.Rows(rows).Columns(columns), monitor};
+  }
+
+  Tensor to;
+  Tensor addend;                   // Optional, in FP32. It may be `to`.
+  kernels::TensorMonitor monitor;  // On `to`.
+};
+
+// Multiplies each of the FP32 rows of `from`, `stride` apart, by one of `factors`, and rounds it
+// into `destination`. The factors are `factor_stride` apart. It reads whole vectors.
+void Narrow(const float* from, int64_t stride, const float* factors, int64_t factor_stride,
+            const Destination& destination);
 
 // As Narrow, but the rows of `from` become the columns of `to`. It reads whole squares of vectors.
 void NarrowTransposed(const float* from, int64_t stride, const float* factors, const Tensor& to,
                       const kernels::TensorMonitor& monitor);
+
+// Transposes a square of vectors. Each round moves one bit of the column index to the row index.
+HWY_INLINE void Transpose([[maybe_unused]] Vector (&square)[kLanes]) {
+#if HWY_TARGET == HWY_AVX2
+  // Here a shuffle that crosses a vector's halves is slow, so only the last round does.
+  Vector mixed[kLanes];
+  for (int i = 0; i < kLanes; i += 4) {
+    for (int j = 0; j < 2; ++j) {
+      const auto interleave = [&](Vector a, Vector b) HWY_ATTR {
+        return j == 0 ? hn::InterleaveLower(kFloats, a, b) : hn::InterleaveUpper(kFloats, a, b);
+      };
+      const Vector even = interleave(square[i], square[i + 2]);
+      const Vector odd = interleave(square[i + 1], square[i + 3]);
+      mixed[i + 2 * j] = hn::InterleaveLower(kFloats, even, odd);
+      mixed[i + 2 * j + 1] = hn::InterleaveUpper(kFloats, even, odd);
+    }
+  }
+  for (int i = 0; i < 4; ++i) {
+    square[i] = hn::ConcatLowerLower(kFloats, mixed[i + 4], mixed[i]);
+    square[i + 4] = hn::ConcatUpperUpper(kFloats, mixed[i + 4], mixed[i]);
+  }
+#elif HWY_TARGET != HWY_SCALAR
+#pragma GCC unroll 4
+  for (int64_t width = 1; width < kLanes; width *= 2) {
+    Vector next[kLanes];
+    for (int64_t i = 0; i < kLanes / 2; ++i) {
+      next[i] = hn::ConcatEven(kFloats, square[2 * i + 1], square[2 * i]);
+      next[i + kLanes / 2] = hn::ConcatOdd(kFloats, square[2 * i + 1], square[2 * i]);
+    }
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < kLanes; ++i) square[i] = next[i];
+  }
+#endif
+}
 
 // Returns words whose low halves are the upper halves of `low`, and whose high halves are those of
 // `high`. For FP32 values that BF16 can hold, these are pairs of BF16 values.

@@ -106,40 +106,6 @@ class Sink {
   int shift_;
 };
 
-// Transposes a square of vectors. Each round moves one bit of the column index to the row index.
-HWY_INLINE void Transpose([[maybe_unused]] Vector (&square)[kLanes]) {
-#if HWY_TARGET == HWY_AVX2
-  // Here a shuffle that crosses a vector's halves is slow, so only the last round does.
-  Vector mixed[kLanes];
-  for (int i = 0; i < kLanes; i += 4) {
-    for (int j = 0; j < 2; ++j) {
-      const auto interleave = [&](Vector a, Vector b) HWY_ATTR {
-        return j == 0 ? hn::InterleaveLower(kFloats, a, b) : hn::InterleaveUpper(kFloats, a, b);
-      };
-      const Vector even = interleave(square[i], square[i + 2]);
-      const Vector odd = interleave(square[i + 1], square[i + 3]);
-      mixed[i + 2 * j] = hn::InterleaveLower(kFloats, even, odd);
-      mixed[i + 2 * j + 1] = hn::InterleaveUpper(kFloats, even, odd);
-    }
-  }
-  for (int i = 0; i < 4; ++i) {
-    square[i] = hn::ConcatLowerLower(kFloats, mixed[i + 4], mixed[i]);
-    square[i + 4] = hn::ConcatUpperUpper(kFloats, mixed[i + 4], mixed[i]);
-  }
-#elif HWY_TARGET != HWY_SCALAR
-#pragma GCC unroll 4
-  for (int64_t width = 1; width < kLanes; width *= 2) {
-    Vector next[kLanes];
-    for (int64_t i = 0; i < kLanes / 2; ++i) {
-      next[i] = hn::ConcatEven(kFloats, square[2 * i + 1], square[2 * i]);
-      next[i + kLanes / 2] = hn::ConcatOdd(kFloats, square[2 * i + 1], square[2 * i]);
-    }
-#pragma GCC unroll 16
-    for (int64_t i = 0; i < kLanes; ++i) square[i] = next[i];
-  }
-#endif
-}
-
 // The size of a packed operand, in words, and whether it is the transpose of its source.
 struct Extent {
   int64_t rows;
@@ -226,17 +192,21 @@ void PackRight(const Method& method, const Tensor& from, bool transposed, int64_
        {method.Steps(transposed ? from.columns : from.rows), columns, transposed});
 }
 
-void Narrow(const float* from, int64_t stride, const float* factors, const Tensor& to,
-            const kernels::TensorMonitor& monitor) {
-  const auto copy = [=]<typename R>() HWY_ATTR {
+void Narrow(const float* from, int64_t stride, const float* factors, int64_t factor_stride,
+            const Destination& destination) {
+  const auto copy = [=, to = destination.to, addends = destination.addend,
+                     monitor = destination.monitor]<typename R>() HWY_ATTR {
+    using Floats = std::conditional_t<R::kWhole, WholeRow<DType::kF32>, Row>;
     Meter meter(monitor);
     for (int64_t r = 0; r < to.rows; ++r) {
+      const Vector factor = Splat(factors[r * factor_stride]);
+      const Floats addend(addends, r);
       const R row(to, r);
       for (int64_t c = 0; c < to.columns; c += kLanes)
-        meter.Store(row, c, hn::Mul(Load(from + r * stride + c), Splat(factors[r])));
+        meter.Store(row, c, addend.AddTo(c, hn::Mul(Load(from + r * stride + c), factor)));
     }
   };
-  WithRows(copy, to);
+  WithRows(copy, destination.to);
 }
 
 void NarrowTransposed(const float* from, int64_t stride, const float* factors, const Tensor& to,

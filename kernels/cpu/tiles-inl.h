@@ -8,8 +8,8 @@
 #define HALFSTEP_KERNELS_CPU_TILES_INL_H_
 #endif
 
+#include "kernels/cpu/meter-inl.h"
 #include "kernels/cpu/product.h"
-#include "kernels/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace halfstep::cpu::HWY_NAMESPACE {
@@ -47,18 +47,27 @@ struct TileSums {
     for (int i = 0; i < kRows * kVectors; ++i) at[i / kVectors][i % kVectors] = Splat(0);
   }
 
+  // Adds the product of a column, whose words are `stride` apart, and a row. The `rows` of
+  // the tile that get it must be known when compiling.
+  template <bool kPairs = false>
+  HWY_INLINE void AddOuterProduct(const float* column, int64_t stride,
+                                  const Vector (&row)[kVectors], Range rows = {0, kRows}) {
+#pragma GCC unroll 16
+    for (int r = 0; r < kRows; ++r) {
+      if (r < rows.begin || r >= rows.end) continue;
+      const Vector left = Splat(column[r * stride]);
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) at[r][v] = AddProduct<kPairs>(left, row[v], at[r][v]);
+    }
+  }
+
   // Adds the first step of `product` to the sums, and takes that step off `product`.
   template <bool kPairs>
   HWY_INLINE void TakeStep(Product& product) {
     Vector right[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) right[v] = Load(product.b + v * kLanes);
-#pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) {
-      const Vector left = Splat(product.a[r * product.a_row_stride]);
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) at[r][v] = AddProduct<kPairs>(left, right[v], at[r][v]);
-    }
+    AddOuterProduct<kPairs>(product.a, product.a_row_stride, right);
     product.a += product.a_step_stride;
     product.b += product.b_stride;
     --product.steps;
@@ -80,6 +89,13 @@ struct TileSums {
       for (int v = 0; v < kVectors; ++v)
         at[r][v] = hn::Add(at[r][v], LoadAs(kType, row, v * kLanes));
     }
+  }
+
+  // Adds the sums to the peak of `monitor`, and not to its counts.
+  HWY_INLINE void NotePeak(const kernels::TensorMonitor& monitor) const {
+    Meter meter({.stats = monitor.stats});
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) meter.NotePeak(at[r]);
   }
 
   // Rounds the sums into a tile of kType values, whose rows are `stride` values apart.

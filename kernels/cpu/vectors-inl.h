@@ -216,6 +216,14 @@ class WholeRow {
   std::byte* data_;
 };
 
+// Calls body<kType>(), where kType is the float type `dtype`.
+template <typename Body>
+HWY_INLINE void WithType(DType dtype, const Body& body) {
+  if (dtype == DType::kF16) return body.template operator()<DType::kF16>();
+  if (dtype == DType::kBF16) return body.template operator()<DType::kBF16>();
+  body.template operator()<DType::kF32>();
+}
+
 // Calls body<R>(), where R is the fastest kind of row that suits `first` and the others that are
 // there. They are all as wide. Portable code is not worth compiling four times.
 template <typename Body, typename... Others>

@@ -16,6 +16,19 @@ std::vector<int32_t> Offsets(const std::vector<int32_t>& lengths) {
   return offsets;
 }
 
+// Most steps measure only the peak, for which a kernel may have a path of its own.
+void ExpectTheSameWithoutCounts(Rig& rig, const kernels::AttentionBackward& counted) {
+  kernels::AttentionBackward args = counted;
+  args.monitor = rig.NewPeakMonitor();
+  for (Tensor* out : {&args.query_gradient, &args.key_gradient, &args.value_gradient})
+    *out = rig.Output(out->rows, out->columns);
+  rig.device().Run(args);
+  EXPECT_EQ(rig.Get(args.query_gradient).values, rig.Get(counted.query_gradient).values);
+  EXPECT_EQ(rig.Get(args.key_gradient).values, rig.Get(counted.key_gradient).values);
+  EXPECT_EQ(rig.Get(args.value_gradient).values, rig.Get(counted.value_gradient).values);
+  EXPECT_EQ(rig.Read(args.monitor).peak, rig.Read(counted.monitor).peak);
+}
+
 }  // namespace
 
 void CheckAttention(Rig& rig, const AttentionShape& shape) {
@@ -98,6 +111,7 @@ void CheckAttention(Rig& rig, const AttentionShape& shape) {
   }
   rig.ExpectPeak(args.monitor, monitored, noise);
   rig.ExpectPeak(args.incoming_monitor, rig.Get(args.out_gradient), 0);
+  ExpectTheSameWithoutCounts(rig, args);
 }
 
 }  // namespace halfstep::testing

@@ -84,6 +84,18 @@ void AddAttentionCases(std::vector<KernelCase>& cases) {
             .causal = true,
             .dropout = 0.1F,
             .group_size = 3},
+           // On either side of the longest sequence that a CPU does without tiles.
+           {.query_lengths = {128, 129},
+            .heads = 2,
+            .head_size = 32,
+            .causal = true,
+            .group_size = 2},
+           {.query_lengths = {9, 130}, .heads = 1, .head_size = 64, .key_lengths = {135, 6}},
+           {.query_lengths = {12, 41, 8, 9},
+            .heads = 2,
+            .head_size = 32,
+            .causal = true,
+            .key_lengths = {43, 20, 1, 16}},
            {.query_lengths = {1, 5},
             .heads = 2,
             .head_size = 12,
@@ -122,7 +134,10 @@ std::vector<KernelCase> MakeCases() {
   cases.push_back({"GradientStatistics", "", &CheckGradientStatistics});
   cases.push_back({"OptimizerUpdate", "", &CheckOptimizers});
   cases.push_back({"RangeLimits", "", &CheckRangeLimits});
-  cases.push_back({"RangeLimits", "scores", &CheckHugeScores});
+  for (const int32_t length : {70, 130}) {
+    cases.push_back({"RangeLimits", fmt::format("scores of {} keys", length),
+                     [=](Rig& rig) { CheckHugeScores(rig, length); }});
+  }
   cases.push_back({"RangeLimits", "gauges", &CheckMonitors});
   cases.push_back({"RangeLimits", "weights", &CheckWeightsStayFinite});
   cases.push_back({"StochasticRounding", "", &CheckStochasticRounding});

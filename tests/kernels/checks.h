@@ -46,7 +46,7 @@ void CheckStochasticRounding(Rig& rig);
 void CheckWeightsStayFinite(Rig& rig);
 // Overflow, underflow and NaN must come out as IEEE 754 has them, or no fault would be seen.
 void CheckRangeLimits(Rig& rig);
-void CheckHugeScores(Rig& rig);
+void CheckHugeScores(Rig& rig, int32_t length);
 void CheckMonitors(Rig& rig);
 
 }  // namespace halfstep::testing

@@ -67,25 +67,24 @@ void CheckRangeLimits(Rig& rig) {
 }
 
 // Scores near 1e10, whose last place alone is more than an exponential can take.
-void CheckHugeScores(Rig& rig) {
-  constexpr int32_t kLength = 70;
+void CheckHugeScores(Rig& rig, int32_t length) {
   constexpr int64_t kSize = 64;
-  const kernels::Sequences one{rig.Row(DType::kI32, std::vector<int32_t>{0, kLength}), kLength};
+  const kernels::Sequences one{rig.Row(DType::kI32, std::vector<int32_t>{0, length}), length};
   // Each query finds its own key, and no other.
-  const Tensor keys = rig.Normal(kLength, kSize, 12'000);
+  const Tensor keys = rig.Normal(length, kSize, 12'000);
   const kernels::AttentionBackward args{.forward = {.query = keys,
                                                     .key = keys,
-                                                    .value = rig.Normal(kLength, kSize),
+                                                    .value = rig.Normal(length, kSize),
                                                     .query_sequences = one,
                                                     .key_sequences = one,
                                                     .heads = 1,
                                                     .scale = 0.9F,
-                                                    .out = rig.Output(kLength, kSize),
-                                                    .log_sum_exp = rig.Output(kF32, kLength, 1)},
-                                        .out_gradient = rig.Normal(kLength, kSize),
-                                        .query_gradient = rig.Output(kLength, kSize),
-                                        .key_gradient = rig.Output(kLength, kSize),
-                                        .value_gradient = rig.Output(kLength, kSize)};
+                                                    .out = rig.Output(length, kSize),
+                                                    .log_sum_exp = rig.Output(kF32, length, 1)},
+                                        .out_gradient = rig.Normal(length, kSize),
+                                        .query_gradient = rig.Output(length, kSize),
+                                        .key_gradient = rig.Output(length, kSize),
+                                        .value_gradient = rig.Output(length, kSize)};
   rig.device().Run(args.forward);
   rig.device().Run(args);
   rig.Expect(args.forward.out, rig.Get(args.forward.value));
