@@ -22,8 +22,8 @@ namespace {
 // One task's part of a product.
 class Block {
  public:
-  Block(const kernels::Matmul& args, const Blocking& blocking, Range rows, Range columns,
-        Scratch& scratch)
+  Block(const kernels::Matmul& args, const Blocking& blocking, Right right, Range rows,
+        Range columns, Scratch& scratch)
       : args_(args),
         blocking_(blocking),
         rows_(rows),
@@ -32,6 +32,7 @@ class Block {
         panel_words_(blocking.PanelWords()),
         // So that packed rows of A start on different cache sets.
         band_stride_(blocking.method.LeftWords(blocking.MaxSlabDepth()) | 16),
+        right_(right),
         packed_b_(scratch.Floats(panels_ * panel_words_)),
         packed_a_(scratch.Floats(blocking.band_rows * band_stride_)),
         next_packed_a_(scratch.Floats(blocking.band_rows * band_stride_)),
@@ -43,10 +44,9 @@ class Block {
     const AmxScope amx(blocking_.method);
     const int64_t tiles = CeilDiv(rows_.size(), blocking_.strip_rows) * panels_;
     for (int64_t slab = 0; slab < blocking_.slabs; ++slab) {
-      if (args_.packed_b == nullptr)
-        blocking_.PackB(args_.b, args_.transpose_b, slab, columns_, packed_b_);
-      const float* b =
-          args_.packed_b == nullptr ? packed_b_ : StoredB(slab, columns_).RowAs<float>();
+      const bool packs = args_.packed_b == nullptr && right_ != Right::kHalves;
+      if (packs) blocking_.PackB(args_.b, args_.transpose_b, slab, columns_, packed_b_);
+      const float* b = packs ? packed_b_ : StoredB(slab, columns_).RowAs<float>();
       next_b_ = Prefetcher(
           slab + 1 < blocking_.slabs ? StoredB(slab + 1, columns_) : StoredB(0, next_columns),
           tiles);
@@ -90,9 +90,7 @@ class Block {
     const Method method = blocking_.method;
     const int64_t per_word = 4 / SizeOf(band.dtype);
     const bool is_packed = (per_word == 1 || method.unit == Unit::kBF16Dot) && !args_.transpose_a &&
-                           rows % 2 == 0 && band.columns % per_word == 0 &&
-                           band.stride % per_word == 0 &&
-                           reinterpret_cast<uintptr_t>(band.data) % 4 == 0;
+                           rows % 2 == 0 && HasWholeWords(band);
     if (is_packed) return {band.RowAs<float>(), band.stride / per_word};
     if (widener_) {
       widener_->ConvertRest();
@@ -123,6 +121,7 @@ class Block {
     const int64_t panel_columns = blocking_.panel_columns;
     const Range band = BandAt(first_row);
     const int64_t steps = blocking_.method.Steps(blocking_.Depths(slab).size());
+    const int64_t b_stride = right_ == Right::kHalves ? args_.b.stride / 2 : panel_columns;
     const LeftOperand a = PackA(BandOfA(slab, first_row), band.size());
     PrepareA(BandAfter(slab, first_row), CeilDiv(band.size(), strip_rows) * panels_, steps);
     for (int64_t row = band.begin; row < band.end; row += strip_rows) {
@@ -130,14 +129,15 @@ class Block {
           sums_ + (blocking_.slabs > 1 ? (row - rows_.begin) * panels_ * panel_columns : 0);
       RunStrip({row, std::min(band.end, row + strip_rows)}, slab + 1 == blocking_.slabs,
                {a.data + (row - band.begin) * a.row_stride, a.row_stride, a.step_stride, b,
-                panel_columns, sums, panel_columns, steps, slab > 0});
+                b_stride, sums, panel_columns, steps, slab > 0});
     }
   }
 
   // Computes a row of tiles, of which `tile` is the first.
   void RunStrip(Range strip, bool last_slab, Product tile) {
     const Method method = blocking_.method;
-    const bool pairs = method.unit == Unit::kBF16Dot;
+    const auto [run_whole, run_edge] = TilesFor(right_);
+    const int64_t b_step = right_ == Right::kHalves ? kTileColumns / 2 : panel_words_;
     const int64_t whole_end = method.on_amx() || strip.size() < kTileRows
                                   ? columns_.begin
                                   : columns_.end - columns_.size() % kTileColumns;
@@ -164,13 +164,12 @@ class Block {
         MultiplyOnAmx(method.format, kAmxBlock, kAmxBlock, tile);
       } else if (column < whole_end) {
         const TileOutput output(args_, strip.begin, column);
-        (pairs ? RunWholeTile<true>
-               : RunWholeTile<false>)(tile, widens ? &*widener_ : nullptr,
-                                      last_slab && column < unfinished.begin ? &output : nullptr);
+        run_whole(tile, widens ? &*widener_ : nullptr,
+                  last_slab && column < unfinished.begin ? &output : nullptr);
       } else {
-        (pairs ? RunEdgeTile<true> : RunEdgeTile<false>)(strip.size(), columns_.end - column, tile);
+        run_edge(strip.size(), columns_.end - column, tile);
       }
-      tile.b += panel_words_;
+      tile.b += b_step;
       tile.c += blocking_.strip_rows * blocking_.panel_columns;
     }
     if (!needs_finish) return;
@@ -210,6 +209,7 @@ class Block {
   const int64_t panels_;
   const int64_t panel_words_;
   const int64_t band_stride_;
+  const Right right_;
   float* const packed_b_;  // [panel][step][column]
   float* packed_a_;        // [row][step], or [step][row] if PacksAByStep().
   float* next_packed_a_;   // Where widener_ writes.
@@ -223,10 +223,11 @@ class Block {
 void RunMatmul(const kernels::Matmul& args, ThreadPool& pool) {
   const int64_t depth = args.transpose_a ? args.a.rows : args.a.columns;
   const Blocking blocking(args.a.dtype, depth);
-  const Grid grid(blocking, args.out, depth, pool.threads());
+  const Right right = FormOfB(args, blocking);
+  const Grid grid(blocking, args, right, depth, pool.threads());
   pool.Run(grid.blocks(), [&](int64_t task, Scratch& scratch) HWY_ATTR {
     const int64_t next = task + 1;
-    Block(args, blocking, grid.RowsOf(task), grid.ColumnsOf(task), scratch)
+    Block(args, blocking, right, grid.RowsOf(task), grid.ColumnsOf(task), scratch)
         .Run(next < grid.blocks() ? grid.ColumnsOf(next) : Range{});
   });
 }

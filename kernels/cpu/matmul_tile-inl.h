@@ -117,35 +117,46 @@ HWY_INLINE void PrefetchEarlierSums(const Product& tile) {
 
 // Computes a tile of kTileRows by kTileColumns. If there is a `widener`, it converts a row at each
 // step. If there is an `output`, the sums go there and not to tile.c.
-template <bool kPairs>
+template <Right kRight>
 HWY_NOINLINE void RunWholeTile(const Product& tile, Widener* widener, const TileOutput* output) {
   PrefetchEarlierSums(tile);
   if (output != nullptr) output->Prefetch();
   WholeTileSums sums;
   Product rest = tile;
-  rest.b_stride = kTileColumns;
-  if constexpr (!kPairs) {
+  // A packed panel has this stride, and the loop is shorter if the compiler knows it.
+  if constexpr (kRight != Right::kHalves) rest.b_stride = kTileColumns;
+  if constexpr (kRight != Right::kPairs) {
     while (widener != nullptr && widener->squares_left() > 0 && rest.steps >= kLanes)
-      widener->ConvertSquare([&]() HWY_ATTR { sums.TakeStep<kPairs>(rest); });
+      widener->ConvertSquare([&]() HWY_ATTR { sums.TakeStep<kRight>(rest); });
   }
-  sums.TakeSteps<kPairs>(rest);
+  sums.TakeSteps<kRight>(rest);
   if (tile.accumulate) sums.Add<DType::kF32>(tile.c, kTileColumns);
   output != nullptr ? output->Store(sums) : sums.Store<DType::kF32>(tile.c, kTileColumns);
 }
 
 // Computes a tile at the output's edge. It rounds `rows` up to an even number, and `columns` to
 // whole vectors.
-template <bool kPairs, int kRows = kTileRows, int kVectors = kTileVectors>
+template <Right kRight, int kRows = kTileRows, int kVectors = kTileVectors>
 HWY_NOINLINE void RunEdgeTile(int64_t rows, int64_t columns, const Product& tile) {
   if constexpr (kRows > 2) {
-    if (rows <= kRows - 2) return RunEdgeTile<kPairs, kRows - 2, kVectors>(rows, columns, tile);
+    if (rows <= kRows - 2) return RunEdgeTile<kRight, kRows - 2, kVectors>(rows, columns, tile);
   }
   if constexpr (kVectors > 1) {
     if (columns <= (kVectors - 1) * kLanes)
-      return RunEdgeTile<kPairs, kRows, kVectors - 1>(rows, columns, tile);
+      return RunEdgeTile<kRight, kRows, kVectors - 1>(rows, columns, tile);
   }
   PrefetchEarlierSums(tile);
-  MultiplyTile<kRows, kVectors, kPairs>(tile);
+  MultiplyTile<kRows, kVectors, kRight>(tile);
+}
+
+// Returns RunWholeTile and RunEdgeTile for a form of the right operand.
+HWY_INLINE auto TilesFor(Right right) {
+  const auto both = []<Right kRight>() {
+    return std::pair{&RunWholeTile<kRight>, &RunEdgeTile<kRight>};
+  };
+  if (right == Right::kPairs) return both.operator()<Right::kPairs>();
+  if (right == Right::kHalves) return both.operator()<Right::kHalves>();
+  return both.operator()<Right::kSingles>();
 }
 
 }  // namespace halfstep::cpu::HWY_NAMESPACE

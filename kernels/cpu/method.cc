@@ -13,6 +13,7 @@ struct Choice {
   Processor least;  // The row is for this vendor's processors that have at least these units.
   Unit fp16;
   Unit bf16;
+  bool converts_aside = false;
 };
 
 // The first row that matches counts. Every other processor multiplies in FP32. That includes a Xeon
@@ -21,7 +22,7 @@ constexpr std::array kChoices = {
     // From Sapphire Rapids on.
     Choice{{.vendor = "intel", .has_amx = true}, Unit::kAmx, Unit::kAmx},
     // From Zen 4 on. A dot product does twice the work of a multiply-add, and FP16 would need four.
-    Choice{{.vendor = "amd", .has_bf16_dot = true}, Unit::kFma, Unit::kBF16Dot},
+    Choice{{.vendor = "amd", .has_bf16_dot = true}, Unit::kFma, Unit::kBF16Dot, true},
 };
 
 Processor Detect() {
@@ -44,13 +45,13 @@ const Processor& ThisProcessor() {
 }
 
 Method MethodFor(DType dtype, const Processor& processor) {
-  for (const auto& [least, fp16, bf16] : kChoices) {
+  for (const auto& [least, fp16, bf16, converts_aside] : kChoices) {
     if (least.vendor != processor.vendor || (least.has_amx && !processor.has_amx) ||
         (least.has_bf16_dot && !processor.has_bf16_dot))
       continue;
     if (dtype == DType::kF16 && fp16 != Unit::kFma) return {fp16, Format::kSplit};
     if (dtype == DType::kBF16 && bf16 != Unit::kFma) return {bf16, Format::kPairs};
-    break;
+    return {.converts_aside = converts_aside};
   }
   return {};
 }

@@ -30,6 +30,8 @@ enum class Format : uint8_t {
 struct Method {
   Unit unit = Unit::kFma;
   Format format = Format::kFloats;
+  // Whether the core converts FP16 on other pipes than it multiplies on, and so at almost no cost.
+  bool converts_aside = false;
 
   constexpr bool on_amx() const { return unit == Unit::kAmx; }
   // Returns the steps for `depth` values, with the zeros that the unit needs after them.

@@ -19,9 +19,9 @@ constexpr int kRows = 6;
 constexpr int64_t kDepth = 512;
 constexpr int64_t kTilesPerTask = 200;
 
-template <bool kPairs>
+template <Right kRight>
 HWY_NOINLINE void RunTile(const Product& tile) {
-  MultiplyTile<kRows, kTileVectors, kPairs>(tile);
+  MultiplyTile<kRows, kTileVectors, kRight>(tile);
 }
 
 // Returns the operations that it has done.
@@ -36,7 +36,8 @@ int64_t Exercise(const Method& method, Scratch& scratch) {
   std::fill_n(zeros, kDepth * kRows + kTileColumns, 0.0F);
   const Product tile{zeros,        1,      kRows, zeros, 0, scratch.Floats(kRows * kTileColumns),
                      kTileColumns, kDepth, false};
-  for (int64_t i = 0; i < kTilesPerTask; ++i) pairs ? RunTile<true>(tile) : RunTile<false>(tile);
+  for (int64_t i = 0; i < kTilesPerTask; ++i)
+    pairs ? RunTile<Right::kPairs>(tile) : RunTile<Right::kSingles>(tile);
   return (pairs ? 4 : 2) * kTilesPerTask * kRows * kTileColumns * kDepth;
 }
 

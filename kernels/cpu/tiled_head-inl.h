@@ -28,16 +28,16 @@ inline constexpr int kStripRows = 8;
 using PerQuery = std::array<float, kSide>;
 
 // Computes `rows` rows of up to kVectors vectors, or of fewer if that covers `columns`.
-template <bool kPairs, int kVectors>
+template <Right kRight, int kVectors>
 HWY_NOINLINE void MultiplyStrips(int64_t rows, int64_t columns, Product product) {
   if constexpr (kVectors > 1) {
     if (columns <= (kVectors - 1) * kLanes)
-      return MultiplyStrips<kPairs, kVectors - 1>(rows, columns, product);
+      return MultiplyStrips<kRight, kVectors - 1>(rows, columns, product);
   }
   // A narrow tile needs more rows to keep the multipliers busy.
   constexpr int kRows = kVectors <= kTileVectors / 2 ? kStripRows : kStripRows / 2;
   for (int64_t r = 0; r < rows; r += kRows) {
-    MultiplyTile<kRows, kVectors, kPairs>(product);
+    MultiplyTile<kRows, kVectors, kRight>(product);
     product.a += kRows * product.a_row_stride;
     product.c += kRows * product.c_stride;
   }
@@ -309,8 +309,9 @@ class TiledHead : public Head {
     if (method.on_amx()) return MultiplyOnAmx(method.format, rows, columns, product);
     constexpr int kVectors = kLanes >= 16 ? 4 : 3;
     for (; columns > 0; columns -= kVectors * kLanes) {
-      method.format == Format::kPairs ? MultiplyStrips<true, kVectors>(rows, columns, product)
-                                      : MultiplyStrips<false, kVectors>(rows, columns, product);
+      method.format == Format::kPairs
+          ? MultiplyStrips<Right::kPairs, kVectors>(rows, columns, product)
+          : MultiplyStrips<Right::kSingles, kVectors>(rows, columns, product);
       product.b += kVectors * kLanes;
       product.c += kVectors * kLanes;
     }

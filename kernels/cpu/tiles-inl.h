@@ -19,6 +19,13 @@ namespace halfstep::cpu::HWY_NAMESPACE {
 inline constexpr int kTileVectors = kLanes >= 16 ? 4 : 2;
 inline constexpr int64_t kTileColumns = kTileVectors * kLanes;
 
+// What the words of a tile's right operand hold.
+enum class Right : uint8_t {
+  kSingles,  // As Format::kFloats.
+  kPairs,    // As Format::kPairs.
+  kHalves,   // Two FP16 values that are neighbours in a row, as a tensor has them.
+};
+
 // sum + a b. With kPairs each lane of `a` and of `b` is two BF16 values, and both products are
 // added.
 template <bool kPairs>
@@ -62,21 +69,23 @@ struct TileSums {
   }
 
   // Adds the first step of `product` to the sums, and takes that step off `product`.
-  template <bool kPairs>
+  template <Right kRight>
   HWY_INLINE void TakeStep(Product& product) {
+    constexpr DType kType = kRight == Right::kHalves ? DType::kF16 : DType::kF32;
     Vector right[kVectors];
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) right[v] = Load(product.b + v * kLanes);
-    AddOuterProduct<kPairs>(product.a, product.a_row_stride, right);
+    for (int v = 0; v < kVectors; ++v)
+      right[v] = LoadAs(kType, reinterpret_cast<const std::byte*>(product.b), v * kLanes);
+    AddOuterProduct<kRight == Right::kPairs>(product.a, product.a_row_stride, right);
     product.a += product.a_step_stride;
     product.b += product.b_stride;
     --product.steps;
   }
 
-  template <bool kPairs>
+  template <Right kRight>
   HWY_INLINE void TakeSteps(Product product) {
 #pragma GCC unroll 4
-    while (product.steps > 0) TakeStep<kPairs>(product);
+    while (product.steps > 0) TakeStep<kRight>(product);
   }
 
   // Adds a tile of kType values, whose rows are `stride` values apart.
@@ -113,10 +122,10 @@ struct TileSums {
 };
 
 // Computes kRows by kVectors * kLanes elements of the product.
-template <int kRows, int kVectors, bool kPairs = false>
+template <int kRows, int kVectors, Right kRight>
 HWY_INLINE void MultiplyTile(const Product& tile) {
   TileSums<kRows, kVectors> sums;
-  sums.template TakeSteps<kPairs>(tile);
+  sums.template TakeSteps<kRight>(tile);
   if (tile.accumulate) sums.template Add<DType::kF32>(tile.c, tile.c_stride);
   sums.template Store<DType::kF32>(tile.c, tile.c_stride);
 }

@@ -21,6 +21,7 @@ void AddShapedCases(std::vector<KernelCase>& cases) {
                                                                                {1100, 9, 520},
                                                                                {3, 700, 33},
                                                                                {112, 128, 32},
+                                                                               {20, 80, 530},
                                                                                {150, 200, 90}}) {
     cases.push_back({"Matmul", fmt::format("{}", fmt::join(size, "x")),
                      [=](Rig& rig) { CheckMatmul(rig, size[0], size[1], size[2]); }});

@@ -57,7 +57,7 @@ INSTANTIATE_TEST_SUITE_P(All, CpuKernels,
 // The kernels that have matrix products, on the units other than FP32's.
 using CpuUnits = CpuKernels;
 
-TEST_P(CpuUnits, BF16DotProductsAgreeWithTheOracle) {
+TEST_P(CpuUnits, TheWaysOfZenAgreeWithTheOracle) {
   const std::string set = std::get<0>(GetParam());
   // Below AVX-512, multiply-adds stand in for the instruction.
   if (!UseOnly(set) || (set == "Avx512" && !cpu::ThisProcessor().has_bf16_dot))
