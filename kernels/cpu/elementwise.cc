@@ -95,6 +95,7 @@ void ActivateRow(const kernels::ActivationBackward& args, int64_t row) {
   const R incoming(args.out_gradient, row);
   const R addend(args.addend, row);
   const R out(args.in_gradient, row);
+  const R later = RowAhead<R>(args.in_gradient, row);
   const R factor_out(args.factor_gradient, row);
   Meter meter(args.monitor);
   Meter factor_meter(args.factor_monitor);
@@ -105,6 +106,7 @@ void ActivateRow(const kernels::ActivationBackward& args, int64_t row) {
       gradient = hn::Mul(gradient, factor.Load(c));
       factor_meter.Store(factor_out, c, of_factor);
     }
+    later.PrepareToStore(c);
     meter.Store(out, c, addend.AddTo(c, hn::Mul(gradient, slope)));
   });
   if (!args.partial_sums) return;

@@ -76,9 +76,9 @@ class TileOutput {
            (!args.addend || args.addend.dtype == args.out.dtype);
   }
 
-  HWY_INLINE void Prefetch() const {
-    Prefetch(args_.out);
-    if (args_.addend) Prefetch(args_.addend);
+  HWY_INLINE void Fetch() const {
+    Fetch<Use::kWrite>(args_.out);
+    if (args_.addend) Fetch<Use::kRead>(args_.addend);
   }
 
   // Adds the bias and the addend to `sums`, and rounds them into the output.
@@ -89,11 +89,12 @@ class TileOutput {
   }
 
  private:
-  HWY_INLINE void Prefetch(const Tensor& tensor) const {
+  template <Use kUse>
+  HWY_INLINE void Fetch(const Tensor& tensor) const {
     const int64_t size = SizeOf(tensor.dtype);
     for (int64_t offset = 0; offset < kTileColumns * size; offset += 64) {
       const std::byte* line = tensor.At(row_, column_) + offset;
-      for (int r = 0; r < kTileRows; ++r) __builtin_prefetch(line + r * tensor.stride * size, 0, 2);
+      for (int r = 0; r < kTileRows; ++r) Prefetch<kUse>(line + r * tensor.stride * size);
     }
   }
 
@@ -120,7 +121,7 @@ HWY_INLINE void PrefetchEarlierSums(const Product& tile) {
 template <Right kRight>
 HWY_NOINLINE void RunWholeTile(const Product& tile, Widener* widener, const TileOutput* output) {
   PrefetchEarlierSums(tile);
-  if (output != nullptr) output->Prefetch();
+  if (output != nullptr) output->Fetch();
   WholeTileSums sums;
   Product rest = tile;
   // A packed panel has this stride, and the loop is shorter if the compiler knows it.

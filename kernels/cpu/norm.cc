@@ -94,10 +94,12 @@ void NormaliseRows(const kernels::Norm& args, Range rows) {
   for (int64_t i = 0; i < rows.size(); ++i) {
     const R in(args.in, rows.begin + i);
     const R out(args.out, rows.begin + i);
+    const R later = RowAhead<R>(args.out, rows.begin + i);
     const Vector mean = Splat(means[i]);
     const Vector inverse = Splat(inverses[i]);
     for (int64_t c = 0; c < width; c += kLanes) {
       const Vector unit = hn::Mul(hn::Sub(in.Load(c), mean), inverse);
+      later.PrepareToStore(c);
       out.Store(c, hn::MulAdd(unit, weight.Load(c), bias ? bias.Load(c) : Splat(0)));
     }
     auto* statistics = args.statistics.RowAs<float>(rows.begin + i);
@@ -144,12 +146,14 @@ void DifferentiateRow(const kernels::NormBackward& args, int64_t row,
 
   const R addend(args.addend, row);
   const R out(args.in_gradient, row);
+  const R later = RowAhead<R>(args.in_gradient, row);
   for (int64_t c = 0; args.addend_sums && c < width; c += kLanes)
     AddInto(addend.Load(c), addend_sums + c);
   Meter meter(args.monitor);
   for (int64_t c = 0; c < width; c += kLanes) {
     const Vector unit = hn::Mul(hn::Sub(in.Load(c), mean), inverse);
     const Vector centred = hn::MulSub(incoming.Load(c), weight.Load(c), along_mean);
+    later.PrepareToStore(c);
     meter.Store(out, c,
                 addend.AddTo(c, hn::Mul(hn::NegMulAdd(unit, along_unit, centred), inverse)));
   }

@@ -52,17 +52,28 @@ HWY_NOINLINE void PackSquares(const Tensor slice, int64_t first, float* to) {
   }
 }
 
-// Has kRows rows of the next head's `slice` fetched.
-template <DType kType>
-HWY_INLINE void Prefetch(const Tensor& slice, int64_t first) {
-  if (first >= slice.rows) return;
-  const int64_t row_bytes = slice.stride * SizeOf(kType);
-  for (int64_t offset = 0; offset < slice.columns * SizeOf(kType); offset += 64) {
-    const std::byte* line = slice.data + first * row_bytes + offset;
-#pragma GCC unroll 8
-    for (int i = 0; i < kRows; ++i, line = NextRow(line, row_bytes)) __builtin_prefetch(line, 0, 2);
+// Has kRows rows fetched of the slices that the next head reads, and of the one that it writes.
+template <DType kType, size_t kInputs>
+struct Lookahead {
+  HWY_INLINE void Fetch(int64_t first) const {
+    for (const Tensor& input : inputs) Fetch<Use::kRead>(input, first);
+    Fetch<Use::kWrite>(output, first);
   }
-}
+
+  template <Use kUse>
+  static HWY_INLINE void Fetch(const Tensor& slice, int64_t first) {
+    if (first >= slice.rows) return;
+    const int64_t row_bytes = slice.stride * SizeOf(kType);
+    for (int64_t offset = 0; offset < slice.columns * SizeOf(kType); offset += 64) {
+      const std::byte* line = slice.data + first * row_bytes + offset;
+#pragma GCC unroll 8
+      for (int i = 0; i < kRows; ++i, line = NextRow(line, row_bytes)) Prefetch<kUse>(line);
+    }
+  }
+
+  std::array<Tensor, kInputs> inputs;
+  Tensor output;
+};
 
 // For each lane of the queries from `q` on, how many keys it sees.
 HWY_INLINE Vector KeysSeenAt(const Head& head, int64_t q) {
@@ -177,8 +188,9 @@ class Forward {
   HWY_NOINLINE void Run() {
     const kernels::Attention& args = head_.args;
     const Head next = head_.Next();
-    const std::array ahead{next.OfQueries(args.query), next.OfQueries(args.out),
-                           next.OfKeys(args.key), next.OfKeys(args.value)};
+    const Lookahead<kType, 3> ahead{
+        {next.OfQueries(args.query), next.OfKeys(args.key), next.OfKeys(args.value)},
+        next.OfQueries(args.out)};
     const Tensor query = head_.OfQueries(args.query);
     const Tensor key = head_.OfKeys(args.key);
     const Tensor value = head_.OfKeys(args.value);
@@ -194,7 +206,7 @@ class Forward {
       PerLane log_sum_exp;
       Store(hn::Add(maximum, hn::Log(kFloats, total)), log_sum_exp.data());
       for (int64_t first = q; first < std::min(query.rows, q + kLanes); first += kRows) {
-        for (const Tensor& slice : ahead) Prefetch<kType>(slice, first);
+        ahead.Fetch(first);
         SumRows<kType, Over::kKeys, kLanes>(head_, weights_ + first - q, value,
                                             &inverses[first - q], out, first);
       }
@@ -277,9 +289,9 @@ class Backward {
     SumOverKeys(next);
     group.InTurn(head_, [&](const Destination& keys, const Destination& values) HWY_ATTR {
       SumOverQueries(slopes_, query_, head_.args.scale, keys,
-                     {next.OfKeys(head_.args.key), next.OfKeys(args_.key_gradient)});
+                     {{next.OfKeys(head_.args.key)}, next.OfKeys(args_.key_gradient)});
       SumOverQueries(weights_, incoming_, 1, values,
-                     {next.OfKeys(head_.args.value), next.OfKeys(args_.value_gradient)});
+                     {{next.OfKeys(head_.args.value)}, next.OfKeys(args_.value_gradient)});
     });
   }
 
@@ -287,9 +299,9 @@ class Backward {
   // Computes all weights and slopes, and from them the queries' gradients.
   HWY_INLINE void SumOverKeys(const Head& next) {
     const kernels::Attention& forward = head_.args;
-    const std::array ahead{next.OfQueries(forward.query), next.OfQueries(forward.out),
-                           next.OfQueries(args_.out_gradient),
-                           next.OfQueries(args_.query_gradient)};
+    const Lookahead<kType, 3> ahead{{next.OfQueries(forward.query), next.OfQueries(forward.out),
+                                     next.OfQueries(args_.out_gradient)},
+                                    next.OfQueries(args_.query_gradient)};
     const Tensor key = head_.OfKeys(forward.key);
     const Tensor value = head_.OfKeys(forward.value);
     const Tensor out = head_.OfQueries(forward.out);
@@ -307,7 +319,7 @@ class Backward {
       }
       DifferentiateSoftmax(q, log_sum_exp, ExpectedSlopes<WholeRow<kType>>(out, incoming_, q));
       for (int64_t first = q; first < q + rows.size(); first += kRows) {
-        for (const Tensor& slice : ahead) Prefetch<kType>(slice, first);
+        ahead.Fetch(first);
         std::array<float, kRows> factors;
         head_.QueryGradientFactors(first, factors);
         SumRows<kType, Over::kKeys>(head_, slopes_ + first, key, factors.data(), gradient, first);
@@ -356,12 +368,11 @@ class Backward {
 
   // out[key] = factor * the sum over queries of weights[key][query] by_query[query]
   HWY_NOINLINE void SumOverQueries(const float* weights, const Tensor by_query, float factor,
-                                   const Destination out,
-                                   const std::array<Tensor, 2>& ahead) const {
+                                   const Destination out, const Lookahead<kType, 1>& ahead) const {
     std::array<float, kRows> factors;
     factors.fill(factor);
     for (int64_t first = 0; first < out.to.rows; first += kRows) {
-      for (const Tensor& slice : ahead) Prefetch<kType>(slice, first);
+      ahead.Fetch(first);
       SumRows<kType, Over::kQueries>(head_, weights + first * kScoreStride, by_query,
                                      factors.data(), out, first);
     }

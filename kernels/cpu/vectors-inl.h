@@ -66,6 +66,22 @@ HWY_INLINE Mask FirstLanes(int64_t count) {
   return hn::FirstN(kFloats, std::clamp<int64_t>(count, 0, kLanes));
 }
 
+enum class Use : uint8_t { kRead, kWrite };
+
+// Asks for a cache line. For a write it also takes the line from other cores that have read it,
+// which a store would otherwise wait for.
+template <Use kUse>
+HWY_INLINE void Prefetch(const std::byte* line) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  // The builtin gives this instruction only to a target that is built for it.
+  if constexpr (kUse == Use::kWrite) {
+    asm volatile("prefetchw (%0)" : : "r"(line));
+    return;
+  }
+#endif
+  __builtin_prefetch(line, kUse == Use::kWrite ? 1 : 0, 2);
+}
+
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
 inline constexpr hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> kHalves;
 HWY_INLINE Vector FromF16(HalfWords bits) {
@@ -158,6 +174,9 @@ class Row {
     return data_ == nullptr ? vector : hn::Add(vector, Load(column));
   }
 
+  HWY_INLINE void PrepareToStore(int64_t column) const {
+    Prefetch<Use::kWrite>(data_ + column * SizeOf(dtype_));
+  }
   HWY_INLINE void Store(int64_t column, Vector vector) const {
     if (HWY_LIKELY(column + kLanes <= size_)) {
       StoreAs(dtype_, vector, data_, column);
@@ -208,6 +227,9 @@ class WholeRow {
   HWY_INLINE Vector AddTo(int64_t column, Vector vector) const {
     return data_ == nullptr ? vector : hn::Add(vector, Load(column));
   }
+  HWY_INLINE void PrepareToStore(int64_t column) const {
+    Prefetch<Use::kWrite>(data_ + column * SizeOf(kType));
+  }
   HWY_INLINE void Store(int64_t column, Vector vector) const {
     StoreAs(kType, vector, data_, column);
   }
@@ -242,6 +264,12 @@ HWY_INLINE void WithRows(const Body& body, const Tensor& first, const Others&...
 // sums over a task's rows do not change with the number of threads.
 inline int64_t RowsPerTask(const Tensor& tensor) {
   return std::max<int64_t>(1, 32768 / tensor.columns);
+}
+
+// Returns the row of `tensor` that a loop should prefetch while it is at `row`.
+template <typename R>
+HWY_INLINE R RowAhead(const Tensor& tensor, int64_t row) {
+  return R(tensor, std::min(tensor.rows - 1, row + (tensor.columns > 256 ? 1 : 4)));
 }
 
 // Calls body(row) for each of so many `rows`. A task takes `step` of them, in rising order.
