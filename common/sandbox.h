@@ -11,6 +11,12 @@ namespace halfstep {
 inline constexpr const char* kUsersFolder = "users";
 inline constexpr const char* kTokenCacheFolder = "token-cache";
 
+// Returns the only folder in which `owner` may write, as a path from the volume. With no owner it
+// is empty, since all of the volume is open.
+inline Path HomeOf(const std::string& owner) {
+  return owner.empty() ? Path() : Path(kUsersFolder) / owner;
+}
+
 // Says where a job's paths start, and where they may lead. Links are followed as they are at each
 // call, so the sandbox holds against whoever has only the API, which cannot make a link. Refusals
 // are kInvalidArgument.
@@ -52,7 +58,7 @@ struct Sandbox {
     return own;
   }
   // Returns the only folder in which `owner` may write, which is the volume if there is no owner.
-  Path home() const { return owner.empty() ? volume : volume / kUsersFolder / owner; }
+  Path home() const { return owner.empty() ? volume : volume / HomeOf(owner); }
   // Returns whether the path `real`, which is free of links, holds what is another owner's. The
   // token cache does, since it has the text of everyone's data.
   bool IsAnothers(const Path& real) const;

@@ -170,7 +170,7 @@ Job* JobTable::Restore(const store::v1::JobRecord& record,
 }
 
 StatusOr<std::string> JobTable::ChooseFolder(const std::string& wanted, const v1::Job& job) const {
-  const Path home = job.owner().empty() ? Path() : Path(kUsersFolder) / job.owner();
+  const Path home = HomeOf(job.owner());
   const std::string time = absl::FormatTime(
       "%Y%m%d-%H%M%S", absl::FromUnixSeconds(job.submit_time().seconds()), absl::UTCTimeZone());
   if (wanted.empty()) return home / fmt::format("jobs/{}-{}{}", job.id(), time, tag_);

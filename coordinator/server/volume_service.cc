@@ -64,7 +64,7 @@ class VolumeAccess {
     const StatusOr<std::vector<Path>> paths = sandbox_.Expand(request.pattern());
     std::error_code error;
     response.set_found(paths.ok() && fs::exists(paths->front(), error));
-    if (!caller_.owner.empty()) response.set_home(Path(kUsersFolder) / caller_.owner);
+    if (!caller_.owner.empty()) response.set_home(HomeOf(caller_.owner));
     return OkStatus();
   }
 
@@ -214,8 +214,8 @@ class VolumeAccess {
   Status CheckIsOwn(const Path& real) const {
     if (caller_.owner.empty() || (IsWithin(real, sandbox_.home()) && real != sandbox_.home()))
       return OkStatus();
-    return Error(StatusCode::kPermissionDenied, "{} may write only under {}/{}/", caller_.name,
-                 kUsersFolder, caller_.owner);
+    return Error(StatusCode::kPermissionDenied, "{} may write only under {}/", caller_.name,
+                 HomeOf(caller_.owner).string());
   }
 
   Status CheckUnused(const Path& real) {

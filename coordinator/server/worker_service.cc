@@ -66,8 +66,8 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
     // A worker that serves one job alone needs only the token of someone who may change that job.
     if (absl::IsPermissionDenied(status) && (!greeted_ || job_folder_)) {
       const StatusOr<Caller> caller = authorizer_.Check(call_, Role::kSubmitter);
-      if (caller.ok() && (!greeted_ || caller->owner.empty() ||
-                          IsWithin(*job_folder_, Path(kUsersFolder) / caller->owner)))
+      if (caller.ok() &&
+          (!greeted_ || caller->owner.empty() || IsWithin(*job_folder_, HomeOf(caller->owner))))
         status = OkStatus();
     }
     if (!status.ok()) Close(status);
