@@ -2,6 +2,9 @@
 
 #include <benchmark/benchmark.h>
 
+#include <atomic>
+#include <thread>
+
 #include "kernels/cpu/backend.h"
 #include "tests/bench/random_array.h"
 
@@ -36,6 +39,23 @@ void FmaCeiling(benchmark::State& state) {
 }
 BENCHMARK(FmaCeiling);
 #endif
+
+// The time for a cache line to go to another core and back. It says what threads pay to share data.
+void CoreRoundTrip(benchmark::State& state) {
+  if (std::thread::hardware_concurrency() < 2) return state.SkipWithError("there is only one core");
+  alignas(64) std::atomic<bool> away = false;
+  const std::jthread partner([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      if (away) away = false;
+    }
+  });
+  while (state.KeepRunning()) {
+    away = true;
+    while (away) {
+    }
+  }
+}
+BENCHMARK(CoreRoundTrip)->UseRealTime();
 
 // The three products of a linear layer: 0 forward, 1 the input's gradient, 2 the weight's.
 void Matmul(benchmark::State& state, DType dtype) {

@@ -68,16 +68,17 @@ def table(*rows: list[str]) -> str:
     return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
 
 
+def microbenchmark(name: str, copies: int = 1) -> list[dict[str, Any]]:
+    """Runs so many copies at once, and returns the result of each."""
+    program = str(BUILD / "test_bin/kernels_bench")
+    command = [program, f"--benchmark_filter={name}", "--benchmark_format=json"]
+    running = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(copies)]
+    return [json.loads(copy.communicate()[0])["benchmarks"][0] for copy in running]
+
+
 def fma_ceiling(threads: int) -> float:
     """Of so many cores at once, in operations a second."""
-    command = [
-        str(BUILD / "test_bin/kernels_bench"),
-        "--benchmark_filter=FmaCeiling",
-        "--benchmark_format=json",
-    ]
-    copies = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(threads)]
-    results = [json.loads(copy.communicate()[0])["benchmarks"][0] for copy in copies]
-    return float(sum(result["FLOP"] for result in results))
+    return float(sum(result["FLOP"] for result in microbenchmark("FmaCeiling", threads)))
 
 
 def profile(shape: str, rounds: int) -> dict[str, Any]:
@@ -180,6 +181,8 @@ def overheads(options: argparse.Namespace) -> str:
             "threads": partial(halfstep(small, 2), options.seconds),
             "workers": partial(halfstep(small, 1, "--workers=2"), options.seconds),
             "apart": partial(two_at_once, partial(halfstep(small, 1), 2 * options.seconds)),
+            "tiny apart": partial(two_at_once, partial(halfstep(tiny, 1), options.seconds)),
+            "tiny threads": partial(halfstep(tiny, 2), options.seconds),
             "tiny": partial(halfstep(tiny, 2, steps=steps), 0),
             "steps": partial(halfstep(tiny, 2, steps=10 * steps), 0),
             "corpus": partial(halfstep(large, 2, steps=steps), 0),
@@ -188,6 +191,7 @@ def overheads(options: argparse.Namespace) -> str:
     turns["steps"] = [
         Measurement(turn.seconds[-steps:], turn.peak_bytes) for turn in turns["steps"]
     ]
+    trips = [microbenchmark("CoreRoundTrip")[0]["real_time"] for _ in range(10)]
     barrier = statistics.median(
         1 - busy / whole
         for turn in turns["tiny"]
@@ -207,6 +211,11 @@ def overheads(options: argparse.Namespace) -> str:
         [
             "The speed of 2 threads, over that of two separate jobs of 1 thread together, on small",
             f"{best(turns['apart']) / 2 / best(turns['threads']):.2f}",
+        ],
+        ["The same on tiny", f"{best(turns['tiny apart']) / 2 / best(turns['tiny threads']):.2f}"],
+        [
+            "A cache line's way to the other core and back",
+            f"{min(trips):.0f} to {max(trips):.0f} ns",
         ],
         ["The share of a step in which the worker waits, on tiny with 2 threads", f"{barrier:.1%}"],
         [f"A step's time and the memory after {10 * steps} steps, over {steps}", growth("steps")],
