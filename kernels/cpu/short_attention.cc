@@ -19,6 +19,7 @@ HWY_BEFORE_NAMESPACE();
 namespace halfstep::cpu::HWY_NAMESPACE {
 namespace {
 
+// The most queries or keys. With twice as many, tiles are as fast.
 constexpr int64_t kLongest = 128;
 // The words from one key's scores to the next. The extra line spreads them over the cache's sets.
 constexpr int64_t kScoreStride = kLongest + 16;
@@ -76,7 +77,7 @@ struct Lookahead {
 };
 
 // For each lane of the queries from `q` on, how many keys it sees.
-HWY_INLINE Vector KeysSeenAt(const Head& head, int64_t q) {
+[[maybe_unused]] HWY_INLINE Vector KeysSeenAt(const Head& head, int64_t q) {
   const Vector all = Splat(static_cast<float>(head.KeysSeenBefore(kLongest)));
   return head.args.causal ? hn::Min(all, hn::Iota(kFloats, static_cast<float>(q + 1))) : all;
 }
@@ -158,7 +159,7 @@ HWY_INLINE void SumRows(const Head& head, const float* weights, const Tensor& sl
     if constexpr (kOver == Over::kQueries) adder.Add({steps.begin + skipped, steps.end});
     auto& sums = adder.tile;
     if (HWY_UNLIKELY(!is_plain)) {
-      alignas(Vector) float tile[kRows * 2 * kLanes];
+      alignas(Vector) float tile[2 * kLanes * kRows];
       sums.template Store<DType::kF32>(tile, 2 * kLanes);
       Narrow(tile, 2 * kLanes, factors, 1, out.Part(rows, {f, f + 2 * kLanes}));
       continue;
@@ -180,10 +181,9 @@ class Forward {
   Forward(const Head& head, Scratch& scratch)
       : head_(head),
         dropout_(head),
-        keys_(scratch.Floats((RoundUp(head.key_rows.size(), kLanes) + kLanes) *
-                             (head.size + kLanes))),
-        queries_(keys_ + RoundUp(head.key_rows.size(), kLanes) * head.size),
-        weights_(queries_ + kLanes * head.size) {}
+        keys_(scratch.Floats(RoundUp(head.key_rows.size(), kLanes) * head.size)),
+        queries_(scratch.Floats(kLanes * head.size)),
+        weights_(scratch.Floats(RoundUp(head.key_rows.size(), kLanes) * kLanes)) {}
 
   HWY_NOINLINE void Run() {
     const kernels::Attention& args = head_.args;

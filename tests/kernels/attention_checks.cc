@@ -16,6 +16,33 @@ std::vector<int32_t> Offsets(const std::vector<int32_t>& lengths) {
   return offsets;
 }
 
+kernels::AttentionBackward RandomArguments(Rig& rig, const AttentionShape& shape,
+                                           const std::vector<int32_t>& key_lengths,
+                                           const std::vector<uint64_t>& token_keys) {
+  const std::vector<int32_t> queries = Offsets(shape.query_lengths);
+  const std::vector<int32_t> keys = Offsets(key_lengths);
+  const int64_t width = shape.heads * shape.head_size;
+  const int64_t key_width = width / shape.group_size;
+  return {.forward = {.query = rig.Normal(queries.back(), width),
+                      .key = rig.Normal(keys.back(), key_width),
+                      .value = rig.Normal(keys.back(), key_width),
+                      .query_sequences = {rig.Row(DType::kI32, queries),
+                                          std::ranges::max(shape.query_lengths)},
+                      .key_sequences = {rig.Row(DType::kI32, keys), std::ranges::max(key_lengths)},
+                      .heads = shape.heads,
+                      .scale = 1.5F / std::sqrt(static_cast<float>(shape.head_size)),
+                      .causal = shape.causal,
+                      .dropout = {shape.dropout, 5, rig.Row(DType::kI64, token_keys)},
+                      .out = rig.Output(queries.back(), width),
+                      .log_sum_exp = rig.Output(kF32, queries.back(), shape.heads)},
+          .out_gradient = rig.Normal(queries.back(), width),
+          .query_gradient = rig.Output(queries.back(), width),
+          .key_gradient = rig.Output(keys.back(), key_width),
+          .value_gradient = rig.Output(keys.back(), key_width),
+          .monitor = rig.NewMonitor(),
+          .incoming_monitor = rig.NewPeakMonitor()};
+}
+
 // Most steps measure only the peak, for which a kernel may have a path of its own.
 void ExpectTheSameWithoutCounts(Rig& rig, const kernels::AttentionBackward& counted) {
   kernels::AttentionBackward args = counted;
@@ -37,27 +64,8 @@ void CheckAttention(Rig& rig, const AttentionShape& shape) {
   const std::vector<int32_t> queries = Offsets(shape.query_lengths);
   const std::vector<int32_t> keys = Offsets(key_lengths);
   const int64_t width = shape.heads * shape.head_size;
-  const int64_t key_width = width / shape.group_size;
   const std::vector<uint64_t> token_keys = rig.Draw<uint64_t>(queries.back(), UINT64_MAX);
-  const kernels::AttentionBackward args{
-      .forward = {.query = rig.Normal(queries.back(), width),
-                  .key = rig.Normal(keys.back(), key_width),
-                  .value = rig.Normal(keys.back(), key_width),
-                  .query_sequences = {rig.Row(DType::kI32, queries),
-                                      std::ranges::max(shape.query_lengths)},
-                  .key_sequences = {rig.Row(DType::kI32, keys), std::ranges::max(key_lengths)},
-                  .heads = shape.heads,
-                  .scale = 1.5F / std::sqrt(static_cast<float>(shape.head_size)),
-                  .causal = shape.causal,
-                  .dropout = {shape.dropout, 5, rig.Row(DType::kI64, token_keys)},
-                  .out = rig.Output(queries.back(), width),
-                  .log_sum_exp = rig.Output(kF32, queries.back(), shape.heads)},
-      .out_gradient = rig.Normal(queries.back(), width),
-      .query_gradient = rig.Output(queries.back(), width),
-      .key_gradient = rig.Output(keys.back(), key_width),
-      .value_gradient = rig.Output(keys.back(), key_width),
-      .monitor = rig.NewMonitor(),
-      .incoming_monitor = rig.NewPeakMonitor()};
+  const kernels::AttentionBackward args = RandomArguments(rig, shape, key_lengths, token_keys);
   const kernels::Attention& forward = args.forward;
   rig.device().Run(forward);
   rig.device().Run(args);
