@@ -31,8 +31,11 @@ void RunGather(const kernels::Gather& args, ThreadPool& pool) {
 }
 
 void RunScatterAdd(const kernels::ScatterAdd& args, ThreadPool& pool) {
-  // Each thread owns some of the entries, so every entry gets its rows in order.
-  const int64_t owners = pool.threads();
+  // Each thread owns some of the entries, so every entry gets its rows in order. Its rows
+  // are mostly in other cores' caches, so one thread is faster with a small input.
+  constexpr int64_t kMinThreadValues = 1 << 17;
+  const int64_t owners =
+      std::clamp<int64_t>(args.in.elements() / kMinThreadValues, 1, pool.threads());
   pool.Run(owners, [&](int64_t owner, Scratch& /*scratch*/) HWY_ATTR {
     for (int64_t row = 0; row < args.in.rows; ++row) {
       const int64_t index = EntryOf(args.indices, row, args.table);

@@ -263,7 +263,7 @@ HWY_INLINE void WithRows(const Body& body, const Tensor& first, const Others&...
 // Returns the rows in one task of a row-wise kernel. The number depends on the shape alone, so that
 // sums over a task's rows do not change with the number of threads.
 inline int64_t RowsPerTask(const Tensor& tensor) {
-  return std::max<int64_t>(1, 32768 / tensor.columns);
+  return std::max<int64_t>(1, 16384 / tensor.columns);
 }
 
 // Returns the row of `tensor` that a loop should prefetch while it is at `row`.

@@ -130,6 +130,8 @@ std::vector<KernelCase> MakeCases() {
                      [=](Rig& rig) { CheckRotary(rig, shape); }});
   }
   cases.push_back({"Norm", "wider than a block", [](Rig& rig) { CheckNorm(rig, 3, 4200, true); }});
+  cases.push_back(
+      {"Embedding", "for several threads", [](Rig& rig) { CheckEmbedding(rig, 520, 768); }});
   cases.push_back({"FixedPoint", "", &CheckFixedPoint});
   cases.push_back({"Digest", "", &CheckDigest});
   cases.push_back({"GradientStatistics", "", &CheckGradientStatistics});
